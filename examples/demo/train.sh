@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# make demo
+# GRPO teaches a 135M model to answer a question about a note with just the fact asked for. Further flags override these.
+set -euo pipefail
+root=$(dirname "$0")/../..
+
+swiftrl rlhf --rlhf_type grpo \
+    --model HuggingFaceTB/SmolLM2-135M-Instruct \
+    --torch_dtype float32 \
+    --dataset "$root/examples/demo/train.jsonl" \
+    --val_dataset "$root/examples/demo/val.jsonl" \
+    --system "Answer in one word." \
+    --external_plugins "$root/plugins/short_answer.py" \
+    --reward_funcs short_answer \
+    --num_generations 8 \
+    --per_device_train_batch_size 32 \
+    --max_completion_length 12 \
+    --beta 0 \
+    --lora_rank 16 \
+    --learning_rate 3e-4 \
+    --max_steps 50 \
+    --gradient_checkpointing false \
+    --eval_on_start true \
+    --num_generations_eval 2 \
+    --per_device_eval_batch_size 40 \
+    --log_completions true \
+    --output_dir output/demo \
+    "$@"

@@ -1,0 +1,3 @@
+from swiftrl.cli import main
+
+raise SystemExit(main())

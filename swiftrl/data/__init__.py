@@ -1,0 +1,1 @@
+"""Files -> rows -> token ids and loss masks. No torch."""

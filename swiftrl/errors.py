@@ -1,0 +1,33 @@
+"""Mistakes that the user can mend. The command line prints them without a traceback and exits with code 2."""
+
+import difflib
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Its message names the cause, then the cure."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another package's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def located(error: BaseException) -> str:
+    """An error from a user's plugin, with the deepest line of their own code that it passed through."""
+    ours = os.path.dirname(__file__) + os.sep
+    libraries = (ours, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    if not frames:
+        return first_line(error)
+    return f"{first_line(error)}\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"

@@ -1,0 +1,50 @@
+"""The device, and the precision that suits it."""
+
+import os
+
+import torch
+
+from swiftrl.console import notice
+from swiftrl.errors import UserError
+from swiftrl.options.options import Options
+
+
+def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
+    """Fill in `use_cpu`, `torch_dtype`, `bf16` and `fp16`."""
+    # Counting GPUs does not start CUDA, so the visible ones can still be narrowed.
+    if not options.use_cpu and options.world_size == 1 and (count := torch.cuda.device_count()) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        notice(f"using one of {count} GPUs. To use all, launch with `torchrun --nproc_per_node {count} -m swiftrl`.")
+    options.use_cpu = options.use_cpu or not torch.cuda.is_available()
+    if options.torch_dtype is None:
+        options.torch_dtype = _native_dtype(options, str(stored_dtype).removeprefix("torch."))
+    if options.fp16 is None:
+        options.fp16 = options.torch_dtype == "float16" and not options.bf16
+    if options.bf16 is None:
+        options.bf16 = options.torch_dtype == "bfloat16" and not options.fp16
+    if options.use_cpu and (options.fp16 or options.torch_dtype == "float16"):
+        raise UserError("float16 training needs a GPU. Use --torch_dtype float32 or bfloat16, without --fp16.")
+    if options.fp16 and options.torch_dtype == "bfloat16":
+        raise UserError("--fp16 true cannot train bfloat16 weights. Use --torch_dtype float16, or leave out --fp16.")
+    if options.bf16 and not options.use_cpu and not _computes_bfloat16(cpu=False):
+        raise UserError("this GPU has no bfloat16. Use --torch_dtype float16, without --bf16.")
+
+
+def _native_dtype(options: Options, stored: str) -> str:
+    if stored not in ("bfloat16", "float16"):
+        return "float32"
+    if (stored == "bfloat16" or options.bf16) and not options.fp16 and _computes_bfloat16(options.use_cpu):
+        return "bfloat16"
+    return "float32" if options.use_cpu else "float16"
+
+
+def _computes_bfloat16(cpu: bool) -> bool:
+    if not cpu:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def device_name(options: Options) -> str:
+    name = f"CPU, {torch.get_num_threads()} threads" if options.use_cpu else torch.cuda.get_device_name()
+    return name if options.world_size == 1 else f"{options.world_size} x {name}"

@@ -1,0 +1,106 @@
+"""Everything about a model but its weights, so that mistakes show before those load."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+
+from swiftrl.data.chat import ChatTemplate
+from swiftrl.data.rows import BadRow
+from swiftrl.errors import UserError, first_line
+from swiftrl.options.options import Options
+
+UNLIMITED = 2**31 - 1  # the context size of a model that states none
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    config: Any
+    tokenizer: Any
+    template: ChatTemplate | None
+    stop_ids: list[int]
+
+    @property
+    def context_size(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
+
+
+def hub_arguments(options: Options) -> dict[str, Any]:
+    return {"revision": options.model_revision, "trust_remote_code": options.trust_remote_code}
+
+
+@contextmanager
+def opening(flag: str, name: str) -> Iterator[None]:
+    """Report a failure to open a model as the user's to mend."""
+    if name.startswith(("/", ".", "~")) and not Path(name).exists():
+        raise UserError(f"{flag} {name} does not exist. Check the path.")
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{name} comes with its own Python code. To run it, add --trust_remote_code true."
+            ) from None
+        raise UserError(
+            f"{flag} {name} cannot be opened. Check the folder or the Hugging Face id, and your access to it.\n"
+            f"  {first_line(error)}"
+        ) from None
+
+
+def open_model(options: Options, needs_template: bool) -> ModelSource:
+    if Path(options.model, "adapter_config.json").is_file():
+        raise UserError(f"--model {options.model} holds a LoRA adapter. Pass it as --adapters.")
+    with opening("--model", options.model):
+        config = AutoConfig.from_pretrained(options.model, **hub_arguments(options))
+        remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        if hasattr(config, "vision_config") or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+            raise UserError(f"{options.model} is a {config.model_type} model. Give a text-only causal language model.")
+        tokenizer = AutoTokenizer.from_pretrained(options.model, **hub_arguments(options))
+    if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
+        raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if options.chat_template:
+        tokenizer.chat_template = _borrowed_template(options.chat_template)
+    elif options.adapters and (saved := Path(options.adapters[0], "chat_template.jinja")).is_file():
+        tokenizer.chat_template = saved.read_text(encoding="utf-8")
+    stop_ids = _declared_stop_ids(options, config, tokenizer)
+    template = _chat_template(options, tokenizer, stop_ids) if needs_template else None
+    return ModelSource(config, tokenizer, template, template.stop_ids if template else stop_ids)
+
+
+def _borrowed_template(name: str) -> Any:
+    with opening("--chat_template", name):
+        if Path(name).is_file() or name.endswith((".jinja", ".j2")):
+            return Path(name).read_text(encoding="utf-8-sig")
+        template = AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
+    if not template:
+        raise UserError(f"--chat_template {name} has no chat template either. Name an instruct model or a Jinja file.")
+    return template
+
+
+def _declared_stop_ids(options: Options, config: Any, tokenizer: Any) -> list[int]:
+    try:
+        generation = GenerationConfig.from_pretrained(options.model, revision=options.model_revision)
+    except OSError:
+        generation = GenerationConfig.from_model_config(config)
+    declared = generation.eos_token_id
+    return sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
+
+
+def _chat_template(options: Options, tokenizer: Any, stop_ids: list[int]) -> ChatTemplate:
+    if not tokenizer.chat_template:
+        raise UserError(
+            f"{options.model} has no chat template, and the data is conversations. Add --chat_template with a Jinja "
+            "file or an instruct model's name, or --use_chat_template false."
+        )
+    try:
+        return ChatTemplate(tokenizer, stop_ids)
+    except (BadRow, ValueError) as error:
+        raise UserError(
+            f"the chat template cannot render a plain user and assistant exchange: {error}. "
+            "Give another with --chat_template."
+        ) from None

@@ -1,0 +1,85 @@
+"""Which tokens go where in the packed row.
+
+    padded                 packed
+    P P P a a a .          P P P | a a | b | Q Q c c
+    P P P b b . .                  ^ a reply's segment sees its prompt's segment, then itself
+    . Q Q c c c .
+
+A row's last scored token is only a target, so it is left out, with all that follows it. So are rows that score nothing.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Segment:
+    length: int
+    prompt: int | None = None  # the index of the segment that this one continues
+
+
+@dataclass(frozen=True)
+class PackedRow:
+    input_ids: Tensor  # [1, tokens]
+    position_ids: Tensor  # [1, tokens], each token's place in its own row
+    segments: list[Segment]
+    scored: Tensor  # [batch, width - 1]: true where the padded batch's next token is scored
+    predictors: Tensor  # [scored]: the packed token that predicts each of those, in row order
+    targets: Tensor  # [1, scored]
+
+
+def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, share_prefix: bool) -> PackedRow:
+    device = input_ids.device
+    ids, real, labels = input_ids.cpu(), attention_mask.bool().cpu(), labels.cpu()
+    scored = (labels[:, 1:] != IGNORED) & real[:, 1:] & real[:, :-1]
+
+    # A row's prompt is all that precedes its first scored token. Rows with equal prompts are a group.
+    groups: dict[object, list[tuple[int, Tensor, Tensor]]] = {}
+    for row in scored.any(dim=1).nonzero().flatten().tolist():
+        predicting = scored[row].nonzero().flatten()
+        columns = real[row, : int(predicting[-1]) + 1].nonzero().flatten()
+        prompt, reply = columns[columns <= predicting[0]], columns[columns > predicting[0]]
+        key = tuple(ids[row, prompt].tolist()) if share_prefix else row
+        groups.setdefault(key, []).append((row, prompt, reply))
+
+    place = torch.zeros_like(ids)  # where each padded token went
+    tokens: list[Tensor] = []
+    positions: list[Tensor] = []
+    segments: list[Segment] = []
+    used = 0
+
+    def append(row: int, columns: Tensor, prompt: int | None = None) -> None:
+        nonlocal used
+        steps = torch.arange(len(columns))
+        place[row, columns] = used + steps
+        tokens.append(ids[row, columns])
+        positions.append(steps + (0 if prompt is None else segments[prompt].length))
+        segments.append(Segment(len(columns), prompt))
+        used += len(columns)
+
+    for members in groups.values():
+        first, first_prompt, first_reply = members[0]
+        if len(members) == 1:
+            append(first, torch.cat([first_prompt, first_reply]))
+            continue
+        shared = len(segments)
+        append(first, first_prompt)
+        for row, prompt, reply in members:
+            place[row, prompt] = place[first, first_prompt]
+            if len(reply):
+                append(row, reply, shared)
+    if not segments:
+        append(0, torch.tensor([0]))  # every rank must still run every layer, forward and backward
+
+    return PackedRow(
+        input_ids=torch.cat(tokens)[None].to(device),
+        position_ids=torch.cat(positions)[None].to(device),
+        segments=segments,
+        scored=scored.to(device),
+        predictors=place[:, :-1][scored].to(device),
+        targets=labels[:, 1:][scored][None].to(device),
+    )

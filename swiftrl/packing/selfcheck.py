@@ -1,0 +1,130 @@
+"""The start-up check: a tiny batch is scored by the plain model and by each packing, fastest first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiftrl.errors import UserError, first_line
+from swiftrl.packing.attention import SegmentAttention, attention_inputs
+from swiftrl.packing.hooks import PADDED, Packer, Packing
+from swiftrl.packing.layout import IGNORED, Segment
+
+# The mean gap between log-probabilities that rounding alone stays under.
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
+PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# Rows of (prompt, reply), as spans of one random text: a group of two, and a prompt on its own.
+ROWS = [((0, 7), (7, 12)), ((12, 16), (16, 20)), ((0, 7), (20, 24))]
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    device = model.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+
+
+def probe_tokens(model: Any, count: int) -> Tensor:
+    """From a generator of its own, which leaves the run's random state alone."""
+    vocabulary = min(model.config.get_text_config().vocab_size, 1000)
+    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(0)).to(model.device)
+
+
+def disagreement(model: Any, got: Tensor, expected: Tensor, slack: float = 1.0) -> str | None:
+    gap = (got - expected).abs().mean().item()
+    return None if gap <= slack * TOLERANCE[compute_dtype(model)] else f"its log-probabilities are off by {gap:.2g}"
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def safest_needed(packer: Packer, wanted: Packing, temperature: float = 1.0) -> tuple[Packing, str | None]:
+    """The fastest packing, from `wanted` down, that scores as the plain model does, and why `wanted` failed."""
+    model = packer.model
+    layers = set(getattr(model.config, "layer_types", None) or []) - PACKABLE_LAYERS
+    reason = f"its {' and '.join(sorted(layers))} layers cannot be packed" if layers and wanted.packed else None
+    ladder = [wanted, replace(wanted, varlen=False), Packing(packed=True)] if wanted.packed and not layers else []
+    with evaluating(model):
+        packer.use(PADDED)
+        batch, expected = _plain_scores(model, temperature)
+        for packing in dict.fromkeys(ladder):
+            try:
+                packer.use(packing)
+                problem = disagreement(model, _scores(model, batch), expected) or _attention_problem(model, packing)
+            except Exception as error:  # whatever a model or kernel raises here, a safer path exists
+                problem = f"it failed with {first_line(error)}"
+            if problem is None:
+                return packing, reason
+            reason = reason or problem
+        packer.use(PADDED)
+        if problem := disagreement(model, _scores(model, batch), expected, slack=5):
+            raise UserError(
+                f"this model does not score the same through the chunked output head: {problem}. "
+                "Try --torch_dtype float32; if that stops too, the architecture is not supported."
+            )
+    return PADDED, reason
+
+
+def _plain_scores(model: Any, temperature: float) -> tuple[dict[str, Tensor], Tensor]:
+    """The padded batch, and its scores from the model's own logits, a row at a time."""
+    text = probe_tokens(model, 24)
+    ids = text.new_zeros(len(ROWS), 12)
+    mask, labels, expected = torch.zeros_like(ids), torch.full_like(ids, IGNORED), []
+    for index, (prompt, reply) in enumerate(ROWS):
+        answer = text[slice(*reply)]
+        row = torch.cat([text[slice(*prompt)], answer])
+        ids[index, : len(row)], mask[index, : len(row)] = row, 1
+        labels[index, len(row) - len(answer) : len(row)] = answer
+        logits = model(input_ids=row[None], use_cache=False).logits[0, -len(answer) - 1 : -1]
+        expected.append((logits.float() / temperature).log_softmax(dim=-1).gather(1, answer[:, None]))
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}, torch.cat(expected).flatten()
+
+
+def _scores(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    return model(**batch, fused_lm_head=True).log_probs[batch["labels"][:, 1:] != IGNORED]
+
+
+def _attention_problem(model: Any, packing: Packing) -> str | None:
+    """What a short batch cannot show: a window that reaches attention only as a mask, and the kernel's gradients."""
+    calls: list[tuple[torch.Size, torch.Size, int | None]] = []
+
+    def record(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float) -> Tensor:
+        calls.append((query.shape, key.shape, window))
+        return SegmentAttention([Segment(1)], varlen=False)(query, key, value, scale, window, dropout)
+
+    ids = probe_tokens(model, 1)[None]
+    model(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **attention_inputs(record, model.device))
+    config = model.config
+    kinds = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if not calls or (slides and not any(window for _, _, window in calls)):
+        return "its attention or its sliding window bypasses transformers' attention interface"
+    (_, heads, _, size), (_, key_heads, _, _), _ = calls[0]
+    return varlen_problem(heads, key_heads, size, model.device, compute_dtype(model)) if packing.varlen else None
+
+
+def varlen_problem(heads: int, key_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Compare the two kernels, forward and backward, on segments long enough to span several tiles."""
+    segments = [Segment(150), Segment(140, prompt=0), Segment(3, prompt=0), Segment(20)]
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, count, sum(s.length for s in segments), size) for count in (heads, key_heads, key_heads)]
+    query, key, value = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
+    for window in (None, 40):
+        results = []
+        for varlen in (False, True):
+            with torch.enable_grad():
+                output = SegmentAttention(segments, varlen)(query, key, value, size**-0.5, window, 0.0)
+                results.append([output, *torch.autograd.grad(output.float().square().sum(), (query, key, value))])
+        for plain, fast in zip(*results, strict=True):
+            if not (fast.float() - plain.float()).norm() <= 0.05 * plain.float().norm():
+                return "variable-length attention differs from SDPA"
+    return None

@@ -1,0 +1,99 @@
+"""The built-in rewards, with ms-swift's names and formulas."""
+
+import math
+import re
+from typing import Any
+
+from swiftrl.errors import UserError
+from swiftrl.rewards.registry import ORM, orms
+
+ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+
+
+class MathAccuracy(ORM):
+    """1 if the completion's answer is mathematically equal to `solution`, else 0."""
+
+    def __call__(self, completions: list[str], solution: list[Any], **kwargs: Any) -> list[float | None]:
+        pairs = zip(completions, solution, strict=True)
+        return [None if truth is None else float(_is_correct(text, str(truth))) for text, truth in pairs]
+
+
+def _is_correct(completion: str, solution: str) -> bool:
+    from math_verify import LatexExtractionConfig, parse, verify  # it imports SymPy, which takes a second
+
+    tagged_solution, tagged_answer = ANSWER.search(solution), ANSWER.search(completion)
+    truth = parse(tagged_solution[1].strip() if tagged_solution else solution, extraction_mode="first_match")
+    if tagged_answer:
+        answer = parse(tagged_answer[1].strip(), extraction_mode="first_match")
+    else:
+        # Any number in running text might be a guess, so only a marked answer counts.
+        marked = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
+        answer = parse(completion, extraction_config=[marked], extraction_mode="first_match")
+    return bool(truth) and verify(truth, answer)
+
+
+class Format(ORM):
+    """1 if the completion is `<think>...</think>`, optional white space, `<answer>...</answer>` and nothing else."""
+
+    def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
+        return [
+            float(
+                text.startswith("<think>")
+                and text.endswith("</answer>")
+                and bool(re.search(r"</think>\s*<answer>", text))
+            )
+            for text in completions
+        ]
+
+
+class CosineReward(ORM):
+    """Half a cosine wave over length: short is best when right, long is least bad when wrong."""
+
+    def __call__(
+        self, completions: list[str], solution: list[Any], response_token_ids: list[list[int]], **kwargs: Any
+    ) -> list[float | None]:
+        args = self.args
+        ends = {
+            1.0: (args.cosine_min_len_value_correct, args.cosine_max_len_value_correct),
+            0.0: (args.cosine_min_len_value_wrong, args.cosine_max_len_value_wrong),
+        }
+        values: list[float | None] = []
+        for accuracy, ids in zip(MathAccuracy()(completions, solution), response_token_ids, strict=True):
+            if accuracy is None:
+                values.append(None)
+                continue
+            short, long = ends[accuracy]
+            values.append(short + (long - short) * (1 - math.cos(math.pi * len(ids) / args.cosine_max_len)) / 2)
+        return values
+
+
+class RepetitionPenalty(ORM):
+    """`repetition_max_penalty` times the share of word n-grams that are repeats."""
+
+    def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
+        size, values = self.args.repetition_n_grams, []
+        for text in completions:
+            words = text.lower().split()
+            grams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
+            values.append(self.args.repetition_max_penalty * (1 - len(set(grams)) / len(grams)) if grams else 0.0)
+        return values
+
+
+class SoftOverlong(ORM):
+    """0, then falling to -1 over the last `soft_cache_length` tokens before `soft_max_length`."""
+
+    def __init__(self, args: Any = None, **kwargs: Any) -> None:
+        super().__init__(args)
+        if args.soft_cache_length is None or args.soft_cache_length >= args.soft_max_length:
+            raise UserError(
+                f"the reward soft_overlong needs --soft_cache_length, below --soft_max_length ({args.soft_max_length})."
+            )
+
+    def __call__(self, completions: list[str], response_token_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        ramp = self.args.soft_cache_length
+        return [min(0.0, (self.args.soft_max_length - ramp - len(ids)) / ramp) for ids in response_token_ids]
+
+
+orms.update(
+    accuracy=MathAccuracy, format=Format, cosine=CosineReward, repetition=RepetitionPenalty, soft_overlong=SoftOverlong
+)

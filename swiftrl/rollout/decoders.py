@@ -1,0 +1,177 @@
+"""Two ways to run a model token by token. Both prefill each prompt once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from swiftrl.packing.attention import SegmentAttention, attention_inputs
+from swiftrl.packing.layout import Segment
+
+PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
+FIRST_CAPACITY = 32  # tokens; the store doubles when it is full
+
+
+class Decoder(Protocol):
+    def start(self, prompts: Sequence[Tensor], owners: Tensor) -> Tensor:
+        """Open a row for each item of `owners`, a sorted list of prompt indices, and return the rows' first logits."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Append a token to each row, and return the next logits."""
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows alone, in this order."""
+
+
+def left_padded(rows: Sequence[Tensor]) -> Tensor:
+    return pad_sequence(list(rows), batch_first=True, padding_side="left")
+
+
+class CacheDecoder:
+    """On the model's own cache, copied for each row. It suits any architecture."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.cache: dict[str, Any] = {}
+
+    def start(self, prompts: Sequence[Tensor], owners: Tensor) -> Tensor:
+        self.mask = left_padded([torch.ones_like(prompt) for prompt in prompts])
+        logits = self._run(left_padded(prompts))
+        self.keep(owners)
+        return logits[owners]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.mask = pad(self.mask, (0, 1), value=1)
+        return self._run(tokens[:, None])
+
+    def keep(self, rows: Tensor) -> None:
+        self.mask = self.mask[rows]
+        for cache in self.cache.values():
+            cache.reorder_cache(rows)  # linear-attention layers have no batch_select_indices
+
+    def _run(self, ids: Tensor) -> Tensor:
+        positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.size(1) :]
+        output = self.model(
+            input_ids=ids,
+            attention_mask=self.mask,
+            position_ids=positions,
+            use_cache=True,
+            logits_to_keep=1,
+            **self.cache,
+        )
+        # Its name depends on the model and on the release of transformers.
+        name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
+        self.cache = {name: output[name]}
+        return output.logits[:, -1]
+
+
+@dataclass
+class LayerStore:
+    """Keys are float32: scores rounded to half precision are too coarse for models with large key biases."""
+
+    prompt_keys: Tensor  # [prompts, key heads, longest prompt, size], padded on the left
+    prompt_values: Tensor
+    keys: Tensor  # [rows, key heads, capacity, size]
+    values: Tensor
+
+
+class SharedDecoder:
+    """A prompt's keys and values are stored once, and read once a step for all of its rows."""
+
+    def __init__(self, model: Any, varlen: bool) -> None:
+        self.model = model
+        self.varlen = varlen
+        self.layers: list[LayerStore] = []
+        self.length = 0  # tokens in each row after its prompt
+
+    def start(self, prompts: Sequence[Tensor], owners: Tensor) -> Tensor:
+        lengths = [len(prompt) for prompt in prompts]
+        device = owners.device
+        self.owners = owners
+        self.seats = torch.arange(len(owners), device=device) - torch.searchsorted(owners, owners)  # within a group
+        self.group_size = int(self.seats.max()) + 1
+        self.prompt_lengths = torch.tensor(lengths, device=device)
+        self.width = max(lengths)
+        count = max(1, PREFILL_TOKENS // self.width)
+        logits = [self._prefill(prompts[first : first + count], first) for first in range(0, len(prompts), count)]
+        return torch.cat(logits)[owners]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        positions = self.prompt_lengths[self.owners, None] + self.length
+        self.length += 1
+        # How far back each stored token lies; padding lies further back than the row reaches.
+        self._distance = torch.arange(self.width + self.length - 1, -1, -1, device=tokens.device)
+        self._padding = (self._distance > positions)[:, None, None]
+        self._unvisited = iter(self.layers)
+        inputs = attention_inputs(self._attend, tokens.device)
+        return self.model(input_ids=tokens[:, None], position_ids=positions, use_cache=False, **inputs).logits[:, 0]
+
+    def keep(self, rows: Tensor) -> None:
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
+        prompts, self.owners = self.owners[rows].unique(return_inverse=True)
+        self.seats = self.seats[rows]
+        for layer in self.layers:
+            layer.keys[moved], layer.values[moved] = layer.keys[rows[moved]], layer.values[rows[moved]]
+            layer.keys, layer.values = layer.keys[: len(rows)], layer.values[: len(rows)]
+            if len(prompts) < len(self.prompt_lengths):
+                layer.prompt_keys, layer.prompt_values = layer.prompt_keys[prompts], layer.prompt_values[prompts]
+        self.prompt_lengths = self.prompt_lengths[prompts]
+
+    def _prefill(self, prompts: Sequence[Tensor], first: int) -> Tensor:
+        """Run some prompts as one packed row, store their keys and values from slot `first`, and return their logits."""
+        lengths, device = [len(prompt) for prompt in prompts], self.owners.device
+        attend = SegmentAttention([Segment(length) for length in lengths], self.varlen)
+        unvisited = iter(list(self.layers))
+
+        def attend_and_store(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+            layer = next(unvisited, None) or self._add_layer(key.float(), value)
+            for store, states in ((layer.prompt_keys, key), (layer.prompt_values, value)):
+                for slot, part in enumerate(states[0].split(lengths, dim=1), first):
+                    store[slot, :, -part.size(1) :] = part
+            return attend(query, key, value, *settings)
+
+        return self.model(
+            input_ids=torch.cat(list(prompts))[None],
+            position_ids=torch.cat([torch.arange(length, device=device) for length in lengths])[None],
+            logits_to_keep=torch.tensor(list(accumulate(lengths)), device=device) - 1,
+            use_cache=False,
+            **attention_inputs(attend_and_store, device),
+        ).logits[0]
+
+    def _add_layer(self, key: Tensor, value: Tensor) -> LayerStore:
+        sizes = [(len(self.prompt_lengths), self.width), (len(self.owners), FIRST_CAPACITY)]
+        stores = [x.new_zeros(rows, x.size(1), tokens, x.size(3)) for rows, tokens in sizes for x in (key, value)]
+        self.layers.append(LayerStore(*stores))
+        return self.layers[-1]
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
+    ) -> Tensor:
+        layer, length = next(self._unvisited), self.length
+        if length > layer.keys.size(2):
+            layer.keys, layer.values = (pad(x, (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
+        layer.keys[:, :, length - 1], layer.values[:, :, length - 1] = key[:, :, 0], value[:, :, 0]
+        rows, heads, _, size = query.shape
+        with torch.autocast(query.device.type, enabled=False):
+            query = query.reshape(rows, key.size(1), -1, size).float() * scale
+            scores = torch.cat(
+                [self._by_group(query, layer.prompt_keys.mT), query @ layer.keys[:, :, :length].mT], dim=3
+            )
+            hidden = self._padding | (self._distance >= window) if window else self._padding
+            weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=3).to(value.dtype)
+            output = self._by_group(weights[..., : self.width], layer.prompt_values)
+            output += weights[..., self.width :] @ layer.values[:, :, :length]
+        return output.reshape(rows, 1, heads, -1)
+
+    def _by_group(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
+        """Each row times its prompt's matrix, as one product a prompt and key head."""
+        _, key_heads, repeats, inner = per_row.shape
+        seated = per_row.new_zeros(len(per_prompt), key_heads, self.group_size, repeats, inner)
+        seated[self.owners, :, self.seats] = per_row
+        product = seated.flatten(2, 3) @ per_prompt
+        return product.unflatten(2, (self.group_size, repeats))[self.owners, :, self.seats]

@@ -1,0 +1,111 @@
+"""The built-in engine: it samples from the trainer's own model, so there are no weights to send."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiftrl.errors import UserError, first_line
+from swiftrl.model.merged import merged_weights
+from swiftrl.packing.hooks import Packing
+from swiftrl.packing.selfcheck import disagreement, evaluating, probe_tokens
+from swiftrl.rollout.choose import choose
+from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
+from swiftrl.rollout.engine import Completion, Request, Sampling
+
+
+class Sampler:
+    def __init__(self, model: Any, tokenizer: Any, packing: Packing, merge: bool = True) -> None:
+        """`model` is a causal language model that already uses `packing`."""
+        self.model = model
+        self.tokenizer = tokenizer
+        self.merge = merge
+        self.shared = packing.share_prefix
+        self.varlen = packing.varlen
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        device = self.model.device
+        prompts = [torch.tensor(request.prompt_ids, device=device) for request in requests]
+        owners = [index for index, request in enumerate(requests) for _ in range(request.count)]
+        limits = [requests[owner].max_tokens for owner in owners]
+        draws = torch.stack([_draws(r.seed + i, max(limits)) for r in requests for i in range(r.count)]).to(device)
+        # For the repetition penalty. A row is padded with its own first token, which it has seen in any case.
+        history = (left_padded([prompt - prompt[0] for prompt in prompts]) + torch.stack([p[:1] for p in prompts]))[
+            owners
+        ]
+
+        ids: list[list[int]] = [[] for _ in owners]
+        log_probs: list[list[float]] = [[] for _ in owners]
+        stopped = [False] * len(owners)
+        live = list(range(len(owners)))
+        with self._decoder(len(owners)) as decoder:
+            logits = decoder.start(prompts, torch.tensor(owners, device=device))
+            for step in range(max(limits)):
+                tokens, scores = choose(logits, history, draws[:, step], sampling)
+                history = torch.cat([history, tokens[:, None]], dim=1)
+                for row, token, score in zip(live, tokens.tolist(), scores.tolist(), strict=True):
+                    ids[row].append(token)
+                    log_probs[row].append(score)
+                    stopped[row] = self._stops(ids[row], sampling)
+                order = _without_holes([not stopped[row] and step + 1 < limits[row] for row in live])
+                if not order:
+                    break
+                if len(order) < len(live):
+                    live, rows = [live[place] for place in order], torch.tensor(order, device=device)
+                    tokens, history, draws = tokens[rows], history[rows], draws[rows]
+                    decoder.keep(rows)
+                logits = decoder.step(tokens)
+        return [Completion(ids[row], log_probs[row], not stopped[row]) for row in range(len(owners))]
+
+    def self_check(self) -> str | None:
+        """Compare decoding with the plain model. If that means leaving the shared store, return the reason."""
+        reason = self._problem() if self.shared else None
+        self.shared = self.shared and reason is None
+        if not self.shared and (problem := self._problem(slack=5)):
+            raise UserError(
+                f"the built-in sampler cannot decode this model: {problem}. Try --sampler_merge_weights false; "
+                "if that stops too, the architecture is not supported for GRPO."
+            )
+        return reason
+
+    def _problem(self, slack: float = 1.0) -> str | None:
+        text = probe_tokens(self.model, 14)
+        prompts, owners, replies = [text[:5], text[5:8]], [0, 0, 1], text[8:].view(3, 2)
+        with evaluating(self.model):
+            rows = [torch.cat([prompts[owner], reply])[None] for owner, reply in zip(owners, replies, strict=True)]
+            expected = torch.stack([self.model(input_ids=row, use_cache=False).logits[0, -3:] for row in rows])
+        try:
+            with self._decoder(len(owners)) as decoder:
+                logits = [decoder.start(prompts, text.new_tensor(owners)), *map(decoder.step, replies.T)]
+        except Exception as error:  # whatever a model or kernel raises here, the caller has an answer to it
+            return f"it failed with {first_line(error)}"
+        got = torch.stack(logits, dim=1)
+        return disagreement(self.model, got.float().log_softmax(-1), expected.float().log_softmax(-1), slack)
+
+    @contextmanager
+    def _decoder(self, rows: int) -> Iterator[Decoder]:
+        # Repacked weights cannot be read as tensors, which some of the architectures that need the cache do.
+        weights = merged_weights(self.model, rows if self.shared else None) if self.merge else nullcontext()
+        with evaluating(self.model), weights:
+            yield SharedDecoder(self.model, self.varlen) if self.shared else CacheDecoder(self.model)
+
+    def _stops(self, ids: list[int], sampling: Sampling) -> bool:
+        if ids[-1] in sampling.stop_ids or not sampling.stop_words:
+            return ids[-1] in sampling.stop_ids
+        # A token is at least a byte long. One more is decoded, since tokenizers drop a text's leading space.
+        reach = max(len(word.encode()) for word in sampling.stop_words) + 1
+        tail = self.tokenizer.decode(ids[-reach:])
+        return any(word in tail for word in sampling.stop_words)
+
+
+def _draws(seed: int, count: int) -> Tensor:
+    return torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def _without_holes(alive: list[bool]) -> list[int]:
+    """The living rows, with the last ones moved into the others' places, so that few caches are copied."""
+    count = sum(alive)
+    spare = [place for place in range(count, len(alive)) if alive[place]]
+    return [place if alive[place] else spare.pop() for place in range(count)]

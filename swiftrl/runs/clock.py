@@ -1,0 +1,43 @@
+"""Where a step's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class PhaseClock:
+    """Time belongs to the innermost open phase alone."""
+
+    def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
+        self._now = now
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._open: list[str] = []
+        self._since = 0.0
+
+    def start(self, name: str) -> None:
+        self._charge()
+        self._open.append(name)
+
+    def stop(self) -> None:
+        self._charge()
+        self._open.pop()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self.start(name)
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def take(self) -> dict[str, float]:
+        """Seconds by phase since the last call."""
+        seconds, self._seconds = dict(self._seconds), defaultdict(float)
+        return seconds
+
+    def _charge(self) -> None:
+        now = self._now()
+        if self._open:
+            self._seconds[self._open[-1]] += now - self._since
+        self._since = now

@@ -1,0 +1,38 @@
+"""The trainer callback behind --log_completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+from swiftrl.console import quoted, say
+from swiftrl.runs.folder import RunFolder
+
+REPLIES_SHOWN = 3
+
+
+class CompletionLog(TrainerCallback):
+    """At each log it writes the latest training rollout, or all of an evaluation's, as one object of parallel lists."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._records: list[dict[str, Any]] = []
+
+    def add(self, records: Sequence[dict[str, Any]], split: str) -> None:
+        earlier = [record for record in self._records if record["split"] == split == "eval"]
+        self._records = earlier + [record | {"split": split} for record in records]
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        records, self._records = gather_object(self._records), []
+        if not records:
+            return
+        names = [name for name in records[0] if name != "question"]
+        lists = {name: [record[name] for record in records] for name in names}
+        self.folder.append("completions.jsonl", [{"step": [str(state.global_step)] * len(records), **lists}])
+        if records[0]["split"] == "eval":
+            firsts = {record["prompt"]: record for record in reversed(records)}
+            for prompt in sorted(firsts)[:: max(1, len(firsts) // REPLIES_SHOWN)][:REPLIES_SHOWN]:
+                record = firsts[prompt]
+                say(f"    {quoted(record['question'], 160)}")
+                say(f"      -> {quoted(record['completion'])}  reward {record['reward']:.2f}")

@@ -1,0 +1,61 @@
+"""The trainer callback that draws the progress bar and prints one line a log."""
+
+from typing import Any
+
+from tqdm import tqdm
+from transformers import TrainerCallback
+
+from swiftrl.console import is_first_rank, say
+from swiftrl.runs.recorder import duration, peak_memory_gib
+
+# The metrics worth a glance, and their short names. The first that evaluation has is the run's headline.
+SHOWN = {
+    "reward": "reward",
+    "loss": "loss",
+    "token_acc": "token_acc",
+    "rewards/accuracies": "accuracy",
+    "rewards/margins": "margin",
+    "completions/mean_length": "length",
+    "kl": "kl",
+    "grad_norm": "grad_norm",
+}
+
+
+class Progress(TrainerCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # In a file or a pipe a bar is only noise, and the step lines tell the same.
+        hidden = None if is_first_rank() else True
+        self.bar = tqdm(
+            total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True, disable=hidden
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "train_runtime" not in logs:
+            say(_line(logs, state.global_step, state.max_steps))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.close()
+        took, memory = duration(state.log_history[-1]["train_runtime"]), peak_memory_gib(args.device)
+        say(f"\nTrained to step {state.global_step} in {took}; peak memory {memory} GiB.")
+        if evaluations := [row for row in state.log_history if "eval_loss" in row]:
+            name = next(name for name in SHOWN if f"eval_{name}" in evaluations[-1])
+            ends = {
+                row["step"]: row[f"eval_{name}"] for row in (evaluations[0], evaluations[-1]) if f"eval_{name}" in row
+            }
+            say(f"Held-out {name}: " + " -> ".join(f"{value:.3f} at step {step}" for step, value in ends.items()))
+
+
+def _line(logs: dict[str, Any], step: int, steps: int) -> str:
+    prefix = "eval_" if "eval_loss" in logs else ""
+    # GRPO's loss is near zero by construction, and only misleads.
+    names = [name for name in SHOWN if prefix + name in logs and (name != "loss" or prefix + "reward" not in logs)]
+    words = [f"{'eval' if prefix else 'step'} {step:>{len(str(steps))}}/{steps}"]
+    words += [f"{SHOWN[name]} {logs[prefix + name]:#.3g}" for name in names]
+    times = {name.removeprefix("time/"): value for name, value in logs.items() if name.startswith("time/")}
+    if total := sum(times.values()):
+        large = [f"{name} {value / total:.0%}" for name, value in times.items() if value >= 0.05 * total]
+        words.append(f"| {total:.1f}s: {', '.join(large)}")
+    return "  ".join(words)

@@ -1,0 +1,68 @@
+"""The trainer callback that keeps the run folder's logs."""
+
+import resource
+import sys
+import time
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from swiftrl.runs.folder import RunFolder
+
+
+class Recorder(TrainerCallback):
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.last_checkpoint: str | None = None
+        self._started, self._first_step = time.perf_counter(), 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._started, self._first_step = time.perf_counter(), state.global_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step >= state.max_steps:
+            control.should_log = True
+            control.should_evaluate = args.eval_strategy != "no"
+            control.should_save = args.save_strategy != "no"
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        elapsed = time.perf_counter() - self._started
+        pace = elapsed / max(1, state.global_step - self._first_step)
+        progress = {
+            "global_step/max_steps": f"{state.global_step}/{state.max_steps}",
+            "elapsed_time": duration(elapsed),
+            "remaining_time": duration(pace * (state.max_steps - state.global_step)),
+            "memory(GiB)": peak_memory_gib(args.device),
+            "train_speed(s/it)": round(pace, 4),
+        }
+        self.folder.append("logging.jsonl", [logs | progress])
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.last_checkpoint = str(self.folder.finish_checkpoint(state.global_step))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        closing = {
+            "last_model_checkpoint": self.last_checkpoint,
+            "best_model_checkpoint": state.best_model_checkpoint,
+            "best_metric": state.best_metric,
+            "global_step": state.global_step,
+            "log_history": state.log_history,
+            "memory": peak_memory_gib(args.device),
+        }
+        self.folder.append("logging.jsonl", [closing])
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [f"{count}{unit}" for count, unit in ((days, "d"), (hours, "h"), (minutes, "m")) if count]
+    return " ".join([*parts, f"{seconds}s"])
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return round(torch.cuda.max_memory_reserved() / 2**30, 2)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30, 2)

@@ -1,0 +1,195 @@
+"""GRPO. TRL computes advantages and the loss; sampling, scoring and the cutting of batches are ours."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from accelerate.utils import gather
+from torch import Tensor
+from trl import GRPOTrainer
+
+from swiftrl.console import notice
+from swiftrl.data.encode import Example
+from swiftrl.data.rows import Row
+from swiftrl.model.load import causal_lm
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+from swiftrl.packing.cuts import Shape
+from swiftrl.rewards.scorer import Sample, Scorer
+from swiftrl.rollout.engine import Completion, Engine, Request, Sampling
+from swiftrl.rollout.sampler import Sampler
+from swiftrl.runs.completions import CompletionLog
+from swiftrl.trainers import groups
+from swiftrl.trainers.pieces import PieceTrainer
+
+
+@dataclass
+class Rollout:
+    """What our overrides hand to each other while TRL works through one batch of prompts."""
+
+    prompts: list[Example]
+    completions: list[Completion] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    scores: Tensor = field(default_factory=lambda: torch.empty(0))  # [completions of all ranks, rewards]
+
+
+class GrpoTrainer(PieceTrainer, GRPOTrainer):
+    def __init__(
+        self,
+        options: Options,
+        source: ModelSource,
+        scorer: Scorer,
+        rows: dict[str, Sequence[Row]],
+        completion_log: CompletionLog | None,
+        **arguments: Any,
+    ) -> None:
+        """`rows` has the rows that the examples point to, under "train" and "eval"."""
+        super().__init__(options, reward_funcs=[reward.function for reward in scorer.rewards], **arguments)
+        self.reward_func_names = [reward.label for reward in scorer.rewards]
+        self.source, self.scorer, self.rows, self.completion_log = source, scorer, rows, completion_log
+        if completion_log:
+            self.add_callback(completion_log)
+        self.collate = lambda examples: groups.collate(examples, source.tokenizer.pad_token_id)
+        self.sampling = Sampling(
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            stop_ids=tuple(source.stop_ids),
+            stop_words=tuple(options.stop_words),
+        )
+        self.engine: Engine = self._built_in_sampler()
+        self._buffer: list[Example] = []
+        self._micro_step = 0
+
+    def shape(self, example: Example) -> Shape:
+        return Shape.of(example["prompt_ids"], len(example["completion_ids"]), live=example["live"])
+
+    def examples(self, batch: list[Example]) -> list[Example]:
+        """The loader repeats a rollout's prompts for each of its micro-steps. Unlike TRL, keep its groups together."""
+        if not self.model.training:
+            return self._roll_out(batch)
+        parts, size = self.args.steps_per_generation, self.args.per_device_train_batch_size
+        if not self._buffer:  # a resumed run starts part of the way in
+            self._micro_step = self.state.global_step * self.args.gradient_accumulation_steps
+        if not self._buffer or self._micro_step % (parts * self.num_iterations) == 0:
+            self._buffer = self._roll_out(batch)
+        start = self._micro_step % parts * size
+        self._micro_step += 1
+        return self._buffer[start : start + size]
+
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        mask = inputs["completion_mask"]
+        gap = (inputs.get("old_per_token_logps", self._policy_log_probs) - inputs["sampling_per_token_logps"]).abs()
+        total, count = self.accelerator.reduce(torch.stack([(gap * mask).sum(), mask.sum()]), "sum")
+        self._metrics[self.mode]["sampler/log_prob_gap"].append((total / count).item())
+        return loss
+
+    @property
+    def _group_size(self) -> int:
+        return int(self.num_generations if self.model.training else self.num_generations_eval)
+
+    def _built_in_sampler(self) -> Sampler:
+        sampler = Sampler(
+            causal_lm(self.model), self.source.tokenizer, self.packing, self.options.sampler_merge_weights
+        )
+        with self.accelerator.autocast():
+            if reason := sampler.self_check():
+                notice(
+                    f"the sampler cannot share this model's prompts: {reason}. Falling back to the model's own cache."
+                )
+        return sampler
+
+    def _roll_out(self, prompts: list[Example]) -> list[Example]:
+        self._rollout = rollout = Rollout(prompts)
+        batch = self._generate_and_score_completions(prompts)
+        first = self.accelerator.process_index * len(prompts)
+        mine = slice(first, first + len(prompts))
+        rewards = groups.total_rewards(rollout.scores, self.reward_weights)
+        dead = groups.dead_completions(rewards, self._group_size)
+        # Equal rewards leave TRL a rounding error over its epsilon, not zero.
+        batch["advantages"] = batch["advantages"].masked_fill(dead[mine], 0.0)
+
+        truncated = gather(rewards.new_tensor([completion.truncated for completion in rollout.completions]))
+        metrics = {name: value for name, value in self.take_trl_metrics().items() if "terminated" not in name}
+        metrics |= groups.reward_metrics(rewards, dead, self._group_size)
+        metrics["completions/clipped_ratio"] = truncated.mean().item()  # TRL counts a stop word as clipping
+        self.meters[self.mode].add(metrics, len(rewards))
+        if self.completion_log:
+            self.completion_log.add(self._records(rollout, rewards[mine], rollout.scores[mine], batch), self.mode)
+        # With no KL term, a dead group's gradient is exactly zero.
+        return groups.split(batch, live=(~dead[mine] | (self.beta != 0)).tolist())
+
+    def _records(
+        self, rollout: Rollout, rewards: Tensor, scores: Tensor, batch: dict[str, Tensor]
+    ) -> list[dict[str, Any]]:
+        return [
+            {
+                "prompt": self.source.tokenizer.decode(rollout.prompts[index]["prompt"]),
+                "question": sample.row.messages[-1]["content"],
+                "completion": sample.text,
+                **dict(zip(self.reward_func_names, scores[index].tolist(), strict=True)),
+                "reward": rewards[index].item(),
+                "advantages": batch["advantages"][index].item(),
+                **({"solution": sample.row.written.get("solution")} if "solution" in self.scorer.columns else {}),
+            }
+            for index, sample in enumerate(rollout.samples)
+        ]
+
+    def _requests(self, prompts: list[Example]) -> list[Request]:
+        """Seeds follow from the run, the step and the row, so the samples do not depend on the batch's layout."""
+        first = self.accelerator.process_index * len(prompts)
+        step = self.state.global_step if self.model.training else "eval"
+        requests = []
+        for _, run in groupby(enumerate(prompts, first), key=lambda item: item[0] // self._group_size):
+            (place, prompt), *others = run  # a group may straddle two ranks
+            seed = random.Random(f"{self.args.seed}/{step}/{prompt['row']}").getrandbits(31) + place % self._group_size
+            room = min(self.max_completion_length, self.source.context_size - len(prompt["prompt"]))
+            requests.append(Request(prompt["prompt"], 1 + len(others), room, seed))
+        return requests
+
+    # TRL calls the methods below from `_generate_and_score_completions` and from its loss.
+
+    def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return prompts, None, {}
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[list[list[int]], list[list[float]], None]:
+        requests = self._requests(self._rollout.prompts)
+        with self.clock.phase("generate"), self.accelerator.autocast():
+            completions = self._rollout.completions = self.engine.generate(requests, self.sampling)
+        return [c.token_ids for c in completions], [c.log_probs for c in completions], None
+
+    def _calculate_rewards(self, inputs: list[Example], *args: Any) -> Tensor:
+        rollout = self._rollout
+        for prompt, completion in zip(inputs, rollout.completions, strict=True):
+            ids = completion.token_ids
+            # Other special tokens stay: some models' <think> is one, and rewards look for it.
+            text = self.source.tokenizer.decode(ids[:-1] if ids[-1] in self.sampling.stop_ids else ids)
+            rollout.samples.append(Sample(self.rows[self.mode][prompt["row"]], text, ids, completion.truncated))
+        with self.clock.phase("reward"):
+            scores = torch.tensor(self.scorer.score(rollout.samples, self.state), device=self.args.device)
+        rollout.scores = gather(scores.T.contiguous())
+        return rollout.scores
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, ids: Tensor, mask: Tensor, completion_width: int, batch_size: int | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Any, Any]:
+        score = super()._get_per_token_logps_and_entropies
+        if batch_size is None:  # the loss is scoring one piece
+            log_probs, entropies, balance = score(model, ids, mask, completion_width, **kwargs)
+            self._policy_log_probs = log_probs.detach()
+            return log_probs, entropies, balance
+        # The reference or old policy scores the whole rollout. TRL would cut it through the groups.
+        pairs = zip(self._rollout.prompts, self._rollout.completions, strict=True)
+        order, pieces, _ = self.plan([Shape.of(prompt["prompt"], len(reply.token_ids)) for prompt, reply in pairs])
+        log_probs = torch.zeros(len(ids), completion_width, device=ids.device)
+        with self.clock.phase("reference"):
+            for piece in pieces:
+                rows = order[piece]
+                log_probs[rows] = score(model, ids[rows], mask[rows], completion_width, **kwargs)[0]
+        return log_probs, None, None

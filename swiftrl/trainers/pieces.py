@@ -1,0 +1,153 @@
+"""What the three trainers share: an optimizer step's examples are collected, cut into pieces and trained on.
+
+The loader's micro-batches only say how large a pass may be. A piece's loss is TRL's mean over that piece, weighted
+by its share of the global batch, so the update does not depend on the cuts.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+from trl.trainer.utils import identity
+
+from swiftrl.console import notice
+from swiftrl.data.encode import Example
+from swiftrl.model.load import causal_lm
+from swiftrl.options.options import Options
+from swiftrl.packing.attention import has_varlen
+from swiftrl.packing.cuts import Shape, cut, grouped_order
+from swiftrl.packing.hooks import PADDED, Packer, Packing
+from swiftrl.packing.selfcheck import compute_dtype, safest_needed
+from swiftrl.runs.clock import PhaseClock
+from swiftrl.runs.meter import Meter
+
+
+class PieceTrainer(Trainer):
+    """Goes before one of TRL's trainers in a class's bases. That class defines `shape`."""
+
+    def __init__(self, options: Options, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.options = options
+        # Loaders hand over plain examples. They are collated once the pieces are known.
+        self.collate, self.data_collator = self.data_collator, identity  # type: Any, Any
+        self.clock = PhaseClock(self._now)
+        self.meters = {"train": Meter(), "eval": Meter()}
+        self.add_callback(_OptimizerTimer(self.clock))
+        self.packing = self._install_packing()
+        self._waiting: list[Example] = []
+        self._steps_since_log = 0
+
+    def shape(self, example: Example) -> Shape:
+        raise NotImplementedError
+
+    def examples(self, batch: list[Example]) -> list[Example]:
+        """What to train on, given a batch from the loader."""
+        return batch
+
+    def training_step(self, model: Any, inputs: list[Example], num_items_in_batch: Any = None) -> Tensor:
+        model.train()
+        self._waiting += self.examples(inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        examples, self._waiting = self._waiting, []
+        self._steps_since_log += 1
+        with self.clock.phase("train"):
+            return self._run_pieces(model, examples)
+
+    def prediction_step(
+        self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None, None]:
+        with torch.no_grad():
+            return self._run_pieces(model, self.examples(inputs)), None, None
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        # Evaluation has its own runtime metric, so its phases are dropped.
+        seconds = self.clock.take()
+        if "loss" in logs:
+            logs |= self.meters["train"].take()
+            logs |= {f"time/{name}": value / self._steps_since_log for name, value in seconds.items()}
+        else:
+            logs |= {f"eval_{name}": value for name, value in self.meters["eval"].take().items()}
+        self._steps_since_log = 0
+        super().log(logs, start_time)
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def take_trl_metrics(self) -> dict[str, float]:
+        """Take what TRL has just measured, before it averages pieces of unequal size as equals."""
+        measured = {name: values[-1] for name, values in self._metrics[self.mode].items()}
+        self._metrics[self.mode].clear()
+        if "mean_token_accuracy" in measured:
+            measured["token_acc"] = measured.pop("mean_token_accuracy")
+        return measured
+
+    def plan(self, shapes: Sequence[Shape]) -> tuple[list[int], list[slice], list[list[Shape]]]:
+        """The order of this rank's examples, the pieces of that order, and every rank's shapes in its own order."""
+        order = grouped_order(shapes)
+        ranks = gather_object([[shapes[index] for index in order]])
+        batch_size = (
+            self.args.per_device_train_batch_size if self.model.training else self.args.per_device_eval_batch_size
+        )
+        return order, cut(ranks, self.packing, batch_size, self.options.max_tokens_per_micro_batch), ranks
+
+    def _run_pieces(self, model: Any, examples: list[Example]) -> Tensor:
+        order, pieces, ranks = self.plan([self.shape(example) for example in examples])
+        # Ranks average their gradients, so each weighs its pieces against the mean rank.
+        units_a_rank = sum(shape.units for shapes in ranks for shape in shapes) / len(ranks)
+        self.current_gradient_accumulation_steps = 1  # GRPO's loss divides by it
+        total = torch.zeros((), device=self.args.device)
+        for piece in pieces:
+            share = sum(shape.units for shape in ranks[self.accelerator.process_index][piece]) / units_a_rank
+            batch = self._prepare_input(self.collate([examples[index] for index in order[piece]]))
+            with nullcontext() if piece is pieces[-1] else self.accelerator.no_sync(model):
+                loss = self.compute_loss(model, batch) * share
+                if self.model.training:
+                    self.accelerator.backward(loss)
+            total += loss.detach()
+            live_units = sum(shape.units for shapes in ranks for shape in shapes[piece] if shape.live)
+            self.meters[self.mode].add(self.take_trl_metrics(), live_units)
+        return total
+
+    def _install_packing(self) -> Packing:
+        models = [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
+        packers = [Packer(causal_lm(model)) for model in models]
+        with self.accelerator.autocast():
+            varlen = has_varlen(self.args.device, compute_dtype(self.model))
+            wanted = Packing(True, self.options.share_prefix, varlen) if self.options.padding_free else PADDED
+            verdict = safest_needed(packers[0], wanted, getattr(self, "temperature", 1.0))
+        # Ranks must cut alike, so the most cautious one decides.
+        packing, reason = min(gather_object([verdict]), key=lambda verdict: verdict[0])
+        if reason:
+            notice(f'this model cannot take the path "{wanted}": {reason}. Falling back to "{packing}".')
+        for packer in packers:
+            packer.use(packing)
+        return packing
+
+    def _now(self) -> float:
+        if self.args.device.type == "cuda":
+            torch.cuda.synchronize()  # or a phase's queued kernels would be charged to the next
+        return time.perf_counter()
+
+    def _send_telemetry(self) -> None:
+        """TRL would report the run to the hub."""
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL would write a README into the run folder at every save."""
+
+
+class _OptimizerTimer(TrainerCallback):
+    def __init__(self, clock: PhaseClock) -> None:
+        self.clock = clock
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.clock.start("optimizer")
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.clock.stop()

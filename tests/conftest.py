@@ -1,0 +1,53 @@
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
+
+ROOT = Path(__file__).parent.parent
+PLUGIN_FOLDERS = (str(ROOT / "plugins"), str(ROOT / "tests" / "rewards_plugin.py"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA card")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """The folder of a tiny model, by family."""
+    from tests import tiny
+
+    @functools.cache
+    def folder(family="llama"):
+        path = tmp_path_factory.mktemp(family)
+        tiny.model(family).save_pretrained(path)
+        tiny.tokenizer().save_pretrained(path)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state(monkeypatch, tmp_path):
+    """Commands run in the tests' process: undo what a plugin or accelerate leaves behind in it."""
+    from swiftrl.rewards import orms
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    registered, modules = dict(orms), set(sys.modules)
+    yield
+    orms.clear()
+    orms.update(registered)
+    for name in set(sys.modules) - modules:
+        file = str(vars(sys.modules[name]).get("__file__"))
+        if file.startswith((str(tmp_path), *PLUGIN_FOLDERS)):
+            del sys.modules[name]
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)

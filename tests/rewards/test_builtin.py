@@ -1,0 +1,71 @@
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from swiftrl.errors import UserError
+from swiftrl.plugins.loader import load_plugins
+from swiftrl.rewards import orms
+from tests.running import ROOT
+
+
+@pytest.mark.parametrize(
+    ("completion", "solution", "expected"),
+    [
+        (r"So it is \boxed{\frac{1}{2}}.", "0.5", 1),
+        (r"\boxed{3}", r"We add and get $\boxed{3}$.", 1),
+        (r"\boxed{4}", 3, 0),
+        ("<think>3</think><answer> 12 </answer>", "<answer>12</answer>", 1),
+        ("<answer>1</answer><answer>2</answer>", "2", 0),
+        ("Perhaps 3", "3", 0),
+        (r"\boxed{3}", "", 0),
+        ("", "3", 0),
+        (r"\boxed{3}", None, None),
+    ],
+)
+def test_accuracy(completion, solution, expected):
+    assert orms["accuracy"]()([completion], solution=[solution]) == [expected]
+
+
+def test_format():
+    good = ["<think>a\nb</think>\n <answer>c\nd</answer>", "<think></think><answer></answer>"]
+    bad = [" " + good[0], good[0] + "\n", "<think>a</think>so<answer>c</answer>", "<answer>c</answer>", ""]
+    assert orms["format"]()(good + bad) == [1, 1, 0, 0, 0, 0, 0]
+
+
+def test_cosine():
+    args = SimpleNamespace(
+        cosine_min_len_value_correct=1.0, cosine_max_len_value_correct=0.5, cosine_min_len_value_wrong=-0.5,
+        cosine_max_len_value_wrong=0.0, cosine_max_len=8,
+    )  # fmt: skip
+    ids = [[0] * length for length in (0, 2, 8)] * 2
+    values = orms["cosine"](args)([r"\boxed{1}"] * 6, solution=["1"] * 3 + ["2"] * 3, response_token_ids=ids)
+    quarter = (1 - math.sqrt(0.5)) / 4
+    assert values == pytest.approx([1, 1 - quarter, 0.5, -0.5, quarter - 0.5, 0])
+
+
+def test_repetition():
+    reward = orms["repetition"](SimpleNamespace(repetition_n_grams=2, repetition_max_penalty=-2.0))
+    assert reward(["a b c", "A b a B a", "a", ""]) == [0, -1, 0, 0]
+
+
+def test_soft_overlong():
+    reward = orms["soft_overlong"](SimpleNamespace(soft_max_length=10, soft_cache_length=4))
+    assert reward([""] * 4, response_token_ids=[[0] * n for n in (6, 7, 10, 12)]) == [0, -0.25, -1, -1.5]
+    with pytest.raises(UserError, match="--soft_cache_length"):
+        orms["soft_overlong"](SimpleNamespace(soft_max_length=10, soft_cache_length=None))
+
+
+def test_the_gsm8k_plugin():
+    load_plugins([str(ROOT / "plugins" / "gsm8k.py")])
+    completions = ["so\n#### 1,200", r"\boxed{\$1200.00}", "#### 1200 #### 3", "1200", "#### 12000", "#### -1200 eggs"]
+    for solution in ("600*2 = 1,200\n#### 1,200", 1200):
+        assert orms["gsm8k_accuracy"]()(completions, [solution] * 6) == [1, 1, 0, 0, 0, 0]
+    assert orms["gsm8k_accuracy"]()(["#### 1"], [None]) == [None]
+    assert orms["gsm8k_format"]()(completions) == [1, 0, 0, 0, 1, 0]
+
+
+def test_the_demos_reward_pays_little_for_hedging():
+    load_plugins([str(ROOT / "plugins" / "short_answer.py")])
+    completions = ["Oslo.", "It is Oslo", "Oslo Lima Cairo Rome", "Oslo Oslo Oslo", "Lima", ""]
+    assert orms["short_answer"]()(completions, ["Oslo"] * 6) == [1, 0.5, 0.4, 0.5, 0, 0]

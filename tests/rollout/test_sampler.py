@@ -1,0 +1,194 @@
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers as hf
+from trl.trainer.utils import add_fused_lm_head
+
+from swiftrl.model.load import causal_lm
+from swiftrl.packing.attention import has_varlen
+from swiftrl.packing.hooks import PADDED, Packer, Packing
+from swiftrl.rollout import decoders
+from swiftrl.rollout.choose import choose
+from swiftrl.rollout.engine import Request, Sampling
+from swiftrl.rollout.sampler import Sampler
+from tests import tiny
+from tests.running import assert_close
+
+SHARED = Packing(True, True)
+STOPS = tuple(range(1, tiny.VOCABULARY, 25))  # so that rows end at different steps
+PATHS = [(family, SHARED) for family in ("llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2")]
+PATHS += [(family, PADDED) for family in ("llama", "mistral", "gemma2", "hybrid")]
+
+
+def sampler(model, packing=SHARED, merge=True):
+    base = causal_lm(model)
+    add_fused_lm_head(base, temperature=0.8)
+    Packer(base).use(packing)
+    built = Sampler(base, tiny.tokenizer(), packing, merge)
+    assert built.self_check() is None
+    return built
+
+
+def requests(seed=0, most=45):
+    rng = random.Random(seed)
+    shapes = [(9, 3), (1, 1), (21, 4), (4, 2)]
+    return [
+        Request(rng.choices(range(2, tiny.VOCABULARY), k=length), count, most - index, 100 * index)
+        for index, (length, count) in enumerate(shapes)
+    ]
+
+
+def prompts_of(batch):
+    return [list(request.prompt_ids) for request in batch for _ in range(request.count)]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize(("family", "packing"), PATHS)
+def test_greedy_equals_generate(family, packing, lora, penalty):
+    plain, batch = tiny.model(family, lora), requests()
+    sampling = Sampling(temperature=0, repetition_penalty=penalty, stop_ids=STOPS)
+    completions = iter(sampler(tiny.model(family, lora), packing).generate(batch, sampling))
+    for request in batch:
+        ids = torch.tensor([request.prompt_ids])
+        expected = plain.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=request.max_tokens,
+            eos_token_id=list(STOPS), pad_token_id=1, repetition_penalty=penalty,
+        )[0, ids.size(1) :].tolist()  # fmt: skip
+        for _ in range(request.count):
+            completion = next(completions)
+            assert completion.token_ids == expected
+            assert completion.truncated == (expected[-1] not in STOPS)
+
+
+@pytest.mark.parametrize(("family", "packing"), PATHS)
+def test_log_probs_are_the_trainers_whatever_the_filters(family, packing):
+    model, plain, batch = tiny.model(family, lora=True), tiny.model(family, lora=True), requests(1)
+    sampling = Sampling(0.8, top_k=60, top_p=0.95, min_p=0.01, repetition_penalty=1.2, stop_ids=STOPS)
+    completions = sampler(model, packing).generate(batch, sampling)
+    lengths = [len(completion.token_ids) for completion in completions]
+    assert len(set(lengths)) > 3
+    assert max(lengths) > decoders.FIRST_CAPACITY
+    for prompt, completion in zip(prompts_of(batch), completions, strict=True):
+        ids = torch.tensor([prompt + completion.token_ids])
+        logits = plain(input_ids=ids).logits[0, len(prompt) - 1 : -1]
+        assert_close(completion.log_probs, (logits / 0.8).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
+        trainers = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, fused_lm_head=True).log_probs
+        assert_close(completion.log_probs, trainers[0, len(prompt) - 1 :])
+
+
+@pytest.mark.parametrize("packing", [SHARED, PADDED])
+def test_one_prefill_a_prompt_and_no_step_for_a_finished_row(packing):
+    model, batch, calls = tiny.model("llama"), requests(), []
+    engine = sampler(model, packing)
+    model.model.embed_tokens.register_forward_pre_hook(lambda module, args: calls.append(args[0].numel()))
+    completions = engine.generate(batch, Sampling(stop_ids=STOPS))
+    assert calls[0] == (9 + 1 + 21 + 4 if packing.packed else 4 * 21)
+    assert sum(calls[1:]) == sum(len(completion.token_ids) - 1 for completion in completions)
+
+
+def test_a_prefill_in_several_passes_gives_the_same_samples(monkeypatch):
+    model, calls = tiny.model("mistral"), []
+    engine = sampler(model)
+    expected = engine.generate(requests(), Sampling())
+    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 45)
+    model.model.embed_tokens.register_forward_pre_hook(lambda module, args: calls.append(args[0].numel()))
+    assert [c.token_ids for c in engine.generate(requests(), Sampling())] == [c.token_ids for c in expected]
+    assert calls[:2] == [9 + 1, 21 + 4]
+
+
+def test_a_sample_depends_on_its_seed_alone():
+    engine, batch, sampling = sampler(tiny.model("llama")), requests(), Sampling(stop_ids=STOPS)
+    state = torch.get_rng_state()
+    together = [completion.token_ids for completion in engine.generate(batch, sampling)]
+    alone = [replace(request, count=1, seed=request.seed + i) for request in batch for i in range(request.count)]
+    assert together == [engine.generate([request], sampling)[0].token_ids for request in alone]
+    assert len(set(map(tuple, together))) == len(together)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sampling_leaves_the_model_bit_identical(dtype):
+    model = tiny.model("qwen2", lora=True).to(dtype).train()
+    before, modules = {name: value.clone() for name, value in model.state_dict().items()}, list(model.modules())
+    engine = sampler(model)
+    for _ in range(3):
+        engine.generate(requests(most=6), Sampling())
+    with pytest.raises(IndexError):
+        engine.generate([Request([10**6], 1, 4, 0)], Sampling())
+    assert list(model.modules()) == modules
+    assert all(module.training for module in modules)
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_adapters_run_only_when_unmerged_and_updates_are_seen(merge):
+    model, calls = tiny.model("llama", lora=True), []
+    engine = sampler(model, merge=merge)
+    causal_lm(model).model.layers[0].mlp.up_proj.lora_A["default"].register_forward_hook(lambda *_: calls.append(1))
+    first = engine.generate(requests(most=6), Sampling())
+    assert bool(calls) != merge
+    tiny.perturb(model)
+    assert engine.generate(requests(most=6), Sampling())[0].log_probs != first[0].log_probs
+
+
+def test_stop_words_end_a_row_at_the_token_that_completes_them():
+    engine, batch, decode = sampler(tiny.model("llama")), requests(), tiny.tokenizer().decode
+    free = engine.generate(batch, Sampling())
+    spans = [decode(c.token_ids[start : start + 3]) for c in free[:4] for start in range(3, 30)]
+    words = tuple(text[1:] for text in spans if text.isascii() and text.isprintable() and len(text) > 3)[::3]
+    stopped = engine.generate(batch, Sampling(stop_words=words))
+    assert any(not completion.truncated for completion in stopped)
+    for whole, cut in zip(free, stopped, strict=True):
+        ends = [n for n in range(1, len(whole.token_ids) + 1) if any(w in decode(whole.token_ids[:n]) for w in words)]
+        assert cut.token_ids == whole.token_ids[: ends[0] if ends else None]
+        assert cut.truncated == (not ends)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(0.6),
+        Sampling(top_k=5),
+        Sampling(top_p=0.6),
+        Sampling(min_p=0.2),
+        Sampling(repetition_penalty=2.0),
+        Sampling(1.4, top_k=12, top_p=0.8, min_p=0.1, repetition_penalty=1.5),
+    ],
+)
+def test_tokens_follow_the_distribution_that_generate_samples_from(sampling):
+    logits, history, count = (
+        torch.randn(1, 40, generator=torch.Generator().manual_seed(0)),
+        torch.arange(20)[None],
+        4000,
+    )
+    filters = [hf.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))]
+    filters += [hf.TemperatureLogitsWarper(float(sampling.temperature)), hf.TopKLogitsWarper(sampling.top_k or 40)]
+    filters += [hf.TopPLogitsWarper(sampling.top_p), hf.MinPLogitsWarper(sampling.min_p)]
+    expected = hf.LogitsProcessorList(filters)(history, logits).softmax(-1)[0]
+    draws = torch.arange(count, dtype=torch.float64) / count  # an even grid, from exactly 0
+    tokens = Counter(choose(logits.repeat(count, 1), history.repeat(count, 1), draws, sampling)[0].tolist())
+    assert all(expected[token] > 0 for token in tokens)
+    assert [tokens[token] / count for token in range(40)] == pytest.approx(expected.tolist(), abs=1.5 / count)
+
+
+def test_a_shared_store_that_disagrees_gives_way_to_the_cache(monkeypatch):
+    model = tiny.model("llama")
+    engine = sampler(model)
+    expected = engine.generate(requests(most=8), Sampling())
+    by_group = decoders.SharedDecoder._by_group
+    monkeypatch.setattr(decoders.SharedDecoder, "_by_group", lambda *args: 2 * by_group(*args))
+    assert "off by" in engine.self_check()
+    assert [c.token_ids for c in engine.generate(requests(most=8), Sampling())] == [c.token_ids for c in expected]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_decodes_from_the_shared_store(dtype):
+    model = tiny.model("qwen3", lora=True).to("cuda", dtype)
+    engine = sampler(model, Packing(True, True, has_varlen(torch.device("cuda"), dtype)))
+    assert len(engine.generate(requests(), Sampling(top_k=50, stop_ids=STOPS))) == 10
+    assert engine.shared

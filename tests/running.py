@@ -1,0 +1,92 @@
+"""Running swiftrl in the tests' own process, and recording what reaches the optimizer."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import TrainerCallback
+
+from swiftrl.commands.assemble import assemble
+from swiftrl.data.files import read_splits
+from swiftrl.options.parser import parse
+from swiftrl.plugins.loader import load_plugins
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+PLUGIN = ROOT / "tests" / "rewards_plugin.py"
+COMMANDS = {
+    "sft": "sft",
+    "dpo": "rlhf --rlhf_type dpo",
+    "grpo": f"rlhf --rlhf_type grpo --external_plugins {PLUGIN} --reward_funcs checksum --num_generations 4 "
+    "--max_completion_length 10 --stop_words e t",  # the stop words make replies of uneven lengths
+}
+# Adam's first steps follow the gradient's sign, which would magnify rounding; a large epsilon makes them smooth.
+EXACT = (
+    "--use_cpu true --torch_dtype float32 --lora_dropout 0 --max_grad_norm 0 --adam_epsilon 1 --learning_rate 0.02 "
+    "--lr_scheduler_type constant --logging_steps 1 --save_strategy no --report_to none --dataset_shuffle false "
+    "--train_dataloader_shuffle false --gradient_checkpointing false"
+)
+
+
+def argv(method, model, data, flags=""):
+    return shlex.split(f"{COMMANDS[method]} --model {model} --dataset {data} --output_dir out {EXACT} {flags}")
+
+
+def build(words):
+    options = parse(words)
+    load_plugins(options.external_plugins)
+    return assemble(options, read_splits(options))
+
+
+@dataclass
+class Steps(TrainerCallback):
+    losses: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    passes: list = field(default_factory=list)  # (trains, tokens) of each scoring pass
+    logs: list = field(default_factory=list)
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.gradients.append({n: p.grad.clone().cpu() for n, p in model.named_parameters() if p.requires_grad})
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        if "loss" in logs:
+            self.losses.append(logs["loss"])
+            self.logs.append(dict(logs))
+
+    @property
+    def trained_tokens(self):
+        return [tokens for trains, tokens in self.passes if trains]
+
+
+def record(trainer):
+    """Train from perturbed weights."""
+    steps = Steps()
+
+    def count(module, args, kwargs):
+        if kwargs.get("fused_lm_head"):
+            steps.passes.append((torch.is_grad_enabled(), kwargs["input_ids"].numel()))
+
+    tiny.perturb(trainer.model)
+    trainer.add_callback(steps)
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "peft_config") else trainer.model
+    model.register_forward_pre_hook(count, with_kwargs=True)
+    trainer.train()
+    return steps
+
+
+def assert_close(got, expected, name=""):
+    """Within 1e-4 of the expected tensor's size."""
+    got, expected = torch.as_tensor(got), torch.as_tensor(expected)
+    assert got.shape == expected.shape, name
+    assert (got - expected).norm() <= 1e-4 * expected.norm() + 1e-7, (name, (got - expected).norm(), expected.norm())
+
+
+def assert_same_steps(got, expected):
+    assert_close(got.losses, expected.losses, "loss")
+    assert len(got.gradients) == len(expected.gradients) > 0
+    for ours, theirs in zip(got.gradients, expected.gradients, strict=True):
+        assert ours.keys() == theirs.keys()
+        assert max(gradient.norm() for gradient in theirs.values()) > 1e-3
+        for name in theirs:
+            assert_close(ours[name], theirs[name], name)

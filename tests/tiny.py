@@ -1,0 +1,114 @@
+"""Tiny models of real transformers classes, with random weights, and a tokenizer to match. Nothing is downloaded."""
+
+import json
+import random
+
+import torch
+import transformers as hf
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+WORDS = "the a cat dog sat ran on under red blue mat tree one two three yes no why how is user assistant system"
+VOCABULARY = 320
+
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,  # large enough that a token's context visibly changes its score
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+    "bos_token_id": None,
+}
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**SIZES, tie_word_embeddings=True),
+    "qwen2": lambda: hf.Qwen2Config(**SIZES),
+    "qwen3": lambda: hf.Qwen3Config(**SIZES, head_dim=16),
+    "mistral": lambda: hf.MistralConfig(**SIZES, sliding_window=6),
+    "gemma3": lambda: hf.Gemma3TextConfig(**SIZES, **MIXED, head_dim=8),
+    "gemma2": lambda: hf.Gemma2Config(**SIZES, **MIXED, head_dim=8, attn_logit_softcapping=2.0),
+    "moe": lambda: hf.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+    "gpt2": lambda: hf.GPT2Config(
+        vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=4, n_positions=256, initializer_range=0.2,
+        bos_token_id=1, eos_token_id=1,
+    ),
+    "hybrid": lambda: hf.Qwen3_5TextConfig(
+        **SIZES, head_dim=16, layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8,
+        linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4,
+    ),
+}  # fmt: skip
+
+
+def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), eos="<|im_end|>", **tokens):
+    """Byte-level BPE whose pad token is its end token."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    size = VOCABULARY - 2 + len(special)
+    learner = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=list(special), initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator([WORDS, " " + WORDS], learner)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=template, **tokens
+    )
+
+
+def model(family, lora=False):
+    torch.manual_seed(0)
+    attention = "eager" if family == "gemma2" else None
+    built = hf.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation=attention).eval()
+    if not lora:
+        return built
+    config = LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
+    return perturb(get_peft_model(built, config)).eval()
+
+
+def perturb(policy):
+    """Move the trainable weights off the reference's: LoRA's B is then not zero, and neither is the KL term."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for _, parameter in sorted(policy.named_parameters()):
+            if parameter.requires_grad:
+                parameter += 0.02 * torch.randn(parameter.shape, generator=generator).to(parameter)
+    return policy
+
+
+def sentence(rng, least=1, most=12):
+    return " ".join(rng.choices(WORDS.split(), k=rng.randint(least, most)))
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+
+
+def rows(count, seed=0):
+    """Rows of uneven lengths that serve SFT, DPO and GRPO alike."""
+    rng = random.Random(seed)
+    return [
+        {
+            "messages": chat(f"{index} {sentence(rng, 2, 25)}", sentence(rng)),
+            "rejected_response": sentence(rng) + " no",
+            "solution": str(index),
+        }
+        for index in range(count)
+    ]
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
