@@ -123,7 +123,7 @@ class SharedDecoder:
         self.prompt_lengths = self.prompt_lengths[prompts]
 
     def _prefill(self, prompts: Sequence[Tensor], first: int) -> Tensor:
-        """Run some prompts as one packed row, store their keys and values from slot `first`, and return their logits."""
+        """Run some prompts as one packed row, store their keys and values from slot `first`, and return logits."""
         lengths, device = [len(prompt) for prompt in prompts], self.owners.device
         attend = SegmentAttention([Segment(length) for length in lengths], self.varlen)
         unvisited = iter(list(self.layers))
