@@ -1,23 +1,48 @@
 """The `swiftrl` command: pick a subcommand, and turn users' mistakes into exit code 2."""
 
+import io
+import json
 import os
 import sys
+from contextlib import nullcontext, redirect_stderr
 
+from swiftrl.console import printable, quieten_libraries
 from swiftrl.errors import UserError
+from swiftrl.options.environment import RELAUNCHED
 from swiftrl.options.parser import parse
 
 
 def main(argv: list[str] | None = None) -> int:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
-        options = parse(sys.argv[1:] if argv is None else argv)
-        from swiftrl.commands.train import run  # after parsing, which keeps --help quick
-
-        run(options)
+        return _run(sys.argv[1:] if argv is None else argv)
     except UserError as error:
-        print(f"swiftrl: error: {error}", file=sys.stderr)
+        print(f"swiftrl: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("swiftrl: interrupted", file=sys.stderr)
         return 130
-    return 0
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _run(words: list[str]) -> int:
+    """Commands are imported once chosen, which keeps --help and --print_config quick."""
+    if words[:1] == ["train"] and words[1:] and not {"-h", "--help"} & set(words):
+        from swiftrl.commands.llama_factory import equivalent_words
+
+        words = equivalent_words(words[1:])
+    # The process that started the ranks has given the notices about flags.
+    with redirect_stderr(io.StringIO()) if RELAUNCHED in os.environ else nullcontext():
+        options = parse(words)
+    if options.print_config:
+        print(json.dumps(options.as_dict(), indent=2))
+        return 0
+    quieten_libraries()
+    if options.command == "data":
+        from swiftrl.commands.data import preview
+
+        return preview(options)
+    from swiftrl.commands.train import run
+
+    return run(options, words)

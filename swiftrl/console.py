@@ -1,6 +1,8 @@
 """What swiftrl prints. Only the first rank speaks, and lines go above the progress bar."""
 
+import logging
 import os
+import re
 import sys
 from typing import TextIO
 
@@ -25,3 +27,19 @@ def notice(text: str) -> None:
 def quoted(text: str, limit: int = 100) -> str:
     """Text from data or a model as one line, with its control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def printable(text: str) -> str:
+    """The same, but whole, and with its lines kept."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def quieten_libraries() -> None:
+    """They remark on what we arrange on purpose, some as they are imported. LOG_LEVEL=DEBUG lets them speak."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns in every forked process
+    if os.environ.get("LOG_LEVEL", "").upper() != "DEBUG":
+        for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY"):
+            os.environ.setdefault(name, "error")
+        for name in ("trl", "accelerate", "math_verify", "bitsandbytes", "kernels"):
+            logging.getLogger(name).setLevel(logging.ERROR)

@@ -11,6 +11,11 @@ class UserError(Exception):
     """Its message names the cause, then the cure."""
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -37,12 +37,17 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_process_state(monkeypatch, tmp_path):
     """Commands run in the tests' process: undo what a plugin or accelerate leaves behind in it."""
+    from swiftrl.data import catalog
     from swiftrl.rewards import orms
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    registered, modules = dict(orms), set(sys.modules)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    registered, modules, variables = dict(orms), set(sys.modules), dict(os.environ)
     yield
+    os.environ.clear()
+    os.environ.update(variables)
+    catalog.registered.clear()
     orms.clear()
     orms.update(registered)
     for name in set(sys.modules) - modules:

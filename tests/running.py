@@ -2,18 +2,17 @@
 
 import shlex
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from swiftrl.commands.assemble import assemble
-from swiftrl.data.files import read_splits
+from swiftrl.commands.train import prepare
 from swiftrl.options.parser import parse
-from swiftrl.plugins.loader import load_plugins
 from tests import tiny
+from tests.conftest import ROOT
 
-ROOT = Path(__file__).parent.parent
 PLUGIN = ROOT / "tests" / "rewards_plugin.py"
 COMMANDS = {
     "sft": "sft",
@@ -35,8 +34,7 @@ def argv(method, model, data, flags=""):
 
 def build(words):
     options = parse(words)
-    load_plugins(options.external_plugins)
-    return assemble(options, read_splits(options))
+    return assemble(options, prepare(options)).trainer
 
 
 @dataclass
@@ -90,3 +88,11 @@ def assert_same_steps(got, expected):
         assert max(gradient.norm() for gradient in theirs.values()) > 1e-3
         for name in theirs:
             assert_close(ours[name], theirs[name], name)
+
+
+def logged(folder, name):
+    return [row[name] for row in tiny.read_jsonl(folder / "logging.jsonl") if name in row]
+
+
+def weights(checkpoint):
+    return load_file(next(checkpoint.glob("*model.safetensors")))

@@ -1,29 +1,31 @@
-"""From checked options and rows to a trainer that is ready to go."""
+"""From checked options and rows to a run that is ready to go."""
 
-import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
-import transformers
-from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from tqdm import tqdm
+from transformers import EarlyStoppingCallback, PrinterCallback
 
-from swiftrl.commands.summary import print_data, print_plan
+from swiftrl.commands.encoding import open_encoder
+from swiftrl.commands.summary import data_line, print_plan
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.encode import Encoder
-from swiftrl.data.files import Splits
-from swiftrl.data.rows import Row, is_document
-from swiftrl.errors import UserError
+from swiftrl.data.splits import Splits, tally_of
+from swiftrl.data.tokenised import packed, streamed, tokenise
+from swiftrl.errors import UserError, located, require
 from swiftrl.model.device import settle_device
-from swiftrl.model.load import load_policy, lora_config
-from swiftrl.model.source import UNLIMITED, ModelSource, open_model
+from swiftrl.model.judges import Judge
+from swiftrl.model.load import load_policy
+from swiftrl.model.source import ModelSource
+from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
-from swiftrl.rewards.build import build_rewards
+from swiftrl.rewards import rm_plugins
+from swiftrl.rewards.build import Reward, build_rewards
 from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.styles import REWARD_MODEL
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder, new_run_path
 from swiftrl.runs.progress import Progress
@@ -35,111 +37,149 @@ from swiftrl.trainers.pieces import PieceTrainer
 from swiftrl.trainers.sft import SftTrainer
 
 
-def assemble(options: Options, splits: Splits) -> PieceTrainer:
-    _quieten_libraries()
-    conversations = any(not is_document(row.messages) for row in (*splits.train, *splits.validation))
-    source = open_model(options, needs_template=options.use_chat_template and conversations)
+@dataclass(frozen=True)
+class Run:
+    options: Options
+    splits: Splits
+    folder: RunFolder
+    trainer: PieceTrainer
+
+    def train(self) -> None:
+        options, trainer = self.options, self.trainer
+        try:
+            trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
+        finally:
+            if options.streaming and self.splits.skipped:
+                self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")
+                notice(f"{len(self.splits.skipped):,} rows were skipped:\n{self.splits.skipped.reasons()}")
+        last, best = self.folder.path / "last-checkpoint", trainer.state.best_model_checkpoint
+        if options.create_checkpoint_symlink and last.exists():
+            self.folder.link("last", last.resolve())
+            self.folder.link("best", Path(best or last.resolve()))
+        if options.save_final_model:
+            trainer.save_model()
+            say(f"Weights: {self.folder.path}")
+        elif options.save_strategy == "no":
+            say("No checkpoint was saved, as --save_strategy no asks.")
+        else:
+            say(f"Checkpoint: {last.resolve()}")
+        if torch.distributed.is_initialized():
+            trainer.accelerator.end_training()
+
+
+def assemble(options: Options, splits: Splits) -> Run:
+    source, encoder = open_encoder(options, splits)
     settle_device(options, source.config.dtype)
-    scorer = None
-    if options.method == "grpo":
-        scorer = Scorer(build_rewards(options, source.tokenizer), splits.train, splits.validation)
-    peft_config = lora_config(options, source)
-    train_set, eval_set, truncated = _encode(options, source, splits)
+    peft_config = _check_tuning(options, source)
+    scorer = _scorer(options, source, splits) if options.method == "grpo" else None
+    judges = [Judge(name, options) for name in options.reward_model] if scorer else []
+    config = trl_config(options)  # which also starts the process group, if there are several ranks
+    train_set, eval_set, counts = _datasets(options, splits, encoder)
 
-    folder = _new_run_folder(options)
-    if splits.skipped.records:
-        folder.append("skipped_rows.jsonl", splits.skipped.records)
-    if options.split_dataset_ratio:
-        folder.append("val_dataset.jsonl", (row.written for row in splits.validation))
-    print_data(options, folder, train_set, eval_set, splits.skipped, truncated)
-
+    folder = _run_folder(options, splits)
+    config.output_dir = str(folder.path)
+    say(f"Run      {folder.path}\nData     {counts}")
     arguments = {
-        "args": trl_config(options, str(folder.path)),
+        "args": config,
         "model": load_policy(options, source),
         "peft_config": peft_config,
         "processing_class": source.tokenizer,
         "train_dataset": train_set,
         "eval_dataset": eval_set,
-        "callbacks": [Recorder(folder), Progress()],
+        "callbacks": _callbacks(options, folder),
     }
     trainer: PieceTrainer
     if scorer:
-        log = CompletionLog(folder) if options.log_completions else None
+        plugins = options.reward_model_plugin or ["default"] * len(judges)
+        scorer.rewards += [_judge_reward(*pair, config.device) for pair in zip(judges, plugins, strict=True)]
         trainer = GrpoTrainer(
-            options, source, scorer, {"train": splits.train, "eval": splits.validation}, log, **arguments
+            options, source, scorer, CompletionLog(folder) if options.log_completions else None, **arguments
         )
     else:
         trainer = {"sft": SftTrainer, "dpo": DpoTrainer}[options.method](options, **arguments)
-    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
     print_plan(options, trainer.model, trainer.packing)
-    return trainer
+    return Run(options, splits, folder, trainer)
 
 
-def train(trainer: PieceTrainer) -> None:
-    trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
-    if trainer.options.save_strategy == "no":
-        say("No checkpoint was saved, as --save_strategy no asks.")
+def _check_tuning(options: Options, source: ModelSource) -> Any:
+    """Try the tuning flags on a model without weights, and return the adapters' config."""
+    if options.router_aux_loss_coef and not hasattr(source.config, "output_router_logits"):
+        notice("--router_aux_loss_coef: no effect, since the model is no mixture of experts.")
+        options.router_aux_loss_coef = 0.0
+    if options.router_aux_loss_coef and options.padding_free:
+        notice("--router_aux_loss_coef counts each row's tokens in its own micro-batch, so batches stay padded.")
+        options.padding_free = options.share_prefix = False
+    model = skeleton(options, source)
+    if options.tuner_type == "full":
+        freeze(options, model)
+    return lora_config(options, model)
+
+
+def _scorer(options: Options, source: ModelSource, splits: Splits) -> Scorer:
+    named = {"--dataset": splits.train, "the validation data": splits.validation}
+    columns = {name: tally_of(selections).columns for name, selections in named.items() if selections}
+    return Scorer(build_rewards(options, source.tokenizer), columns)
+
+
+def _judge_reward(judge: Judge, plugin: str, device: torch.device) -> Reward:
+    model = judge.load(device)
+    try:
+        return Reward(judge.name, judge.label, rm_plugins[plugin](model=model, template=judge.template), REWARD_MODEL)
+    except Exception as error:
+        raise UserError(f"the reward-model plugin {plugin} could not be created: {located(error)}") from None
+
+
+def _datasets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, str]:
+    """The training set, the validation set or None, and a line about them."""
+    train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
+    validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
+    options.packing = options.packing and options.method != "grpo"
+    if options.packing:
+        options.packing_length = options.packing_length or options.max_length
+        require(options.packing_length, "--packing needs a size, and the model states none. Add --max_length.")
+    capacity = options.packing_length if options.packing else None
+    if options.streaming:
+        train_set = streamed(splits, encoder, options, capacity)
     else:
-        say(f"Checkpoint: {Path(trainer.args.output_dir, f'checkpoint-{trainer.state.global_step}')}")
-    if torch.distributed.is_initialized():
-        trainer.accelerator.end_training()
-
-
-def _quieten_libraries() -> None:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns in every loader process
-    datasets.disable_progress_bars()
-    # They remark on what we arrange on purpose. LOG_LEVEL=DEBUG lets them speak.
-    if os.environ.get("LOG_LEVEL", "").upper() != "DEBUG":
-        transformers.logging.set_verbosity_error()
-        for name in ("trl", "accelerate", "math_verify"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-    # Downloads keep their bars; loading and saving weights lose theirs.
-    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
-
-
-def _encode(options: Options, source: ModelSource, splits: Splits) -> tuple[Any, Any, int]:
-    """The training set, the validation set or None, and how many rows were truncated."""
-    context = source.context_size
-    if options.max_length and options.max_length > context:
-        notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
-    limit = min(options.max_length or context, context)
-    options.max_length = None if limit == UNLIMITED else limit
-    if options.method == "grpo":
-        limit = min(limit, context - 1)  # room for a reply
-    encoder = Encoder(source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy)
-
-    def encoded(rows: list[Row], name: str) -> Any:
-        examples = encoder.examples(rows, options.method, splits.skipped)
-        hidden = None if is_first_rank() else True
-        kept = list(tqdm(examples, desc="Tokenising", total=len(rows), delay=2, leave=False, disable=hidden))
-        splits.skipped.check()
-        if not kept:
-            raise UserError(
-                f"no {name} row is left:\n{splits.skipped.reasons()}\n"
-                "Mend the rows; for long ones, raise --max_length or set --truncation_strategy."
-            )
-        return datasets.Dataset.from_list(kept)
-
-    train_set = encoded(splits.train, "training")
-    _check_size(options, len(train_set))
-    return train_set, encoded(splits.validation, "validation") if splits.validation else None, encoder.truncated
+        train_set = packed(train, capacity, options.data_seed) if capacity else train.dataset
+    _check_size(options, len(train.dataset if options.streaming else train_set))
+    return (
+        train_set,
+        validation and validation.dataset,
+        data_line(options, train, train_set, validation, splits.skipped),
+    )
 
 
 def _check_size(options: Options, rows: int) -> None:
-    if options.method == "grpo" and rows < (needed := options.generation_batch_size // options.num_generations):
-        raise UserError(
+    if options.method == "grpo":
+        needed = options.generation_batch_size // options.num_generations
+        require(
+            rows >= needed,
             f"a rollout takes {needed} prompts, and the data has {rows}. Use a smaller batch, or repeat the rows "
-            f"with --dataset FILE#{needed}."
+            f"with --dataset NAME#{needed}.",
         )
-    batch = options.per_device_train_batch_size * options.world_size
-    if options.method != "grpo" and options.dataloader_drop_last and rows < batch:
-        raise UserError(
-            f"--dataloader_drop_last true would drop all {rows} rows. Leave it out, or use a smaller batch."
+    elif options.dataloader_drop_last:
+        require(
+            rows >= options.per_device_train_batch_size * options.world_size,
+            f"--dataloader_drop_last true would drop all {rows} rows. Leave it out, or use a smaller batch.",
         )
 
 
-def _new_run_folder(options: Options) -> RunFolder:
-    PartialState(cpu=options.use_cpu)  # starts the process group, if there are several ranks
-    paths = [new_run_path(options) if is_first_rank() else Path()]
-    return RunFolder(broadcast_object_list(paths)[0])
+def _run_folder(options: Options, splits: Splits) -> RunFolder:
+    folder = RunFolder(broadcast_object_list([new_run_path(options) if is_first_rank() else Path()])[0])
+    if splits.skipped:
+        folder.append("skipped_rows.jsonl", splits.skipped.records(), "w")
+    if splits.validation and not options.val_dataset:
+        rows = (row for selection in splits.validation for row in selection.rows())
+        folder.append("val_dataset.jsonl", (row.as_record() for row in rows), "w")
+    return folder
+
+
+def _callbacks(options: Options, folder: RunFolder) -> list[Any]:
+    # transformers' own reporters take their settings from the environment.
+    settings = {"TENSORBOARD_LOGGING_DIR": options.logging_dir, "SWANLAB_PROJECT": options.swanlab_project}
+    os.environ.update({name: value for name, value in settings.items() if value})
+    stopping = [EarlyStoppingCallback(options.early_stop_interval)] if options.early_stop_interval else []
+    return [Recorder(folder), Progress(with_bar=not options.disable_tqdm), *stopping]

@@ -1,17 +1,34 @@
 """`sft`, `pt` and `rlhf`. Cheap checks come first: heavy imports wait for the files, and weights for everything."""
 
-from swiftrl.data.files import read_splits
+from swiftrl.commands.launch import relaunch
+from swiftrl.data.encode import media_error
+from swiftrl.data.splits import Splits, read_splits, tally_of
+from swiftrl.options import environment
 from swiftrl.options.options import Options
+from swiftrl.options.readiness import check_ready
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
 
 
-def run(options: Options) -> None:
+def run(options: Options, words: list[str]) -> int:
+    if options.world_size > 1 and not environment.is_launched():
+        check_ready(options)
+        return relaunch(words)
+    splits = prepare(options)
+
+    from swiftrl.commands.assemble import assemble
+
+    assemble(options, splits).train()
+    return 0
+
+
+def prepare(options: Options) -> Splits:
+    """All that can be done without torch."""
+    check_ready(options)
     load_plugins(options.external_plugins)
     if options.method == "grpo":
-        check_names(options.reward_funcs)
+        check_names(options)
     splits = read_splits(options)
-
-    from swiftrl.commands.assemble import assemble, train
-
-    train(assemble(options, splits))
+    if place := tally_of(splits.train + splits.validation).traits.get("media"):
+        raise media_error(place)
+    return splits

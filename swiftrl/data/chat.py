@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from swiftrl.data.rows import BadRow, Message
-from swiftrl.errors import first_line
+from swiftrl.data.weights import EMPTY_THINKING
+from swiftrl.errors import UserError, first_line
 
 # Letters only, so that a template's escaping or trimming leaves them alone.
 OPEN, CLOSE = "QJZswiftrlopenZJQ", "QJZswiftrlcloseZJQ"
-EMPTY_THINKING = re.compile(r"\s*(<think>)?\s*</think>\s*")
+
+Settings = dict[str, Any]  # the template's variables: tools, enable_thinking and so on
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class ChatTemplate:
         """`stop_ids` are those that the model declares. The template's own end of turn is added to them."""
         self.tokenizer = tokenizer
         self._added = set(tokenizer.get_added_vocab())
-        self._thinks = "</think>" in tokenizer.get_chat_template()
+        # Some tokenizers have a second template for rows with tools.
+        self.source: str = tokenizer.get_chat_template(tools=[{}])
         self._stops = {tokenizer.convert_ids_to_tokens(token) for token in stop_ids} - {None}
         self._openings: dict[str, list[str]] = {}
         self._end_of_turn = self._find_end_of_turn()
@@ -41,58 +44,75 @@ class ChatTemplate:
     def stop_ids(self) -> list[int]:
         return sorted(self.tokenizer.convert_tokens_to_ids(list(self._stops)))
 
-    def render(self, messages: list[Message], prompt: bool = False) -> str:
+    def require_tool_syntax(self, place: str, messages: list[Message], has_tools: bool) -> None:
+        """A template drops what it does not know without a word."""
+        has_calls = any("tool_calls" in message for message in messages)
+        if (has_tools and "tools" not in self.source) or (has_calls and "tool_calls" not in self.source):
+            raise UserError(
+                f"{place} has tools, and the chat template cannot write them. "
+                "Give --chat_template a Jinja file or a model that can."
+            )
+
+    def render(self, messages: list[Message], settings: Settings, prompt: bool = False) -> str:
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
+            return str(
+                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **settings)
+            )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template refuses the row ({first_line(error)})") from None
 
-    def turns(self, messages: list[Message]) -> tuple[str, list[Turn]]:
+    def turns(self, messages: list[Message], settings: Settings) -> tuple[str, list[Turn]]:
         """The rendered text, and its assistant turns. A greeting that nothing precedes is not one of them."""
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i]
-        messages = messages[: max(replies, default=0) + 1]
-        text, gaps = self._gaps(messages, replies)
+        if not replies:
+            return "", []
+        messages = messages[: replies[-1] + 1]
+        text, gaps = self._gaps(messages, replies, settings)
         turns = []
         for index, (left, right) in zip(replies, gaps, strict=True):
             gap, content = text[left:right], messages[index]["content"]
-            opening = self._opening(messages[:index])
+            opening = self._opening(messages[:index], settings)
             start = len(next(part for part in opening if gap.startswith(part)))
             if index == replies[-1]:
-                gap, start = self._completed(gap, start, opening[0], content)
+                gap, start = self._completed(gap, start, opening[0], messages[index])
                 text = text[:left] + gap
             end = self._end(gap, start, content)
             # As in ms-swift, a thinking model is not taught to leave its thinking empty.
-            if self._thinks and (empty := EMPTY_THINKING.match(gap, start, end)):
-                start = empty.end()
+            if "</think>" in self.source and (empty := EMPTY_THINKING.match(gap[start:end])):
+                start += empty.end()
             turns.append(Turn(index, left + start, left + end))
         return text, turns
 
-    def _gaps(self, messages: list[Message], replies: list[int]) -> tuple[str, list[tuple[int, int]]]:
+    def _gaps(
+        self, messages: list[Message], replies: list[int], settings: Settings
+    ) -> tuple[str, list[tuple[int, int]]]:
         marked = [
             _marked(message, CLOSE * (index - 1 in replies), OPEN * (index + 1 in replies))
             for index, message in enumerate(messages)
         ]
-        pieces = re.split(f"({OPEN}|{CLOSE})", self.render(marked))
+        pieces = re.split(f"({OPEN}|{CLOSE})", self.render(marked, settings))
         text = "".join(pieces[::2])
-        if pieces[1::2] != ([OPEN, CLOSE] * len(replies))[:-1] or text != self.render(messages):
+        if pieces[1::2] != ([OPEN, CLOSE] * len(replies))[:-1] or text != self.render(messages, settings):
             raise BadRow("the assistant's turns cannot be found in the chat template's output")
         edges = [len("".join(pieces[: index + 1 : 2])) for index in range(0, len(pieces), 2)]
         return text, list(zip(edges[::2], edges[1::2], strict=False))
 
-    def _opening(self, history: list[Message]) -> list[str]:
+    def _opening(self, history: list[Message], settings: Settings) -> list[str]:
         """What stands between the last message and a sampled reply, then that text a token shorter, and so on."""
         last = history[-1]
-        key = last["role"] + last["content"][len(last["content"].rstrip()) :]
+        variables = {name: value for name, value in settings.items() if name != "tools"}
+        key = repr((last["role"], last["content"][len(last["content"].rstrip()) :], variables))
         if key not in self._openings:
-            text = self.render([*history[:-1], _marked(last, "", OPEN)], prompt=True).rpartition(OPEN)[2]
+            text = self.render([*history[:-1], _marked(last, "", OPEN)], settings, prompt=True).rpartition(OPEN)[2]
             cuts = {0, len(text), *token_ends(self.tokenizer, text)[1]}
             self._openings[key] = [text[:cut] for cut in sorted(cuts, reverse=True)]
         return self._openings[key]
 
-    def _completed(self, gap: str, start: int, opening: str, content: str) -> tuple[str, int]:
+    def _completed(self, gap: str, start: int, opening: str, message: Message) -> tuple[str, int]:
         """The last turn as the model must produce it: some templates drop its reasoning, or its end token."""
+        content = message["content"]
         reasoning = content.rpartition("</think>")[0].replace("<think>", "").strip()
-        if reasoning and reasoning not in gap:
+        if reasoning and reasoning not in gap and "tool_calls" not in message:
             if opening.rstrip().endswith("<think>"):
                 content = content.lstrip().removeprefix("<think>").lstrip("\n")
             return opening + content + self._end_of_turn, len(opening)
@@ -112,7 +132,7 @@ class ChatTemplate:
 
     def _find_end_of_turn(self) -> str:
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": OPEN}]
-        _, between, after = self.render(exchange * 2).split(OPEN)
+        _, between, after = self.render(exchange * 2, {}).split(OPEN)
         closers = [token for token in self.tokenizer.tokenize(after) if token in self._added and token.strip()]
         # GLM closes no turn: its replies end with the header of the next speaker.
         candidates = closers or self.tokenizer.tokenize(between)[:2]

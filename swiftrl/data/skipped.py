@@ -1,7 +1,8 @@
 """The account of rows that are left out, and the rule for when they stop a run."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from swiftrl.data.rows import BadRow, Unfit
 from swiftrl.errors import UserError
@@ -9,40 +10,54 @@ from swiftrl.errors import UserError
 MOST_MALFORMED = 0.1
 
 
+class Skip(NamedTuple):
+    file: str
+    line: int
+    reason: str
+    malformed: bool
+
+    @classmethod
+    def of(cls, file: str, line: int, problem: BadRow) -> "Skip":
+        return cls(file, line, str(problem), not isinstance(problem, Unfit))
+
+
 class Skipped:
     def __init__(self, strict: bool | None) -> None:
         self.strict = strict
-        self.records: list[dict[str, Any]] = []
-        self.rows_read: Counter[str] = Counter()
-        self._malformed: Counter[str] = Counter()
+        self.rows_read: dict[str, int] = {}  # by file
+        self._skips: dict[Skip, None] = {}  # a set in order: a row that is read twice counts once
 
-    def add(self, file: str, line: int, problem: BadRow) -> None:
-        if not isinstance(problem, Unfit):
-            if self.strict:
-                raise UserError(f"{file}:{line}: {problem}. Mend the row, or leave out --strict true to skip it.")
-            self._malformed[file] += 1
-        self.records.append({"file": file, "line": line, "reason": str(problem)})
+    def __len__(self) -> int:
+        return len(self._skips)
+
+    def add(self, skips: Iterable[Skip]) -> None:
+        for skip in skips:
+            if skip.malformed and self.strict:
+                raise UserError(f"{skip.file}:{skip.line}: {skip.reason}. Mend the row, or leave out --strict true.")
+            self._skips[skip] = None
 
     def check(self) -> None:
         """Each file is judged alone, so that a large clean one cannot hide a small broken one."""
-        for file, count in self._malformed.items():
+        for file, count in Counter(skip.file for skip in self._skips if skip.malformed).items():
             total = self.rows_read[file]
             if self.strict is None and count > MOST_MALFORMED * total:
-                cure = "Mend them, or pass --strict false to skip them." if count < total else ROW_SHAPE
+                cure = "Mend them, or pass --strict false to skip them." if count < total else SEE_FORMATS
                 raise UserError(f"{count} of {total} rows in {file} are malformed:\n{self.reasons(file)}\n{cure}")
 
-    def reasons(self, file: str | None = None) -> str:
+    def records(self) -> Iterable[dict[str, Any]]:
+        return ({"file": skip.file, "line": skip.line, "reason": skip.reason} for skip in self._skips)
+
+    def reasons(self, file: str | None = None, most: int = 5) -> str:
         """The commonest reasons, a line each, with the first place where each was met."""
-        records = [record for record in self.records if file in (None, record["file"])]
-        first = {record["reason"]: record for record in reversed(records)}
-        counts = Counter(record["reason"] for record in records)
+        skips = [skip for skip in self._skips if file in (None, skip.file)]
+        first = {skip.reason: skip for skip in reversed(skips)}
         return "\n".join(
-            f"  {count} x {reason} (first at {first[reason]['file']}:{first[reason]['line']})"
-            for reason, count in counts.most_common(5)
+            f"  {count} x {reason} (first at {first[reason].file}:{first[reason].line})"
+            for reason, count in Counter(skip.reason for skip in skips).most_common(most)
         )
 
 
-ROW_SHAPE = (
-    'Each line should look like {"messages": [{"role": "user", "content": "..."}, '
-    '{"role": "assistant", "content": "..."}]}; DPO also needs "rejected_response".'
+SEE_FORMATS = (
+    'A row can look like {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}; '
+    "docs/data.md has the other formats."
 )

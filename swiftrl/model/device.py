@@ -1,33 +1,37 @@
 """The device, and the precision that suits it."""
 
 import os
+from importlib.util import find_spec
 
 import torch
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError
 from swiftrl.options.options import Options
+from swiftrl.options.resolve import resolve_mixed_precision
 
 
 def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
-    """Fill in `use_cpu`, `torch_dtype`, `bf16` and `fp16`."""
+    """Fill in the options that depend on the device."""
     # Counting GPUs does not start CUDA, so the visible ones can still be narrowed.
     if not options.use_cpu and options.world_size == 1 and (count := torch.cuda.device_count()) > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        notice(f"using one of {count} GPUs. To use all, launch with `torchrun --nproc_per_node {count} -m swiftrl`.")
+        notice(f"using one of {count} GPUs. To use all, set NPROC_PER_NODE={count}.")
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
     if options.torch_dtype is None:
         options.torch_dtype = _native_dtype(options, str(stored_dtype).removeprefix("torch."))
-    if options.fp16 is None:
-        options.fp16 = options.torch_dtype == "float16" and not options.bf16
-    if options.bf16 is None:
-        options.bf16 = options.torch_dtype == "bfloat16" and not options.fp16
+    resolve_mixed_precision(options)
     if options.use_cpu and (options.fp16 or options.torch_dtype == "float16"):
         raise UserError("float16 training needs a GPU. Use --torch_dtype float32 or bfloat16, without --fp16.")
     if options.fp16 and options.torch_dtype == "bfloat16":
         raise UserError("--fp16 true cannot train bfloat16 weights. Use --torch_dtype float16, or leave out --fp16.")
     if options.bf16 and not options.use_cpu and not _computes_bfloat16(cpu=False):
         raise UserError("this GPU has no bfloat16. Use --torch_dtype float16, without --bf16.")
+    if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
+        options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader
+    if options.use_liger_kernel and (options.use_cpu or not find_spec("liger_kernel")):
+        notice("--use_liger_kernel: no effect without a GPU and the package liger-kernel.")
+        options.use_liger_kernel = False
 
 
 def _native_dtype(options: Options, stored: str) -> str:

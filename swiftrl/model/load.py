@@ -1,51 +1,18 @@
-"""The policy's weights, and its LoRA adapters."""
+"""The policy's weights, and the adapter that it continues."""
 
-import copy
 from typing import Any
 
-import torch
+import transformers
+from accelerate import PartialState
 from peft import LoraConfig, PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
-from swiftrl.errors import UserError, did_you_mean, first_line
+from swiftrl.console import notice
+from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import ModelSource, hub_arguments, opening
+from swiftrl.model.tuner import freeze
 from swiftrl.options.options import Options
-
-
-def lora_config(options: Options, source: ModelSource) -> Any:
-    """The adapters to create; None for full tuning, and for adapters that are loaded."""
-    if options.tuner_type != "lora" or options.adapters:
-        return None
-    everywhere = options.target_modules == ["all-linear"]
-    if not everywhere:
-        _check_targets(options, source)
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=options.lora_rank,
-        lora_alpha=options.lora_alpha,
-        lora_dropout=options.lora_dropout,
-        target_modules="all-linear" if everywhere else options.target_modules,
-        revision=options.model_revision,
-    )
-
-
-def _check_targets(options: Options, source: ModelSource) -> None:
-    """PEFT complains only if no name at all matches, and only once the weights are loaded."""
-    with torch.device("meta"):
-        config = copy.deepcopy(source.config)
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=options.trust_remote_code)
-    layers = {f".{name}": m for name, m in skeleton.named_modules() if getattr(m, "weight", torch.empty(0)).ndim == 2}
-    endings = sorted(
-        {name.rpartition(".")[2] for name, m in layers.items() if m is not skeleton.get_output_embeddings()}
-    )
-    for target in options.target_modules:
-        found = [module for name, module in layers.items() if name.endswith(f".{target}")]
-        if not found or skeleton.get_output_embeddings() in found:
-            raise UserError(
-                f"--target_modules {target} names no layer that can take an adapter.{did_you_mean(target, endings)} "
-                f"Use all-linear alone, or some of: {' '.join(endings)}."
-            )
 
 
 def load_policy(options: Options, source: ModelSource) -> Any:
@@ -53,24 +20,58 @@ def load_policy(options: Options, source: ModelSource) -> Any:
     if options.command == "rlhf" and hasattr(config, "attention_dropout"):
         config.attention_dropout = 0.0
     if hasattr(config, "output_router_logits"):
-        config.output_router_logits = False  # no load-balancing loss, as in ms-swift
-    # SDPA cannot cap attention scores: depending on the release it refuses, or silently leaves the cap out.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+        config.output_router_logits = False  # the trainers ask for them if --router_aux_loss_coef needs them
+    experts = {"experts_implementation": options.experts_impl} if options.experts_impl else {}
     with opening("--model", options.model):
         model = AutoModelForCausalLM.from_pretrained(
-            options.model,
+            source.path,
             config=config,
             dtype=options.torch_dtype,
-            attn_implementation=attention,
+            attn_implementation=_attention(options, config),
+            **experts,
+            **_quantisation(options),
             **hub_arguments(options),
         )
+    for module in model.modules():
+        # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+    grown = len(source.tokenizer) > model.get_input_embeddings().num_embeddings
+    if grown and (options.new_special_tokens or options.adapters):
+        set_seed(options.seed)
+        model.resize_token_embeddings(len(source.tokenizer))
     # Saved with a full checkpoint, so that the result stops where it was taught to.
     model.generation_config.eos_token_id = source.stop_ids
     if options.command == "rlhf":
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
-    if options.tuner_type == "full" and options.torch_dtype == "float16":
-        model.float()  # the loss scaler cannot unscale float16 gradients
+    if options.tuner_type == "full":
+        freeze(options, model)
     return _with_adapter(model, options) if options.adapters else model
+
+
+def _attention(options: Options, config: Any) -> str | None:
+    wanted = options.attn_impl
+    if wanted and wanted not in ("sdpa", "eager"):
+        installed = getattr(transformers.utils, f"is_{wanted.replace('attention', 'attn')}_available", lambda: True)
+        if options.use_cpu or not installed() or ("flash" in wanted and options.torch_dtype == "float32"):
+            if not options.padding_free:
+                notice(f"--attn_impl {wanted} cannot train on this device, dtype or installation; using the default.")
+            wanted = None
+    # SDPA cannot cap attention scores: depending on the release it refuses, or silently leaves the cap out.
+    return "eager" if wanted in (None, "sdpa") and getattr(config, "attn_logit_softcapping", None) else wanted
+
+
+def _quantisation(options: Options) -> dict[str, Any]:
+    if not options.quant_method:
+        return {}
+    config = BitsAndBytesConfig(
+        load_in_4bit=options.quant_bits == 4,
+        load_in_8bit=options.quant_bits == 8,
+        bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
+        bnb_4bit_compute_dtype=options.bnb_4bit_compute_dtype or options.torch_dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": PartialState().device}}
 
 
 def _with_adapter(model: Any, options: Options) -> Any:

@@ -1,5 +1,6 @@
 """Everything about a model but its weights, so that mistakes show before those load."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,16 +9,20 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from swiftrl.console import notice
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.rows import BadRow
+from swiftrl.data.tools import check_agent_template
 from swiftrl.errors import UserError, first_line
 from swiftrl.options.options import Options
+from swiftrl.options.readiness import require_package
 
 UNLIMITED = 2**31 - 1  # the context size of a model that states none
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    path: str  # what transformers opens
     config: Any
     tokenizer: Any
     template: ChatTemplate | None
@@ -35,7 +40,7 @@ def hub_arguments(options: Options) -> dict[str, Any]:
 @contextmanager
 def opening(flag: str, name: str) -> Iterator[None]:
     """Report a failure to open a model as the user's to mend."""
-    if name.startswith(("/", ".", "~")) and not Path(name).exists():
+    if name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
         raise UserError(f"{flag} {name} does not exist. Check the path.")
     try:
         yield
@@ -45,31 +50,63 @@ def opening(flag: str, name: str) -> Iterator[None]:
                 f"{name} comes with its own Python code. To run it, add --trust_remote_code true."
             ) from None
         raise UserError(
-            f"{flag} {name} cannot be opened. Check the folder or the Hugging Face id, and your access to it.\n"
+            f"{flag} {name} cannot be opened. Check the folder or the hub id, and your access to it. "
+            "If it is a ModelScope id, add --use_hf false.\n"
             f"  {first_line(error)}"
         ) from None
+
+
+def locate(name: str, options: Options, revision: str | None = None) -> str:
+    """A folder or a Hugging Face id. A model on ModelScope is downloaded first."""
+    site, _, bare = name.rpartition("::")
+    if Path(name).expanduser().exists() or site == "hf" or (options.use_hf and site != "ms"):
+        return os.path.expanduser(bare)
+    require_package("modelscope", f"{bare} on ModelScope")
+    from modelscope import snapshot_download
+
+    try:
+        return str(snapshot_download(bare, revision=revision))
+    except Exception as error:  # its client raises many kinds
+        raise UserError(f"ModelScope did not give {bare}. Check the id.\n  {first_line(error)}") from None
 
 
 def open_model(options: Options, needs_template: bool) -> ModelSource:
     if Path(options.model, "adapter_config.json").is_file():
         raise UserError(f"--model {options.model} holds a LoRA adapter. Pass it as --adapters.")
     with opening("--model", options.model):
-        config = AutoConfig.from_pretrained(options.model, **hub_arguments(options))
+        path = locate(options.model, options, options.model_revision)
+        config = AutoConfig.from_pretrained(path, **hub_arguments(options))
         remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
         if hasattr(config, "vision_config") or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
             raise UserError(f"{options.model} is a {config.model_type} model. Give a text-only causal language model.")
-        tokenizer = AutoTokenizer.from_pretrained(options.model, **hub_arguments(options))
+        # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
+        saved = [folder for folder in options.adapters if Path(folder, "tokenizer.json").is_file()]
+        tokenizer = AutoTokenizer.from_pretrained(saved[0] if saved else path, **hub_arguments(options))
     if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if options.chat_template:
         tokenizer.chat_template = _borrowed_template(options.chat_template)
-    elif options.adapters and (saved := Path(options.adapters[0], "chat_template.jinja")).is_file():
-        tokenizer.chat_template = saved.read_text(encoding="utf-8")
-    stop_ids = _declared_stop_ids(options, config, tokenizer)
+    if options.new_special_tokens:
+        tokenizer.add_tokens(_listed_tokens(options.new_special_tokens), special_tokens=True)
+    stop_ids = _declared_stop_ids(path, options.model_revision, config, tokenizer)
     template = _chat_template(options, tokenizer, stop_ids) if needs_template else None
-    return ModelSource(config, tokenizer, template, template.stop_ids if template else stop_ids)
+    if template and options.agent_template:
+        check_agent_template(options.agent_template, template.source)
+    if template and options.enable_thinking is not None and "enable_thinking" not in template.source:
+        notice("--enable_thinking: no effect, since this chat template has no such switch.")
+    return ModelSource(path, config, tokenizer, template, template.stop_ids if template else stop_ids)
+
+
+def _listed_tokens(items: list[str]) -> list[str]:
+    tokens = []
+    for item in items:
+        try:
+            tokens += Path(item).read_text(encoding="utf-8-sig").split() if item.endswith(".txt") else [item]
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"--new_special_tokens {item} cannot be read ({first_line(error)}). Check it.") from None
+    return tokens
 
 
 def _borrowed_template(name: str) -> Any:
@@ -82,9 +119,9 @@ def _borrowed_template(name: str) -> Any:
     return template
 
 
-def _declared_stop_ids(options: Options, config: Any, tokenizer: Any) -> list[int]:
+def _declared_stop_ids(path: str, revision: str | None, config: Any, tokenizer: Any) -> list[int]:
     try:
-        generation = GenerationConfig.from_pretrained(options.model, revision=options.model_revision)
+        generation = GenerationConfig.from_pretrained(path, revision=revision)
     except OSError:
         generation = GenerationConfig.from_model_config(config)
     declared = generation.eos_token_id

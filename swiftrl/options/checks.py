@@ -1,137 +1,196 @@
-"""Checks across flags, made before any file but an adapter's config is opened."""
+"""Checks across flags. They open nothing, so they hold for --print_config too."""
 
-import math
+import codecs
 import os
-from pathlib import Path
+import re
 
 from swiftrl.console import notice
-from swiftrl.errors import UserError
-from swiftrl.options.flag import flags_of
-from swiftrl.options.options import GRPO_TOPICS, Options
+from swiftrl.data.weights import parse_loss_scale
+from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.options import environment
+from swiftrl.options.batches import check_groups
+from swiftrl.options.flag import json_object
+from swiftrl.options.options import GRPO, Options, flags_in
+from swiftrl.options.topics.rlhf import LOSSES
+from swiftrl.options.topics.unbuilt import ZERO_PRESETS
+
+ADAPTER_SHAPE = """
+    lora_rank lora_alpha target_modules target_regex target_parameters modules_to_save lora_bias use_rslora use_dora
+    init_weights
+"""
+FREEZING = """
+    freeze_parameters freeze_parameters_regex freeze_parameters_ratio trainable_parameters trainable_parameters_regex
+    trainable_layers
+"""
 
 
 def check(options: Options) -> None:
-    _check_common(options)
-    if options.method == "dpo":
-        _check_dpo(options)
+    _check_data(options)
+    if options.command == "data":
+        return
+    _check_model(options)
+    _check_training(options)
+    if options.method != "sft":
+        _check_rlhf(options)
     if options.method == "grpo":
         _check_grpo(options)
-        _check_groups(options)
+        check_groups(options)
     _notice_idle_flags(options)
 
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
+def _check_data(options: Options) -> None:
+    require(options.dataset, "--dataset is missing. Give a file, a folder or a hub id.")
+    require(
+        all(isinstance(name, str) for name in options.columns.values()),
+        """--columns maps names to names, as in '{"answer": "solution"}'.""",
+    )
+    for name in ("model_name", "model_author"):
+        require(len(getattr(options, name)) <= 2, f"--{name} takes one or two values. Quote a value that holds spaces.")
+    try:
+        "".encode(codecs.lookup(options.dataset_encoding or "utf-8").name)
+    except LookupError:
+        raise UserError(f"--dataset_encoding {options.dataset_encoding} is unknown. Try gb18030 or cp1252.") from None
+    base, modifiers = parse_loss_scale(options.loss_scale)
+    require(
+        options.method == "sft" or (base != "all" and set(modifiers) <= {"ignore_empty_think"}),
+        f"--loss_scale {options.loss_scale} is for sft. In rlhf use last_round or default.",
+    )
+    require(
+        options.truncation_strategy != "split" or options.method == "sft",
+        "--truncation_strategy split is for pt and sft. Use delete or left.",
+    )
+    require(
+        options.method != "grpo" or options.truncation_strategy in ("left", "delete"),
+        f"--truncation_strategy {options.truncation_strategy} would cut the end off a prompt. Use left or delete.",
+    )
 
 
-def _check_common(options: Options) -> None:
-    _require(options.dataset, "--dataset is missing. Give a JSONL file whose rows have `messages`.")
-    _require(options.max_steps != 0, "--max_steps 0 would train nothing. Give a positive number, or leave it out.")
-    _require(not (options.bf16 and options.fp16), "--bf16 and --fp16 are both true. Keep one.")
-    _require(not (options.warmup_ratio and options.warmup_steps), "give --warmup_ratio or --warmup_steps, not both.")
-    _require(
+def _check_model(options: Options) -> None:
+    lora = options.tuner_type == "lora"
+    require(not (options.bf16 and options.fp16), "--bf16 and --fp16 are both true. Keep one.")
+    require(len(options.adapters) <= 1, "--adapters takes one folder. Give the one to continue training.")
+    require(lora or not options.adapters, "--adapters continues a LoRA run, but --tuner_type is full. Leave out one.")
+    require(lora or not options.quant_method, "quantised weights cannot be trained. Use --tuner_type lora.")
+    require(not options.quant_method or options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
+    require(
+        not options.new_special_tokens or not lora or options.modules_to_save or options.adapters,
+        "--new_special_tokens with LoRA would leave the new embeddings untrained. "
+        "Add `--modules_to_save embed_tokens lm_head`.",
+    )
+    require(options.trainable_layers != 0, "--trainable_layers 0 would train nothing. Give another number.")
+    for name in ("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"):
+        try:
+            re.compile(getattr(options, name) or "")
+        except re.error as error:
+            raise UserError(f"--{name} is not a regular expression: {error}. Mend it.") from None
+    if (zero := options.deepspeed) and zero.lstrip().startswith("{"):
+        json_object("deepspeed", zero)
+    elif zero and zero not in ZERO_PRESETS and not zero.endswith(".json") and not os.path.exists(zero):
+        raise UserError(f"--deepspeed {zero} is neither a preset nor a JSON file.{did_you_mean(zero, ZERO_PRESETS)}")
+
+
+def _check_training(options: Options) -> None:
+    require(options.max_steps != 0, "--max_steps 0 would train nothing. Give a positive number, or leave it out.")
+    require(not options.streaming or options.max_steps > 0, "--streaming cannot count epochs. Add --max_steps.")
+    require(not (options.warmup_ratio and options.warmup_steps), "give --warmup_ratio or --warmup_steps, not both.")
+    require(
         options.padding_free or not options.share_prefix,
         "--share_prefix true needs packed rows. Leave out --padding_free false.",
     )
-    _require(len(options.adapters) <= 1, "--adapters takes one folder. Give the one to continue training.")
-    _require(
-        not options.adapters or options.tuner_type == "lora",
-        "--adapters continues a LoRA run, but --tuner_type is full. Leave out one of the two.",
-    )
-    _require(
-        options.has_validation or not options.eval_on_start,
-        "--eval_on_start needs validation data. Add --val_dataset or --split_dataset_ratio.",
-    )
-    if folder := options.resume_from_checkpoint:
-        _require(
-            all(Path(folder, name).is_file() for name in ("trainer_state.json", "optimizer.pt")),
-            f"--resume_from_checkpoint {folder} has no trainer_state.json and optimizer.pt. Give a checkpoint-N "
-            "folder saved without --save_only_model, or start from its weights with --adapters or --model.",
+    for name in ("logging_steps", "save_steps", "eval_steps"):
+        require(getattr(options, name) < 1 or getattr(options, name) % 1 == 0, f"--{name} above 1 must be whole.")
+    for name in ("eval_on_start", "load_best_model_at_end", "early_stop_interval"):
+        require(
+            options.has_validation or not getattr(options, name),
+            f"--{name} needs validation data. Add --val_dataset or --split_dataset_ratio.",
         )
-    for name in ("NPROC_PER_NODE", "NNODES"):
-        _require(
-            os.environ.get(name, "1") in ("", "1") or "RANK" in os.environ,
-            f"{name} is not supported. Launch with `torchrun --nproc_per_node N -m swiftrl {options.command} ...`.",
-        )
+    weighted = set(parse_loss_scale(options.loss_scale)[1]) - {"ignore_empty_think"}
+    require(
+        bool(weighted) + options.enable_dft_loss + bool(options.label_smoothing_factor) <= 1,
+        "a weighted --loss_scale, --enable_dft_loss and --label_smoothing_factor do not combine. Keep one.",
+    )
+    require(
+        not options.group_by_length or (options.method == "sft" and not options.packing and not options.streaming),
+        "--group_by_length is for sft without --packing and --streaming. Leave it out: padding costs nothing.",
+    )
 
 
-def _check_dpo(options: Options) -> None:
-    _require(options.loss_type == "sigmoid", f"--loss_type {options.loss_type} is not DPO's. Use sigmoid.")
-    _require(options.beta > 0, "DPO learns nothing with --beta 0. Use a value above 0, such as 0.1.")
-    _require(options.loss_scale == "last_round", "DPO compares the last replies. Use --loss_scale last_round.")
+def _check_rlhf(options: Options) -> None:
+    method, losses = options.method, LOSSES.get(options.method, ())
+    require(
+        set(options.loss_type) <= set(losses) and (method == "dpo" or len(options.loss_type) <= 1),
+        f"--loss_type {' '.join(options.loss_type)} is not a loss of {method}. "
+        + (f"Use one of: {', '.join(losses)}." if losses else "Leave it out."),
+    )
+    require(
+        not options.loss_weights or len(options.loss_weights) == len(options.loss_type),
+        "--loss_weights needs one value for each --loss_type.",
+    )
+    require(method != "dpo" or options.beta > 0, "DPO learns nothing with --beta 0. Use a value above 0, such as 0.1.")
+    for name in ("enable_dft_loss", "label_smoothing_factor", "neftune_noise_alpha", "new_special_tokens"):
+        require(not getattr(options, name), f"--{name} is for sft. Leave it out.")
+    # The reference is the model with its adapters off, which these would no longer be.
+    require(options.lora_bias == "none", "--lora_bias all would train the reference model too. Leave it out in rlhf.")
+    require(
+        options.init_weights in ("true", "gaussian", "orthogonal"),
+        f"with --init_weights {options.init_weights} the reference would not be the starting policy. Leave it out.",
+    )
 
 
 def _check_grpo(options: Options) -> None:
-    _require(options.loss_type == "grpo", f"--loss_type {options.loss_type} is not GRPO's. Use grpo.")
-    _require(options.loss_scale != "all", "GRPO learns the tokens that it samples. Leave out --loss_scale all.")
-    _require(options.reward_funcs, "GRPO needs a reward. Add --reward_funcs, such as `--reward_funcs accuracy`.")
-    _require(
-        len(options.reward_weights) == len(options.reward_funcs),
-        f"--reward_weights has {len(options.reward_weights)} values for {len(options.reward_funcs)} rewards "
-        f"({' '.join(options.reward_funcs)}). Give one for each.",
+    rewards = options.reward_funcs + options.reward_model
+    require(
+        rewards or options.teacher_model or options.teacher_model_server,
+        "GRPO needs a reward. Add --reward_funcs, such as `--reward_funcs accuracy`.",
     )
-    _require(
-        options.truncation_strategy != "right",
-        "--truncation_strategy right would cut off the end of GRPO's prompts. Use left or delete.",
+    require(
+        len(options.reward_weights) == len(rewards),
+        f"--reward_weights has {len(options.reward_weights)} values for {len(rewards)} rewards "
+        f"({' '.join(rewards)}). Give one for each.",
     )
-    _require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")
-
-
-def _check_groups(options: Options) -> None:
-    """Batches must hold whole groups."""
-    world, batch, group = options.world_size, options.per_device_train_batch_size, options.num_generations
-    rollout, steps = options.generation_batch_size, options.steps_per_generation
-    processes = f" x {world} processes" if world > 1 else ""
-    _require(
-        rollout == batch * world * steps,
-        f"--generation_batch_size {rollout} is not --per_device_train_batch_size {batch}{processes} x "
-        f"--steps_per_generation {steps}. Leave it out, or use {batch * world * steps}.",
+    require(
+        len(options.reward_model_plugin) in (0, len(options.reward_model)),
+        "--reward_model_plugin needs one name for each --reward_model.",
     )
-    if rollout % group:
-        knob = next(
-            (name for name in ("generation_batch_size", "steps_per_generation") if name in options.given),
-            "gradient_accumulation_steps",
-        )
-        per_step = batch * world if knob == "generation_batch_size" else 1
-        cures = [f"--{knob} {per_step * _raised(steps, batch * world, group)}"]
-        if knob != "generation_batch_size":
-            cures.append(f"--per_device_train_batch_size {_raised(batch, world * steps, group)}")
-        if divisors := [size for size in range(2, rollout + 1) if rollout % size == 0]:
-            nearest = sorted(sorted(divisors, key=lambda size: abs(size - group))[:3])
-            cures.append(f"--num_generations {' or '.join(map(str, nearest))}")
-        raise UserError(
-            f"a rollout has {rollout} completions (batch size {batch}{processes} x {steps} micro-batches), which "
-            f"--num_generations {group} does not divide.\nAny one of these works: {'; '.join(cures)}."
-        )
-    batch, group = options.per_device_eval_batch_size, options.num_generations_eval
-    _require(
-        not options.has_validation or batch * world % group == 0,
-        f"--per_device_eval_batch_size {batch}{processes} does not hold whole groups of {group} completions. Use "
-        f"--per_device_eval_batch_size {_raised(batch, world, group)}, "
-        f"or --num_generations_eval {math.gcd(batch * world, group)}.",
+    require(options.temperature > 0, "at --temperature 0 a group's completions are all the same. Use a value above 0.")
+    require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")
+    require(
+        not (options.use_vllm and options.vllm_mode == "colocate")
+        or options.world_size % options.vllm_tensor_parallel_size == 0,
+        f"--vllm_tensor_parallel_size {options.vllm_tensor_parallel_size} does not divide the {options.world_size} "
+        "processes. Change it, or NPROC_PER_NODE.",
     )
-
-
-def _raised(value: int, factor: int, divisor: int) -> int:
-    """The least number from `value` up whose product with `factor` is a multiple of `divisor`."""
-    unit = divisor // math.gcd(factor, divisor)
-    return math.ceil(value / unit) * unit
 
 
 def _notice_idle_flags(options: Options) -> None:
-    def idle(condition: object, names: list[str], reason: str) -> None:
-        if condition and (given := [f"--{name}" for name in names if name in options.given]):
+    def idle(condition: object, names: str, reason: str) -> None:
+        if condition and (given := [f"--{name}" for name in names.split() if name in options.given]):
             notice(f"{', '.join(given)}: no effect {reason}.")
 
-    adapter_shape = ["lora_rank", "lora_alpha", "target_modules"]
-    grpo_flags = [flag.name for topic in GRPO_TOPICS for flag in flags_of(topic)]
-    evaluation = ["eval_strategy", "eval_steps", "per_device_eval_batch_size"]
-    idle(options.method == "dpo", grpo_flags, "in DPO")
-    idle(options.tuner_type == "full", [*adapter_shape, "lora_dropout"], "with --tuner_type full")
-    idle(options.adapters, adapter_shape, "with --adapters, which brings its own shape")
-    idle(not options.has_validation, evaluation, "without --val_dataset or --split_dataset_ratio")
-    idle(options.val_dataset, ["split_dataset_ratio"], "with --val_dataset")
-    idle(options.max_steps > 0, ["num_train_epochs"], "with --max_steps")
-    idle(options.lr_scheduler_type == "constant", ["warmup_ratio", "warmup_steps"], "with a constant schedule")
-    idle(options.method == "grpo" and not options.dataloader_drop_last, ["dataloader_drop_last"], "in GRPO")
+    if variables := environment.media_settings():
+        notice(f"{', '.join(variables)}: no effect, since only text is trained on.")
+    method, full = options.method, options.tuner_type == "full"
+    idle(True, "template", "here: the tokenizer's own chat template is used, and --chat_template gives another")
+    idle(True, "model_type", "here: the model's config.json says what it is")
+    idle(method == "dpo", " ".join(flags_in(*GRPO)), "in DPO")
+    idle(method != "sft", "acc_strategy", "outside sft")
+    idle(method in ("sft", "dpo"), "response_prefix", "without sampling")
+    idle(method == "grpo", "packing packing_length", "in GRPO, whose batches count completions")
+    idle(method == "grpo" and not options.dataloader_drop_last, "dataloader_drop_last", "in GRPO")
+    idle(not options.packing and method != "grpo", "packing_length", "without --packing")
+    idle(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
+    idle(not full, FREEZING, "with --tuner_type lora")
+    idle(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
+    idle(options.target_regex, "target_modules", "with --target_regex")
+    idle(
+        options.quant_bits != 4,
+        "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype",
+        "without 4 bits",
+    )
+    idle(options.padding_free, "attn_impl", "on packed rows, which pick their own attention kernel")
+    idle(not options.has_validation, "eval_strategy eval_steps per_device_eval_batch_size", "without validation data")
+    idle(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
+    idle(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")
+    idle(not options.streaming, "shuffle_buffer_size", "without --streaming")
+    idle(options.max_steps > 0, "num_train_epochs", "with --max_steps")
+    idle(options.lr_scheduler_type == "constant", "warmup_ratio warmup_steps", "with a constant schedule")

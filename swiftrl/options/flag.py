@@ -1,13 +1,17 @@
 """How a flag is declared, and how its text becomes a value."""
 
 import dataclasses
+import json
 import math
+import os
 import types
 import typing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from swiftrl.errors import UserError, did_you_mean
+from swiftrl.console import notice
+from swiftrl.errors import UserError, did_you_mean, first_line
 
 # The default of a flag whose value follows from other flags; `resolve.py` replaces it.
 DERIVED: Any = object()
@@ -20,6 +24,8 @@ class Spec:
     help: str
     choices: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    synonyms: dict[str, str] = dataclasses.field(default_factory=dict)  # other spellings of values
+    unbuilt: tuple[str, ...] = ()  # choices that resolve, and stop a real run
     least: float | None = None
     above: float | None = None
     most: float | None = None
@@ -28,7 +34,7 @@ class Spec:
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
     metadata = {"spec": Spec(help, **limits)}
-    if isinstance(default, list):
+    if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -38,6 +44,7 @@ class Flag:
     name: str
     kind: type  # of the value, or of each item of a list
     is_list: bool
+    optional: bool
     default: Any
     spec: Spec
 
@@ -48,13 +55,20 @@ class Flag:
             return BOOLEANS[text.lower()]
         if self.kind in (int, float):
             return self._number(text)
-        choices = self.spec.choices
+        if self.kind is dict:
+            return json_object(self.name, text)
+        text, choices = self.spec.synonyms.get(text.lower(), text), self.spec.choices + self.spec.unbuilt
         if choices and text not in choices:
             raise UserError(
                 f"--{self.name} {text} is not supported.{did_you_mean(text, choices)} "
-                f"Choose from: {', '.join(choices)}."
+                f"Choose from: {', '.join(self.spec.choices)}."
             )
         return text
+
+    def read(self, texts: str | list[str]) -> Any:
+        if isinstance(texts, list):
+            return [self.convert(text) for text in texts]
+        return None if self.optional and texts in ("None", "null") else self.convert(texts)
 
     def _number(self, text: str) -> float:
         try:
@@ -72,18 +86,45 @@ class Flag:
         ):
             if broken:
                 raise UserError(f"--{self.name} must be {words}, not {text}.")
-        return value
+        return int(value) if self.kind is float and text.isdecimal() else value
+
+
+def json_object(name: str, text: str) -> dict[str, Any]:
+    """Inline JSON, or the path of a JSON file."""
+    try:
+        text = Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
+        value = json.loads(text)
+    except (OSError, UnicodeError, RecursionError) as error:
+        raise UserError(f"--{name} cannot be read ({first_line(error)}). Give a JSON object.") from None
+    except ValueError:
+        value = _repaired(text)
+        if isinstance(value, dict):
+            notice(f"--{name} is not valid JSON; read as {json.dumps(value, ensure_ascii=False, default=str)}.")
+    if not isinstance(value, dict):
+        raise UserError(f"""--{name} takes a JSON object such as '{{"a": "b"}}', or a JSON file, not {text[:80]!r}.""")
+    return value
+
+
+def _repaired(text: str) -> Any:
+    """Shells eat quotes, and Python prints single ones. YAML reads what is left."""
+    import yaml
+
+    try:
+        value = yaml.safe_load(text) if text.lstrip().startswith("{") else None
+        # `{a:b}` is one key to YAML, which is not what was meant.
+        return None if not isinstance(value, dict) or None in value.values() else json.loads(json.dumps(value))
+    except (yaml.YAMLError, TypeError):
+        return None
 
 
 def flags_of(topic: type) -> list[Flag]:
     flags = []
     for field in dataclasses.fields(topic):
         kind: Any = field.type
-        if isinstance(kind, types.UnionType):
+        if optional := isinstance(kind, types.UnionType):
             kind = typing.get_args(kind)[0]
         is_list = typing.get_origin(kind) is list
+        kind = typing.get_args(kind)[0] if is_list else typing.get_origin(kind) or kind
         default = field.default_factory() if callable(field.default_factory) else field.default
-        flags.append(
-            Flag(field.name, typing.get_args(kind)[0] if is_list else kind, is_list, default, field.metadata["spec"])
-        )
+        flags.append(Flag(field.name, kind, is_list, optional, default, field.metadata["spec"]))
     return flags

@@ -1,44 +1,57 @@
 """One flat record of a run's options, and the topics that each command has."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.options.common import DataFlags, ModelFlags, OutputFlags, SpeedFlags, TrainingFlags, TunerFlags
-from swiftrl.options.flag import flags_of
-from swiftrl.options.rlhf import GrpoFlags, MethodFlags, RewardFlags, SamplingFlags
+from swiftrl.options import environment
+from swiftrl.options.flag import Flag, flags_of
+from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
+from swiftrl.options.topics.model import ModelFlags, TunerFlags
+from swiftrl.options.topics.rlhf import GrpoFlags, MethodFlags, RewardFlags, SamplingFlags
+from swiftrl.options.topics.training import OutputFlags, SpeedFlags, TrainingFlags
+from swiftrl.options.topics.unbuilt import FurtherMethodFlags, ScaleFlags, VisionFlags, VllmFlags
 
-COMMON_TOPICS: tuple[type, ...] = (ModelFlags, TunerFlags, DataFlags, TrainingFlags, SpeedFlags, OutputFlags)
-GRPO_TOPICS: tuple[type, ...] = (GrpoFlags, SamplingFlags, RewardFlags)
-METHOD_TOPICS = {
-    "sft": COMMON_TOPICS,
-    "dpo": (MethodFlags, *COMMON_TOPICS),
-    "grpo": (MethodFlags, *COMMON_TOPICS, *GRPO_TOPICS),
+COMMON = (ModelFlags, TunerFlags, DataFlags, TemplateFlags, TrainingFlags, SpeedFlags, OutputFlags)
+GRPO = (GrpoFlags, SamplingFlags, RewardFlags)
+UNBUILT = (VisionFlags, ScaleFlags, VllmFlags, FurtherMethodFlags)
+TOPICS: dict[str, tuple[type, ...]] = {
+    "sft": (*COMMON, VisionFlags, ScaleFlags),
+    "pt": (*COMMON, VisionFlags, ScaleFlags),
+    "rlhf": (MethodFlags, *COMMON, *GRPO, *UNBUILT),
+    # It takes every flag, so that a training command can be previewed by changing one word.
+    "data": (PreviewFlags, MethodFlags, *COMMON, *GRPO, *UNBUILT),
 }
+
+
+def flags_in(*topics: type) -> dict[str, Flag]:
+    return {flag.name: flag for topic in topics for flag in flags_of(topic)}
 
 
 @dataclass
 class Options(
-    ModelFlags, TunerFlags, DataFlags, TrainingFlags, SpeedFlags, OutputFlags,
-    MethodFlags, GrpoFlags, SamplingFlags, RewardFlags,
+    ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags, OutputFlags,
+    MethodFlags, GrpoFlags, SamplingFlags, RewardFlags, VisionFlags, ScaleFlags, VllmFlags, FurtherMethodFlags,
 ):  # fmt: skip
     """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
 
     command: str = "sft"
     given: frozenset[str] = frozenset()  # the flags that the user set
+    config_file: str | None = None
 
     @property
     def method(self) -> str:
-        return self.rlhf_type if self.command == "rlhf" else "sft"
+        return self.rlhf_type if self.command == "rlhf" or "rlhf_type" in self.given else "sft"
 
     @property
     def world_size(self) -> int:
-        return int(os.environ.get("WORLD_SIZE", "1"))
+        return environment.world_size()
 
     @property
     def has_validation(self) -> bool:
-        return bool(self.val_dataset or self.split_dataset_ratio)
+        return bool(self.val_dataset or self.split_dataset_ratio or self.val_size)
 
     def as_dict(self) -> dict[str, Any]:
-        names = [flag.name for topic in METHOD_TOPICS[self.method] for flag in flags_of(topic)]
-        return {"command": self.command} | {name: getattr(self, name) for name in names}
+        values = {name: getattr(self, name) for name in flags_in(*TOPICS[self.command]) if name != "print_config"}
+        if "loss_type" in values and len(self.loss_type) < 2:  # as ms-swift writes it
+            values["loss_type"] = next(iter(self.loss_type), None)
+        return {"command": self.command, **values, "world_size": self.world_size, "env": environment.media_settings()}

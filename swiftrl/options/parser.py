@@ -7,15 +7,20 @@ from swiftrl import __version__
 from swiftrl.errors import UserError, did_you_mean
 from swiftrl.options import foreign
 from swiftrl.options.checks import check
+from swiftrl.options.config_file import with_config_file
 from swiftrl.options.flag import DERIVED, Flag, flags_of
-from swiftrl.options.options import COMMON_TOPICS, METHOD_TOPICS, Options
+from swiftrl.options.options import TOPICS, Options, flags_in
 from swiftrl.options.resolve import resolve
+from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
 
-COMMANDS = {
-    "sft": ("Supervised fine-tuning on conversations.", COMMON_TOPICS),
-    "pt": ("Continued pre-training: sft on plain text, learning every token.", COMMON_TOPICS),
-    "rlhf": ("Learn from preference pairs (DPO) or from rewards (GRPO).", METHOD_TOPICS["grpo"]),
+SUMMARIES = {
+    "sft": "Supervised fine-tuning on conversations.",
+    "pt": "Continued pre-training: sft on plain text, learning every token.",
+    "rlhf": "Learn from preference pairs (DPO) or from rewards (GRPO).",
+    "data": "Show what training would see of a data set. It takes any training command's flags.",
+    "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
 }
+SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,41 +29,61 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> Options:
-    """A command line as resolved and checked options."""
-    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
-        raise UserError(f"there is no command {argv[0]!r}.{did_you_mean(argv[0], COMMANDS)} Use {', '.join(COMMANDS)}.")
-    namespace, extra = build_parser().parse_known_args([_with_underscores(word) for word in argv or ["--help"]])
-    texts = vars(namespace)
-    command = texts.pop("command")
-    flags = {flag.name: flag for topic in COMMANDS[command][1] for flag in flags_of(topic)}
-    foreign.handle(extra, command, flags)
-    values: dict[str, Any] = {
-        name: [flags[name].convert(item) for item in text] if flags[name].is_list else flags[name].convert(text)
-        for name, text in texts.items()
-    }
-    options = Options(command=command, given=frozenset(values), **values)
+    """A command line as resolved and checked options. Only config files are opened."""
+    command, *words = argv or ["--help"]
+    if command not in TOPICS:
+        if command.startswith("-") or command in SUMMARIES:
+            build_parser().parse_args([command, *words])  # prints help or the version, and exits
+        raise UserError(f"there is no command {command!r}.{did_you_mean(command, SUMMARIES)} See `swiftrl --help`.")
+    flags = flags_in(*TOPICS[command])
+    words, config_file = with_config_file(words, flags)
+    namespace, extra = build_parser(command).parse_known_args([command, *map(_with_underscores, words)])
+
+    values: dict[str, Any] = {}
+    problems = []
+    for name in flags.keys() & vars(namespace).keys():
+        try:
+            values[name] = flags[name].read(getattr(namespace, name))
+        except UserError as problem:
+            problems.append(str(problem))
+    if problems := sorted(problems) + foreign.problems(extra, command, flags, values.get("ignore_args_error", False)):
+        raise UserError("\n".join(problems))
+    options = Options(command=command, given=frozenset(values), config_file=config_file, **values)
     resolve(options)
     check(options)
     return options
 
 
-def build_parser() -> Parser:
+def build_parser(chosen: str | None = None) -> Parser:
+    """Only the chosen command gets its flags, which keeps start-up quick."""
     parser = Parser(prog="swiftrl", description="Post-train language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"swiftrl {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
-    for name, (summary, topics) in COMMANDS.items():
-        usage = f"swiftrl {name} --model MODEL --dataset FILE [--flag VALUE ...]"
+    commands = parser.add_subparsers(required=True, title="commands", metavar="COMMAND")
+    for name, summary in SUMMARIES.items():
+        arguments = "CONFIG.yaml [key=value ...]" if name == "train" else "[CONFIG.yaml]"
         command = commands.add_parser(
-            name, prog=f"swiftrl {name}", help=summary, description=summary, usage=usage, allow_abbrev=False
-        )
-        for topic in topics:
-            group = command.add_argument_group(topic.__doc__)
-            for flag in flags_of(topic):
-                names = [f"--{spelling}" for spelling in (flag.name, *flag.spec.aliases)]
-                group.add_argument(
-                    *names, default=argparse.SUPPRESS, help=describe(flag).replace("%", "%%"), **_arity(flag)
-                )
+            name, prog=f"swiftrl {name}", help=summary, description=summary, allow_abbrev=False,
+            usage=f"swiftrl {name} {arguments} [--flag VALUE ...]",
+        )  # fmt: skip
+        if name == "train":
+            command.add_argument("config", help="The YAML or JSON file. Each key=value, then each flag, overrides it.")
+        elif name == chosen:
+            command.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags. Flags override it.")
+            for topic in TOPICS[name]:
+                _add_topic(command.add_argument_group(topic.__doc__), topic, name)
     return parser
+
+
+def _add_topic(group: Any, topic: type, command: str) -> None:
+    for flag in flags_of(topic):
+        shown = command != "data" or flag.name in SHOWN_BY_DATA
+        group.add_argument(
+            *(f"--{spelling}" for spelling in (flag.name, *flag.spec.aliases)),
+            default=argparse.SUPPRESS,
+            help=describe(flag).replace("%", "%%") if shown else argparse.SUPPRESS,
+            metavar={bool: "BOOL", int: "N", float: "X", str: "TEXT", dict: "JSON"}[flag.kind],
+            **({"nargs": "?", "const": "true"} if flag.kind is bool else {"nargs": "+" if flag.is_list else None}),
+        )
 
 
 def describe(flag: Flag) -> str:
@@ -66,16 +91,11 @@ def describe(flag: Flag) -> str:
     text = flag.spec.help
     if flag.spec.choices:
         text += f" One of: {', '.join(flag.spec.choices)}."
-    if flag.default not in (DERIVED, None, []):
-        text += f" Default: {' '.join(flag.default) if flag.is_list else str(flag.default).lower()}."
+    if flag.spec.unbuilt:
+        text += f" Not built: {', '.join(flag.spec.unbuilt)}."
+    if flag.default not in (DERIVED, None, [], {}):
+        text += f" Default: {' '.join(map(str, flag.default)) if flag.is_list else str(flag.default).lower()}."
     return text
-
-
-def _arity(flag: Flag) -> dict[str, Any]:
-    metavar = {bool: "BOOL", int: "N", float: "X", str: "TEXT"}[flag.kind]
-    if flag.kind is bool:
-        return {"metavar": metavar, "nargs": "?", "const": "true"}
-    return {"metavar": metavar, "nargs": "+" if flag.is_list else None}
 
 
 def _with_underscores(word: str) -> str:

@@ -2,62 +2,127 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 from swiftrl.errors import UserError, first_line
-from swiftrl.options.flag import DERIVED
+from swiftrl.options import environment
+from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.options import Options
+from swiftrl.options.topics.rlhf import LOSSES
 
 GLOBAL_BATCH = 16
 
 
 def resolve(options: Options) -> None:
     """Replace every DERIVED value."""
+    environment.export({name.upper(): value for name, value in options.model_kwargs.items()}, "--model_kwargs", True)
+    _fold_synonyms(options)
+    _resolve_model(options)
+    _resolve_method(options)
+    _resolve_batches(options)
+    _resolve_evaluation(options)
+    options.system = _system_prompt(options)
 
-    def default(**values: Any) -> None:
-        for name, value in values.items():
-            if getattr(options, name) is DERIVED:
-                setattr(options, name, value)
 
-    grpo = options.method == "grpo"
-    if options.adapters:
-        default(model=adapter_config(options.adapters[0]).get("base_model_name_or_path") or DERIVED)
-    if options.model is DERIVED:
+def _default(options: Options, **values: Any) -> None:
+    for name, value in values.items():
+        if getattr(options, name) is DERIVED:
+            setattr(options, name, value)
+
+
+def _fold_synonyms(options: Options) -> None:
+    options.dataset = options.dataset + options.cached_dataset
+    options.val_dataset = options.val_dataset + options.cached_val_dataset
+    options.external_plugins = options.external_plugins + options.custom_register_path
+    options.max_completion_length = options.response_length or options.max_new_tokens or options.max_completion_length
+    if options.response_prefix:
+        options.response_prefix = options.response_prefix.replace("\\n", "\n")
+    if (options.save_total_limit or 0) <= 0:
+        options.save_total_limit = None
+    if options.quant_bits and not options.quant_method:
+        options.quant_method = "bnb"
+
+
+def _resolve_model(options: Options) -> None:
+    if options.model is DERIVED and options.adapters and not options.print_config:
+        options.model = adapter_config(options.adapters[0]).get("base_model_name_or_path") or DERIVED
+    if options.model is DERIVED and options.command != "data" and not (options.adapters and options.print_config):
         raise UserError("--model is missing. Give a Hugging Face id or a folder.")
-    if options.val_dataset or options.eval_strategy == "no":
-        options.split_dataset_ratio = 0.0
-    micro_batch = options.per_device_train_batch_size * options.world_size
-
-    default(
-        lora_dropout=0.0 if options.command == "rlhf" else 0.05,
-        truncation_strategy="left" if grpo else "delete",
-        use_chat_template=options.command != "pt",
-        loss_scale={"sft": "default", "pt": "all", "rlhf": "last_round"}[options.command],
-        dataloader_drop_last=grpo,
-        gradient_accumulation_steps=1 if grpo else math.ceil(GLOBAL_BATCH / micro_batch),
+    _default(options, model=None, use_hf=BOOLEANS.get(os.environ.get("USE_HF", "").lower(), True))
+    _default(
+        options,
+        output_dir=f"output/{Path(options.model or '').name}",
         learning_rate=1e-5 if options.tuner_type == "full" else 1e-4,
         share_prefix=options.padding_free,
-        output_dir=f"output/{Path(options.model).name}",
-        eval_steps=options.save_steps,
-        beta=0.04 if grpo else 0.1,
-        loss_type="grpo" if grpo else "sigmoid",
-        num_generations_eval=options.num_generations,
+    )
+    if options.torch_dtype:  # otherwise the checkpoint and the device decide
+        resolve_mixed_precision(options)
+
+
+def resolve_mixed_precision(options: Options) -> None:
+    if options.fp16 is None:
+        options.fp16 = options.torch_dtype == "float16" and not options.bf16
+    if options.bf16 is None:
+        options.bf16 = options.torch_dtype == "bfloat16" and not options.fp16
+
+
+def _resolve_method(options: Options) -> None:
+    method = options.method
+    _default(
+        options,
+        lora_dropout=0.05 if method == "sft" else 0.0,
+        truncation_strategy="left" if method == "grpo" else "delete",
+        use_chat_template=options.command != "pt",
+        loss_scale="all" if options.command == "pt" else "default" if method in ("sft", "orpo") else "last_round",
+        beta={"grpo": 0.04, "simpo": 2.0, "gkd": 0.5}.get(method, 0.1),
+        loss_type=list(LOSSES.get(method, ())[:1]),
         epsilon_high=options.epsilon,
         cosine_max_len=options.max_completion_length,
         soft_max_length=options.max_completion_length,
     )
+    options.reward_weights = options.reward_weights or [1.0] * len(options.reward_funcs + options.reward_model)
+    implied = {
+        "scale_rewards": {"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}[options.advantage_estimator],
+        "kl_in_reward": options.advantage_estimator != "grpo",
+        "vllm_mode": "server" if options.vllm_server_host or options.vllm_server_base_url else "colocate",
+    }
+    for name in implied.keys() - options.given:
+        setattr(options, name, implied[name])
+
+
+def _resolve_batches(options: Options) -> None:
+    grpo, micro_batch = options.method == "grpo", options.per_device_train_batch_size * options.world_size
+    _default(
+        options,
+        dataloader_drop_last=grpo,
+        gradient_accumulation_steps=1 if grpo else math.ceil(GLOBAL_BATCH / micro_batch),
+        num_generations_eval=options.num_generations,
+    )
+    if options.generation_batch_size is not DERIVED:
+        _default(options, steps_per_generation=max(1, options.generation_batch_size // micro_batch))
+    _default(options, steps_per_generation=options.gradient_accumulation_steps)
+    _default(
+        options,
+        generation_batch_size=micro_batch * options.steps_per_generation,
+        per_device_eval_batch_size=options.num_generations_eval if grpo else 1,
+    )
+
+
+def _resolve_evaluation(options: Options) -> None:
+    if options.val_dataset or options.eval_strategy == "no":
+        options.split_dataset_ratio, options.val_size = 0.0, 0
     if not options.has_validation:
         options.eval_strategy = "no"
     if "eval_steps" in options.given or options.save_strategy == "no":
-        default(eval_strategy="steps")  # validation data is there to be used, saved or not
-    default(eval_strategy=options.save_strategy, per_device_eval_batch_size=options.num_generations_eval if grpo else 1)
-    if options.generation_batch_size is not DERIVED:
-        default(steps_per_generation=max(1, options.generation_batch_size // micro_batch))
-    default(steps_per_generation=options.gradient_accumulation_steps)
-    default(generation_batch_size=micro_batch * options.steps_per_generation)
-    options.reward_weights = options.reward_weights or [1.0] * len(options.reward_funcs)
-    options.system = _system_prompt(options.system)
+        _default(options, eval_strategy="steps")  # validation data is there to be used, saved or not
+    _default(
+        options,
+        eval_strategy=options.save_strategy,
+        eval_steps=options.save_steps,
+        metric_for_best_model={"grpo": "reward", "ppo": None}.get(options.method, "loss"),
+    )
 
 
 def adapter_config(folder: str) -> dict[str, Any]:
@@ -72,9 +137,12 @@ def adapter_config(folder: str) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({first_line(error)}). Give another checkpoint.") from None
 
 
-def _system_prompt(value: str | None) -> str | None:
+def _system_prompt(options: Options) -> str | None:
+    value = options.system
     if value is None or not value.endswith(".txt"):
         return value and value.replace("\\n", "\n")
+    if options.print_config and not os.path.exists(value):
+        return value  # a command may be checked far from its files
     try:
         return Path(value).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -1,21 +1,100 @@
-"""ms-swift's import names, as modules that exist in this process alone.
+"""ms-swift's import names, of both generations, as modules that exist in this process alone.
 
 They hide an installed ms-swift on purpose: a plugin that registered its reward there would not be found here.
 """
 
+import logging
+import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 from swiftrl import rewards
+from swiftrl.console import is_first_rank
+from swiftrl.data import catalog, preprocessors
+from swiftrl.errors import UserError
+from swiftrl.options.flag import BOOLEANS
+from swiftrl.rewards.models import to_device
 
-REWARD_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
+# Each module offers every name: a plugin asks only for those that its generation had there.
+MODULES = """
+    swift swift.utils swift.utils.logger swift.rewards swift.rewards.orm swift.rewards.rm_plugin swift.plugin
+    swift.plugin.orm swift.plugin.rm_plugin swift.plugin.multi_turn swift.plugin.env swift.plugin.context_manager
+    swift.rollout swift.rollout.multi_turn swift.rollout.gym_env swift.dataset swift.dataset.preprocessor
+    swift.dataset.register swift.infer_engine swift.infer_engine.protocol swift.template swift.llm swift.llm.dataset
+    swift.llm.dataset.preprocessor swift.llm.dataset.register swift.llm.template swift.llm.infer
+    swift.llm.infer.protocol
+"""
+# The stock example plugin imports and subclasses these, so they must exist even where only one reward is used.
+UNIMPLEMENTED = """
+    TransformersEngine PtEngine VllmEngine InferEngine InferClient Template MultiTurnScheduler GYMScheduler Env
+    ContextManager GenRMPlugin load_dataset
+"""
+RECORDS = """
+    RequestConfig InferRequest RolloutInferRequest RolloutOutput ChatCompletionResponse ChatCompletionResponseChoice
+    ChatMessage
+"""
+PREPROCESSORS = "RowPreprocessor ResponsePreprocessor MessagesPreprocessor AlpacaPreprocessor AutoPreprocessor"
+
+
+class Logger(logging.Logger):
+    def __init__(self) -> None:
+        level = logging.getLevelNamesMapping().get(os.environ.get("LOG_LEVEL", "").upper(), logging.INFO)
+        super().__init__("plugin", level if is_first_rank() else logging.ERROR)
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[%(levelname)s:plugin] %(message)s"))
+        self.addHandler(handler)
+        self._said: set[object] = set()
+
+    def info_once(self, message: str, hash_id: object = None) -> None:
+        self._once(logging.INFO, message, hash_id)
+
+    def warning_once(self, message: str, hash_id: object = None) -> None:
+        self._once(logging.WARNING, message, hash_id)
+
+    def _once(self, level: int, message: str, hash_id: object) -> None:
+        if (hash_id or message) not in self._said:
+            self._said.add(hash_id or message)
+            self.log(level, message)
+
+
+def get_env_args(name: str, kind: Callable[[Any], Any], default: Any) -> Any:
+    text = os.environ.get(name.upper())
+    return default if text is None else BOOLEANS[text.lower()] if kind is bool else kind(text)
+
+
+def _unimplemented(name: str) -> type:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise UserError(
+            f"ms-swift's {name} can be imported and subclassed, but swiftrl does not implement it. "
+            "Use a reward or data set that does without it."
+        )
+
+    return type(name, (), {"__init__": refuse})
 
 
 def install_aliases() -> None:
-    for name in ("swift", *REWARD_MODULES):
-        module = sys.modules[name] = module_from_spec(ModuleSpec(name, loader=None, is_package=True))
-        parent, _, child = name.rpartition(".")
+    if getattr(sys.modules.get("swift"), "orms", None) is rewards.orms:
+        return
+    logger = Logger()
+    names = {
+        **{name: getattr(rewards, name) for name in rewards.__all__},
+        **{name: getattr(preprocessors, name) for name in PREPROCESSORS.split()},
+        **{name: getattr(catalog, name) for name in ("DatasetMeta", "SubsetDataset", "register_dataset")},
+        **{name: _unimplemented(name) for name in UNIMPLEMENTED.split()},
+        **{name: type(name, (SimpleNamespace,), {}) for name in RECORDS.split()},
+        **{name: {} for name in ("multi_turns", "envs", "context_managers")},
+        "Messages": list[dict[str, Any]],
+        "get_logger": lambda *args, **kwargs: logger,
+        "get_env_args": get_env_args,
+        "to_device": to_device,
+    }
+    for path in MODULES.split():
+        module = sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None, is_package=True))
+        vars(module).update(names)
+        parent, _, child = path.rpartition(".")
         if parent:
-            vars(module).update({public: getattr(rewards, public) for public in rewards.__all__})
             setattr(sys.modules[parent], child, module)

@@ -1,16 +1,23 @@
 """What reward plugins import. These names are public; the rest of swiftrl is internal."""
 
-from swiftrl.rewards.builtin import CosineReward, Format, MathAccuracy, RepetitionPenalty, SoftOverlong
+from swiftrl.rewards.agents import ReActFormat, ReactORM
+from swiftrl.rewards.builtin import CosineReward, Format, MathAccuracy, MathORM, RepetitionPenalty, SoftOverlong
+from swiftrl.rewards.models import DefaultRMPlugin, rm_plugins
 from swiftrl.rewards.registry import ORM, AsyncORM, orms, reward
 
 __all__ = [
     "ORM",
     "AsyncORM",
     "CosineReward",
+    "DefaultRMPlugin",
     "Format",
     "MathAccuracy",
+    "MathORM",
+    "ReActFormat",
+    "ReactORM",
     "RepetitionPenalty",
     "SoftOverlong",
     "orms",
     "reward",
+    "rm_plugins",
 ]

@@ -1,14 +1,20 @@
 """From the names in --reward_funcs to callables that suit the data."""
 
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from swiftrl.errors import UserError, did_you_mean, located
 from swiftrl.options.options import Options
+from swiftrl.plugins.loader import load_plugin
 from swiftrl.rewards import signature
+from swiftrl.rewards.models import rm_plugins
 from swiftrl.rewards.registry import orms
+from swiftrl.rewards.styles import MS_SWIFT, Style, style_of
+
+FUNCTION_IN_FILE = re.compile(r".+\.py:\w+")
 
 
 @dataclass(frozen=True)
@@ -16,31 +22,55 @@ class Reward:
     key: str  # as in --reward_funcs
     label: str  # as in metrics: ms-swift uses the class's name
     function: Callable[..., Any]
+    style: Style
 
 
-def check_names(keys: list[str]) -> None:
+def check_names(options: Options) -> None:
+    keys = options.reward_funcs
     for key in keys:
-        if key not in orms:
+        if key not in orms and FUNCTION_IN_FILE.fullmatch(key):
+            _from_file(key)
+        elif key not in orms:
             raise UserError(
                 f"there is no reward {key!r}.{did_you_mean(key, orms)}\nKnown rewards: {', '.join(sorted(orms))}. "
-                "Your own must be registered by a file in --external_plugins."
+                "Register your own from a file in --external_plugins, or give FILE.py:function."
             )
         if keys.count(key) > 1:
             raise UserError(f"--reward_funcs has {key} twice. Name it once, and weight it with --reward_weights.")
+    for name in options.reward_model_plugin:
+        if name not in rm_plugins:
+            raise UserError(f"--reward_model_plugin {name} is not supported. Known plugins: {', '.join(rm_plugins)}.")
 
 
 def build_rewards(options: Options, tokenizer: Any) -> list[Reward]:
-    functions = {key: _instantiate(key, options, tokenizer) for key in options.reward_funcs}
-    labels = [getattr(function, "__name__", type(function).__name__) for function in functions.values()]
-    return [
-        Reward(key, label if labels.count(label) == 1 and label.isidentifier() else key, function)
-        for (key, function), label in zip(functions.items(), labels, strict=True)
-    ]
+    rewards = []
+    for key in options.reward_funcs:
+        entry = orms[key] if key in orms else _from_file(key)
+        # A bare function in a file is TRL's or verl's. All else speaks ms-swift's protocol.
+        foreign = key not in orms and not isinstance(entry, type)
+        function = entry if foreign else _instantiate(key, entry, options, tokenizer)
+        first = next(iter(inspect.signature(function).parameters.values()), None) if callable(function) else None
+        if not foreign and (first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD)):
+            raise UserError(f"the reward {key} takes no completions. Give it `__call__(self, completions, **kwargs)`.")
+        label = getattr(function, "__name__", type(function).__name__)
+        rewards.append(Reward(key, label, function, style_of(function) if foreign else MS_SWIFT))
+    labels = [reward.label for reward in rewards]
+    return [r if labels.count(r.label) == 1 and r.label.isidentifier() else replace(r, label=r.key) for r in rewards]
 
 
-def _instantiate(key: str, options: Options, tokenizer: Any) -> Callable[..., Any]:
+def _from_file(key: str) -> Callable[..., Any]:
+    file, _, name = key.rpartition(":")
+    names = vars(load_plugin(file, "--reward_funcs"))
+    if not callable(names.get(name)):
+        functions = [known for known, value in names.items() if inspect.isfunction(value)]
+        raise UserError(
+            f"{file} has no function {name}.{did_you_mean(name, functions)} It has: {', '.join(functions)}."
+        )
+    return names[name]
+
+
+def _instantiate(key: str, entry: Any, options: Options, tokenizer: Any) -> Callable[..., Any]:
     """ms-swift 4 passes `args`; ms-swift 3 fills parameters by name from the flags. Both kinds work."""
-    entry = orms[key]
     if not callable(entry):
         raise UserError(f"orms[{key!r}] is a {type(entry).__name__}. Register a class, or a function with @reward.")
     parameters = inspect.signature(entry).parameters
@@ -59,18 +89,4 @@ def _instantiate(key: str, options: Options, tokenizer: Any) -> Callable[..., An
                 f"the reward {key} could not be created: {located(error)}\n"
                 "Its constructor may take `args`, `tokenizer` and the names of flags."
             ) from None
-    first = next(iter(inspect.signature(function).parameters.values()), None) if callable(function) else None
-    if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
-        raise UserError(f"the reward {key} takes no completions. Give it `__call__(self, completions, **kwargs)`.")
     return function
-
-
-def check_columns(rewards: list[Reward], columns: Collection[str], supplied: Collection[str], data: str) -> None:
-    for reward in rewards:
-        for name in signature.required(reward.function):
-            if name not in columns and name not in supplied:
-                raise UserError(
-                    f"the reward {reward.key} needs the column `{name}`, and {data} has "
-                    f"{'only: ' + ', '.join(sorted(columns)) if columns else 'none but `messages`'}."
-                    f"{did_you_mean(name, columns)}\nAdd or rename the column, or give the parameter a default."
-                )

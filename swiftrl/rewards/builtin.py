@@ -32,6 +32,14 @@ def _is_correct(completion: str, solution: str) -> bool:
     return bool(truth) and verify(truth, answer)
 
 
+class MathORM(MathAccuracy):
+    """The same, but only a `\\boxed{}` answer counts."""
+
+    def __call__(self, completions: list[str], solution: list[Any], **kwargs: Any) -> list[float | None]:
+        boxed = [text[text.rindex("\\boxed") :] if "\\boxed" in text else "" for text in completions]
+        return super().__call__(boxed, solution)
+
+
 class Format(ORM):
     """1 if the completion is `<think>...</think>`, optional white space, `<answer>...</answer>` and nothing else."""
 
@@ -95,5 +103,10 @@ class SoftOverlong(ORM):
 
 
 orms.update(
-    accuracy=MathAccuracy, format=Format, cosine=CosineReward, repetition=RepetitionPenalty, soft_overlong=SoftOverlong
+    accuracy=MathAccuracy,
+    math=MathORM,
+    format=Format,
+    cosine=CosineReward,
+    repetition=RepetitionPenalty,
+    soft_overlong=SoftOverlong,
 )

@@ -1,51 +1,54 @@
-"""Calling the rewards on a batch of completions, in ms-swift's protocol, and checking what they return."""
+"""Calling the rewards on a batch of completions, and checking what they return."""
 
 import asyncio
 import copy
 import inspect
 import math
 import numbers
-import uuid
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.data.rows import Row
-from swiftrl.errors import UserError, located
-from swiftrl.rewards.build import Reward, check_columns
-from swiftrl.rewards.signature import accepted
-
-
-@dataclass(frozen=True)
-class Sample:
-    row: Row
-    text: str
-    token_ids: list[int]
-    truncated: bool
+from swiftrl.errors import UserError, did_you_mean, located
+from swiftrl.rewards.build import Reward
+from swiftrl.rewards.signature import required
+from swiftrl.rewards.styles import Sample
 
 
 class Scorer:
-    def __init__(self, rewards: list[Reward], train: Sequence[Row], validation: Sequence[Row]) -> None:
+    def __init__(self, rewards: list[Reward], columns: Mapping[str, set[str]]) -> None:
+        """`columns` has the columns of the training data and of any validation data, under those data's names."""
         self.rewards = rewards
-        self.columns: set[str] = set()
-        supplied = set(self._keywords([], None))
-        for rows, data in ((train, "--dataset"), (validation, "the validation data")):
-            columns = {name for row in rows for name in row.columns}
-            self.columns |= columns
-            if rows:
-                check_columns(rewards, columns, supplied, data)
+        self.columns = {name: name for names in columns.values() for name in names}  # keyword: column
+        for reward in rewards:
+            for data, names in columns.items():
+                self._match_columns(reward, names, data)
         # One loop for the whole run, since an async HTTP client belongs to the loop that first used it.
         self._loop = asyncio.Runner()
+
+    def _match_columns(self, reward: Reward, columns: set[str], data: str) -> None:
+        supplied = reward.style.supplied(columns)
+        for name in required(reward.function, reward.style.positional):
+            if name in supplied or name in columns:
+                continue
+            self.columns[name] = next((column for column in columns if column.lower() == name.lower()), "")
+            if not self.columns[name]:
+                raise UserError(
+                    f"the reward {reward.key} needs the column `{name}`, and {data} has "
+                    f"{'only: ' + ', '.join(sorted(columns)) if columns else 'none but `messages`'}."
+                    f"{did_you_mean(name, columns)}\nAdd the column, rename one with --columns, "
+                    "or give the parameter a default."
+                )
 
     def score(self, samples: Sequence[Sample], trainer_state: Any = None) -> list[list[float]]:
         """One list a reward, with NaN where the reward gave a completion no score."""
         results = []
         for reward in self.rewards:
-            # Built for each reward, so that one cannot change what the next sees.
-            keywords = accepted(reward.function, self._keywords(samples, trainer_state))
+            # Copied for each reward and completion, so that no change that one makes is seen by another.
+            own = [copy.deepcopy(sample) for sample in samples]
+            columns = {keyword: [s.value(column) for s in own] for keyword, column in self.columns.items()}
             with _blaming(reward):
-                results.append(reward.function([sample.text for sample in samples], **keywords))
+                results.append(reward.style.call(reward.function, own, columns, trainer_state))
         if any(inspect.isawaitable(result) for result in results):
             results = self._loop.run(self._await_all(results))
         return [_checked(reward, result, len(samples)) for reward, result in zip(self.rewards, results, strict=True)]
@@ -56,22 +59,6 @@ class Scorer:
                 return await result if isinstance(result, Awaitable) else result
 
         return await asyncio.gather(*map(finish, self.rewards, results))
-
-    def _keywords(self, samples: Sequence[Sample], trainer_state: Any) -> dict[str, Any]:
-        prompts: dict[str, int] = {}
-        lists: dict[str, Any] = {name: [sample.row.written.get(name) for sample in samples] for name in self.columns}
-        lists |= {
-            "messages": [[*s.row.messages, {"role": "assistant", "content": s.text}] for s in samples],
-            "is_truncated": [sample.truncated for sample in samples],
-            "finish_reason": ["length" if sample.truncated else "stop" for sample in samples],
-            "response_token_ids": [sample.token_ids for sample in samples],
-            "prompt_id": [f"prompt_{prompts.setdefault(repr(s.row.messages), len(prompts))}" for s in samples],
-            "request_id": [uuid.uuid4().hex for _ in samples],
-            "rollout_infos": [{} for _ in samples],
-            "dataset": [sample.row.file for sample in samples],
-        }
-        copies = {name: [copy.deepcopy(value) for value in values] for name, values in lists.items()}
-        return copies | {"trainer_state": trainer_state}
 
 
 @contextmanager

@@ -12,17 +12,18 @@ NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 CONDITIONAL = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, ast.While, ast.Lambda, ast.FunctionDef)
 
 
-def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that `function` can take after its first argument."""
-    first, *rest = inspect.signature(function).parameters.values()
-    names = {parameter.name for parameter in rest if parameter.kind in NAMED}
-    takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in rest)
-    return {name: value for name, value in keywords.items() if name in names or (takes_all and name != first.name)}
+def accepted(function: Callable[..., Any], keywords: dict[str, Any], positional: int) -> dict[str, Any]:
+    """The keywords that `function` can take after its first `positional` arguments."""
+    parameters = list(inspect.signature(function).parameters.values())
+    filled = {parameter.name for parameter in parameters[:positional]}
+    names = {parameter.name for parameter in parameters if parameter.kind in NAMED}
+    takes_all = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
+    return {name: value for name, value in keywords.items() if name not in filled and (takes_all or name in names)}
 
 
-def required(function: Callable[..., Any]) -> list[str]:
+def required(function: Callable[..., Any], positional: int) -> list[str]:
     """Named parameters with no default, and keys that are always read as `kwargs["key"]`."""
-    _, *rest = inspect.signature(function).parameters.values()
+    rest = list(inspect.signature(function).parameters.values())[positional:]
     names = [parameter.name for parameter in rest if parameter.kind in NAMED and parameter.default is Parameter.empty]
     for parameter in rest:
         if parameter.kind is Parameter.VAR_KEYWORD:

@@ -1,7 +1,9 @@
 """The run folder, laid out as ms-swift's. docs/runs.md describes the format."""
 
+import base64
 import json
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -16,6 +18,7 @@ from swiftrl.errors import UserError
 from swiftrl.options.options import Options
 
 FORMAT_VERSION = 1
+LOGS = ("logging.jsonl", "completions.jsonl", "skipped_rows.jsonl", "val_dataset.jsonl")
 
 
 def new_run_path(options: Options) -> Path:
@@ -24,11 +27,15 @@ def new_run_path(options: Options) -> Path:
     try:
         root.mkdir(parents=True, exist_ok=True)
         if not options.add_version:
-            if any(root.glob("checkpoint-*")) and not options.resume_from_checkpoint:
+            has_weights = any(root.glob("checkpoint-*")) or any(root.glob("*.safetensors"))
+            if has_weights and not (options.resume_from_checkpoint or options.overwrite_output_dir):
                 raise UserError(
-                    f"{root} holds checkpoints that this run could overwrite. "
-                    "Give another --output_dir, or leave out --add_version false."
+                    f"{root} holds weights that this run could overwrite. "
+                    "Give another --output_dir, or add --overwrite_output_dir true."
                 )
+            for name in () if options.resume_from_checkpoint else LOGS:
+                if (root / name).exists():
+                    (root / name).replace(root / f"{name}.old")
             return root
         while True:
             numbers = [int(found[1]) for entry in root.iterdir() if (found := re.match(r"v(\d+)", entry.name))]
@@ -53,22 +60,37 @@ class RunFolder:
         record["output_dir"] = str(self.path)
         if is_first_rank():
             (self.path / "args.json").write_text(json.dumps(record, indent=2, ensure_ascii=False), encoding="utf-8")
+            if options.config_file and not (copy := self.path / Path(options.config_file).name).exists():
+                shutil.copy(Path(options.config_file).expanduser(), copy)
 
-    def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+    def append(self, name: str, records: Iterable[dict[str, Any]], mode: str = "a") -> None:
         if is_first_rank():
-            with (self.path / name).open("a", encoding="utf-8") as stream:
-                stream.writelines(json.dumps(_finite(record), ensure_ascii=False) + "\n" for record in records)
+            with (self.path / name).open(mode, encoding="utf-8") as stream:
+                stream.writelines(map(json_line, records))
 
     def finish_checkpoint(self, step: int) -> Path:
-        checkpoint, link = self.path / f"checkpoint-{step}", self.path / "last-checkpoint"
+        checkpoint = self.path / f"checkpoint-{step}"
         if is_first_rank():
             shutil.copy(self.path / "args.json", checkpoint)
-            try:
-                link.unlink(missing_ok=True)
-                link.symlink_to(checkpoint.name)
-            except OSError as error:  # some mounted stores have no links
-                notice(f"{link} could not be made: {error.strerror}.")
+        self.link("last-checkpoint", checkpoint)
         return checkpoint
+
+    def link(self, name: str, checkpoint: Path) -> None:
+        if is_first_rank():
+            try:
+                (self.path / name).unlink(missing_ok=True)
+                (self.path / name).symlink_to(os.path.relpath(checkpoint, self.path))
+            except OSError as error:  # some mounted stores have no links
+                notice(f"{self.path / name} could not be made: {error.strerror}.")
+
+
+def json_line(record: dict[str, Any]) -> str:
+    """Parquet can hold what JSON cannot: bytes are written in base64, and dates and decimals as text."""
+
+    def as_text(value: Any) -> str:
+        return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+    return json.dumps(_finite(record), ensure_ascii=False, default=as_text) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -13,6 +13,7 @@ SHOWN = {
     "reward": "reward",
     "loss": "loss",
     "token_acc": "token_acc",
+    "seq_acc": "seq_acc",
     "rewards/accuracies": "accuracy",
     "rewards/margins": "margin",
     "completions/mean_length": "length",
@@ -22,9 +23,12 @@ SHOWN = {
 
 
 class Progress(TrainerCallback):
+    def __init__(self, with_bar: bool) -> None:
+        self.with_bar = with_bar
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # In a file or a pipe a bar is only noise, and the step lines tell the same.
-        hidden = None if is_first_rank() else True
+        hidden = None if self.with_bar and is_first_rank() else True
         self.bar = tqdm(
             total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True, disable=hidden
         )
@@ -53,7 +57,7 @@ def _line(logs: dict[str, Any], step: int, steps: int) -> str:
     # GRPO's loss is near zero by construction, and only misleads.
     names = [name for name in SHOWN if prefix + name in logs and (name != "loss" or prefix + "reward" not in logs)]
     words = [f"{'eval' if prefix else 'step'} {step:>{len(str(steps))}}/{steps}"]
-    words += [f"{SHOWN[name]} {logs[prefix + name]:#.3g}" for name in names]
+    words += [f"{SHOWN[name]} {logs[prefix + name]:#.3g}".removesuffix(".") for name in names]
     times = {name.removeprefix("time/"): value for name, value in logs.items() if name.startswith("time/")}
     if total := sum(times.values()):
         large = [f"{name} {value / total:.0%}" for name, value in times.items() if value >= 0.05 * total]

@@ -3,9 +3,11 @@
 from dataclasses import fields
 from typing import Any
 
-from transformers import TrainingArguments
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
 from trl import DPOConfig, GRPOConfig, SFTConfig
 
+from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import hub_arguments
 from swiftrl.options.options import Options
 
@@ -14,48 +16,72 @@ SAME_NAME = """
     learning_rate lr_scheduler_type weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm seed data_seed
     bf16 fp16 use_cpu dataloader_num_workers dataloader_drop_last logging_steps save_strategy save_steps
     save_total_limit save_only_model eval_strategy eval_steps eval_on_start trust_remote_code
+    lr_scheduler_kwargs optim optim_args full_determinism tf32 neftune_noise_alpha label_smoothing_factor
+    ignore_data_skip use_liger_kernel liger_kernel_config torch_empty_cache_steps ddp_timeout ddp_bucket_cap_mb
+    ddp_find_unused_parameters logging_strategy logging_first_step run_name save_on_each_node eval_delay
+    greater_is_better load_best_model_at_end router_aux_loss_coef
 """
 SAME_NAME_IN_GRPO = """
-    beta loss_type num_generations num_generations_eval steps_per_generation num_iterations epsilon epsilon_high
+    beta num_generations num_generations_eval steps_per_generation num_iterations epsilon epsilon_high
     max_completion_length temperature reward_weights
 """
 
 
-def trl_config(options: Options, output_dir: str) -> Any:
+def trl_config(options: Options) -> Any:
+    try:
+        config = _config(options)
+        # Building these now finds a bad --optim or --lr_scheduler_kwargs before the weights load.
+        Trainer.get_optimizer_cls_and_kwargs(config)
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 1.0)
+        get_scheduler(options.lr_scheduler_type, optimizer, 0, 10, options.lr_scheduler_kwargs)
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(
+            f"transformers refuses these training flags. Mend the one that it names.\n  {first_line(error)}"
+        ) from None
+    return config
+
+
+def _config(options: Options) -> Any:
     # transformers 5.23 renamed it.
     renamed = any(field.name == "activation_checkpointing" for field in fields(TrainingArguments))
     checkpointing = "activation_checkpointing" if renamed else "gradient_checkpointing"
-    headline = "reward" if options.method == "grpo" else "loss"
+    order = (
+        "group_by_length" if options.group_by_length else "random" if options.train_dataloader_shuffle else "sequential"
+    )
+    workers = options.dataloader_num_workers
     common = _copied(options, SAME_NAME) | {
-        "output_dir": output_dir,
+        "output_dir": options.output_dir,
         checkpointing: options.gradient_checkpointing,
-        f"{checkpointing}_kwargs": {"use_reentrant": False},
+        f"{checkpointing}_kwargs": {"use_reentrant": False} | options.gradient_checkpointing_kwargs,
         "warmup_steps": options.warmup_steps or options.warmup_ratio,  # below 1 it is read as a share
-        "train_sampling_strategy": "random" if options.train_dataloader_shuffle else "sequential",
+        "train_sampling_strategy": order,
+        "dataloader_persistent_workers": bool(workers) and options.dataloader_persistent_workers,
+        "dataloader_prefetch_factor": options.dataloader_prefetch_factor if workers else None,
         "report_to": [name for name in options.report_to if name != "none"],
-        "metric_for_best_model": None if options.eval_strategy == "no" else headline,
-        "logging_first_step": True,
+        "metric_for_best_model": None if options.eval_strategy == "no" else options.metric_for_best_model,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
         "remove_unused_columns": False,
         "pad_to_multiple_of": None,
-        "router_aux_loss_coef": 0.0,
         "use_cache": True,  # only what a checkpoint's config says: training passes never cache
-        "ddp_backend": "gloo" if options.use_cpu and options.world_size > 1 else None,
-        "ddp_find_unused_parameters": False,
-        "ddp_broadcast_buffers": False,
+        "ddp_backend": options.ddp_backend or ("gloo" if options.use_cpu else None) if options.world_size > 1 else None,
         # TRL loads full tuning's reference model with these.
         "model_init_kwargs": {"dtype": options.torch_dtype, "device_map": None, **hub_arguments(options)},
     }
     if options.method == "sft":
-        return SFTConfig(**common, loss_type="nll", max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
+        return SFTConfig(
+            **common,
+            loss_type="dft" if options.enable_dft_loss else "nll",
+            max_length=None,
+            dataset_kwargs={"skip_prepare_dataset": True},
+        )
     # Dropout is already off everywhere but in the adapters, where the user may have asked for it.
     common["disable_dropout"] = False
     if options.method == "dpo":
         return DPOConfig(
             **common,
             beta=options.beta,
-            loss_type=[options.loss_type],
+            loss_type=options.loss_type,
             label_smoothing=0.0,
             f_divergence_type="reverse_kl",
             max_length=None,
@@ -63,7 +89,8 @@ def trl_config(options: Options, output_dir: str) -> Any:
     return GRPOConfig(
         **common,
         **_copied(options, SAME_NAME_IN_GRPO),
-        shuffle_dataset=options.train_dataloader_shuffle,
+        loss_type=options.loss_type[0],
+        shuffle_dataset=options.dataset_shuffle and options.train_dataloader_shuffle and not options.streaming,
         scale_rewards="group",
         multi_objective_aggregation="sum_then_normalize",
         importance_sampling_level="token",

@@ -1,7 +1,7 @@
 """GRPO. TRL computes advantages and the loss; sampling, scoring and the cutting of batches are ours."""
 
+import pickle
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -13,12 +13,12 @@ from trl import GRPOTrainer
 
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
-from swiftrl.data.rows import Row
 from swiftrl.model.load import causal_lm
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
-from swiftrl.rewards.scorer import Sample, Scorer
+from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.engine import Completion, Engine, Request, Sampling
 from swiftrl.rollout.sampler import Sampler
 from swiftrl.runs.completions import CompletionLog
@@ -42,17 +42,14 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         options: Options,
         source: ModelSource,
         scorer: Scorer,
-        rows: dict[str, Sequence[Row]],
         completion_log: CompletionLog | None,
         **arguments: Any,
     ) -> None:
-        """`rows` has the rows that the examples point to, under "train" and "eval"."""
         super().__init__(options, reward_funcs=[reward.function for reward in scorer.rewards], **arguments)
         self.reward_func_names = [reward.label for reward in scorer.rewards]
-        self.source, self.scorer, self.rows, self.completion_log = source, scorer, rows, completion_log
+        self.source, self.scorer, self.completion_log = source, scorer, completion_log
         if completion_log:
             self.add_callback(completion_log)
-        self.collate = lambda examples: groups.collate(examples, source.tokenizer.pad_token_id)
         self.sampling = Sampling(
             temperature=options.temperature,
             top_k=options.top_k,
@@ -68,6 +65,9 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
 
     def shape(self, example: Example) -> Shape:
         return Shape.of(example["prompt_ids"], len(example["completion_ids"]), live=example["live"])
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        return groups.collate(examples, self.source.tokenizer.pad_token_id)
 
     def examples(self, batch: list[Example]) -> list[Example]:
         """The loader repeats a rollout's prompts for each of its micro-steps. Unlike TRL, keep its groups together."""
@@ -122,8 +122,8 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         self.meters[self.mode].add(metrics, len(rewards))
         if self.completion_log:
             self.completion_log.add(self._records(rollout, rewards[mine], rollout.scores[mine], batch), self.mode)
-        # With no KL term, a dead group's gradient is exactly zero.
-        return groups.split(batch, live=(~dead[mine] | (self.beta != 0)).tolist())
+        # With no other term in the loss, a dead group's gradient is exactly zero.
+        return groups.split(batch, live=(~dead[mine] | (self.beta != 0 or self.aux_loss_enabled)).tolist())
 
     def _records(
         self, rollout: Rollout, rewards: Tensor, scores: Tensor, batch: dict[str, Tensor]
@@ -136,19 +136,21 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
                 **dict(zip(self.reward_func_names, scores[index].tolist(), strict=True)),
                 "reward": rewards[index].item(),
                 "advantages": batch["advantages"][index].item(),
-                **({"solution": sample.row.written.get("solution")} if "solution" in self.scorer.columns else {}),
+                **({"solution": sample.value("solution")} if "solution" in self.scorer.columns else {}),
             }
             for index, sample in enumerate(rollout.samples)
         ]
 
     def _requests(self, prompts: list[Example]) -> list[Request]:
-        """Seeds follow from the run, the step and the row, so the samples do not depend on the batch's layout."""
+        """Seeds follow from the run, the step and the prompt, so samples do not depend on how a batch is split."""
         first = self.accelerator.process_index * len(prompts)
-        step = self.state.global_step if self.model.training else "eval"
         requests = []
-        for _, run in groupby(enumerate(prompts, first), key=lambda item: item[0] // self._group_size):
+        for group, run in groupby(enumerate(prompts, first), key=lambda item: item[0] // self._group_size):
             (place, prompt), *others = run  # a group may straddle two ranks
-            seed = random.Random(f"{self.args.seed}/{step}/{prompt['row']}").getrandbits(31) + place % self._group_size
+            # Every evaluation draws the same numbers, which makes before and after comparable.
+            occasion = (self.state.global_step, group) if self.model.training else "eval"
+            seed = random.Random(repr((self.args.seed, occasion, prompt["prompt"]))).getrandbits(31)
+            seed += place % self._group_size
             room = min(self.max_completion_length, self.source.context_size - len(prompt["prompt"]))
             requests.append(Request(prompt["prompt"], 1 + len(others), room, seed))
         return requests
@@ -170,8 +172,10 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             ids = completion.token_ids
             # Other special tokens stay: some models' <think> is one, and rewards look for it.
             text = self.source.tokenizer.decode(ids[:-1] if ids[-1] in self.sampling.stop_ids else ids)
-            rollout.samples.append(Sample(self.rows[self.mode][prompt["row"]], text, ids, completion.truncated))
-        with self.clock.phase("reward"):
+            rollout.samples.append(
+                Sample(pickle.loads(prompt["row"]), prompt["prefix"] + text, ids, completion.truncated)
+            )
+        with self.clock.phase("reward"), torch.no_grad():
             scores = torch.tensor(self.scorer.score(rollout.samples, self.state), device=self.args.device)
         rollout.scores = gather(scores.T.contiguous())
         return rollout.scores

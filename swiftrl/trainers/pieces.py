@@ -13,10 +13,10 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
-from trl.trainer.utils import identity
+from trl.trainer.utils import identity, pad
 
 from swiftrl.console import notice
-from swiftrl.data.encode import Example
+from swiftrl.data.encode import IGNORED, Example
 from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
 from swiftrl.packing.attention import has_varlen
@@ -28,13 +28,16 @@ from swiftrl.runs.meter import Meter
 
 
 class PieceTrainer(Trainer):
-    """Goes before one of TRL's trainers in a class's bases. That class defines `shape`."""
+    """Goes before one of TRL's trainers in a class's bases. That class defines `shape` and `collate`."""
 
     def __init__(self, options: Options, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.options = options
         # Loaders hand over plain examples. They are collated once the pieces are known.
-        self.collate, self.data_collator = self.data_collator, identity  # type: Any, Any
+        self.data_collator = identity
+        for parameter in self.model.parameters():
+            if parameter.requires_grad and parameter.dtype == torch.float16:
+                parameter.data = parameter.data.float()  # the loss scaler cannot unscale float16 gradients
         self.clock = PhaseClock(self._now)
         self.meters = {"train": Meter(), "eval": Meter()}
         self.add_callback(_OptimizerTimer(self.clock))
@@ -45,9 +48,12 @@ class PieceTrainer(Trainer):
     def shape(self, example: Example) -> Shape:
         raise NotImplementedError
 
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
     def examples(self, batch: list[Example]) -> list[Example]:
         """What to train on, given a batch from the loader."""
-        return batch
+        return [example for item in batch for example in item.get("pack", [item])]
 
     def training_step(self, model: Any, inputs: list[Example], num_items_in_batch: Any = None) -> Tensor:
         model.train()
@@ -76,6 +82,16 @@ class PieceTrainer(Trainer):
         self._steps_since_log = 0
         super().log(logs, start_time)
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if ratio := self.options.lorap_lr_ratio:
+            faster = {p for name, p in self.model.named_parameters() if "lora_B" in name or "lora_embedding_B" in name}
+            for group in list(optimizer.param_groups):
+                if moved := [parameter for parameter in group["params"] if parameter in faster]:
+                    group["params"] = [parameter for parameter in group["params"] if parameter not in faster]
+                    optimizer.add_param_group(group | {"params": moved, "lr": group["lr"] * ratio})
+        return optimizer
+
     @property
     def mode(self) -> str:
         return "train" if self.model.training else "eval"
@@ -90,12 +106,16 @@ class PieceTrainer(Trainer):
 
     def plan(self, shapes: Sequence[Shape]) -> tuple[list[int], list[slice], list[list[Shape]]]:
         """The order of this rank's examples, the pieces of that order, and every rank's shapes in its own order."""
-        order = grouped_order(shapes)
+        options, training = self.options, self.model.training
+        batch_size = options.per_device_train_batch_size if training else options.per_device_eval_batch_size
+        limit = options.max_tokens_per_micro_batch
+        if options.packing and training and not limit:
+            limit = batch_size * (options.packing_length or 0) or None
+        # Load balancing is defined over a micro-batch, so those stay as the loader made them.
+        as_loaded = self.aux_loss_enabled and not options.packing
+        order = list(range(len(shapes))) if as_loaded else grouped_order(shapes)
         ranks = gather_object([[shapes[index] for index in order]])
-        batch_size = (
-            self.args.per_device_train_batch_size if self.model.training else self.args.per_device_eval_batch_size
-        )
-        return order, cut(ranks, self.packing, batch_size, self.options.max_tokens_per_micro_batch), ranks
+        return order, cut(ranks, self.packing, batch_size, None if as_loaded else limit), ranks
 
     def _run_pieces(self, model: Any, examples: list[Example]) -> Tensor:
         order, pieces, ranks = self.plan([self.shape(example) for example in examples])
@@ -140,6 +160,20 @@ class PieceTrainer(Trainer):
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL would write a README into the run folder at every save."""
+
+
+def first_target(labels: list[int]) -> int:
+    return next((index for index, label in enumerate(labels) if label != IGNORED), len(labels))
+
+
+def labelled_batch(rows: list[tuple[list[int], list[int]]], pad_id: int) -> dict[str, Tensor]:
+    """Rows of ids and labels, padded on the right."""
+    ids = [torch.tensor(row) for row, _ in rows]
+    return {
+        "input_ids": pad(ids, pad_id),
+        "attention_mask": pad([torch.ones_like(row) for row in ids]),
+        "labels": pad([torch.tensor(labels) for _, labels in rows], IGNORED),
+    }
 
 
 class _OptimizerTimer(TrainerCallback):

@@ -1,14 +1,56 @@
 """Supervised tuning: the mean loss over the step's supervised tokens."""
 
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
 from trl import SFTTrainer
+from trl.trainer.utils import pad
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.model.load import causal_lm
 from swiftrl.packing.cuts import Shape
-from swiftrl.trainers.pieces import PieceTrainer
+from swiftrl.trainers.pieces import PieceTrainer, first_target, labelled_batch
+
+FILLER = {"input_ids": [0, 0], "labels": [IGNORED, IGNORED], "weights": []}
 
 
 class SftTrainer(PieceTrainer, SFTTrainer):
     def shape(self, example: Example) -> Shape:
         ids, labels = example["input_ids"], example["labels"]
-        start = next(index for index, label in enumerate(labels) if label != IGNORED)
-        return Shape.of(ids[:start], len(ids) - start, units=len(labels) - labels.count(IGNORED))
+        start, units = first_target(labels), len(labels) - labels.count(IGNORED)
+        return Shape.of(ids[:start], len(ids) - start, units=units, live=units > 0)
+
+    def examples(self, batch: list[Example]) -> list[Example]:
+        examples = super().examples(batch)
+        if not self.options.packing:
+            return examples
+        # Packs hold unequal numbers of rows, and ranks must have equally many.
+        return examples + [FILLER] * (max(gather_object([len(examples)])) - len(examples))
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        batch = labelled_batch([(e["input_ids"], e["labels"]) for e in examples], self.processing_class.pad_token_id)
+        if any(example["weights"] for example in examples):
+            batch["weights"] = pad([torch.tensor(e["weights"] or [1.0] * len(e["labels"])) for e in examples])
+        return batch
+
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        weights, rows_right = inputs.pop("weights", None), []
+
+        def on_scores(module: Any, arguments: Any, output: Any) -> None:
+            """TRL's loss is minus the sum of these scores, over their count."""
+            if "log_probs" in output:
+                rows_right.append((output.is_top1 == output.label_mask).all(dim=1)[output.label_mask.any(dim=1)])
+                if weights is not None:
+                    output.log_probs = output.log_probs * weights[:, 1:]
+
+        with causal_lm(self.model).register_forward_hook(on_scores):
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+        if self.options.acc_strategy == "seq":
+            del self._metrics[self.mode]["mean_token_accuracy"]
+            right, rows = self.accelerator.reduce(
+                torch.stack([rows_right[0].sum(), torch.ones_like(rows_right[0]).sum()]), "sum"
+            )
+            self.meters[self.mode].add({"seq_acc": (right / rows).item()}, rows.item())
+        return loss

@@ -1,7 +1,6 @@
 """Whole runs, through the command line."""
 
 import json
-import shlex
 import shutil
 import subprocess
 import sys
@@ -10,43 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swiftrl.cli import main
 from tests import tiny
-from tests.running import COMMANDS, PLUGIN, assert_close, build
-
-
-@pytest.fixture
-def words(model_folder, tmp_path):
-    data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(12))
-
-    def words(method, flags=""):
-        return shlex.split(
-            f"{COMMANDS.get(method, method)} --model {model_folder()} --dataset {data} --output_dir out --use_cpu true "
-            f"--per_device_train_batch_size 4 --gradient_accumulation_steps 2 --logging_steps 1 "
-            f"--report_to none {flags}"
-        )
-
-    return words
-
-
-@pytest.fixture
-def run(words, tmp_path):
-    def run(method, flags=""):
-        assert main(words(method, flags)) == 0
-        return max((tmp_path / "out").glob("v*"), key=lambda path: int(path.name[1:].split("-")[0]))
-
-    return run
-
-
-def logged(folder, name):
-    return [row[name] for row in tiny.read_jsonl(folder / "logging.jsonl") if name in row]
-
-
-def weights(checkpoint):
-    return load_file(next(checkpoint.glob("*model.safetensors")))
+from tests.running import PLUGIN, assert_close, build, logged, weights
 
 
 def test_a_grpo_run_as_its_own_process(words, tmp_path):
@@ -221,6 +188,18 @@ def test_a_borrowed_template_is_saved_and_skipped_rows_are_listed(run, tmp_path,
     ("method", "flags", "message"),
     [
         ("sft", "--dataset row.jsonl", "Did you mean rows.jsonl?"),
+        ("sft", "--adapters absent", "no adapter_config.json"),
+        ("sft", "--deepspeed zero2", "--deepspeed: not built"),
+        ("sft", "--freeze_vit false", "--freeze_vit: not built"),
+        ("sft", "--optim adamm", "adamm"),
+        ("sft", "--lr_scheduler_type cosine_with_min_lr", "min_lr"),
+        ("sft", "--tuner_type full --freeze_parameters absent", "matches no weight"),
+        ("sft", "--agent_template hermes", "no tool syntax"),
+        ("sft", "--dataset pictures.jsonl", "pictures.jsonl:1 has images"),
+        ("dpo", "--rlhf_type kto", "--rlhf_type kto is not built"),
+        ("dpo", "--loss_type ipo --rpo_alpha 1", "--rpo_alpha: not built"),
+        ("grpo", "--use_vllm true", "--use_vllm: not built"),
+        ("grpo", "--reward_model weightless", "no reward head"),
         ("sft", "--model ./absent", "does not exist"),
         ("sft", "--model absent/model", "cannot be opened"),
         ("sft", "--model untemplated", "--chat_template"),
@@ -245,6 +224,7 @@ def test_mistakes_exit_2_before_weights_load(method, flags, message, words, mode
     shutil.copytree(model_folder(), "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
     shutil.copytree("weightless", "untemplated", ignore=shutil.ignore_patterns("*.jinja"))
     tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": tiny.chat("why")}])
+    tiny.write_jsonl(tmp_path / "pictures.jsonl", [{"messages": tiny.chat("<image>", "a"), "images": ["a.png"]}])
     capsys.readouterr()
     assert main(words(method, f"--model weightless {flags}")) == 2
     error = capsys.readouterr().err

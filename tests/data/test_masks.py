@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import trl
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import BadRow, Row
+from swiftrl.data.tools import check_agent_template
+from swiftrl.errors import UserError
 from tests import tiny
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -50,10 +53,10 @@ def encoder(name=None, template=None, stops=("<|im_end|>",), loss_scale="default
     )
 
 
-def learnt(encoder, messages):
+def learnt(encoder, messages, **fields):
     """The supervised spans, as text."""
-    example = encoder.supervised(Row("", 0, {}, messages))
-    assert all(label in (-100, token) for token, label in zip(*example.values(), strict=True))
+    (example,) = encoder.encode(Row("", 0, {}, messages, fields=fields), "sft")
+    assert all(label in (-100, token) for token, label in zip(example["input_ids"], example["labels"], strict=True))
     runs = groupby(example["labels"], key=lambda label: label != -100)
     return [encoder.tokenizer.decode(list(labels)) for supervised, labels in runs if supervised]
 
@@ -76,7 +79,7 @@ def test_replies_alone_are_learnt_each_with_its_end_token(name):
         system = [{"role": "system", "content": contents[1]}] * (index % 2 and name not in ("gemma", "mistral_v3"))
         messages = system + tiny.chat(*contents)
         assert [span.lstrip() for span in learnt(built, messages)] == [reply + end for reply in contents[1::2]]
-        ids = built.supervised(Row("", 0, {}, messages))["input_ids"]
+        ids = built.encode(Row("", 0, {}, messages), "sft")[0]["input_ids"]
         rendered = built.tokenizer.apply_chat_template(messages, return_dict=False)
         assert ids[:-1] == rendered[: len(ids) - 1]
 
@@ -110,7 +113,7 @@ def test_the_last_turn_keeps_its_reasoning_and_follows_the_generation_prompt(nam
     messages = tiny.chat("one", "<think>\nhm\n</think>\n\nred", "two", "<think>\nso\n</think>\n\nblue")
     earlier, final = learnt(built, messages)
     assert (earlier.lstrip(), final) == ("red" + FAMILIES[name][1], last)
-    text = built.tokenizer.decode(built.supervised(Row("", 0, {}, messages))["input_ids"])
+    text = built.tokenizer.decode(built.encode(Row("", 0, {}, messages), "sft")[0]["input_ids"])
     assert text == built.tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True) + last
 
 
@@ -140,3 +143,85 @@ def test_loss_scale_and_a_messages_own_loss():
 def test_a_row_that_the_template_refuses_says_why():
     with pytest.raises(BadRow, match="System role not supported"):
         learnt(encoder("gemma"), [{"role": "system", "content": "s"}, *tiny.chat("a", "b")])
+
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "add", "description": "Sum.", "parameters": {"type": "object", "properties": {}}},
+    }
+]
+AGENT = [
+    *tiny.chat("early", "one", "sum 1 and 2"),
+    {"role": "tool_call", "content": '{"name": "add", "arguments": {"a": 1}}'},
+    {"role": "tool_response", "content": "RESULT"},
+    {"role": "assistant", "content": "three"},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "syntax"),
+    [
+        ("qwen2_5", "hermes"),
+        ("qwen3", "hermes"),
+        ("qwen3_5_think", "qwen3_5"),
+        ("llama3_2", "llama3"),
+        ("glm4moe", "glm4_5"),
+    ],
+)
+def test_calls_are_learnt_and_tools_replies_are_not(name, syntax):
+    built, end = encoder(name, loss_scale="last_round"), FAMILIES[name][1]
+    call, answer = learnt(built, AGENT, tools=TOOLS)
+    assert "add" in call
+    assert call.endswith("<|observation|>" if name == "glm4moe" else end)
+    assert "RESULT" not in call
+    assert answer.lstrip() == "three" + end
+    text = built.tokenizer.decode(built.encode(Row("", 0, {}, AGENT, fields={"tools": TOOLS}), "sft")[0]["input_ids"])
+    assert "Sum." in text
+    assert "RESULT" in text
+    check_agent_template(syntax, built.template.source)
+    with pytest.raises(UserError, match=f"writes tool calls as {syntax if syntax != 'qwen3_5' else 'qwen3_coder'}"):
+        check_agent_template("react_en", built.template.source)
+
+
+def test_a_template_that_would_drop_tools_stops_the_run():
+    with pytest.raises(UserError, match="cannot write them"):
+        learnt(encoder("smollm2"), AGENT)
+
+
+def weighted(built, messages):
+    (example,) = built.encode(Row("", 0, {}, messages), "sft")
+    runs = groupby(zip(example["input_ids"], example["weights"], strict=True), key=lambda pair: pair[1])
+    return [(built.tokenizer.decode([token for token, _ in run]), weight) for weight, run in runs][1:]
+
+
+def test_modifiers_and_a_messages_own_weight():
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    assert weighted(encoder("qwen2_5", loss_scale="last_round+hermes"), AGENT[2:4]) == [(call, 2), ("<|im_end|>", 1)]
+    reply = "Thought: hm\nAction: go\nObservation: seen\nFinal Answer: no"
+    assert weighted(encoder("smollm2", loss_scale="react"), tiny.chat("?", reply)) == [
+        ("Thought: hm\n", 1), ("Action: go\nObservation:", 2), (" seen\n", 0), ("Final Answer: no<|im_end|>", 1),
+    ]  # fmt: skip
+    messages = [*tiny.chat("?"), {"role": "assistant", "content": reply, "loss_scale": 0.5}]
+    assert weighted(encoder("smollm2", loss_scale="react"), messages) == [(reply + "<|im_end|>", 0.5)]
+    thinking = tiny.chat("?", "<think>\n\n</think>\n\nyes")
+    assert learnt(encoder("smollm2", loss_scale="ignore_empty_think"), thinking) == ["yes<|im_end|>"]
+    assert learnt(encoder("smollm2"), thinking) == [thinking[1]["content"] + "<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "fields", "ending", "prefix"),
+    [
+        ("qwen3", {}, {}, "assistant\n", ""),
+        ("qwen3", {"enable_thinking": False}, {}, "<think>\n\n</think>\n\n", ""),
+        ("qwen3", {"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": True}}, "assistant\n", ""),
+        ("qwen3", {"response_prefix": "So"}, {}, "assistant\nSo", "So"),
+        ("qwen3_5_think", {}, {}, "assistant\n<think>\n", "<think>\n"),
+        ("qwen3_5_think", {"response_prefix": "<think>\nSo"}, {}, "assistant\n<think>\nSo", "<think>\nSo"),
+    ],
+)
+def test_how_a_prompt_ends_and_what_rewards_see_of_that(name, settings, fields, ending, prefix):
+    built = replace(encoder(name), **settings)
+    (example,) = built.encode(Row("", 0, {}, tiny.chat("why"), fields=fields), "grpo")
+    assert built.tokenizer.decode(example["prompt"]).endswith(ending)
+    assert example["prefix"] == prefix

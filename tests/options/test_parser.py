@@ -8,7 +8,7 @@ import pytest
 
 from swiftrl.errors import UserError
 from swiftrl.options.flag import DERIVED, flags_of
-from swiftrl.options.options import METHOD_TOPICS
+from swiftrl.options.options import TOPICS
 from swiftrl.options.parser import parse
 
 GRPO = "rlhf --rlhf_type grpo --reward_funcs format"
@@ -34,6 +34,19 @@ def options(line):
         ),
         ("sft --padding_free false", {"share_prefix": False}),
         (r"sft --system 'a\nb'", {"system": "a\nb"}),
+        ("sft --torch_dtype bfloat16", {"bf16": True, "fp16": False}),
+        ("sft --torch_dtype float32", {"bf16": False, "fp16": False}),
+        ("sft --attn_impl flash_attn --enable_cache", {"attn_impl": "flash_attention_2", "load_from_cache_file": True}),
+        ("sft --columns \"{'a': 'b'}\" --sequence_parallel_size 1 --use_galore false", {"columns": {"a": "b"}}),
+        ("sft --model_kwargs '{\"max_pixels\": 602112}'", {"env": {"MAX_PIXELS": "602112"}}),
+        ("sft --custom_register_path b.py --external_plugins a.py", {"external_plugins": ["a.py", "b.py"]}),
+        ("sft --mystery 3 --ignore_args_error true --save_total_limit -1", {"save_total_limit": None}),
+        ("rlhf --rlhf_type simpo", {"beta": 2.0, "loss_type": "simpo"}),
+        ("rlhf --rlhf_type orpo", {"beta": 0.1, "loss_scale": "default"}),
+        ("rlhf --loss_type sigmoid sft --loss_weights 1 0.5", {"loss_type": ["sigmoid", "sft"]}),
+        ("rlhf --response_length 7 --max_new_tokens 8 --max_completion_length 9", {"max_completion_length": 7}),
+        ("rlhf --advantage_estimator rloo", {"scale_rewards": "none", "kl_in_reward": True}),
+        ("rlhf --scale_rewards false --vllm_server_host h", {"scale_rewards": "none", "vllm_mode": "server"}),
         ("pt", {"use_chat_template": False, "loss_scale": "all"}),
         ("rlhf", {"rlhf_type": "dpo", "beta": 0.1, "lora_dropout": 0, "loss_scale": "last_round"}),
         (
@@ -84,12 +97,22 @@ def test_every_spelling_of_a_value_reads_the_same():
         ("sft --system You are kind", "Quote a value"),
         ("sft --system absent.txt", "cannot be read"),
         ("sft --beta 0.1", "swiftrl rlhf"),
-        ("sft --deepspeed zero3", "--deepspeed"),
-        ("sft --adapters absent", "no adapter_config.json"),
+        ("sft --deepspeed zero4", "Did you mean zero"),
+        ("sft --task_type seq_cls --num_labels 2", "causal_lm.\n--num_labels is not supported"),
+        ("sft --tuner_type adalora", "--tuner_type adalora is not supported"),
+        ("sft --fsdp fsdp2", "--fsdp is not supported"),
+        ("sft --sequence_parallel_size 4", "--sequence_parallel_size is not supported"),
+        ("sft --average_tokens_across_devices false", "--average_tokens_across_devices is not supported"),
+        ("sft --loss_scale default+hermez", "Did you mean hermes?"),
+        ("sft --columns a=b", "takes a JSON object"),
+        ("sft --streaming true", "Add --max_steps"),
+        ('sft --model_kwargs \'{"ld_preload": "x"}\'', "may not set LD_PRELOAD"),
+        ("rlhf --init_weights pissa", "starting policy"),
+        ("rlhf --loss_type dapo", "not a loss of dpo"),
+        (f"{GRPO} --multi_turn_scheduler x", "--multi_turn_scheduler is not supported"),
         ("sft --padding_free false --share_prefix true", "needs packed rows"),
         ("sft --warmup_ratio 0.1 --warmup_steps 5", "not both"),
         ("sft --eval_on_start true", "needs validation data"),
-        ("rlhf --rlhf_type ppo", "ppo"),
         ("rlhf --rlhf_type grpo", "needs a reward"),
         (f"{GRPO} --reward_weights 1 2", "2 values for 1 rewards"),
         (f"{GRPO} --per_device_train_batch_size 8 --val_dataset v --per_device_eval_batch_size 3", "batch_size 8"),
@@ -104,7 +127,7 @@ def test_every_suggested_batch_works(monkeypatch):
     suggested = 0
     for seed in range(60):
         rng = random.Random(seed)
-        monkeypatch.setenv("WORLD_SIZE", str(world := rng.randint(1, 4)))
+        monkeypatch.setenv("NPROC_PER_NODE", str(world := rng.randint(1, 4)))
         batch, steps = rng.randint(1, 7), rng.randint(1, 5)
         knob = rng.choice(["gradient_accumulation_steps", "steps_per_generation", "generation_batch_size"])
         value = batch * world * steps if knob == "generation_batch_size" else steps
@@ -135,7 +158,7 @@ def test_help_explains_every_flag_without_heavy_imports():
     )
     assert done.returncode == 0
     assert not re.search(r"\| +(torch|transformers|numpy|datasets|tqdm)$", done.stderr, re.MULTILINE)
-    for topic in METHOD_TOPICS["grpo"]:
+    for topic in TOPICS["rlhf"]:
         assert f"\n{topic.__doc__}:\n" in done.stdout
         for flag in flags_of(topic):
             assert f"  --{flag.name} " in done.stdout

@@ -6,7 +6,7 @@ import pytest
 from swiftrl.errors import UserError
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards import orms
-from tests.running import ROOT
+from tests.conftest import ROOT
 
 
 @pytest.mark.parametrize(
@@ -69,3 +69,31 @@ def test_the_demos_reward_pays_little_for_hedging():
     load_plugins([str(ROOT / "plugins" / "short_answer.py")])
     completions = ["Oslo.", "It is Oslo", "Oslo Lima Cairo Rome", "Oslo Oslo Oslo", "Lima", ""]
     assert orms["short_answer"]()(completions, ["Oslo"] * 6) == [1, 0.5, 0.4, 0.5, 0, 0]
+
+
+def test_math_takes_the_last_box_alone():
+    assert orms["math"]()([r"\boxed{1}, no: \boxed{2}", "<answer>2</answer>"], ["2", "2"]) == [1, 0]
+
+
+def test_react_format():
+    texts = [
+        "<think>a</think>\nAction: go\nAction Input: {}",
+        "<think>a</think>Action: go",
+        "Action: a\nAction Input: b",
+    ]
+    assert orms["react_format"]()(texts) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "expected"),
+    [
+        ('Action: old\nAction Input: 1\nAction: f\nAction Input: {"b": 2, "a": 1}', '{"a": 1, "b": 2}', 1),
+        ('Action: f\nAction Input: {"a": 1}', '{"a": 2}', 0),
+        ('Action: g\nAction Input: {"a": 1}', '{"a": 1}', 0),
+        ("Action: f\nAction Input: a x b y", "a b c d e f g h i j k l m n o p", 1),  # F = 4/20
+        ("Action: f\nAction Input: b x a y", "a b c d e f g h i j k l m n o p", 0),
+        ("no call", "x", 0),
+    ],
+)
+def test_toolbench(given, wanted, expected):
+    assert orms["toolbench"]()([given], [f"Action: f\nAction Input: {wanted}"]) == [expected]

@@ -12,25 +12,26 @@ from swiftrl.errors import UserError
 from swiftrl.options.parser import parse
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import build_rewards, check_names
-from swiftrl.rewards.scorer import Sample, Scorer
+from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.styles import Sample
 from tests import tiny
 
 ROWS = [
     Row("a.jsonl", 1, {"solution": 7, "meta": {"x": [1]}}, tiny.chat("first")),
-    Row("b.jsonl", 1, {"solution": "seven"}, tiny.chat("second")),
+    Row("b.jsonl", 1, {"solution": "seven"}, tiny.chat("second"), dataset="b.jsonl"),
 ]
 SAMPLES = [Sample(ROWS[0], "aa", [5, 1], False), Sample(ROWS[0], "b", [6], True), Sample(ROWS[1], "", [1], False)]
 
 
 @pytest.fixture
 def scorer(tmp_path):
-    def scorer(source, names="mine", file="plugin.py"):
+    def scorer(source, names="mine", file="plugin.py", columns=("solution", "meta")):
         (tmp_path / file).write_text("from swiftrl.rewards import reward\n" + textwrap.dedent(source))
         load_plugins([file])
         line = f"rlhf --rlhf_type grpo --model m --dataset d --per_device_train_batch_size 8 --reward_funcs {names}"
         options = parse(line.split())
-        check_names(options.reward_funcs)
-        return Scorer(build_rewards(options, "the tokenizer"), ROWS, [])
+        check_names(options)
+        return Scorer(build_rewards(options, "the tokenizer"), {"--dataset": set(columns)})
 
     return scorer
 
@@ -166,3 +167,100 @@ def test_a_plugin_imports_its_neighbours_and_hides_no_module(scorer, tmp_path):
     (tmp_path / "neighbour.py").write_text("VALUE = 4")
     source = "import neighbour, random\n@reward\ndef mine(completions): return [random.choice([neighbour.VALUE])] * 3"
     assert scorer(source, file="random.py").score(SAMPLES) == [[4, 4, 4]]
+
+
+def test_a_column_in_another_letter_case_serves(scorer):
+    built = scorer("@reward\ndef mine(completions, level): return level", columns=["Level"])
+    assert built.score([Sample(Row("", 1, {"Level": 3}, []), "", [], False)]) == [[3]]
+
+
+def test_a_trl_function_gets_messages_or_text_as_trl_would_give_them(scorer):
+    source = """
+        calls = []
+        def mine(prompts, completions, completion_ids, solution, **kwargs):
+            calls.append((prompts, completions, completion_ids, solution))
+            return [1, 2]
+    """
+    plain = Sample(Row("", 1, {"prompt": "2+2="}, tiny.chat("2+2=")), "4", [9], False)
+    assert scorer(source, "plugin.py:mine").score([SAMPLES[0], plain]) == [[1, 2]]
+    reply = [{"role": "assistant", "content": "aa"}]
+    assert sys.modules["plugin"].calls == [([tiny.chat("first"), "2+2="], [reply, "4"], [[5, 1], [9]], [7, None])]
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_verl_function_is_called_once_a_completion(kind, scorer):
+    source = f"""
+        {kind} compute_score(data_source, solution_str, ground_truth, extra_info=None):
+            assert data_source == "gsm8k"
+            return {{"score": extra_info["index"], "acc": True}} if solution_str == ground_truth else -1
+    """
+    columns = {
+        "data_source": "gsm8k",
+        "reward_model": {"ground_truth": "72"},
+        "extra_info": {"index": 5},
+        "solution": "x",
+    }
+    samples = [Sample(Row("", 1, columns, []), text, [], False) for text in ("72", "7")]
+    assert scorer(source, "plugin.py:compute_score", columns=columns).score(samples) == [[5, -1]]
+    with pytest.raises(UserError, match="needs the column `ground_truth`"):
+        scorer(source, "plugin.py:compute_score", columns=["data_source"])
+    with pytest.raises(UserError, match="Did you mean compute_score"):
+        scorer(source, "plugin.py:compute_scor")
+
+
+IMPORTS = {
+    "4.x": """
+        from swift import get_logger
+        from swift.infer_engine import InferRequest, RequestConfig, TransformersEngine as Engine
+        from swift.infer_engine.protocol import ChatCompletionResponse, ChatCompletionResponseChoice
+        from swift.infer_engine.protocol import RolloutInferRequest, RolloutOutput
+        from swift.rewards import ORM, AsyncORM, orms, rm_plugins
+        from swift.rewards.orm import MathAccuracy, Format, ReActFormat, ReactORM, MathORM
+        from swift.rewards.rm_plugin import DefaultRMPlugin
+        from swift.rollout.gym_env import Env, envs
+        from swift.rollout.multi_turn import MultiTurnScheduler, multi_turns
+        from swift.template import Template
+        from swift.utils import get_logger, to_device
+    """,
+    "3.x": """
+        from swift.llm import PtEngine as Engine, RequestConfig, RolloutInferRequest, Template, to_device
+        from swift.llm.infer.protocol import ChatCompletionResponse, ChatCompletionResponseChoice
+        from swift.plugin import ORM, orms, rm_plugins
+        from swift.plugin.context_manager import ContextManager, context_managers
+        from swift.plugin.env import Env, envs
+        from swift.plugin.multi_turn import MultiTurnScheduler, multi_turns
+        from swift.plugin.rm_plugin import DefaultRMPlugin
+        from swift.utils import get_logger
+    """,
+}
+
+
+@pytest.mark.parametrize("generation", IMPORTS)
+def test_a_reward_appended_to_a_stock_plugin_runs(generation, scorer, capsys):
+    source = (
+        IMPORTS[generation]
+        + """
+        from typing import List, Union
+        logger = get_logger()
+        class Scheduler(MultiTurnScheduler):
+            def step(self, request: RolloutInferRequest, choice: Union[ChatCompletionResponseChoice, None]): ...
+        class Game(Env): ...
+        class Judge(DefaultRMPlugin): ...
+        multi_turns["s"], envs["g"] = Scheduler, Game
+        CONFIG = RequestConfig(max_tokens=8)
+        class Mine(ORM):
+            def __call__(self, completions, **kwargs) -> List[float]:
+                for _ in completions:
+                    logger.warning_once("said once")
+                return [CONFIG.max_tokens] * len(completions)
+        class Asks(ORM):
+            def __init__(self):
+                self.engine = Engine("judge")
+        orms.update(mine=Mine, asks=Asks)
+    """
+    )
+    sys.modules.pop("swift", None)  # so that the logger writes to this test's stream
+    assert scorer(source).score(SAMPLES) == [[8, 8, 8]]
+    assert capsys.readouterr().err.count("said once") == 1
+    with pytest.raises(UserError, match="Engine can be imported and subclassed, but swiftrl does not implement it"):
+        scorer(source, "asks")

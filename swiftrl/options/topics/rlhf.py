@@ -4,16 +4,34 @@ from dataclasses import dataclass
 
 from swiftrl.options.flag import DERIVED, flag
 
+DPO_LOSSES = (
+    "sigmoid", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired",
+    "apo_zero", "apo_down", "discopop", "sft",
+)  # fmt: skip
+# Each method's losses, its default first.
+LOSSES = {
+    "dpo": DPO_LOSSES,
+    "grpo": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real"),
+    "cpo": ("sigmoid", "hinge", "ipo", "simpo"),
+    "simpo": ("simpo",),
+    "kto": ("kto",),
+}
+OTHER_LOSSES = tuple(sorted({loss for losses in LOSSES.values() for loss in losses} - {"sigmoid", "grpo"}))
+
 
 @dataclass
 class MethodFlags:
     """Method"""
 
-    rlhf_type: str = flag("dpo", "The method.", choices=("dpo", "grpo"))
+    rlhf_type: str = flag(
+        "dpo", "The method.", choices=("dpo", "grpo"), unbuilt=("kto", "orpo", "simpo", "cpo", "rm", "ppo", "gkd")
+    )
     beta: float = flag(
         DERIVED, "Strength of the pull toward the starting policy. Default: 0.1 for DPO, 0.04 for GRPO.", least=0
     )
-    loss_type: str = flag(DERIVED, "The loss. Default: sigmoid for DPO, grpo for GRPO.", choices=("sigmoid", "grpo"))
+    loss_type: list[str] = flag(
+        DERIVED, "The loss. Default: sigmoid for DPO, grpo for GRPO.", choices=("sigmoid", "grpo"), unbuilt=OTHER_LOSSES
+    )
 
 
 @dataclass
@@ -36,10 +54,10 @@ class GrpoFlags:
 class SamplingFlags:
     """GRPO: sampling"""
 
-    max_completion_length: int = flag(
-        512, "Most tokens in a completion.", least=1, aliases=("max_new_tokens", "response_length")
-    )
-    temperature: float = flag(0.9, "Logits are divided by this, in sampling and in the loss.", above=0)
+    max_completion_length: int = flag(512, "Most tokens in a completion.", least=1)
+    max_new_tokens: int | None = flag(None, "The same, and it wins over --max_completion_length.", least=1)
+    response_length: int | None = flag(None, "The same, and it wins over both.", least=1)
+    temperature: float = flag(0.9, "Logits are divided by this, in sampling and in the loss.", least=0)
     top_k: int = flag(-1, "Sample among the k likeliest tokens; -1 or 0 is off.", least=-1)
     top_p: float = flag(1.0, "Sample among the likeliest tokens that make up this probability.", above=0, most=1)
     min_p: float = flag(0.0, "Leave out tokens less than this many times as likely as the best.", least=0, most=1)
@@ -55,9 +73,13 @@ class RewardFlags:
     """GRPO: rewards"""
 
     reward_funcs: list[str] = flag(
-        [], "Rewards to sum: accuracy, format, cosine, repetition, soft_overlong, or names that plugins register."
+        [],
+        "Rewards to sum: accuracy, format, cosine, repetition, soft_overlong, react_format, toolbench, math, "
+        "a name that a plugin registers, or FILE.py:function.",
     )
-    reward_weights: list[float] = flag([], "One weight for each reward. Default: all 1.")
+    reward_model: list[str] = flag([], "Sequence classifiers whose first logit is a further reward.")
+    reward_model_plugin: list[str] = flag([], "For each of them, the rm_plugins entry that calls it.")
+    reward_weights: list[float] = flag([], "One weight for each reward, then for each reward model. Default: all 1.")
     cosine_min_len_value_correct: float = flag(1.0, "cosine: the value of a correct completion of no length.")
     cosine_max_len_value_correct: float = flag(0.5, "cosine: the value of a correct one of --cosine_max_len tokens.")
     cosine_min_len_value_wrong: float = flag(-0.5, "cosine: the value of a wrong completion of no length.")

@@ -1,0 +1,144 @@
+"""`swiftrl data`: what training would see. Without a model it needs no torch."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from swiftrl.console import printable, quoted, say
+from swiftrl.data.encode import IGNORED, Example
+from swiftrl.data.rows import SAMPLING_METHODS, Row
+from swiftrl.data.splits import Selection, Splits, read_splits
+from swiftrl.errors import UserError, require
+from swiftrl.options.options import Options
+from swiftrl.plugins.loader import load_plugins
+from swiftrl.runs.folder import json_line
+
+BAR = 40  # characters
+MOST_SHOWN = 600  # characters of one span or message
+
+
+def preview(options: Options) -> int:
+    require(
+        not options.output or not os.path.lexists(options.output), f"--output {options.output} exists. Give a new file."
+    )
+    load_plugins(options.external_plugins)
+    splits = read_splits(options)
+    for selection in splits.train + splits.validation * bool(options.val_dataset):
+        _describe(selection, options)
+    if options.model:
+        _show_tokens(options, splits)
+    else:
+        _show_counts(splits, sum(len(selection.indices) for selection in splits.train))
+        for row in islice(_rows(splits, options), options.samples):
+            _show_row(row)
+    if options.output:
+        _write(Path(options.output), _rows(splits, options))
+    return 0
+
+
+def _describe(selection: Selection, options: Options) -> None:
+    tally = selection.file.tally
+    formats = [
+        name if len(tally.formats) == 1 else f"{name} ({count:,})" for name, count in tally.formats.most_common()
+    ]
+    say(f"{selection.file.source.spec}\n  format   {', '.join(formats)}")
+    files = f" from {len(tally.read)} files" if len(tally.read) > 1 else ""
+    say(f"  rows     {tally.read.total():,} read{files}, {tally.kept:,} usable")
+    if tally.unused:
+        fate = "for the rewards" if options.method in SAMPLING_METHODS else "not trained on"
+        say(f"  columns  {printable(', '.join(sorted(tally.unused)[:20]))}: {fate}")
+    if "media" in tally.traits:
+        say(f"  media    first at {tally.traits['media']}; training on media is not built yet")
+
+
+def _show_counts(splits: Splits, kept: int, truncated: int = 0) -> None:
+    held_out = sum(len(selection.indices) for selection in splits.validation)
+    counts = [
+        f"{kept:,} kept for training",
+        f"{held_out:,} held out" * bool(held_out),
+        f"{truncated:,} truncated" * bool(truncated),
+    ]
+    say(f"\n{', '.join(filter(None, counts))}, {len(splits.skipped):,} skipped")
+    if splits.skipped:
+        say(printable(splits.skipped.reasons(most=20)))
+
+
+def _rows(splits: Splits, options: Options) -> Iterator[Row]:
+    """The training rows in their files' order, less those that the tokenising has ruled out."""
+    skipped = {(record["file"], record["line"]) for record in splits.skipped.records()}
+    rows = splits.stream(options) if options.streaming else (row for s in splits.train for row in s.rows())
+    return (row for row in rows if (row.file, row.line) not in skipped)
+
+
+def _show_row(row: Row) -> None:
+    record = row.as_record()
+    say(f"\n{row.file}:{row.line}")
+    for message in record.pop("messages"):
+        say(f"  {message['role']:<9} {quoted(message['content'], MOST_SHOWN)}")
+    for name, value in record.items():
+        say(printable(f"  {name}: {_shortened(json.dumps(value, ensure_ascii=False, default=repr))}"))
+
+
+def _show_tokens(options: Options, splits: Splits) -> None:
+    import numpy
+
+    from swiftrl.commands.encoding import open_encoder
+    from swiftrl.data.tokenised import tokenise
+
+    source, encoder = open_encoder(options, splits)
+    train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
+    _show_counts(splits, len(train.dataset), train.truncated)
+    sizes = train.sizes
+    unit = (
+        "prompt" if options.method in SAMPLING_METHODS else "row" if "weights" in train.dataset.column_names else "pair"
+    )
+    spread = f"least {sizes.min()}, median {numpy.median(sizes):.0f}, most {sizes.max()}"
+    say(f"\nTokens a {unit}: {spread}; {sizes.sum():,} in all")
+    width = -(-(sizes.max() - sizes.min() + 1) // 10)
+    counts = numpy.bincount((sizes - sizes.min()) // width)
+    for place, count in enumerate(counts):
+        low = sizes.min() + place * width
+        say(f"  {low:>6}-{low + width - 1:<6} {'#' * -(-count * BAR // counts.max()):<{BAR}} {count:,}")
+    for row in islice(_rows(splits, options), options.samples):
+        _show_example(row, encoder.encode(row, options.method)[0], source.tokenizer)
+
+
+def _show_example(row: Row, example: Example, tokenizer: Any) -> None:
+    if "prompt" in example:
+        say(f"\n{row.file}:{row.line}, the prompt:\n{printable(_shortened(tokenizer.decode(example['prompt'])))}")
+        return
+    in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    before, after = ("\x1b[30;42m", "\x1b[0m") if in_colour else ("[[", "]]")
+    for side, ids, labels in (("", "input_ids", "labels"), (", rejected", "rejected_ids", "rejected_labels")):
+        if ids in example:
+            say(f"\n{row.file}:{row.line}{side}, with the tokens that are {before}learnt{after} marked:")
+            runs = groupby(zip(example[ids], example[labels], strict=True), key=lambda pair: pair[1] != IGNORED)
+            texts = [
+                (learnt, printable(_shortened(tokenizer.decode([token for token, _ in run])))) for learnt, run in runs
+            ]
+            say("".join(before + text + after if learnt else text for learnt, text in texts))
+
+
+def _shortened(text: str) -> str:
+    half = MOST_SHOWN // 2
+    return text if len(text) <= MOST_SHOWN else f"{text[:half]} ... {text[-half:]}"
+
+
+def _write(path: Path, rows: Iterator[Row]) -> None:
+    draft, count = path.with_name(f".{path.name}.{os.getpid()}"), 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w", encoding="utf-8") as stream:
+            for count, row in enumerate(rows, 1):  # noqa: B007
+                stream.write(json_line(row.as_record()))
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"--output {path} cannot be written: {error.strerror}. Give another file.") from None
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+    say(f"\nWrote {count:,} rows to {path}")

@@ -1,0 +1,35 @@
+"""From rows to token ids, for training and for `swiftrl data`."""
+
+
+import datasets
+import transformers
+
+from swiftrl.console import notice
+from swiftrl.data.encode import Encoder
+from swiftrl.data.rows import SAMPLING_METHODS
+from swiftrl.data.splits import Splits, tally_of
+from swiftrl.model.source import UNLIMITED, ModelSource, open_model
+from swiftrl.options.options import Options
+
+
+def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder]:
+    _hide_library_bars()
+    conversations = "chat" in tally_of(splits.train + splits.validation).traits or options.streaming
+    source = open_model(options, needs_template=options.use_chat_template and conversations)
+    context = source.context_size
+    if options.max_length and options.max_length > context:
+        notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
+    limit = min(options.max_length or context, context)
+    options.max_length = None if limit == UNLIMITED else limit
+    if options.method in SAMPLING_METHODS:
+        limit = min(limit, context - 1)  # room for a reply
+    return source, Encoder(
+        source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
+        options.enable_thinking, options.response_prefix,
+    )  # fmt: skip
+
+
+def _hide_library_bars() -> None:
+    datasets.disable_progress_bars()
+    # Downloads keep their bars; loading and saving weights lose theirs.
+    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))

@@ -1,0 +1,66 @@
+"""A record's columns under the names that swiftrl knows, whatever their letter case."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from swiftrl.data.rows import BadRow
+
+ALIASES = {
+    "messages": ("conversations", "conversation"),
+    "query": ("prompt", "input", "instruction", "question", "problem"),
+    "response": (
+        "answer", "output", "targets", "target", "answer_key", "answers", "solution", "text", "completion", "content",
+    ),
+    "system": ("system_prompt",),
+    "rejected_response": ("rejected",),
+    "label": ("kto_tag",),
+    "images": ("image",),
+    "videos": ("video",),
+    "audios": ("audio",),
+}  # fmt: skip
+OTHERS = ("history", "chosen", "rejected_messages", "rejected_images", "tools", "chat_template_kwargs")
+KNOWN = frozenset({*ALIASES, *OTHERS, *(alias for aliases in ALIASES.values() for alias in aliases)})
+
+
+def tidied(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """Known names lose their letter case. Others are the rewards' business, and lose only stray spaces."""
+    columns = {}
+    for key, value in record.items():
+        name = str(key).strip()
+        columns[name.lower() if name.lower() in KNOWN and name.lower() not in record else name] = value
+    return columns
+
+
+def renamed(columns: dict[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    lookup = {old.strip().lower(): new for old, new in new_names.items()}
+    kept = {name: value for name, value in columns.items() if name.lower() not in lookup}
+    return kept | {lookup[name.lower()]: value for name, value in columns.items() if name.lower() in lookup}
+
+
+class Columns:
+    """It notes which columns are taken. A null column is no column."""
+
+    def __init__(self, values: dict[str, Any], use_aliases: bool = True) -> None:
+        self.values = {name: value for name, value in values.items() if value is not None}
+        self.use_aliases = use_aliases
+        self.taken = {name for name in values.keys() - self.values.keys() if name in KNOWN}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def candidates(self, name: str) -> list[str]:
+        if name in self.values:
+            return [name]
+        aliases = ALIASES.get(name, ()) if self.use_aliases or name == "messages" else ()
+        found = [alias for alias in aliases if alias in self.values and alias not in self.taken]
+        return [alias for alias in found if self.values[alias] != ""] or found[:1]
+
+    def take(self, name: str) -> Any:
+        found = self.candidates(name)
+        if len(found) > 1 and any(self.values[other] != self.values[found[0]] for other in found):
+            raise BadRow(
+                f"`{'` and `'.join(found)}` could each be the {name}; "
+                f"""say which with --columns '{{"{found[0]}": "{name}"}}'"""
+            )
+        self.taken.update(found)
+        return self.values[found[0]] if found else None

@@ -1,0 +1,149 @@
+"""Recognising a record's format from its columns, and making a row of it. Each record is judged on its own."""
+
+import os
+import re
+from typing import Any
+
+from swiftrl.data.columns import Columns
+from swiftrl.data.messages import structured, text_of, tidy_keys, to_messages
+from swiftrl.data.rows import MEDIA, BadRow, Message, Row, prompt_of, with_system
+from swiftrl.options.flag import BOOLEANS
+
+Media = dict[str, list[Any]]
+TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF
+
+
+def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = False, use_aliases: bool = True) -> Row:
+    """With `prompt_only`, reply columns are left to the rewards."""
+    columns, media = Columns(record, use_aliases), Media()
+    paired = "chosen" in columns
+    name, messages = _conversation(columns, media, with_reply=not (prompt_only or paired))
+    rejected = None
+    if paired:
+        name = f"{name} with chosen/rejected" if messages else "chosen/rejected"
+        messages, rejected = _preference(columns, messages, media)
+        columns.taken.add("prompt")  # beside whole conversations, it only repeats them
+    elif "rejected_messages" in columns:
+        rejected = to_messages(columns.take("rejected_messages"), "rejected_messages", {})
+    elif messages and (reply := columns.take("rejected_response")) is not None:
+        rejected = prompt_of(messages) + _turns(reply, "rejected_response", "assistant", {})
+    if not messages:
+        found = ", ".join(f"`{column}`" for column in list(record)[:8]) or "none"
+        raise BadRow(f"no column holds a prompt or a conversation (found: {found}); name one with --columns")
+    system = text_of(columns.take("system") or "", "`system`")
+    fields = _fields(columns, media)
+    extra = {column: value for column, value in record.items() if column != "messages"}
+    if isinstance(verl := structured(record.get("reward_model")), dict) and "ground_truth" in verl:
+        name, extra = "verl", {"solution": verl["ground_truth"], **extra}
+    messages, rejected = with_system(messages, system), rejected and with_system(rejected, system)
+    return Row(file, line, extra, messages, rejected, fields, frozenset(columns.taken - {"solution"}), name)
+
+
+def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str, list[Message]]:
+    if found := columns.candidates("messages"):
+        turns = structured(columns.take("messages"))
+        keys = tidy_keys(turns[0]) if isinstance(turns, list) and turns and isinstance(turns[0], dict) else {}
+        name = "messages" if "role" in keys else "ShareGPT turns" if "from" in keys else "ShareGPT pairs"
+        return name, to_messages(turns, found[0], media)
+    if "instruction" in columns and ("input" in columns or "output" in columns) and "query" not in columns:
+        parts = [text_of(columns.take(part), f"`{part}`") for part in ("instruction", "input") if part in columns]
+        name, query = "Alpaca", "\n".join(filter(None, parts))
+        reply = (
+            columns.take("output" if "output" in columns and "response" not in columns else "response")
+            if with_reply
+            else None
+        )
+    else:
+        name = "prompt/completion" if "prompt" in columns else "query/response"
+        query, reply = columns.take("query"), columns.take("response") if with_reply else None
+    if query is None and reply is not None:
+        # Training on answers alone, as if they were documents, would look fine and learn the wrong thing.
+        if not columns.taken & columns.values.keys() & {"text", "content"} and len(columns.values) > 1:
+            return name, []
+        name = "text"
+    return name, plain_messages(columns.take("history"), query, reply, media)
+
+
+def plain_messages(history: Any, query: Any, reply: Any, media: Media) -> list[Message]:
+    rounds = structured(history) or []
+    if not isinstance(rounds, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in rounds):
+        messages = to_messages(rounds, "history", media)
+    else:
+        turns = [(role, text) for pair in rounds for role, text in zip(("user", "assistant"), pair, strict=True)]
+        messages = [{"role": role, "content": text_of(text, "a turn of `history`")} for role, text in turns]
+    if isinstance(reply, list) and reply and not isinstance(reply[0], dict):
+        reply = reply[0]  # of several right answers
+    for value, what, role in ((query, "query", "user"), (reply, "response", "assistant")):
+        messages += [] if value is None else _turns(value, what, role, media)
+    return messages
+
+
+def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
+    """Text, one message, or several. In a table's cell they are JSON, which a reply may also just be."""
+    parsed = structured(value)
+    items = parsed if isinstance(parsed, list) else [parsed]
+    keys = [tidy_keys(item).keys() if isinstance(item, dict) else set() for item in items]
+    if keys and all(names & {"role", "from"} and names & {"content", "value", "tool_calls"} for names in keys):
+        return to_messages(items, what, media)
+    return [{"role": role, "content": text_of(value, f"`{what}`")}]
+
+
+def _preference(columns: Columns, prompt: list[Message], media: Media) -> tuple[list[Message], list[Message] | None]:
+    chosen, rejected = (
+        columns.take("chosen"),
+        columns.take("rejected" if "rejected" in columns else "rejected_response"),
+    )
+    if not prompt and isinstance(chosen, str) and isinstance(rejected, str) and structured(chosen) is chosen:
+        return _implicit_prompt(chosen, rejected)
+
+    def whole(value: Any, column: str, media: Media) -> list[Message]:
+        turns = _turns(value, column, "assistant", media)
+        if turns[0]["role"] in ("system", "user"):
+            return turns
+        return (prompt_of(prompt) if prompt and prompt[-1]["role"] == "assistant" else prompt) + turns
+
+    return whole(chosen, "chosen", media), None if rejected is None else whole(rejected, "rejected", {})
+
+
+def _implicit_prompt(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
+    """Two texts that begin alike: a transcript, or a prompt with two continuations."""
+    if TRANSCRIPT.match(chosen) and TRANSCRIPT.match(rejected):
+        first, second = (
+            to_messages(
+                [{"role": role, "content": said} for role, said in zip(parts[1::2], parts[2::2], strict=True)],
+                "chosen",
+                {},
+            )
+            for parts in (TRANSCRIPT.split(chosen), TRANSCRIPT.split(rejected))
+        )
+        return first, second
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (by character is what is wanted)
+    prompt = common[: max(0, common.rfind(" "), common.rfind("\n"))]  # whole words only
+    if not prompt:
+        raise BadRow("`chosen` and `rejected` have no prompt, and do not begin alike")
+    return plain_messages(None, prompt, chosen[len(prompt) :], {}), plain_messages(
+        None, prompt, rejected[len(prompt) :], {}
+    )
+
+
+def _fields(columns: Columns, media: Media) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name in MEDIA:
+        value = structured(columns.take(name)) or []
+        if items := media.get(name, []) + (value if isinstance(value, list) else [value]):
+            fields[name] = items
+    if tools := structured(columns.take("tools")):
+        tools = [structured(tool) for tool in tools] if isinstance(tools, list) else [tools]
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise BadRow("`tools` is not a list of function schemas")
+        fields["tools"] = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    if settings := structured(columns.take("chat_template_kwargs")):
+        if not isinstance(settings, dict):
+            raise BadRow("`chat_template_kwargs` is not an object")
+        fields["chat_template_kwargs"] = settings
+    if (
+        label := BOOLEANS.get(str(columns.values.get("label", columns.values.get("kto_tag"))).strip().lower())
+    ) is not None:
+        fields["label"] = label
+        columns.taken |= {"label", "kto_tag"}
+    return fields

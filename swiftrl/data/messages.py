@@ -1,0 +1,143 @@
+"""Lists of turns, in any of the shapes that people write them, as plain messages."""
+
+import ast
+import json
+import math
+from itertools import pairwise
+from typing import Any
+
+from swiftrl.data.rows import BadRow, Message
+
+ROLES = {
+    "system": "system", "developer": "system", "user": "user", "human": "user", "assistant": "assistant",
+    "gpt": "assistant", "bot": "assistant", "model": "assistant",
+    "tool_call": "tool_call", "function_call": "tool_call",
+    "tool_response": "tool_response", "tool": "tool_response", "function": "tool_response",
+    "function_response": "tool_response", "observation": "tool_response", "observations": "tool_response",
+}  # fmt: skip
+ROUND = {"system": ("system",), "user": ("human", "user", "input"), "assistant": ("assistant", "gpt", "bot", "output")}
+MEDIA_BLOCKS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video", "audio": "audio"}
+MEDIA_BLOCKS |= {"audio_url": "audio", "input_audio": "audio", "input_image": "image"}
+
+
+def structured(value: Any) -> Any:
+    """A list or object that a table cell holds as JSON, or as Python prints it. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def tidy_keys(item: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in item.items() if value is not None}
+
+
+def text_of(value: Any, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:  # the last is NaN
+        raise BadRow(f"{what} is not text")
+    return str(value)
+
+
+def to_messages(value: Any, column: str, media: dict[str, list[Any]]) -> list[Message]:
+    """Media blocks become tags in the text, and their sources are added to `media`."""
+    turns = structured(value)
+    if not isinstance(turns, list) or not turns:
+        raise BadRow(f"`{column}` is empty or not a list")
+    messages: list[Message] = []
+    for turn in turns:
+        if not isinstance(turn, dict):
+            raise BadRow(f"an item of `{column}` is not an object with a role and content")
+        turn = tidy_keys(turn)
+        messages += _from_turn(turn, media) if "role" in turn or "from" in turn else _from_round(turn, column)
+    if any(first["role"] == second["role"] == "assistant" for first, second in pairwise(messages)):
+        raise BadRow("two assistant messages follow each other")
+    return messages
+
+
+def _from_round(turn: dict[str, Any], column: str) -> list[Message]:
+    found = {role: next((turn[key] for key in keys if key in turn), None) for role, keys in ROUND.items()}
+    if found["user"] is None:
+        raise BadRow(f"an item of `{column}` has no `role`")
+    found["system"] = found["system"] or None
+    return [{"role": role, "content": text_of(text, "a turn")} for role, text in found.items() if text is not None]
+
+
+def _from_turn(turn: dict[str, Any], media: dict[str, list[Any]]) -> list[Message]:
+    name = str(turn.get("role", turn.get("from"))).strip().lower()
+    if name not in ROLES:
+        raise BadRow(f"the role {name[:30]!r} is unknown")
+    role, content = ROLES[name], turn.get("content", turn.get("value"))
+    calls = structured(turn.get("tool_calls") or turn.get("function_call") or [])
+    if role == "tool_call":
+        messages = _calls(structured(content))
+    elif role == "tool_response":
+        messages = [_result(content, turn.get("name"))]
+    elif isinstance(content, list):
+        messages = _from_blocks(role, content, media)
+    else:
+        messages = [{"role": role, "content": text_of(content, "a message's content")}] if content or not calls else []
+    messages += _calls(calls) if calls else []
+    if role in ("assistant", "tool_call"):
+        messages[0] |= _settings(turn)
+    return messages
+
+
+def _settings(turn: dict[str, Any]) -> dict[str, Any]:
+    kept: dict[str, Any] = {key: turn[key] for key in ("loss", "loss_scale", "reasoning_content") if key in turn}
+    if turn.get("weight") in (0, 1):  # OpenAI's name for `loss`
+        kept.setdefault("loss", bool(turn["weight"]))
+    scale = kept.get("loss_scale", 1)
+    if kept.get("loss", True) not in (True, False) or not isinstance(scale, int | float) or not 0 <= scale < math.inf:
+        raise BadRow("a message's `loss` is not true or false, or its `loss_scale` is not a number from 0 up")
+    text_of(kept.get("reasoning_content", ""), "`reasoning_content`")
+    return kept
+
+
+def _from_blocks(role: str, blocks: list[Any], media: dict[str, list[Any]]) -> list[Message]:
+    text, calls, results = "", [], []
+    for block in blocks:
+        block = tidy_keys(block) if isinstance(block, dict) else {"text": block}
+        kind = str(block.get("type", "text"))
+        if kind in ("text", "input_text", "output_text"):
+            text += text_of(block.get("text"), "a text block")
+        elif kind in MEDIA_BLOCKS:
+            text += f"<{MEDIA_BLOCKS[kind]}>"
+            if (source := _media_source(block, kind)) is not None:
+                media.setdefault(f"{MEDIA_BLOCKS[kind]}s", []).append(source)
+        elif kind == "tool_use":
+            calls += _calls({"name": block.get("name"), "arguments": block.get("input")})
+        elif kind == "tool_result":
+            results.append(_result(block.get("content", ""), None))
+        else:
+            raise BadRow(f"the content block type {kind[:30]!r} is unknown")
+    return results + [{"role": role, "content": text}] * bool(text or not calls + results) + calls
+
+
+def _media_source(block: dict[str, Any], kind: str) -> Any:
+    source = next((block[key] for key in (kind, "image_url", "url", "path", "source") if key in block), None)
+    return source.get("url", source.get("data", source)) if isinstance(source, dict) else source
+
+
+def _calls(value: Any) -> list[Message]:
+    """One message for each call, whose content is JSON with `name` and `arguments`."""
+    messages = []
+    for call in value if isinstance(value, list) and value else [value]:
+        call = call.get("function", call) if isinstance(call, dict) else None
+        call = call if isinstance(call, dict) else {}
+        arguments = structured(call.get("arguments") or call.get("parameters") or {})
+        if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
+            raise BadRow("a tool call is not JSON with a `name` and an object of `arguments`")
+        content = json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False, default=str)
+        messages.append({"role": "tool_call", "content": content})
+    return messages
+
+
+def _result(content: Any, name: Any) -> Message:
+    if isinstance(content, list) and content and all(isinstance(b, dict) and b.get("type") == "text" for b in content):
+        content = "".join(text_of(block.get("text"), "a text block") for block in content)
+    if isinstance(content, dict | list):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return {"role": "tool_response", "content": text_of(content, "a tool's reply"), **({"name": name} if name else {})}

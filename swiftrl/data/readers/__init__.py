@@ -1,0 +1,1 @@
+"""Files as streams of records. Memory does not grow with the file."""

@@ -1,0 +1,99 @@
+"""CSV, TSV, Parquet and Arrow files."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from swiftrl.data.readers.text import BLOCK, MOST_CHARACTERS, TOO_LARGE, Entry, open_text
+from swiftrl.data.rows import BadRow
+from swiftrl.errors import UserError
+
+HEADER_SEARCH = 30  # rows
+BATCH = 256
+
+
+def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Entry]:
+    """`known` are the column names, in lower case, by which the header and the delimiter are recognised."""
+    csv.field_size_limit(MOST_CHARACTERS)
+    with open_text(path, encoding) as stream:
+        head = stream.read(BLOCK)
+    delimiter, skip = _find_header(head, "\t,;|" if ".tsv" in path.suffixes else ",;\t|", known)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    if delimiter == "\t" and not _has_sound_quoting(path, encoding, dialect):
+        dialect["quoting"] = csv.QUOTE_NONE  # most TSV is written without quoting, so its quotes are text
+    with open_text(path, encoding) as stream:
+        reader, line = csv.reader(islice(stream, skip, None), **dialect), skip + 1
+        try:
+            header = [name.strip().strip('"') for name in next(reader, [])]
+            if twice := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
+                raise UserError(f"{path}:{line}: the header has the column `{twice[0]}` twice. Rename one.")
+            line = skip + reader.line_num + 1
+            for cells in reader:
+                if any(cell.strip("\x1a \t") for cell in cells) and [cell.strip("\ufeff ") for cell in cells] != header:
+                    yield line, _record(header, cells)
+                line = skip + reader.line_num + 1
+        except csv.Error as error:
+            cause = TOO_LARGE if "field limit" in str(error) else f"a quote is not closed, or not doubled ({error})"
+            raise UserError(f"{path}:{line}: {cause}. Mend that row.") from None
+
+
+def _find_header(head: str, delimiters: str, known: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and the lines above the header: the first row that has the most known names."""
+    candidates = []
+    for rank, delimiter in enumerate(delimiters):
+        reader, above = csv.reader(io.StringIO(head), delimiter=delimiter), 0
+        for cells in islice(reader, HEADER_SEARCH):
+            names = {cell.strip().strip('"').lower() for cell in cells} - {""}
+            # With no known name, a title is told from the header by having one cell.
+            score = (len(names & {*known}), min(len(names), 2), -above, len(names), -rank)
+            candidates.append((score, delimiter, above))
+            above = reader.line_num
+    return max(candidates)[1:] if candidates else (",", 0)
+
+
+def _has_sound_quoting(path: Path, encoding: str | None, dialect: dict[str, Any]) -> bool:
+    with open_text(path, encoding) as stream:
+        try:
+            for _ in csv.reader(stream, **dialect):
+                pass
+        except csv.Error:
+            return False
+    return True
+
+
+def _record(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
+    width = max(place + 1 for place, name in enumerate(header) if name) if any(header) else 0
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        return BadRow("the row has more or fewer cells than the header; quote cells that hold the delimiter")
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def read_parquet(path: Path) -> Iterator[Entry]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=BLOCK) as file:
+        yield from numbered(
+            row for batch in file.iter_batches(BATCH) for row in batch.to_pylist(maps_as_pydicts="lossy")
+        )
+
+
+def read_arrow(path: Path) -> Iterator[Entry]:
+    import pyarrow
+
+    with path.open("rb") as file:
+        yield from numbered(row for batch in pyarrow.ipc.open_stream(file) for row in batch.to_pylist())
+
+
+def numbered(rows: Iterator[dict[str, Any]]) -> Iterator[Entry]:
+    return ((number, _without_nulls(row)) for number, row in enumerate(rows, 1))
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives every object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,153 @@
+"""A source's records as rows: renamed, preprocessed, recognised and checked, then kept in a file."""
+
+import pickle
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from swiftrl.data.columns import renamed, tidied
+from swiftrl.data.formats import to_row
+from swiftrl.data.readers.text import Entry, parse_record
+from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, BadRow, Message, Row, for_method, is_document, with_system
+from swiftrl.data.skipped import Skip, Skipped
+from swiftrl.data.sources import Part, Source
+from swiftrl.data.work import digest, in_chunks, stored
+from swiftrl.errors import located
+from swiftrl.options.options import Options
+
+# The flags that decide what a record becomes.
+SETTINGS = "method columns disable_auto_column_mapping dataset_encoding system model_name model_author"
+
+
+@dataclass
+class Tally:
+    """What is known of rows without holding them."""
+
+    kept: int = 0
+    read: Counter[str] = field(default_factory=Counter)  # records, by file
+    formats: Counter[str] = field(default_factory=Counter)
+    columns: set[str] = field(default_factory=set)  # what rewards can ask for
+    unused: set[str] = field(default_factory=set)  # what no message was made from
+    traits: dict[str, str] = field(default_factory=dict)  # "chat", "media" and so on, with the first place of each
+    skips: list[Skip] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.kept += other.kept
+        self.read += other.read
+        self.formats += other.formats
+        self.columns |= other.columns
+        self.unused |= other.unused
+        self.traits = other.traits | self.traits
+        self.skips += other.skips
+
+
+@dataclass(frozen=True)
+class RowFile:
+    source: Source
+    path: Path
+    tally: Tally
+
+    def __iter__(self) -> Iterator[Row]:
+        with self.path.open("rb") as stream:
+            while stream.peek(1):
+                yield from pickle.load(stream)
+
+
+def read_source(source: Source, options: Options, skipped: Skipped, limit: int | None) -> RowFile:
+    """Read at most `limit` records."""
+
+    def write(stream: BinaryIO) -> Tally:
+        total = Tally()
+        for part in source.parts:
+            entries = islice(part.entries(), limit and limit - total.read.total())
+            job = partial(_pickled, source, part, options)
+            for data, tally in in_chunks(job, entries, options.dataset_num_proc, f"Reading {Path(part.label).name}"):
+                skipped.add(tally.skips)  # so that --strict true stops at once
+                stream.write(data)
+                total.add(tally)
+        return total
+
+    definitions = [*options.external_plugins, *options.custom_dataset_info, f"{options.dataset_dir}/dataset_info.json"]
+    key = (
+        source.spec.rpartition("#")[0] or source.spec, limit, [(part.label, part.version) for part in source.parts],
+        [getattr(options, name) for name in SETTINGS.split()], digest(Path(file).expanduser() for file in definitions),
+    )  # fmt: skip
+    path, tally = stored(key, write, options.load_from_cache_file)
+    skipped.add(tally.skips)
+    skipped.rows_read |= tally.read
+    return RowFile(source, path, tally)
+
+
+def stream_source(source: Source, options: Options, skipped: Skipped) -> Iterator[Row]:
+    entries = ((part, entry) for part in source.parts for entry in part.entries())
+    for part, entry in islice(entries, options.max_samples):
+        rows, tally = _convert(source, part, options, [entry])
+        skipped.add(tally.skips)
+        yield from rows
+
+
+def _pickled(source: Source, part: Part, options: Options, entries: list[Entry]) -> tuple[bytes, Tally]:
+    rows, tally = _convert(source, part, options, entries)
+    return pickle.dumps(rows), tally
+
+
+def _convert(source: Source, part: Part, options: Options, entries: list[Entry]) -> tuple[list[Row], Tally]:
+    rows, tally = [], Tally(read=Counter({part.label: len(entries)}))
+    for line, entry in entries:
+        try:
+            rows += [_finished(row, source, options, tally) for row in _rows(part, line, entry, options)]
+        except BadRow as problem:
+            tally.skips.append(Skip.of(part.label, line, problem))
+    tally.kept = len(rows)
+    return rows, tally
+
+
+def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
+    if isinstance(entry, BadRow):
+        raise entry
+    written = tidied(parse_record(entry) if isinstance(entry, str) else entry)
+    records = [renamed(written, options.columns) if options.columns else written]
+    if part.preprocess:
+        try:
+            result = part.preprocess(dict(records[0]))
+            records = [] if result is None else [tidied(r) for r in (result if isinstance(result, list) else [result])]
+        except BadRow:
+            raise
+        except Exception as error:
+            raise BadRow(f"its preprocessor raised {' '.join(located(error).split())}") from None
+    method, rows = options.method, []
+    for record in records:
+        row = for_method(
+            to_row(part.label, line, record, method in SAMPLING_METHODS, not options.disable_auto_column_mapping),
+            method,
+        )
+        # A column that was renamed still reaches the rewards under its old name.
+        old = {name: value for name, value in written.items() if name not in record and name != "messages"}
+        rows.append(replace(row, columns=old | row.columns, consumed=row.consumed.union(old)) if old else row)
+    return rows
+
+
+def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
+    def dressed(messages: list[Message]) -> list[Message]:
+        for mark, names in (("{{NAME}}", options.model_name), ("{{AUTHOR}}", options.model_author)):
+            if any(mark in message["content"] for message in messages):
+                traits.append(mark)
+                name = names[0 if row.columns.get("tag") == "zh" else -1] if names else mark
+                messages = [message | {"content": message["content"].replace(mark, name)} for message in messages]
+        return with_system(messages, options.system)
+
+    traits = ["chat"] * (not is_document(row.messages)) + ["media" for name in MEDIA if name in row.fields]
+    messages, rejected = dressed(row.messages), row.rejected and dressed(row.rejected)
+    for trait in traits:
+        tally.traits.setdefault(trait, f"{row.file}:{row.line}")
+    tally.formats[row.format] += 1
+    tally.columns.update(row.columns, row.fields)
+    unused = {name: value for name, value in row.columns.items() if name not in row.consumed}
+    tally.unused.update(unused)
+    if options.method in SAMPLING_METHODS:
+        return replace(row, messages=messages, dataset=source.name)
+    return Row(row.file, row.line, unused, messages, rejected, row.fields)  # no reward will ask for the rest

@@ -1,0 +1,112 @@
+"""From `[hf::|ms::]NAME[:subset/subset][#N]` to the files or hub tables that it stands for."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from swiftrl.data import catalog, hub
+from swiftrl.data.catalog import DatasetMeta, Preprocess, SubsetDataset
+from swiftrl.data.columns import KNOWN
+from swiftrl.data.llama_factory_info import llama_factory_entry
+from swiftrl.data.readers.files import KINDS, data_files, kind_of, read_file
+from swiftrl.data.readers.text import Entry
+from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.options.options import Options
+
+SPEC = re.compile(r"(?:(hf|ms)::)?(.+?)(?::([^:#]+))?(?:#(\d+))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, or one split of a hub data set."""
+
+    label: str
+    entries: Callable[[], Iterator[Entry]]
+    preprocess: Preprocess | None
+    version: object  # it changes when the content does
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: str
+    name: str
+    parts: list[Part]
+    count: int | None
+
+
+def find_source(spec: str, options: Options) -> Source:
+    parsed = SPEC.fullmatch(spec)
+    if os.path.exists(spec) or not parsed:
+        site, name, subsets, count = None, spec, None, None
+    else:
+        site, name, subsets, count = parsed.groups()
+        if subsets and os.path.exists(f"{name}:{subsets}"):
+            name, subsets = f"{name}:{subsets}", None
+    require(name and (count is None or int(count)), f"the data set {spec!r} has no name, or asks for no rows. Mend it.")
+    meta, exact = _look_up(name, options)
+    path = Path(meta.dataset_path or name if exact else name).expanduser()
+    local = bool(exact and meta.dataset_path) or (site is None and path.exists())
+    if (local and not path.exists()) or (not local and not exact and not _is_hub_id(name)):
+        siblings = [str(other) for other in path.parent.glob("*")] if os.path.isdir(path.parent) else []
+        raise UserError(f"{path} does not exist.{did_you_mean(str(path), siblings) or ' Check the path.'}")
+
+    parts = []
+    for subset in _subsets(name, meta, subsets.split("/") if subsets else []):
+        preprocess = subset.preprocess_func or meta.preprocess_func
+        chosen = None if subset.subset == "default" else subset.subset
+        if local:
+            require(path.is_dir() or not chosen, f"{path} is one file, and has no subset {chosen}. Leave that out.")
+            parts += [_file_part(file, preprocess, options) for file in data_files(path, chosen)]
+            continue
+        use_hf = options.use_hf if site is None else site == "hf"
+        if exact and bool(meta.hf_dataset_id) != bool(meta.ms_dataset_id) and options.dataset_dir:
+            use_hf = bool(meta.hf_dataset_id)  # LLaMA-Factory goes to the hub that has it
+        repository = (meta.hf_dataset_id if use_hf else meta.ms_dataset_id) if exact else name
+        place = hub.Place(repository or meta.ms_dataset_id or meta.hf_dataset_id or name, use_hf, meta)
+        for config in place.subsets() if chosen == "all" else [chosen]:
+            for split in subset.split or meta.split:
+                table = place.open(config, split, options.streaming)
+                label = "/".join(filter(None, [place.repository, config, split]))
+                parts.append(Part(label, partial(hub.entries, table), preprocess, hub.version(table)))
+    return Source(spec, name, parts, int(count) if count else meta.rows)
+
+
+def _look_up(name: str, options: Options) -> tuple[DatasetMeta, bool]:
+    """What is known of a name, and whether it is the very name that was registered."""
+    if options.dataset_dir and "/" not in name and kind_of(Path(name)) not in KINDS:
+        return llama_factory_entry(options.dataset_dir, name), True
+    custom = [meta for file in options.custom_dataset_info for meta in catalog.custom_entries(file)]
+    known = [*catalog.registered, *custom, *catalog.FREQUENT]
+    for meta in known:
+        if name in meta.names or (meta.dataset_path and Path(meta.dataset_path).resolve() == Path(name).resolve()):
+            return meta, True
+    # A clone, or a mirror, keeps the last part of its name.
+    for meta in known:
+        if Path(name).name in [Path(hub_id).name for hub_id in (meta.ms_dataset_id, meta.hf_dataset_id) if hub_id]:
+            return meta, False
+    return DatasetMeta(subsets=[]), False
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and kind_of(Path(name)) not in KINDS
+
+
+def _subsets(name: str, meta: DatasetMeta, asked: list[str]) -> list[SubsetDataset]:
+    subsets = [SubsetDataset(subset=subset) if isinstance(subset, str) else subset for subset in meta.subsets]
+    known = {subset.name or subset.subset: subset for subset in subsets}
+    if asked == ["all"] and known:
+        return [subset for subset in subsets if not subset.is_weak_subset]
+    if not asked and len(known) > 1 and "default" not in known:
+        raise UserError(f"{name} has the subsets {', '.join(known)}. Choose, as in {name}:{next(iter(known))}.")
+    asked = asked or [next(iter(known)) if len(known) == 1 else "default"]
+    return [known.get(subset) or SubsetDataset(subset=subset) for subset in asked]
+
+
+def _file_part(file: Path, preprocess: Preprocess | None, options: Options) -> Part:
+    known = KNOWN | {name.strip().lower() for name in [*options.columns, *getattr(preprocess, "columns", ())]}
+    status = file.stat()
+    version = (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Part(str(file), partial(read_file, file, options.dataset_encoding, known), preprocess, version)

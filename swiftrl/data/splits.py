@@ -1,0 +1,117 @@
+"""Which rows of which sources are trained on, and which are held out."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+
+from swiftrl.console import notice
+from swiftrl.data.reading import RowFile, Tally, read_source, stream_source
+from swiftrl.data.rows import Row
+from swiftrl.data.skipped import SEE_FORMATS, Skipped
+from swiftrl.data.sources import find_source
+from swiftrl.errors import UserError, require
+from swiftrl.options.options import Options
+
+STREAM_HEAD = 1000  # rows of a streamed source that are read first, to be checked
+
+
+@dataclass(frozen=True)
+class Selection:
+    file: RowFile
+    indices: list[int]  # in order of use; a row may be there twice
+
+    def distinct_rows(self) -> Iterator[tuple[int, Row]]:
+        """In the file's order."""
+        wanted = set(self.indices)
+        return ((index, row) for index, row in enumerate(self.file) if index in wanted)
+
+    def rows(self) -> Iterator[Row]:
+        """The same, each as often as it is used."""
+        uses = Counter(self.indices)
+        return (row for index, row in enumerate(self.file) for _ in range(uses[index]))
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Selection]
+    validation: list[Selection]
+    skipped: Skipped
+
+    def stream(self, options: Options) -> Iterator[Row]:
+        """The training rows of --streaming. Each source's first rows are those that were held out."""
+        for selection in self.train:
+            source = selection.file.source
+            yield from islice(stream_source(source, options, self.skipped), selection.indices[0], source.count)
+
+
+def tally_of(selections: list[Selection]) -> Tally:
+    total = Tally()
+    for selection in selections:
+        total.add(replace(selection.file.tally, skips=[]))
+    return total
+
+
+def read_splits(options: Options) -> Splits:
+    skipped, rng = Skipped(options.strict), random.Random(options.data_seed)
+    # Every name is looked up before any long read.
+    sources = [find_source(spec, options) for spec in options.dataset + options.val_dataset]
+    train: list[Selection] = []
+    validation: list[Selection] = []
+    for place, source in enumerate(sources):
+        training, limit = place < len(options.dataset), options.max_samples
+        if options.streaming and (training or source.count):
+            head = (
+                STREAM_HEAD
+                + options.val_size
+                + int((source.count or 0) * (options.split_dataset_ratio if training else 1.2))
+            )
+            limit = min(limit or head, head)
+        file = read_source(source, options, skipped, limit)
+        skipped.check()
+        if not file.tally.kept:
+            raise UserError(
+                "\n".join(filter(None, [f"{source.name} has no usable rows.", skipped.reasons(), SEE_FORMATS]))
+            )
+        indices = list(range(file.tally.kept))
+        if (options.dataset_shuffle if training else options.val_dataset_shuffle) and not options.streaming:
+            rng.shuffle(indices)
+        require(
+            training or (source.count or 0) <= len(indices),
+            f"--val_dataset {source.spec}: it has only {len(indices)} rows. Ask for no more than that.",
+        )
+        (train if training else validation).append(Selection(file, indices[: source.count]))
+    _notice_placeholders(options, tally_of(train))
+
+    kept = []
+    for selection, count in zip(train, _held_out_counts(train, options), strict=True):
+        indices, source = selection.indices, selection.file.source
+        require(
+            count < len(indices), f"{source.spec} has {len(indices)} rows, too few to hold out {count}. Hold out fewer."
+        )
+        held, rest = indices[:count], indices[count:]
+        if held and not options.dataset_shuffle and not options.streaming:
+            held, rest = indices[-count:], indices[:-count]
+        validation += [Selection(selection.file, held)] * bool(held)
+        # Repeats are made after the split, so that no held-out row is also trained on.
+        size = len(rest) if options.streaming or not source.count else source.count - count
+        kept.append(Selection(selection.file, (rest * -(-size // len(rest)))[:size]))
+    return Splits(kept, validation, skipped)
+
+
+def _held_out_counts(train: list[Selection], options: Options) -> list[int]:
+    sizes = [(options.streaming and s.file.source.count) or len(s.indices) for s in train]
+    if options.val_size:
+        edges = [round(options.val_size * sum(sizes[:end]) / sum(sizes)) for end in range(len(sizes) + 1)]
+        return [high - low for low, high in pairwise(edges)]
+    ratio = options.split_dataset_ratio
+    return [max(1, int(size * ratio)) if ratio else 0 for size in sizes]
+
+
+def _notice_placeholders(options: Options, tally: Tally) -> None:
+    for flag, mark in (("model_name", "{{NAME}}"), ("model_author", "{{AUTHOR}}")):
+        if mark in tally.traits and not getattr(options, flag):
+            notice(f"{tally.traits[mark]} has {mark}, and would be learnt as it stands. --{flag} fills it.")
+        elif mark not in tally.traits and getattr(options, flag):
+            notice(f"--{flag}: no effect, since no row has {mark}. The model to train is --model.")

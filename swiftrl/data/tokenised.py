@@ -1,0 +1,186 @@
+"""The data sets that trainers get: examples in Arrow files, or a stream of them, packed if asked for."""
+
+import hashlib
+import json
+import random
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, BinaryIO
+
+import datasets
+import numpy
+import pyarrow
+
+from swiftrl.data.encode import Encoder, Example
+from swiftrl.data.rows import PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
+from swiftrl.data.skipped import Skip, Skipped
+from swiftrl.data.splits import Selection, Splits
+from swiftrl.data.work import in_chunks, stored
+from swiftrl.errors import require
+from swiftrl.options.options import Options
+
+IDS = pyarrow.list_(pyarrow.int32())
+PACKING_WINDOW = 1000  # examples of a stream that are packed together
+
+
+def _schema(method: str) -> Any:
+    if method in SAMPLING_METHODS:
+        own = {"prompt": IDS, "prefix": pyarrow.string(), "row": pyarrow.large_binary()}
+    elif method in PAIR_METHODS:
+        own = dict.fromkeys(["input_ids", "labels", "rejected_ids", "rejected_labels"], IDS)
+    else:
+        own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
+    return pyarrow.schema(own)
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    dataset: Any
+    sizes: Any  # each example's tokens
+    truncated: int  # rows
+
+
+def tokenise(
+    selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool
+) -> Tokenised:
+    tables: list[Any] = []
+    orders, sizes, truncated = [], [], 0
+    for selection in selections:
+        path, (rows, tokens, cut, skips) = _stored(selection, encoder, options)
+        skipped.add(skips)
+        # `rows` is sorted, and says which row each example came from. A row may have none, or several.
+        starts, ends = (numpy.searchsorted(rows, selection.indices, side) for side in ("left", "right"))
+        counts = ends - starts
+        order = numpy.repeat(ends - counts.cumsum(), counts) + numpy.arange(counts.sum())
+        if len(order):
+            orders.append(order + sum(len(table) for table in tables))
+            tables.append(datasets.Dataset.from_file(str(path)))
+            sizes.append(tokens[order])
+            truncated += cut
+    skipped.check()
+    require(
+        tables,
+        f"no row of {', '.join(selection.file.source.name for selection in selections)} is left:\n{skipped.reasons()}\n"
+        "Mend the rows; for long ones, raise --max_length or set --truncation_strategy.",
+    )
+    order = numpy.concatenate(orders)
+    mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
+    dataset = datasets.concatenate_datasets(tables).select(order[mixed], keep_in_memory=True)
+    return Tokenised(dataset, numpy.concatenate(sizes)[mixed], truncated)
+
+
+def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[Any, Any]:
+    schema = _schema(options.method)
+
+    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[tuple[int, int, bool]], list[Skip]]:
+        skips: list[Skip] = []
+        pairs = [(index, example) for index, row in chunk for example in _examples(row, encoder, options, skips)]
+        facts = [(index, example["tokens"], example["truncated"]) for index, example in pairs]
+        return pyarrow.RecordBatch.from_pylist([example for _, example in pairs], schema), facts, skips
+
+    def write(stream: BinaryIO) -> tuple[Any, Any, int, list[Skip]]:
+        facts, skips, total = (
+            [numpy.empty((0, 3), dtype=int)],
+            [],
+            min(len(selection.indices), selection.file.tally.kept),
+        )
+        with pyarrow.ipc.new_stream(stream, schema) as writer:
+            for batch, more, bad in in_chunks(
+                job, selection.distinct_rows(), options.dataset_num_proc, "Tokenising", total
+            ):
+                writer.write_batch(batch)
+                facts.append(numpy.array(more, dtype=int).reshape(-1, 3))
+                skips += bad
+        rows, tokens, cut = numpy.concatenate(facts).T
+        return rows, tokens, int(cut.sum()), skips
+
+    key = _cache_key(selection, encoder) if options.load_from_cache_file else None
+    return stored(key, write, options.load_from_cache_file)
+
+
+def _cache_key(selection: Selection, encoder: Encoder) -> object:
+    tokenizer, template = encoder.tokenizer, encoder.template
+    vocabulary = json.dumps(
+        [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
+    )
+    content = hashlib.sha256(vocabulary.encode() + numpy.unique(selection.indices).tobytes()).hexdigest()
+    settings = {name: value for name, value in vars(encoder).items() if name not in ("tokenizer", "template")}
+    return selection.file.path.name, content, settings, template and template.stop_ids
+
+
+def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -> list[Example]:
+    try:
+        return encoder.encode(row, options.method)
+    except BadRow as problem:
+        skips.append(Skip.of(row.file, row.line, problem))
+        return []
+
+
+def packed(tokenised: Tokenised, capacity: int, seed: int) -> Any:
+    """Each item is `{"pack": examples}`."""
+    bins = fill_bins(tokenised.sizes.tolist(), capacity)
+    random.Random(seed).shuffle(bins)
+
+    def look_up(batch: dict[str, list[list[int]]]) -> dict[str, Any]:
+        return {"pack": [[tokenised.dataset[member] for member in members] for members in batch["members"]]}
+
+    return datasets.Dataset.from_dict({"members": bins}).with_transform(look_up)
+
+
+def fill_bins(sizes: list[int], capacity: int) -> list[list[int]]:
+    """Best fit, largest first. What is larger than a bin gets one to itself."""
+    bins: list[list[int]] = []
+    rooms: list[int] = []  # sorted, each once
+    with_room: dict[int, list[list[int]]] = {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        place = bisect_left(rooms, sizes[index])
+        if place == len(rooms):
+            bins.append([])
+            room, members = capacity, bins[-1]
+        else:
+            room = rooms[place]
+            members = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[place], with_room[room]
+        members.append(index)
+        if (room := room - sizes[index]) not in with_room:
+            insort(rooms, room)
+        with_room.setdefault(room, []).append(members)
+    return bins
+
+
+class _Stream:
+    """`datasets` pickles and copies its generator. This one must keep adding to the run's own account of skips."""
+
+    def __init__(self, splits: Splits, encoder: Encoder, options: Options, capacity: int | None) -> None:
+        self.splits, self.encoder, self.options, self.capacity = splits, encoder, options, capacity
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("swiftrl stream",)
+
+    def __deepcopy__(self, memo: object) -> "_Stream":
+        return self
+
+    def __call__(self) -> Iterable[Example]:
+        examples = self._examples()
+        if not self.capacity:
+            yield from examples
+            return
+        for window in iter(lambda: list(islice(examples, PACKING_WINDOW)), []):
+            for members in fill_bins([example["tokens"] for example in window], self.capacity):
+                yield {"pack": [window[member] for member in members]}
+
+    def _examples(self) -> Iterator[Example]:
+        for row in self.splits.stream(self.options):
+            skips: list[Skip] = []
+            yield from _examples(row, self.encoder, self.options, skips)
+            self.splits.skipped.add(skips)
+
+
+def streamed(splits: Splits, encoder: Encoder, options: Options, capacity: int | None) -> Any:
+    stream = datasets.IterableDataset.from_generator(_Stream(splits, encoder, options, capacity))
+    if not options.dataset_shuffle:
+        return stream
+    return stream.shuffle(seed=options.data_seed, buffer_size=options.shuffle_buffer_size)

@@ -1,0 +1,71 @@
+"""A tokenised conversation, and the ways to fit it into --max_length."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from swiftrl.data.rows import Unfit
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    weights: list[float]  # of each token's loss; 0 if it is not learnt
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, span: slice) -> "Tokens":
+        return Tokens(self.ids[span], self.weights[span])
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(self.ids + other.ids, self.weights + other.weights)
+
+    @property
+    def has_target(self) -> bool:
+        return any(self.weights[1:])  # nothing predicts the first token
+
+    def rounds(self) -> list[tuple["Tokens", "Tokens"]]:
+        """Each run of unlearnt tokens, with the learnt run after it."""
+        edges = [0, 0] if self.weights[0] else [0]
+        for _, run in groupby(self.weights, key=bool):
+            edges.append(edges[-1] + len(list(run)))
+        edges += edges[-1:] * (len(edges) % 2 == 0)
+        return [(self[edges[i] : edges[i + 1]], self[edges[i + 1] : edges[i + 2]]) for i in range(0, len(edges) - 1, 2)]
+
+
+def fit(rows: list[Tokens], limit: int, strategy: str) -> list[Tokens]:
+    """Shorten one row, or the two of a pair in such a way that they keep one prompt."""
+    excess = max(map(len, rows)) - limit
+    if strategy == "delete":
+        raise Unfit(f"it is longer than --max_length {limit}")
+    if strategy == "left":
+        if len(rows) > 1 and any(any(row.weights[: excess + 1]) or len(row) <= excess for row in rows):
+            raise Unfit("truncation leaves no prompt")
+        rows = [row[excess:] for row in rows]
+    elif strategy == "proportional":
+        rows = _in_proportion(rows, limit)
+    else:
+        rows = [row[:limit] for row in rows]
+    if not all(row.has_target for row in rows):
+        raise Unfit("truncation leaves nothing to learn")
+    if len(rows) > 1 and rows[0].ids == rows[1].ids:
+        raise Unfit("truncation makes the two replies equal")
+    return rows
+
+
+def split(row: Tokens, limit: int) -> list[Tokens]:
+    return [part for start in range(0, len(row), limit) if (part := row[start : start + limit]).has_target]
+
+
+def _in_proportion(rows: list[Tokens], limit: int) -> list[Tokens]:
+    """LLaMA-Factory's rule, round by round: a side under half the room stays whole, or else both lose their ends."""
+    rounds, kept = [row.rounds() for row in rows], [row[:0] for row in rows]
+    for number in range(max(map(len, rounds))):
+        room = limit - max(map(len, kept))
+        parts = {place: each[number] for place, each in enumerate(rounds) if number < len(each)}
+        prompt, reply = (max(map(len, sides)) for sides in zip(*parts.values(), strict=True))
+        if 2 * reply >= room:
+            reply = min(reply, room - prompt if 2 * prompt < room else room * reply // (prompt + reply))
+        for place, (source, target) in parts.items():
+            kept[place] += source[: room - reply] + target[:reply]
+    return kept

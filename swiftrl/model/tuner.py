@@ -1,0 +1,109 @@
+"""Which weights train: LoRA's configuration, and full tuning's frozen parts."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+
+from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+
+
+def skeleton(options: Options, source: ModelSource) -> Any:
+    """The model without weights. PEFT complains only if no name at all matches, and only once those are loaded."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(source.config), trust_remote_code=options.trust_remote_code
+        )
+
+
+def lora_config(options: Options, model: Any) -> Any:
+    """The adapters to create; None for full tuning, and for adapters that are loaded."""
+    if options.tuner_type != "lora" or options.adapters:
+        return None
+    head = model.get_output_embeddings()
+    layers = {name: m for name, m in model.named_modules() if isinstance(getattr(m, "weight", None), torch.Tensor)}
+    adaptable = {name: module for name, module in layers.items() if module.weight.ndim == 2 and module is not head}
+    targets: str | list[str] = "all-linear"
+    if options.target_regex:
+        targets = options.target_regex
+        matched = {name for name in layers if re.fullmatch(targets, name)}
+        require(
+            matched and matched <= adaptable.keys(),
+            f"--target_regex must match only layers that can take an adapter, such as {list(adaptable)[-1]}.",
+        )
+    elif options.target_modules != ["all-linear"]:
+        targets = _endings("target_modules", options.target_modules, adaptable)
+    parameters = dict(model.named_parameters())
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules=targets,
+        target_parameters=_endings("target_parameters", options.target_parameters, parameters) or None,
+        modules_to_save=_endings("modules_to_save", options.modules_to_save, layers) or None,
+        bias=options.lora_bias,
+        use_rslora=options.use_rslora,
+        use_dora=options.use_dora,
+        init_lora_weights={"true": True, "false": False}.get(options.init_weights, options.init_weights),
+        revision=options.model_revision,
+    )
+
+
+def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:
+    """`wanted`, checked, with all-linear, all-embedding and all-norm spelt out."""
+    kinds = {
+        "all-linear": lambda layer: isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D",
+        "all-embedding": lambda layer: isinstance(layer, torch.nn.Embedding),
+        "all-norm": lambda layer: "norm" in type(layer).__name__.lower(),
+    }
+    endings = []
+    for name in wanted:
+        if name in kinds:
+            found = [path for path, layer in layers.items() if kinds[name](layer)]
+        else:
+            found = [name] * any(f".{path}".endswith(f".{name}") for path in layers)
+        if not found:
+            known = sorted({path.rpartition(".")[2] for path in layers})
+            raise UserError(
+                f"--{flag} {name} names no layer that it can apply to.{did_you_mean(name, [*known, *kinds])} "
+                f"This model has: {' '.join(known)}."
+            )
+        endings += found
+    return endings
+
+
+def freeze(options: Options, model: Any) -> None:
+    """Full tuning's freeze and trainable flags; the latter win."""
+    parameters = dict(model.named_parameters())
+    frozen = _named(parameters, "freeze_parameters", options)
+    allowance = options.freeze_parameters_ratio * sum(parameter.numel() for parameter in parameters.values())
+    for name, parameter in parameters.items():
+        if allowance > 0:
+            frozen.add(name)
+        allowance -= parameter.numel()
+    if count := options.trainable_layers:
+        depth = model.config.num_hidden_layers
+        chosen = {str(layer) for layer in (range(depth)[-count:] if count > 0 else range(depth)[:-count])}
+        frozen |= {name for name in parameters if next(filter(str.isdecimal, name.split(".")), None) not in chosen}
+    frozen -= _named(parameters, "trainable_parameters", options)
+    require(len(frozen) < len(parameters), "every weight is frozen. Name those to train with --trainable_parameters.")
+    for name in frozen:
+        parameters[name].requires_grad_(False)
+
+
+def _named(parameters: dict[str, Any], flag: str, options: Options) -> set[str]:
+    patterns = {f"--{flag} {prefix}": f"^{re.escape(prefix)}" for prefix in getattr(options, flag)}
+    if regex := getattr(options, f"{flag}_regex"):
+        patterns[f"--{flag}_regex {regex}"] = regex
+    names: set[str] = set()
+    for words, pattern in patterns.items():
+        found = {name for name in parameters if re.search(pattern, name)}
+        require(found, f"{words} matches no weight. Their names look like {list(parameters)[1]}.")
+        names |= found
+    return names

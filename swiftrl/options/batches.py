@@ -1,0 +1,46 @@
+"""GRPO's batch arithmetic: batches must hold whole groups."""
+
+import math
+
+from swiftrl.errors import UserError, require
+from swiftrl.options.options import Options
+
+
+def check_groups(options: Options) -> None:
+    world, batch, group = options.world_size, options.per_device_train_batch_size, options.num_generations
+    rollout, steps = options.generation_batch_size, options.steps_per_generation
+    processes = f" x {world} processes" if world > 1 else ""
+    require(
+        rollout == batch * world * steps,
+        f"--generation_batch_size {rollout} is not --per_device_train_batch_size {batch}{processes} x "
+        f"--steps_per_generation {steps}. Leave it out, or use {batch * world * steps}.",
+    )
+    if rollout % group:
+        knob = next(
+            (name for name in ("generation_batch_size", "steps_per_generation") if name in options.given),
+            "gradient_accumulation_steps",
+        )
+        per_step = batch * world if knob == "generation_batch_size" else 1
+        cures = [f"--{knob} {per_step * _raised(steps, batch * world, group)}"]
+        if knob != "generation_batch_size":
+            cures.append(f"--per_device_train_batch_size {_raised(batch, world * steps, group)}")
+        if divisors := [size for size in range(2, rollout + 1) if rollout % size == 0]:
+            nearest = sorted(sorted(divisors, key=lambda size: abs(size - group))[:3])
+            cures.append(f"--num_generations {' or '.join(map(str, nearest))}")
+        raise UserError(
+            f"a rollout has {rollout} completions (batch size {batch}{processes} x {steps} micro-batches), which "
+            f"--num_generations {group} does not divide.\nAny one of these works: {'; '.join(cures)}."
+        )
+    batch, group = options.per_device_eval_batch_size, options.num_generations_eval
+    require(
+        not options.has_validation or batch * world % group == 0,
+        f"--per_device_eval_batch_size {batch}{processes} does not hold whole groups of {group} completions. Use "
+        f"--per_device_eval_batch_size {_raised(batch, world, group)}, "
+        f"or --num_generations_eval {math.gcd(batch * world, group)}.",
+    )
+
+
+def _raised(value: int, factor: int, divisor: int) -> int:
+    """The least number from `value` up whose product with `factor` is a multiple of `divisor`."""
+    unit = divisor // math.gcd(factor, divisor)
+    return math.ceil(value / unit) * unit

@@ -1,0 +1,45 @@
+"""The environment variables that ms-swift's scripts set."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from swiftrl.errors import UserError
+
+RELAUNCHED = "SWIFTRL_RELAUNCHED"  # set for the ranks that swiftrl itself starts
+MEDIA = """
+    MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS
+    VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS FPS_MAX_FRAMES FPS_MIN_FRAMES FRAME_FACTOR MAX_RATIO ROOT_IMAGE_DIR
+    QWENVL_BBOX_FORMAT SWIFT_TIMEOUT
+"""
+# Through these, a config file that someone shared could make the next process run other code.
+LOADS_CODE = re.compile(r"(LD_|DYLD_)\w+|PYTHON(PATH|HOME|STARTUP|USERBASE|WARNINGS|BREAKPOINT)|PATH|BASH_ENV")
+
+
+def count(name: str) -> int:
+    text = os.environ.get(name) or "1"
+    if not text.isdecimal() or int(text) < 1:
+        raise UserError(f"{name}={text} is not a count. Set it to a whole number from 1 up.")
+    return int(text)
+
+
+def is_launched() -> bool:
+    """Whether torchrun or accelerate started this process. Clusters set RANK and WORLD_SIZE for whole nodes too."""
+    return "LOCAL_RANK" in os.environ
+
+
+def world_size() -> int:
+    return count("WORLD_SIZE") if is_launched() else count("NPROC_PER_NODE") * count("NNODES")
+
+
+def media_settings() -> dict[str, str]:
+    return {name: os.environ[name] for name in MEDIA.split() if name in os.environ}
+
+
+def export(variables: Mapping[str, Any], origin: str, overwrite: bool) -> None:
+    for name, value in variables.items():
+        if not re.fullmatch(r"\w+", str(name)) or LOADS_CODE.fullmatch(str(name)) or "\0" in str(value):
+            raise UserError(f"{origin} may not set {name}. Set it in the shell.")
+        if overwrite or str(name) not in os.environ:
+            os.environ[str(name)] = str(value)

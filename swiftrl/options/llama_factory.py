@@ -1,0 +1,213 @@
+"""A LLaMA-Factory config as a swiftrl command. Its defaults differ from ours, so they are written out."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swiftrl.console import notice
+from swiftrl.errors import UserError, did_you_mean
+from swiftrl.options import foreign
+from swiftrl.options.config_file import LLAMA_FACTORY_KEYS, as_words, read_config
+from swiftrl.options.flag import BOOLEANS
+from swiftrl.options.options import TOPICS, flags_in
+from swiftrl.options.topics.unbuilt import ZERO_PRESETS
+
+DEFAULTS = {
+    "learning_rate": 5e-5, "lr_scheduler_type": "linear", "weight_decay": 0, "adam_beta2": 0.999,
+    "per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "logging_steps": 500,
+    "logging_first_step": False, "report_to": "none", "max_length": 2048, "dataset_dir": "data",
+    "load_from_cache_file": True, "add_version": False, "save_final_model": True, "output_dir": "trainer_output",
+}  # fmt: skip
+RENAMED = {
+    "model_name_or_path": "model", "adapter_name_or_path": "adapters", "eval_dataset": "val_dataset",
+    "cutoff_len": "max_length", "preprocessing_num_workers": "dataset_num_proc", "default_system": "system",
+    "buffer_size": "shuffle_buffer_size", "lora_target": "target_modules", "additional_target": "modules_to_save",
+    "loraplus_lr_ratio": "lorap_lr_ratio", "freeze_vision_tower": "freeze_vit", "freeze_language_model": "freeze_llm",
+    "freeze_multi_modal_projector": "freeze_aligner", "dpo_label_smoothing": "label_smoothing",
+    "kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight",
+    "ref_model_adapters": "ref_adapters", "reward_model_adapters": "reward_adapters", "ppo_epochs": "num_ppo_epochs",
+    "ppo_whiten_rewards": "whiten_rewards", "quantization_bit": "quant_bits",
+    "quantization_type": "bnb_4bit_quant_type",
+    "double_quantization": "bnb_4bit_use_double_quant", "enable_liger_kernel": "use_liger_kernel",
+    "moe_aux_loss_coef": "router_aux_loss_coef", "early_stopping_steps": "early_stop_interval",
+    "use_dft_loss": "enable_dft_loss", "swanlab_run_name": "run_name",
+}  # fmt: skip
+NEGATED = {"overwrite_cache": "load_from_cache_file", "disable_gradient_checkpointing": "gradient_checkpointing"}
+VARIABLES = {
+    "image_max_pixels": "MAX_PIXELS", "image_min_pixels": "MIN_PIXELS", "video_max_pixels": "VIDEO_MAX_PIXELS",
+    "video_min_pixels": "VIDEO_MIN_PIXELS", "video_fps": "FPS", "video_maxlen": "FPS_MAX_FRAMES",
+    "media_dir": "ROOT_IMAGE_DIR",
+}  # fmt: skip
+NO_EFFECT = {
+    "plot_loss": "no plots are drawn; logging.jsonl has the numbers",
+    "compute_accuracy": "accuracy is always logged",
+    "preprocessing_batch_size": "rows are tokenised a thousand at a time",
+    "export_dir": "training exports nothing",
+    "export_size": "training exports nothing",
+}
+ATTENTION = {"auto": None, "fa2": "flash_attention_2", "fa3": "flash_attention_3", "sdpa": "sdpa", "disabled": "eager"}
+FLAGS = flags_in(*TOPICS["rlhf"])
+
+
+@dataclass(frozen=True)
+class Command:
+    variables: dict[str, str]
+    words: list[str]
+
+
+class Settings:
+    """The keys that have not been translated yet."""
+
+    def __init__(self, file: str, values: dict[str, Any]) -> None:
+        self.file, self.values = file, {key: value for key, value in values.items() if value is not None}
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self.values.pop(key, default)
+
+    def switch(self, key: str, default: bool = False) -> bool:
+        return BOOLEANS[self.choice(key, str(default), list(BOOLEANS))]
+
+    def choice(self, key: str, default: str, known: list[str]) -> str:
+        value = str(self.take(key, default)).lower()
+        if value not in known:
+            raise UserError(f"`{key}: {value}` in {self.file} is not supported. Choose from: {', '.join(known)}.")
+        return value
+
+    def number(self, key: str, default: float) -> float:
+        value = self.take(key, default)
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            raise UserError(f"`{key}: {value}` in {self.file} is not a number. Give one.") from None
+
+
+def translate(file: str, overrides: list[str]) -> Command:
+    settings = Settings(file, read_config(file) | dict(map(_override, overrides)))
+    if not LLAMA_FACTORY_KEYS & settings.values.keys():
+        raise UserError(f"{file} has no `model_name_or_path`. For a file of swiftrl's flags, use `swiftrl sft {file}`.")
+    if not settings.switch("do_train", True) or settings.switch("do_predict"):
+        raise UserError(f"{file} asks for no training, or for prediction. Set `do_train: true` and no `do_predict`.")
+    stage = settings.choice("stage", "sft", ["sft", "pt", "dpo", "kto", "rm", "ppo"])
+    flags: dict[str, Any] = {"model": None, **DEFAULTS}
+    for part in (_method, _tuner, _data):
+        flags |= part(settings, stage)
+    flags |= _precision(settings, flags["tuner_type"])
+    flags["attn_impl"] = ATTENTION[settings.choice("flash_attn", "auto", list(ATTENTION))]
+    flags |= {name: not settings.switch(key) for key, name in NEGATED.items() if key in settings.values}
+    variables = {name: str(settings.take(key)) for key, name in VARIABLES.items() if key in settings.values}
+    if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true"):
+        flags["use_hf"] = False
+    if settings.switch("use_swanlab"):
+        settings.values["report_to"] = "swanlab"
+    flags |= _by_name(settings)
+    _place(flags)
+    return Command(variables, [stage if stage in ("sft", "pt") else "rlhf", *as_words(flags, FLAGS)])
+
+
+def _override(word: str) -> tuple[str, str | None]:
+    key, equals, value = word.partition("=")
+    if not equals:
+        raise UserError(f"{word!r} is not a setting. Write key=value, and put any --flags after those.")
+    return key, None if value in ("null", "None", "") else value
+
+
+def _method(settings: Settings, stage: str) -> dict[str, Any]:
+    loss = settings.choice("pref_loss", "sigmoid", ["sigmoid", "hinge", "ipo", "orpo", "simpo"])
+    beta, nll, gamma = (
+        settings.take("pref_beta", 0.1),
+        settings.number("pref_ftx", 0),
+        settings.take("simpo_gamma", 0.5),
+    )
+    if stage == "ppo" and settings.choice("reward_model_type", "lora", ["lora", "full"]) == "lora":
+        base = settings.values.get("model_name_or_path")
+        return {"rlhf_type": stage, "reward_model": base, "reward_adapters": settings.take("reward_model")}
+    if stage in ("sft", "pt"):
+        return {}
+    if stage != "dpo":
+        return {"rlhf_type": stage, "beta": beta if stage == "kto" else None}
+    if loss == "simpo":
+        return {"rlhf_type": loss, "beta": beta, "cpo_alpha": nll, "simpo_gamma": gamma}
+    if loss == "orpo":
+        return {"rlhf_type": loss, "beta": beta}
+    return {"rlhf_type": "dpo", "beta": beta, "loss_type": loss, "rpo_alpha": nll or None}
+
+
+def _tuner(settings: Settings, stage: str) -> dict[str, Any]:
+    kind = settings.choice("finetuning_type", "lora", ["lora", "full", "freeze"])
+    method = settings.choice("quantization_method", "bnb", ["bnb", "bitsandbytes"])
+    if kind != "lora":
+        settings.choice("freeze_trainable_modules", "all", ["all"])
+        layers = settings.take("freeze_trainable_layers", 2)
+        return {"tuner_type": "full", "trainable_layers": layers if kind == "freeze" else None}
+    if settings.values.get("lora_target") == "all":
+        settings.take("lora_target")
+    rank = int(settings.number("lora_rank", 8))
+    quantised = method and "quantization_bit" in settings.values
+    return {
+        "tuner_type": "lora", "lora_rank": rank, "lora_alpha": 2 * rank, "lora_dropout": 0,
+        "quant_method": "bnb" if quantised else None,
+    }  # fmt: skip
+
+
+def _data(settings: Settings, stage: str) -> dict[str, Any]:
+    flags: dict[str, Any] = {"truncation_strategy": {"pt": "split", "ppo": "left"}.get(stage, "proportional")}
+    if settings.switch("packing", stage == "pt") | settings.switch("neat_packing"):
+        flags["packing"] = True
+    if settings.switch("train_on_prompt"):
+        flags["loss_scale"] = "all"
+    if settings.switch("mask_history"):
+        flags["loss_scale"] = "last_round"
+    if settings.switch("disable_shuffling"):
+        flags |= {"dataset_shuffle": False, "train_dataloader_shuffle": False}
+    if size := settings.number("val_size", 0):
+        flags |= {"val_size": int(size)} if size > 1 else {"split_dataset_ratio": size}
+    settings.take("do_eval")  # validation data implies it
+    if size or "eval_dataset" in settings.values:
+        flags["per_device_eval_batch_size"] = 8
+        if settings.values.get("eval_strategy") in (False, "no"):
+            settings.take("eval_strategy")  # there the rows stay held out, and are evaluated at the end
+    return flags
+
+
+def _precision(settings: Settings, tuner: str) -> dict[str, Any]:
+    """LLaMA-Factory keeps the weights that train in float32, unless `pure_bf16` is set."""
+    bf16, fp16 = settings.switch("bf16"), settings.switch("fp16")
+    if settings.switch("pure_bf16"):
+        return {"torch_dtype": "bfloat16", "bf16": False, "fp16": False}
+    dtype = "float32" if tuner == "full" else "bfloat16" if bf16 else "float16" if fp16 else None
+    return {"torch_dtype": dtype, "bf16": bf16, "fp16": fp16}
+
+
+def _by_name(settings: Settings) -> dict[str, Any]:
+    """The keys that are flags, under their own name or another."""
+    flags = {}
+    aliases = {alias for flag in FLAGS.values() for alias in flag.spec.aliases}
+    for key, value in settings.values.items():
+        name = RENAMED.get(key, key)
+        if key in NO_EFFECT:
+            if BOOLEANS.get(str(value).lower(), True):
+                notice(f"`{key}` has no effect: {NO_EFFECT[key]}.")
+        elif name in FLAGS and FLAGS[name].is_list and isinstance(value, str):
+            flags[name] = [item.strip() for item in value.split(",")]
+        elif name in FLAGS or name in aliases or foreign.is_known(name):
+            flags[name] = value
+        elif value is not False:  # a feature that we lack, switched off, asks for nothing
+            nearest = did_you_mean(key, [*RENAMED, *NEGATED, *LLAMA_FACTORY_KEYS, *FLAGS])
+            raise UserError(f"`{key}` in {settings.file} is not supported.{nearest or ' Leave it out.'}")
+    return flags
+
+
+def _place(flags: dict[str, Any]) -> None:
+    """The settings that depend on what is on disk."""
+    stock = re.fullmatch(r"ds_z(\d(?:_offload)?)_config\.json", Path(str(flags.get("deepspeed"))).name)
+    if stock and f"zero{stock[1]}" in ZERO_PRESETS and not Path(flags["deepspeed"]).exists():
+        flags["deepspeed"] = f"zero{stock[1]}"
+    resume = BOOLEANS.get(str(flags.get("resume_from_checkpoint", False)).lower())
+    if resume is not None:
+        # Unless told to overwrite, it picks up the folder's last checkpoint.
+        found = [path for path in Path(str(flags["output_dir"])).glob("checkpoint-*") if path.name[11:].isdecimal()]
+        wanted = resume or not BOOLEANS.get(str(flags.get("overwrite_output_dir")).lower())
+        last = max(found, key=lambda path: int(path.name[11:]), default=None)
+        flags["resume_from_checkpoint"] = last if wanted else None
