@@ -1,6 +1,9 @@
 """Running swiftrl in the tests' own process, and recording what reaches the optimizer."""
 
+import os
 import shlex
+import subprocess
+import sys
 from dataclasses import dataclass, field
 
 import torch
@@ -45,7 +48,7 @@ class Steps(TrainerCallback):
     logs: list = field(default_factory=list)
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-        self.gradients.append({n: p.grad.clone().cpu() for n, p in model.named_parameters() if p.requires_grad})
+        self.gradients.append({n: p.grad.clone().cpu() for n, p in model.named_parameters() if p.grad is not None})
 
     def on_log(self, args, state, control, logs, **kwargs):
         if "loss" in logs:
@@ -71,6 +74,19 @@ def record(trainer):
     model.register_forward_pre_hook(count, with_kwargs=True)
     trainer.train()
     return steps
+
+
+def on_two_ranks(commands, folder):
+    """Train on each command line, in one launch from `folder`. Returns each rank's steps, and what was printed."""
+    torch.save(commands, folder / "commands.pt")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--nnodes", "1"]
+    launch += ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*launch, "-m", "tests.on_ranks"], env=environment, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [[Steps(**fields) for fields in torch.load(folder / f"rank{rank}.pt")] for rank in (0, 1)], done.stdout
 
 
 def assert_close(got, expected, name=""):

@@ -13,12 +13,16 @@ from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.summary import data_line, print_plan
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.encode import Encoder
+from swiftrl.data.media.inputs import Prompt
+from swiftrl.data.media.sources import with_found_paths
+from swiftrl.data.rows import MEDIA, BadRow
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import packed, streamed, tokenise
 from swiftrl.errors import UserError, located, require
 from swiftrl.model.device import settle_device
 from swiftrl.model.judges import Judge
-from swiftrl.model.load import load_policy
+from swiftrl.model.load import causal_lm, load_policy
+from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
@@ -28,6 +32,7 @@ from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.styles import REWARD_MODEL
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder, new_run_path
+from swiftrl.runs.late_skips import LateSkips
 from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
 from swiftrl.trainers.config import trl_config
@@ -35,6 +40,7 @@ from swiftrl.trainers.dpo import DpoTrainer
 from swiftrl.trainers.grpo import GrpoTrainer
 from swiftrl.trainers.pieces import PieceTrainer
 from swiftrl.trainers.sft import SftTrainer
+from swiftrl.trainers.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -71,15 +77,16 @@ def assemble(options: Options, splits: Splits) -> Run:
     source, encoder = open_encoder(options, splits)
     settle_device(options, source.config.dtype)
     peft_config = _check_tuning(options, source)
+    picture = _probe(options, source, splits)
     scorer = _scorer(options, source, splits) if options.method == "grpo" else None
     judges = [Judge(name, options) for name in options.reward_model] if scorer else []
     config = trl_config(options)  # which also starts the process group, if there are several ranks
-    train_set, eval_set, counts = _datasets(options, splits, encoder)
+    train_set, eval_set, spares, counts = _datasets(options, splits, encoder)
 
     folder = _run_folder(options, splits)
     config.output_dir = str(folder.path)
     say(f"Run      {folder.path}\nData     {counts}")
-    arguments = {
+    arguments: dict[str, Any] = {
         "args": config,
         "model": load_policy(options, source),
         "peft_config": peft_config,
@@ -88,6 +95,12 @@ def assemble(options: Options, splits: Splits) -> Run:
         "eval_dataset": eval_set,
         "callbacks": _callbacks(options, folder),
     }
+    if source.scenes:
+        from swiftrl.data.media.loader import MediaLoader
+
+        skips = LateSkips(folder, splits.skipped)
+        arguments["callbacks"].append(skips)
+        arguments["vision"] = Vision(MediaLoader(source.scenes.processing, spares), skips, picture)
     trainer: PieceTrainer
     if scorer:
         plugins = options.reward_model_plugin or ["default"] * len(judges)
@@ -99,13 +112,13 @@ def assemble(options: Options, splits: Splits) -> Run:
         trainer = {"sft": SftTrainer, "dpo": DpoTrainer}[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
-    print_plan(options, trainer.model, trainer.packing)
+    print_plan(options, trainer.model, trainer.packing, Parts(causal_lm(trainer.model)) if source.scenes else None)
     return Run(options, splits, folder, trainer)
 
 
 def _check_tuning(options: Options, source: ModelSource) -> Any:
     """Try the tuning flags on a model without weights, and return the adapters' config."""
-    if options.router_aux_loss_coef and not hasattr(source.config, "output_router_logits"):
+    if options.router_aux_loss_coef and not hasattr(source.config.get_text_config(), "output_router_logits"):
         notice("--router_aux_loss_coef: no effect, since the model is no mixture of experts.")
         options.router_aux_loss_coef = 0.0
     if options.router_aux_loss_coef and options.padding_free:
@@ -113,8 +126,24 @@ def _check_tuning(options: Options, source: ModelSource) -> Any:
         options.padding_free = options.share_prefix = False
     model = skeleton(options, source)
     if options.tuner_type == "full":
-        freeze(options, model)
-    return lora_config(options, model)
+        freeze(options, source, model)
+    return lora_config(options, source, model)
+
+
+def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:
+    """The self-checks' picture, if the data has any, or may have."""
+    tally = tally_of(splits.train + splits.validation)
+    if not source.scenes or not (options.streaming or tally.first_with(*MEDIA)):
+        require(
+            not (source.scenes and options.freeze_llm),
+            "--freeze_llm true leaves only the vision parts to train, and the data has no pictures. Leave it out.",
+        )
+        return None
+    side = source.scenes.planner.side or 28
+    try:
+        return source.scenes.processing.probe((4 * side, 2 * side), options.streaming or "videos" in tally.traits)
+    except BadRow as problem:
+        raise UserError(f"{problem}. Check --processor_kwargs.") from None
 
 
 def _scorer(options: Options, source: ModelSource, splits: Splits) -> Scorer:
@@ -131,8 +160,8 @@ def _judge_reward(judge: Judge, plugin: str, device: torch.device) -> Reward:
         raise UserError(f"the reward-model plugin {plugin} could not be created: {located(error)}") from None
 
 
-def _datasets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, str]:
-    """The training set, the validation set or None, and a line about them."""
+def _datasets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Any, str]:
+    """The training set, the validation set or None, the training rows that were checked, and a line about them."""
     train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
     options.packing = options.packing and options.method != "grpo"
@@ -148,6 +177,7 @@ def _datasets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, 
     return (
         train_set,
         validation and validation.dataset,
+        train.dataset,
         data_line(options, train, train_set, validation, splits.skipped),
     )
 
@@ -173,7 +203,7 @@ def _run_folder(options: Options, splits: Splits) -> RunFolder:
         folder.append("skipped_rows.jsonl", splits.skipped.records(), "w")
     if splits.validation and not options.val_dataset:
         rows = (row for selection in splits.validation for row in selection.rows())
-        folder.append("val_dataset.jsonl", (row.as_record() for row in rows), "w")
+        folder.append("val_dataset.jsonl", (with_found_paths(row).as_record() for row in rows), "w")
     return folder
 
 

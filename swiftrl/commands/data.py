@@ -3,14 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
 
 from swiftrl.console import printable, quoted, say
 from swiftrl.data.encode import IGNORED, Example
-from swiftrl.data.rows import SAMPLING_METHODS, Row
+from swiftrl.data.media.sources import with_found_paths
+from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, Row
 from swiftrl.data.splits import Selection, Splits, read_splits
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
@@ -51,8 +51,8 @@ def _describe(selection: Selection, options: Options) -> None:
     if tally.unused:
         fate = "for the rewards" if options.method in SAMPLING_METHODS else "not trained on"
         say(f"  columns  {printable(', '.join(sorted(tally.unused)[:20]))}: {fate}")
-    if "media" in tally.traits:
-        say(f"  media    first at {tally.traits['media']}; training on media is not built yet")
+    if kinds := [name for name in MEDIA if name in tally.traits]:
+        say(f"  media    {', '.join(kinds)}{'' if options.model else '; add --model to open and measure them'}")
 
 
 def _show_counts(splits: Splits, kept: int, truncated: int = 0) -> None:
@@ -104,12 +104,12 @@ def _show_tokens(options: Options, splits: Splits) -> None:
         low = sizes.min() + place * width
         say(f"  {low:>6}-{low + width - 1:<6} {'#' * -(-count * BAR // counts.max()):<{BAR}} {count:,}")
     for row in islice(_rows(splits, options), options.samples):
-        _show_example(row, encoder.encode(row, options.method)[0], source.tokenizer)
+        _show_example(row, encoder.encode(row, options.method)[0], source.readable)
 
 
-def _show_example(row: Row, example: Example, tokenizer: Any) -> None:
+def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]) -> None:
     if "prompt" in example:
-        say(f"\n{row.file}:{row.line}, the prompt:\n{printable(_shortened(tokenizer.decode(example['prompt'])))}")
+        say(f"\n{row.file}:{row.line}, the prompt:\n{printable(_shortened(decode(example['prompt'])))}")
         return
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     before, after = ("\x1b[30;42m", "\x1b[0m") if in_colour else ("[[", "]]")
@@ -117,9 +117,7 @@ def _show_example(row: Row, example: Example, tokenizer: Any) -> None:
         if ids in example:
             say(f"\n{row.file}:{row.line}{side}, with the tokens that are {before}learnt{after} marked:")
             runs = groupby(zip(example[ids], example[labels], strict=True), key=lambda pair: pair[1] != IGNORED)
-            texts = [
-                (learnt, printable(_shortened(tokenizer.decode([token for token, _ in run])))) for learnt, run in runs
-            ]
+            texts = [(learnt, printable(_shortened(decode([token for token, _ in run])))) for learnt, run in runs]
             say("".join(before + text + after if learnt else text for learnt, text in texts))
 
 
@@ -134,7 +132,7 @@ def _write(path: Path, rows: Iterator[Row]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("w", encoding="utf-8") as stream:
             for count, row in enumerate(rows, 1):  # noqa: B007
-                stream.write(json_line(row.as_record()))
+                stream.write(json_line(with_found_paths(row).as_record()))
         draft.replace(path)
     except OSError as error:
         raise UserError(f"--output {path} cannot be written: {error.strerror}. Give another file.") from None

@@ -1,21 +1,27 @@
 """From rows to token ids, for training and for `swiftrl data`."""
 
-
 import datasets
 import transformers
 
 from swiftrl.console import notice
-from swiftrl.data.encode import Encoder
-from swiftrl.data.rows import SAMPLING_METHODS
+from swiftrl.data.encode import Encoder, check_media
+from swiftrl.data.rows import MEDIA, SAMPLING_METHODS
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model
+from swiftrl.options.checks import notice_idle_media_settings
 from swiftrl.options.options import Options
 
 
 def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder]:
     _hide_library_bars()
-    conversations = "chat" in tally_of(splits.train + splits.validation).traits or options.streaming
+    tally = tally_of(splits.train + splits.validation)
+    conversations = "chat" in tally.traits or options.streaming
     source = open_model(options, needs_template=options.use_chat_template and conversations)
+    check_media(tally.first_with("audios"), tally.first_with(*MEDIA), bool(source.scenes))
+    notice_idle_media_settings(options, source.config.model_type if source.scenes else None)
+    for kind in ("image", "video") if source.scenes else ():
+        if place := tally.first_with(f"<{kind}>"):
+            notice(f"{place} has more <{kind}> tags than `{kind}s`. If that column has another name, add --columns.")
     context = source.context_size
     if options.max_length and options.max_length > context:
         notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
@@ -25,7 +31,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
         limit = min(limit, context - 1)  # room for a reply
     return source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
-        options.enable_thinking, options.response_prefix,
+        options.enable_thinking, options.response_prefix, source.scenes,
     )  # fmt: skip
 
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from swiftrl.console import say
+from swiftrl.console import notice, say
 from swiftrl.data.skipped import Skipped
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.model.device import device_name
+from swiftrl.model.parts import TITLES, Parts
 from swiftrl.options.options import Options
 from swiftrl.packing.hooks import Packing
 
@@ -25,7 +26,7 @@ def data_line(
     return ", ".join(counts)
 
 
-def print_plan(options: Options, model: Any, packing: Packing) -> None:
+def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | None) -> None:
     total = model.num_parameters()
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     tuning = f"LoRA rank {options.lora_rank}" if options.tuner_type == "lora" else "full tuning"
@@ -38,5 +39,18 @@ def print_plan(options: Options, model: Any, packing: Packing) -> None:
     unit = "packs" if options.packing else unit
     tuning += f" on {options.quant_bits}-bit weights" if options.quant_method else ""
     say(f"Model    {options.model}, {tuning}: {trained / 1e6:,.2f}M of {total / 1e6:,.2f}M parameters train")
+    if parts:
+        _print_parts(options, parts)
     say(f"Device   {device_name(options)}, {precision}")
     say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}\n")
+
+
+def _print_parts(options: Options, parts: Parts) -> None:
+    counts = {part: sum(p.numel() for p in parts.parameters(part) if p.requires_grad) for part in TITLES}
+    words = [f"{TITLES[part]} {f'{count:,} train' if count else 'frozen'}" for part, count in counts.items()]
+    say(f"Parts    {'; '.join(words)}")
+    if counts["vit"] and options.freeze_vit and options.tuner_type == "lora" and not options.adapters:
+        notice("the named layers are in the vision tower too, so it trains. --target_modules all-linear leaves it out.")
+    for flag, part in (("vit_lr", "vit"), ("aligner_lr", "aligner"), ("vit_gradient_checkpointing", "vit")):
+        if getattr(options, flag) and not counts[part]:
+            notice(f"--{flag}: no effect, since the {TITLES[part]} is frozen. Add --freeze_{part} false.")

@@ -1,7 +1,7 @@
 """`sft`, `pt` and `rlhf`. Cheap checks come first: heavy imports wait for the files, and weights for everything."""
 
 from swiftrl.commands.launch import relaunch
-from swiftrl.data.encode import media_error
+from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, tally_of
 from swiftrl.options import environment
 from swiftrl.options.options import Options
@@ -29,6 +29,5 @@ def prepare(options: Options) -> Splits:
     if options.method == "grpo":
         check_names(options)
     splits = read_splits(options)
-    if place := tally_of(splits.train + splits.validation).traits.get("media"):
-        raise media_error(place)
+    check_media(tally_of(splits.train + splits.validation).first_with("audios"), None, True)
     return splits

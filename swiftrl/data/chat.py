@@ -6,10 +6,11 @@ two marks holds one reply: it starts after the generation prompt and runs throug
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from swiftrl.data.media.tags import ANY_MARK, KINDS, as_blocks, text_span
 from swiftrl.data.rows import BadRow, Message
 from swiftrl.data.weights import EMPTY_THINKING
 from swiftrl.errors import UserError, first_line
@@ -28,9 +29,18 @@ class Turn:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int]) -> None:
-        """`stop_ids` are those that the model declares. The template's own end of turn is added to them."""
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, stop_ids: Iterable[int], spelt: Callable[[str], str] | None = None) -> None:
+        """`stop_ids` are those that the model declares. The template's own end of turn is added to them.
+
+        `spelt` is for a vision-language model: it writes the placeholders, if the template cannot.
+        """
+        self.tokenizer, self._spelt = tokenizer, spelt
+        self._needs_blocks = bool(spelt) and not self._written(OPEN)
+        text_alone = self._written(as_blocks(OPEN)) if spelt else None
+        # The marks that the template writes a placeholder for, given a block.
+        self._as_blocks = {
+            mark for mark in KINDS if text_alone and self._written(as_blocks(OPEN + mark)) not in (None, text_alone)
+        }
         self._added = set(tokenizer.get_added_vocab())
         # Some tokenizers have a second template for rows with tools.
         self.source: str = tokenizer.get_chat_template(tools=[{}])
@@ -54,6 +64,24 @@ class ChatTemplate:
             )
 
     def render(self, messages: list[Message], settings: Settings, prompt: bool = False) -> str:
+        if self._spelt:
+            messages = [message | {"content": self._content(message["content"])} for message in messages]
+        return self._render(messages, settings, prompt)
+
+    def _content(self, content: str) -> Any:
+        spelt = self._spelt or str
+        content = ANY_MARK.sub(lambda mark: mark[0] if mark[0] in self._as_blocks else spelt(mark[0]), content)
+        return as_blocks(content) if self._needs_blocks or ANY_MARK.search(content) else content
+
+    def _written(self, content: Any) -> str | None:
+        """Given the wrong kind of content, a template raises, leaves it out, or prints it as Python does."""
+        try:
+            text = self._render([{"role": "user", "content": content}], {}, prompt=False)
+        except BadRow:
+            return None
+        return text if OPEN in text and "'type'" not in text else None
+
+    def _render(self, messages: list[Message], settings: Settings, prompt: bool) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **settings)
@@ -101,7 +129,7 @@ class ChatTemplate:
         """What stands between the last message and a sampled reply, then that text a token shorter, and so on."""
         last = history[-1]
         variables = {name: value for name, value in settings.items() if name != "tools"}
-        key = repr((last["role"], last["content"][len(last["content"].rstrip()) :], variables))
+        key = repr((last["role"], _outside_text(last["content"]), variables))
         if key not in self._openings:
             text = self.render([*history[:-1], _marked(last, "", OPEN)], settings, prompt=True).rpartition(OPEN)[2]
             cuts = {0, len(text), *token_ends(self.tokenizer, text)[1]}
@@ -144,11 +172,14 @@ class ChatTemplate:
 
 
 def _marked(message: Message, before: str, after: str) -> Message:
-    """Marks go inside the white space, which templates often trim."""
+    """Marks go inside the white space, which templates often trim, and inside any pictures, which they may move."""
     content = message["content"]
-    core = content.strip()
-    lead = len(content) - len(content.lstrip())
-    return {**message, "content": content[:lead] + before + core + after + content[lead + len(core) :]}
+    start, end = text_span(content)
+    return {**message, "content": content[:start] + before + content[start:end] + after + content[end:]}
+
+
+def _outside_text(content: str) -> str:
+    return content[text_span(content)[1] :]
 
 
 def token_ends(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:

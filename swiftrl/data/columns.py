@@ -18,7 +18,10 @@ ALIASES = {
     "videos": ("video",),
     "audios": ("audio",),
 }  # fmt: skip
-OTHERS = ("history", "chosen", "rejected_messages", "rejected_images", "tools", "chat_template_kwargs")
+OTHERS = (
+    "history", "chosen", "rejected_messages", "rejected_images", "rejected_videos", "objects", "tools",
+    "chat_template_kwargs",
+)  # fmt: skip
 KNOWN = frozenset({*ALIASES, *OTHERS, *(alias for aliases in ALIASES.values() for alias in aliases)})
 
 

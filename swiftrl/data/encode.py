@@ -3,15 +3,21 @@
 import pickle
 import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from swiftrl.data.chat import ChatTemplate, Turn, token_ends
+from swiftrl.data.media.sources import with_found_paths
+from swiftrl.data.media.tags import kinds_in
 from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Message, Row, Unfit, is_document, prompt_of
 from swiftrl.data.tools import for_template
-from swiftrl.data.truncate import Tokens, fit, split
+from swiftrl.data.truncate import Tokens, fit, split, text_room
 from swiftrl.data.weights import parse_loss_scale, weighted_spans
 from swiftrl.errors import UserError
+
+if TYPE_CHECKING:  # they import torch
+    from swiftrl.data.media.plans import Plan
+    from swiftrl.data.media.scenes import Scenes
 
 IGNORED = -100  # the label of a token that is not learnt
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
@@ -19,9 +25,14 @@ OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 Example = dict[str, Any]
 
 
-def media_error(place: str) -> UserError:
+def check_media(audio_place: str | None, media_place: str | None, model_sees: bool) -> None:
     """Training on the text alone would look fine and learn the wrong thing."""
-    return UserError(f"{place} has images, video or audio, and training on those is not built yet. Use text-only rows.")
+    if audio_place:
+        raise UserError(f"{audio_place} has audio, and training on audio is not built. Leave out such rows.")
+    if media_place and not model_sees:
+        raise UserError(
+            f"{media_place} has images or video, and --model takes only text. Give a vision-language model."
+        )
 
 
 @dataclass
@@ -33,6 +44,7 @@ class Encoder:
     truncation: str
     enable_thinking: bool | None = None
     response_prefix: str | None = None
+    scenes: "Scenes | None" = None  # for a vision-language model
 
     def __post_init__(self) -> None:
         self._base, self._modifiers = parse_loss_scale(self.loss_scale)
@@ -42,14 +54,17 @@ class Encoder:
 
     def encode(self, row: Row, method: str) -> list[Example]:
         """One example, unless the row is split. Each has `tokens`, its size, and `truncated`."""
-        if any(name in row.fields for name in MEDIA):
-            raise media_error(f"{row.file}:{row.line}")
+        place, media = f"{row.file}:{row.line}", row.fields.keys() & MEDIA
+        check_media(place * ("audios" in media), place * bool(media), bool(self.scenes))
+        row = with_found_paths(row)
+        plans = self.scenes.plans(row) if self.scenes else {}
         if method in SAMPLING_METHODS:
-            return [self._prompt(row)]
-        return [self._pair(row)] if method in PAIR_METHODS else self._supervised(row)
+            return [self._prompt(row, plans)]
+        return [self._pair(row, plans)] if method in PAIR_METHODS else self._supervised(row, plans)
 
-    def _supervised(self, row: Row) -> list[Example]:
-        parts = [self._tokens(row, row.messages)]
+    def _supervised(self, row: Row, plans: "dict[str, list[Plan]]") -> list[Example]:
+        whole, media = self._tokens(row, row.messages, plans)
+        parts = [whole]
         if truncated := len(parts[0]) > self.max_length:
             parts = (
                 split(parts[0], self.max_length)
@@ -61,32 +76,39 @@ class Encoder:
                 "input_ids": part.ids,
                 "labels": _labels(part),
                 "weights": part.weights if set(part.weights) - {0, 1} else [],
+                "media": media,
                 "tokens": len(part),
                 "truncated": truncated and part is parts[0],
             }
             for part in parts
         ]
 
-    def _pair(self, row: Row) -> Example:
-        assert row.rejected is not None
-        pair = [self._tokens(row, messages) for messages in (row.messages, row.rejected)]
-        if pair[0].ids == pair[1].ids:
+    def _pair(self, row: Row, plans: "dict[str, list[Plan]]") -> Example:
+        chosen, media = self._tokens(row, row.messages, plans)
+        rejected, rejected_media = self._tokens(row, row.rejected or row.messages, plans, rejected=True)
+        pair = [chosen, rejected]
+        if chosen.ids == rejected.ids and media == rejected_media:
             raise BadRow("the two replies have the same tokens")
         if set(pair[0].weights + pair[1].weights) - {0, 1}:
             raise BadRow("a message has a `loss_scale`, which is for sft")
         truncated = max(map(len, pair)) > self.max_length
         chosen, rejected = fit(pair, self.max_length, self.truncation) if truncated else pair
+        if chosen.ids == rejected.ids and media == rejected_media:
+            raise Unfit("truncation makes the two replies equal")
         return {
             "input_ids": chosen.ids,
             "labels": _labels(chosen),
             "rejected_ids": rejected.ids,
             "rejected_labels": _labels(rejected),
+            "media": media,
+            "rejected_media": rejected_media,
             "tokens": len(chosen) + len(rejected),
             "truncated": truncated,
         }
 
-    def _prompt(self, row: Row) -> Example:
-        messages, prefix = for_template(row.messages), self.response_prefix or ""
+    def _prompt(self, row: Row, plans: "dict[str, list[Plan]]") -> Example:
+        scene = self.scenes.scene(row, row.messages, plans) if self.scenes else None
+        messages, prefix = for_template(scene.messages if scene else row.messages), self.response_prefix or ""
         if self.template:
             text = self.template.render(messages, self._settings(row, messages), prompt=True)
             # Some templates open the model's thought for it. Rewards expect that tag in the completion.
@@ -95,14 +117,32 @@ class Encoder:
                 prefix = prefix if prefix.startswith("<think>") else opened[0] + prefix
         else:
             text = self._plain_turns(messages)[0]
-        ids = ([] if self.template else self._lead) + token_ends(self.tokenizer, text + prefix)[0]
+        expansion = self.scenes.expand(row, text, scene.plans, self.max_length) if self.scenes and scene else None
+        ids, ends = self._ids((expansion.text if expansion else text) + prefix, lead=not self.template)
         if not ids:
             raise BadRow("the prompt is empty")
-        if (truncated := len(ids) > self.max_length) and self.truncation == "delete":
-            raise Unfit(f"it is longer than --max_length {self.max_length}")
-        ids = ids[-self.max_length :]
-        # The row travels pickled, so that its columns reach the rewards with their own types.
-        return {"prompt": ids, "prefix": prefix, "row": pickle.dumps(row), "tokens": len(ids), "truncated": truncated}
+        if truncated := len(ids) > self.max_length:
+            if self.truncation == "delete":
+                raise Unfit(f"it is longer than --max_length {self.max_length}")
+            media = _with_neighbours(_places(expansion.spans if expansion else [], ends), len(ids))
+            room = text_room([Tokens(ids, [], media)], self.max_length)
+            kept = [place for place in range(len(ids)) if place not in media][-room:]
+            ids = [ids[place] for place in sorted({*kept, *media})]
+        return {
+            "prompt": ids,
+            "prefix": prefix,
+            # The row travels pickled, so that its columns reach the rewards with their own types.
+            "row": pickle.dumps(replace(row, columns=row.columns | scene.columns) if scene else row),
+            "media": expansion and expansion.stored,
+            "tokens": len(ids),
+            "truncated": truncated,
+        }
+
+    def _ids(self, text: str, lead: bool) -> tuple[list[int], list[int]]:
+        ids, ends = token_ends(self.tokenizer, text)
+        # A processor adds BOS where the template has not: LLaVA's relies on that.
+        lead = lead or (bool(self.scenes) and ids[: len(self._lead)] != self._lead)
+        return self._lead * lead + ids, [0] * len(self._lead) * lead + ends
 
     def _settings(self, row: Row, messages: list[Message]) -> dict[str, Any]:
         assert self.template
@@ -110,15 +150,32 @@ class Encoder:
         settings = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         return {**settings, **row.fields.get("chat_template_kwargs", {}), "tools": row.fields.get("tools")}
 
-    def _tokens(self, row: Row, conversation: list[Message]) -> Tokens:
-        """Through the end of the last assistant turn."""
-        messages = for_template(conversation)
+    def _tokens(
+        self, row: Row, conversation: list[Message], plans: "dict[str, list[Plan]]", rejected: bool = False
+    ) -> tuple[Tokens, bytes | None]:
+        """Through the end of the last assistant turn, and what the loader needs to show their media."""
+        scene = self.scenes.scene(row, conversation, plans, rejected) if self.scenes else None
+        messages = for_template(scene.messages if scene else conversation)
         chat = None if is_document(conversation) else self.template
         text, turns = chat.turns(messages, self._settings(row, messages)) if chat else self._plain_turns(messages)
-        ids, ends = token_ends(self.tokenizer, text)
-        lead = [] if chat else self._lead
-        ids, ends = lead + ids, [0] * len(lead) + ends
-        weights, last = [float(self._base == "all")] * len(ids), 0
+        spans, stored = [], None
+        if self.scenes and scene and turns:
+            shown = scene.plans[: len(list(kinds_in(messages[: turns[-1].message + 1])))]
+            expansion = self.scenes.expand(row, text[: turns[-1].end], shown, self.max_length)
+            text, spans, stored = expansion.text + text[turns[-1].end :], expansion.spans, expansion.stored
+            turns = [Turn(turn.message, expansion.moved(turn.start), expansion.moved(turn.end)) for turn in turns]
+        ids, ends = self._ids(text, lead=not chat)
+        weights = self._weights(text, ends, messages, turns)
+        media = _places(spans, ends)
+        for place in media:
+            weights[place] = 0.0
+        tokens = Tokens(ids[: len(weights)], weights, _with_neighbours(media, len(weights)))
+        if not tokens.has_target:
+            raise BadRow("the row has no token to learn")
+        return tokens, stored
+
+    def _weights(self, text: str, ends: list[int], messages: list[Message], turns: list[Turn]) -> list[float]:
+        weights, last = [float(self._base == "all")] * len(ends), 0
         last_round = len(prompt_of(messages[: turns[-1].message])) if turns else 0
         for turn in turns:
             # One character can take several tokens, which then end at the same place.
@@ -137,10 +194,7 @@ class Encoder:
                         bisect_right(ends, turn.start + start), min(bisect_right(ends, turn.start + end), last - 1)
                     ):
                         weights[place] *= weight
-        tokens = Tokens(ids, weights)[:last]
-        if not tokens.has_target:
-            raise BadRow("the row has no token to learn")
-        return tokens
+        return weights[:last]
 
     def _plain_turns(self, messages: list[Message]) -> tuple[str, list[Turn]]:
         text, turns = "", []
@@ -148,11 +202,21 @@ class Encoder:
             if "tool_calls" in message:
                 raise BadRow("tool calls need a chat template")
             start = len(text)
-            text += message["content"]
+            text += self.scenes.spelt(message["content"]) if self.scenes else message["content"]
             if message["role"] == "assistant":
                 text += "" if message["content"].endswith(self.tokenizer.eos_token) else self.tokenizer.eos_token
                 turns.append(Turn(index, start, len(text)))
         return text, turns
+
+
+def _places(spans: list[tuple[int, int]], ends: list[int]) -> set[int]:
+    """The tokens that end within some spans of characters."""
+    return {place for start, end in spans for place in range(bisect_right(ends, start), bisect_right(ends, end))}
+
+
+def _with_neighbours(places: set[int], length: int) -> frozenset[int]:
+    """A template may wrap a picture in tokens of its own. They also keep two pictures apart."""
+    return frozenset(near for place in places for near in (place - 1, place, place + 1) if 0 <= near < length)
 
 
 def _labels(tokens: Tokens) -> list[int]:

@@ -18,20 +18,23 @@ def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = Fal
     columns, media = Columns(record, use_aliases), Media()
     paired = "chosen" in columns
     name, messages = _conversation(columns, media, with_reply=not (prompt_only or paired))
-    rejected = None
+    rejected, other = None, Media()
     if paired:
         name = f"{name} with chosen/rejected" if messages else "chosen/rejected"
-        messages, rejected = _preference(columns, messages, media)
+        messages, rejected = _preference(columns, messages, media, other)
         columns.taken.add("prompt")  # beside whole conversations, it only repeats them
     elif "rejected_messages" in columns:
-        rejected = to_messages(columns.take("rejected_messages"), "rejected_messages", {})
+        rejected = to_messages(columns.take("rejected_messages"), "rejected_messages", other)
     elif messages and (reply := columns.take("rejected_response")) is not None:
         rejected = prompt_of(messages) + _turns(reply, "rejected_response", "assistant", {})
     if not messages:
         found = ", ".join(f"`{column}`" for column in list(record)[:8]) or "none"
         raise BadRow(f"no column holds a prompt or a conversation (found: {found}); name one with --columns")
     system = text_of(columns.take("system") or "", "`system`")
+    media |= {f"rejected_{name}": items for name, items in other.items() if items != media.get(name)}
     fields = _fields(columns, media)
+    if "videos" in fields and _are_frames(fields["videos"], messages):
+        fields["videos"] = [fields["videos"]]
     extra = {column: value for column, value in record.items() if column != "messages"}
     if isinstance(verl := structured(record.get("reward_model")), dict) and "ground_truth" in verl:
         name, extra = "verl", {"solution": verl["ground_truth"], **extra}
@@ -88,7 +91,9 @@ def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
     return [{"role": role, "content": text_of(value, f"`{what}`")}]
 
 
-def _preference(columns: Columns, prompt: list[Message], media: Media) -> tuple[list[Message], list[Message] | None]:
+def _preference(
+    columns: Columns, prompt: list[Message], media: Media, rejected_media: Media
+) -> tuple[list[Message], list[Message] | None]:
     chosen, rejected = (
         columns.take("chosen"),
         columns.take("rejected" if "rejected" in columns else "rejected_response"),
@@ -97,12 +102,16 @@ def _preference(columns: Columns, prompt: list[Message], media: Media) -> tuple[
         return _implicit_prompt(chosen, rejected)
 
     def whole(value: Any, column: str, media: Media) -> list[Message]:
-        turns = _turns(value, column, "assistant", media)
+        own = Media()
+        turns = _turns(value, column, "assistant", own)
         if turns[0]["role"] in ("system", "user"):
+            media.update(own)  # it repeats the prompt, with the prompt's media
             return turns
+        if own:
+            raise BadRow(f"the reply in `{column}` holds a picture or clip")
         return (prompt_of(prompt) if prompt and prompt[-1]["role"] == "assistant" else prompt) + turns
 
-    return whole(chosen, "chosen", media), None if rejected is None else whole(rejected, "rejected", {})
+    return whole(chosen, "chosen", media), None if rejected is None else whole(rejected, "rejected", rejected_media)
 
 
 def _implicit_prompt(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
@@ -126,12 +135,21 @@ def _implicit_prompt(chosen: str, rejected: str) -> tuple[list[Message], list[Me
     )
 
 
+def _are_frames(videos: list[Any], messages: list[Message]) -> bool:
+    """One clip's frames, written without the outer list."""
+    pictures = all(isinstance(item, str) and item.lower().endswith((".jpg", ".jpeg", ".png")) for item in videos)
+    return pictures and sum(message["content"].count("<video>") for message in messages) <= 1
+
+
 def _fields(columns: Columns, media: Media) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name in MEDIA:
         value = structured(columns.take(name)) or []
         if items := media.get(name, []) + (value if isinstance(value, list) else [value]):
             fields[name] = items
+    objects = structured(columns.values.get("objects"))
+    if "images" in fields and isinstance(objects, dict) and objects.keys() & {"ref", "bbox"}:
+        fields["objects"] = structured(columns.take("objects"))
     if tools := structured(columns.take("tools")):
         tools = [structured(tool) for tool in tools] if isinstance(tools, list) else [tools]
         if not all(isinstance(tool, dict) for tool in tools):

@@ -36,6 +36,8 @@ class Place:
         for name, feature in (table.features or {}).items():
             if isinstance(feature, datasets.Image | datasets.Video | datasets.Audio):
                 table = table.cast_column(name, type(feature)(decode=False))
+            elif isinstance(inner := getattr(feature, "feature", None), datasets.Image | datasets.Video):
+                table = table.cast_column(name, datasets.List(type(inner)(decode=False)))
         return table
 
     def _location(self) -> dict[str, Any]:

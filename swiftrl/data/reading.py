@@ -32,8 +32,11 @@ class Tally:
     formats: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)  # what rewards can ask for
     unused: set[str] = field(default_factory=set)  # what no message was made from
-    traits: dict[str, str] = field(default_factory=dict)  # "chat", "media" and so on, with the first place of each
+    traits: dict[str, str] = field(default_factory=dict)  # "chat", "images" and so on, with the first place of each
     skips: list[Skip] = field(default_factory=list)
+
+    def first_with(self, *traits: str) -> str | None:
+        return next((self.traits[trait] for trait in traits if trait in self.traits), None)
 
     def add(self, other: "Tally") -> None:
         self.kept += other.kept
@@ -140,7 +143,9 @@ def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
                 messages = [message | {"content": message["content"].replace(mark, name)} for message in messages]
         return with_system(messages, options.system)
 
-    traits = ["chat"] * (not is_document(row.messages)) + ["media" for name in MEDIA if name in row.fields]
+    traits = ["chat"] * (not is_document(row.messages)) + [name for name in MEDIA if name in row.fields]
+    for name, tag in (("images", "<image>"), ("videos", "<video>")):
+        traits += [tag] * (sum(m["content"].count(tag) for m in row.messages) > len(row.fields.get(name, ())))
     messages, rejected = dressed(row.messages), row.rejected and dressed(row.rejected)
     for trait in traits:
         tally.traits.setdefault(trait, f"{row.file}:{row.line}")

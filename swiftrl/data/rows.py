@@ -8,11 +8,16 @@ Message = dict[str, Any]  # a role (system, user, assistant, tool_call or tool_r
 REPLY_ROLES = ("assistant", "tool_call")
 SAMPLING_METHODS = ("grpo", "ppo")
 PAIR_METHODS = ("dpo", "orpo", "simpo", "cpo", "rm")
-MEDIA = ("images", "videos", "audios", "rejected_images")
+SEEN = ("images", "videos")
+MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos")
 
 
 class BadRow(Exception):
     """A row that cannot be trained on. The message is the reason that it is counted under."""
+
+    def __init__(self, reason: str, path: str | None = None) -> None:
+        super().__init__(reason)
+        self.path = path  # of the picture or clip that is at fault
 
 
 class Unfit(BadRow):
@@ -26,7 +31,7 @@ class Row:
     columns: dict[str, Any]  # every column but `messages`, exactly as written
     messages: list[Message]  # for GRPO, the prompt alone
     rejected: list[Message] | None = None  # the whole rejected conversation
-    fields: dict[str, Any] = field(default_factory=dict)  # tools, media, label and chat_template_kwargs
+    fields: dict[str, Any] = field(default_factory=dict)  # tools, media, objects, label and chat_template_kwargs
     consumed: frozenset[str] = frozenset()  # the columns that the three above were made from
     format: str = "messages"
     dataset: str = ""
@@ -81,9 +86,10 @@ def for_method(row: Row, method: str) -> Row:
 
 
 def _check_pair(row: Row) -> None:
-    if row.rejected is None and "rejected_images" not in row.fields:
+    other_media = any(row.fields.get(f"rejected_{name}", row.fields.get(name)) != row.fields.get(name) for name in SEEN)
+    if row.rejected is None and not other_media:
         raise BadRow("there is no `rejected_response` or `rejected`")
-    if row.rejected == row.messages and "rejected_images" not in row.fields:
+    if row.rejected == row.messages and not other_media:
         raise BadRow("the rejected reply equals the chosen one")
     for messages in (row.messages, row.rejected or row.messages):
         if messages[-1]["role"] not in REPLY_ROLES or not prompt_of(messages):

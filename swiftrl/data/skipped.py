@@ -15,10 +15,20 @@ class Skip(NamedTuple):
     line: int
     reason: str
     malformed: bool
+    path: str | None = None
 
     @classmethod
     def of(cls, file: str, line: int, problem: BadRow) -> "Skip":
-        return cls(file, line, str(problem), not isinstance(problem, Unfit))
+        return cls(file, line, str(problem), not isinstance(problem, Unfit), problem.path)
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" + (f", {self.path[:200]}" if self.path else "")
+
+    def as_record(self) -> dict[str, Any]:
+        return {"file": self.file, "line": self.line, "reason": self.reason} | (
+            {"path": self.path} if self.path else {}
+        )
 
 
 class Skipped:
@@ -30,10 +40,13 @@ class Skipped:
     def __len__(self) -> int:
         return len(self._skips)
 
+    def __contains__(self, skip: Skip) -> bool:
+        return skip in self._skips
+
     def add(self, skips: Iterable[Skip]) -> None:
         for skip in skips:
             if skip.malformed and self.strict:
-                raise UserError(f"{skip.file}:{skip.line}: {skip.reason}. Mend the row, or leave out --strict true.")
+                raise UserError(f"{skip.place}: {skip.reason}. Mend the row, or leave out --strict true.")
             self._skips[skip] = None
 
     def check(self) -> None:
@@ -41,18 +54,19 @@ class Skipped:
         for file, count in Counter(skip.file for skip in self._skips if skip.malformed).items():
             total = self.rows_read[file]
             if self.strict is None and count > MOST_MALFORMED * total:
-                cure = "Mend them, or pass --strict false to skip them." if count < total else SEE_FORMATS
+                understood = count < total or any(skip.path for skip in self._skips)
+                cure = "Mend them, or pass --strict false to skip them." if understood else SEE_FORMATS
                 raise UserError(f"{count} of {total} rows in {file} are malformed:\n{self.reasons(file)}\n{cure}")
 
     def records(self) -> Iterable[dict[str, Any]]:
-        return ({"file": skip.file, "line": skip.line, "reason": skip.reason} for skip in self._skips)
+        return map(Skip.as_record, self._skips)
 
     def reasons(self, file: str | None = None, most: int = 5) -> str:
         """The commonest reasons, a line each, with the first place where each was met."""
         skips = [skip for skip in self._skips if file in (None, skip.file)]
         first = {skip.reason: skip for skip in reversed(skips)}
         return "\n".join(
-            f"  {count} x {reason} (first at {first[reason].file}:{first[reason].line})"
+            f"  {count} x {reason} (first at {first[reason].place})"
             for reason, count in Counter(skip.reason for skip in skips).most_common(most)
         )
 

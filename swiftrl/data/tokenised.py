@@ -14,25 +14,28 @@ import numpy
 import pyarrow
 
 from swiftrl.data.encode import Encoder, Example
-from swiftrl.data.rows import PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
+from swiftrl.data.media.sources import URL, versions, with_found_paths
+from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.splits import Selection, Splits
-from swiftrl.data.work import in_chunks, stored
+from swiftrl.data.work import CHUNK, in_chunks, stored
 from swiftrl.errors import require
 from swiftrl.options.options import Options
 
 IDS = pyarrow.list_(pyarrow.int32())
+MEDIA_CHUNK = 16  # rows, which may hold what was downloaded for them
 PACKING_WINDOW = 1000  # examples of a stream that are packed together
 
 
-def _schema(method: str) -> Any:
+def _schema(method: str, with_media: bool) -> Any:
     if method in SAMPLING_METHODS:
         own = {"prompt": IDS, "prefix": pyarrow.string(), "row": pyarrow.large_binary()}
     elif method in PAIR_METHODS:
         own = dict.fromkeys(["input_ids", "labels", "rejected_ids", "rejected_labels"], IDS)
     else:
         own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
-    return pyarrow.schema(own)
+    media = ["media", *["rejected_media"] * (method in PAIR_METHODS)] * with_media
+    return pyarrow.schema(own | dict.fromkeys(media, pyarrow.large_binary()))
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,12 @@ def tokenise(
     orders, sizes, truncated = [], [], 0
     for selection in selections:
         path, (rows, tokens, cut, skips) = _stored(selection, encoder, options)
+        indices = numpy.array(selection.indices)
+        if encoder.scenes and options.world_size > 1 and options.command != "data":
+            indices, skips = _agreed(indices, rows, skips)
         skipped.add(skips)
         # `rows` is sorted, and says which row each example came from. A row may have none, or several.
-        starts, ends = (numpy.searchsorted(rows, selection.indices, side) for side in ("left", "right"))
+        starts, ends = (numpy.searchsorted(rows, indices, side) for side in ("left", "right"))
         counts = ends - starts
         order = numpy.repeat(ends - counts.cumsum(), counts) + numpy.arange(counts.sum())
         if len(order):
@@ -63,7 +69,9 @@ def tokenise(
     require(
         tables,
         f"no row of {', '.join(selection.file.source.name for selection in selections)} is left:\n{skipped.reasons()}\n"
-        "Mend the rows; for long ones, raise --max_length or set --truncation_strategy.",
+        "Mend the rows; for long ones, raise --max_length or set --truncation_strategy."
+        + " Pictures take fewer tokens with --max_pixels."
+        * bool(encoder.scenes),
     )
     order = numpy.concatenate(orders)
     mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
@@ -71,8 +79,17 @@ def tokenise(
     return Tokenised(dataset, numpy.concatenate(sizes)[mixed], truncated)
 
 
+def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]]:
+    """A download can fail on one rank alone, and all ranks must have the same rows."""
+    from accelerate.utils import gather_object
+
+    lost = gather_object(numpy.setdiff1d(indices, rows).tolist())
+    return indices[~numpy.isin(indices, lost)], gather_object(skips)
+
+
 def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[Any, Any]:
-    schema = _schema(options.method)
+    schema = _schema(options.method, bool(encoder.scenes))
+    size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
 
     def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[tuple[int, int, bool]], list[Skip]]:
         skips: list[Skip] = []
@@ -88,7 +105,7 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[A
         )
         with pyarrow.ipc.new_stream(stream, schema) as writer:
             for batch, more, bad in in_chunks(
-                job, selection.distinct_rows(), options.dataset_num_proc, "Tokenising", total
+                job, selection.distinct_rows(), options.dataset_num_proc, "Tokenising", total, size
             ):
                 writer.write_batch(batch)
                 facts.append(numpy.array(more, dtype=int).reshape(-1, 3))
@@ -97,7 +114,8 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[A
         return rows, tokens, int(cut.sum()), skips
 
     key = _cache_key(selection, encoder) if options.load_from_cache_file else None
-    return stored(key, write, options.load_from_cache_file)
+    # A server that failed may answer next time.
+    return stored(key, write, options.load_from_cache_file, lambda r: not any(URL.match(s.path or "") for s in r[-1]))
 
 
 def _cache_key(selection: Selection, encoder: Encoder) -> object:
@@ -107,6 +125,11 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
     )
     content = hashlib.sha256(vocabulary.encode() + numpy.unique(selection.indices).tobytes()).hexdigest()
     settings = {name: value for name, value in vars(encoder).items() if name not in ("tokenizer", "template")}
+    if encoder.scenes:
+        files = hashlib.sha256()
+        for _, row in selection.distinct_rows():
+            files.update(repr(versions(list(map(with_found_paths(row).fields.get, MEDIA)))).encode())
+        settings["scenes"] = encoder.scenes.fingerprint, files.hexdigest()
     return selection.file.path.name, content, settings, template and template.stop_ids
 
 

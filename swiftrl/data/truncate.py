@@ -10,6 +10,7 @@ from swiftrl.data.rows import Unfit
 class Tokens:
     ids: list[int]
     weights: list[float]  # of each token's loss; 0 if it is not learnt
+    media: frozenset[int] = frozenset()  # the places that pictures and clips take; slices and sums have none
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,10 +35,27 @@ class Tokens:
 
 
 def fit(rows: list[Tokens], limit: int, strategy: str) -> list[Tokens]:
-    """Shorten one row, or the two of a pair in such a way that they keep one prompt."""
-    excess = max(map(len, rows)) - limit
+    """Shorten one row, or the two of a pair in such a way that they keep one prompt. Only text is cut."""
     if strategy == "delete":
         raise Unfit(f"it is longer than --max_length {limit}")
+    room = text_room(rows, limit)
+    places = [[place for place in range(len(row)) if place not in row.media] for row in rows]
+    texts = [Tokens(own, [row.weights[place] for place in own]) for row, own in zip(rows, places, strict=True)]
+    kept = [sorted({*text.ids, *row.media}) for row, text in zip(rows, _cut(texts, room, strategy), strict=True)]
+    return [
+        Tokens([row.ids[place] for place in own], [row.weights[place] for place in own])
+        for row, own in zip(rows, kept, strict=True)
+    ]
+
+
+def text_room(rows: list[Tokens], limit: int) -> int:
+    if (room := limit - max(len(row.media) for row in rows)) < 1:
+        raise Unfit(f"its media alone are longer than --max_length {limit}")
+    return room
+
+
+def _cut(rows: list[Tokens], limit: int, strategy: str) -> list[Tokens]:
+    excess = max(0, max(map(len, rows)) - limit)
     if strategy == "left":
         if len(rows) > 1 and any(any(row.weights[: excess + 1]) or len(row) <= excess for row in rows):
             raise Unfit("truncation leaves no prompt")
@@ -48,12 +66,12 @@ def fit(rows: list[Tokens], limit: int, strategy: str) -> list[Tokens]:
         rows = [row[:limit] for row in rows]
     if not all(row.has_target for row in rows):
         raise Unfit("truncation leaves nothing to learn")
-    if len(rows) > 1 and rows[0].ids == rows[1].ids:
-        raise Unfit("truncation makes the two replies equal")
     return rows
 
 
 def split(row: Tokens, limit: int) -> list[Tokens]:
+    if row.media:
+        raise Unfit(f"it is longer than --max_length {limit}, and a row with media cannot be split")
     return [part for start in range(0, len(row), limit) if (part := row[start : start + limit]).has_target]
 
 

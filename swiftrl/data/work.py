@@ -4,6 +4,7 @@ import hashlib
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,18 +26,23 @@ _job: Any = None  # workers inherit it, since a plugin's functions may not pickl
 
 
 def in_chunks(
-    job: Callable[[list[Any]], Result], items: Iterable[Any], workers: int, title: str, total: int | None = None
+    job: Callable[[list[Any]], Result],
+    items: Iterable[Any],
+    workers: int,
+    title: str,
+    total: int | None = None,
+    size: int = CHUNK,
 ) -> Iterator[Result]:
     """The results in order. Only a few chunks are under way at once."""
     global _job
     bar = tqdm(items, title, total, leave=False, delay=1, unit=" rows", disable=None if is_first_rank() else True)
     stream = iter(bar)
-    chunks = iter(lambda: list(islice(stream, CHUNK)), [])
+    chunks = iter(lambda: list(islice(stream, size)), [])
     if workers == 1:
         yield from map(job, chunks)
         return
     _job = job
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _one_thread) as pool:
         waiting: deque[Future[Result]] = deque()
         for chunk in chunks:
             waiting.append(pool.submit(_run_job, chunk))
@@ -45,12 +51,20 @@ def in_chunks(
         yield from (future.result() for future in waiting)
 
 
+def _one_thread() -> None:
+    """OpenMP's threads do not survive a fork, and torch would wait for them."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
 def _run_job(chunk: list[Any]) -> Any:
     return _job(chunk)
 
 
-def stored(key: object, write: Callable[[BinaryIO], Result], reuse: bool) -> tuple[Path, Result]:
-    """The file that `write` fills, and what it returns. With `reuse`, both outlast the process, under `key`."""
+def stored(
+    key: object, write: Callable[[BinaryIO], Result], reuse: bool, lasting: Callable[[Result], bool] = bool
+) -> tuple[Path, Result]:
+    """The file that `write` fills, and what it returns. With `reuse`, `lasting` ones are found again by `key`."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "swiftrl")
     folder = home if reuse else Path(_scratch().name)
     name = hashlib.sha256(repr((_code_version(), key)).encode() if reuse else os.urandom(16)).hexdigest()[:32]
@@ -65,7 +79,8 @@ def stored(key: object, write: Callable[[BinaryIO], Result], reuse: bool) -> tup
                 result = write(stream)
             Path(draft, "summary").write_bytes(pickle.dumps(result))
             Path(draft, "data").replace(data)
-            Path(draft, "summary").replace(summary)
+            if lasting(result):
+                Path(draft, "summary").replace(summary)
     except OSError as error:
         variable = "XDG_CACHE_HOME" if reuse else "TMPDIR"
         raise UserError(

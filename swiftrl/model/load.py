@@ -5,31 +5,32 @@ from typing import Any
 import transformers
 from accelerate import PartialState
 from peft import LoraConfig, PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+from transformers import BitsAndBytesConfig, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource, hub_arguments, opening
-from swiftrl.model.tuner import freeze
+from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
 
 
 def load_policy(options: Options, source: ModelSource) -> Any:
-    config = source.config
+    config = source.config.get_text_config()
     if options.command == "rlhf" and hasattr(config, "attention_dropout"):
         config.attention_dropout = 0.0
     if hasattr(config, "output_router_logits"):
         config.output_router_logits = False  # the trainers ask for them if --router_aux_loss_coef needs them
     experts = {"experts_implementation": options.experts_impl} if options.experts_impl else {}
     with opening("--model", options.model):
-        model = AutoModelForCausalLM.from_pretrained(
+        model = source.auto_class.from_pretrained(
             source.path,
-            config=config,
+            config=source.config,
             dtype=options.torch_dtype,
             attn_implementation=_attention(options, config),
             **experts,
-            **_quantisation(options),
+            **_quantisation(options, source),
             **hub_arguments(options),
         )
     for module in model.modules():
@@ -45,7 +46,7 @@ def load_policy(options: Options, source: ModelSource) -> Any:
     if options.command == "rlhf":
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
     if options.tuner_type == "full":
-        freeze(options, model)
+        freeze(options, source, model)
     return _with_adapter(model, options) if options.adapters else model
 
 
@@ -61,12 +62,15 @@ def _attention(options: Options, config: Any) -> str | None:
     return "eager" if wanted in (None, "sdpa") and getattr(config, "attn_logit_softcapping", None) else wanted
 
 
-def _quantisation(options: Options) -> dict[str, Any]:
+def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
     if not options.quant_method:
         return {}
+    # As in ms-swift, the vision parts keep their precision. Naming any module replaces the default, the head.
+    whole = [*Parts(skeleton(options, source)).vision_modules(), "lm_head"] if source.scenes else None
     config = BitsAndBytesConfig(
         load_in_4bit=options.quant_bits == 4,
         load_in_8bit=options.quant_bits == 8,
+        llm_int8_skip_modules=whole,
         bnb_4bit_quant_type=options.bnb_4bit_quant_type,
         bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
         bnb_4bit_compute_dtype=options.bnb_4bit_compute_dtype or options.torch_dtype,

@@ -1,6 +1,6 @@
 """Linear layers for sampling: LoRA merged into a scratch copy, so that the base weights are never written to."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,12 +25,16 @@ class FrozenLinear(nn.Module):
 
 
 @contextmanager
-def merged_weights(model: nn.Module, repack_for_rows: int | None = None) -> Iterator[None]:
+def merged_weights(
+    model: nn.Module, repack_for_rows: int | None = None, leave: Collection[nn.Module] = ()
+) -> Iterator[None]:
     """Swap in merged layers, and put the trained ones back after. Adapters that cannot be merged run as they are."""
     swapped: list[tuple[nn.Module, str, nn.Module]] = []
 
     def swap_children(parent: nn.Module) -> None:
         for name, child in list(parent.named_children()):
+            if child in leave:
+                continue
             if (frozen := _frozen(child, repack_for_rows)) is not None:
                 swapped.append((parent, name, child))
                 setattr(parent, name, frozen)

@@ -4,18 +4,32 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from swiftrl.console import notice
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.rows import BadRow
 from swiftrl.data.tools import check_agent_template
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.processor import open_processor
 from swiftrl.options.options import Options
 from swiftrl.options.readiness import require_package
+
+if TYPE_CHECKING:
+    from swiftrl.data.media.scenes import Scenes
 
 UNLIMITED = 2**31 - 1  # the context size of a model that states none
 
@@ -27,6 +41,17 @@ class ModelSource:
     tokenizer: Any
     template: ChatTemplate | None
     stop_ids: list[int]
+    scenes: "Scenes | None" = None  # a vision-language model's
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForImageTextToText if self.scenes else AutoModelForCausalLM
+
+    def readable(self, ids: list[int]) -> str:
+        """As text, with one placeholder for each run of them."""
+        placeholders = placeholder_ids(self.config)
+        kept = [token for before, token in pairwise([None, *ids]) if token != before or token not in placeholders]
+        return str(self.tokenizer.decode(kept))
 
     @property
     def context_size(self) -> int:
@@ -76,12 +101,12 @@ def open_model(options: Options, needs_template: bool) -> ModelSource:
     with opening("--model", options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))
-        remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-        if hasattr(config, "vision_config") or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-            raise UserError(f"{options.model} is a {config.model_type} model. Give a text-only causal language model.")
+        sees = _sees(options.model, config)
         # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
-        saved = [folder for folder in options.adapters if Path(folder, "tokenizer.json").is_file()]
-        tokenizer = AutoTokenizer.from_pretrained(saved[0] if saved else path, **hub_arguments(options))
+        needed = "processor_config.json" if sees else "tokenizer.json"
+        folder = next((folder for folder in options.adapters if Path(folder, needed).is_file()), path)
+        processor: Any = sees and open_processor(folder, options.processor_kwargs, hub_arguments(options))
+        tokenizer = processor.tokenizer if sees else AutoTokenizer.from_pretrained(folder, **hub_arguments(options))
     if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
     if tokenizer.pad_token is None:
@@ -91,12 +116,33 @@ def open_model(options: Options, needs_template: bool) -> ModelSource:
     if options.new_special_tokens:
         tokenizer.add_tokens(_listed_tokens(options.new_special_tokens), special_tokens=True)
     stop_ids = _declared_stop_ids(path, options.model_revision, config, tokenizer)
-    template = _chat_template(options, tokenizer, stop_ids) if needs_template else None
+    scenes = None
+    if sees:
+        from swiftrl.data.media.scenes import Scenes  # it imports torchvision
+
+        processor.chat_template = tokenizer.chat_template  # which checkpoints then get
+        scenes = Scenes(options, processor, config.model_type, placeholder_ids(config))
+    template = _chat_template(options, tokenizer, stop_ids, scenes) if needs_template else None
     if template and options.agent_template:
         check_agent_template(options.agent_template, template.source)
     if template and options.enable_thinking is not None and "enable_thinking" not in template.source:
         notice("--enable_thinking: no effect, since this chat template has no such switch.")
-    return ModelSource(path, config, tokenizer, template, template.stop_ids if template else stop_ids)
+    return ModelSource(path, config, tokenizer, template, template.stop_ids if template else stop_ids, scenes)
+
+
+def _sees(name: str, config: Any) -> bool:
+    """Whether it is a vision-language model. If it is no language model either, the run stops."""
+    remote = getattr(config, "auto_map", {})
+    text = "AutoModelForCausalLM" in remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if text and not hasattr(config, "vision_config"):
+        return False
+    known = "AutoModelForImageTextToText" in remote or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not known or config.is_encoder_decoder or not placeholder_ids(config):
+        raise UserError(
+            f"{name} is a {config.model_type} model. Give a causal language model, or a decoder-only image-text "
+            "model in transformers' own format (such ids often end in -hf)."
+        )
+    return True
 
 
 def _listed_tokens(items: list[str]) -> list[str]:
@@ -128,14 +174,14 @@ def _declared_stop_ids(path: str, revision: str | None, config: Any, tokenizer: 
     return sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
 
 
-def _chat_template(options: Options, tokenizer: Any, stop_ids: list[int]) -> ChatTemplate:
+def _chat_template(options: Options, tokenizer: Any, stop_ids: list[int], scenes: "Scenes | None") -> ChatTemplate:
     if not tokenizer.chat_template:
         raise UserError(
             f"{options.model} has no chat template, and the data is conversations. Add --chat_template with a Jinja "
             "file or an instruct model's name, or --use_chat_template false."
         )
     try:
-        return ChatTemplate(tokenizer, stop_ids)
+        return ChatTemplate(tokenizer, stop_ids, scenes.spelt if scenes else None)
     except (BadRow, ValueError) as error:
         raise UserError(
             f"the chat template cannot render a plain user and assistant exchange: {error}. "

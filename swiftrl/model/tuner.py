@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM
 
 from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 
@@ -16,12 +16,10 @@ from swiftrl.options.options import Options
 def skeleton(options: Options, source: ModelSource) -> Any:
     """The model without weights. PEFT complains only if no name at all matches, and only once those are loaded."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(source.config), trust_remote_code=options.trust_remote_code
-        )
+        return source.auto_class.from_config(copy.deepcopy(source.config), trust_remote_code=options.trust_remote_code)
 
 
-def lora_config(options: Options, model: Any) -> Any:
+def lora_config(options: Options, source: ModelSource, model: Any) -> Any:
     """The adapters to create; None for full tuning, and for adapters that are loaded."""
     if options.tuner_type != "lora" or options.adapters:
         return None
@@ -36,6 +34,13 @@ def lora_config(options: Options, model: Any) -> Any:
             matched and matched <= adaptable.keys(),
             f"--target_regex must match only layers that can take an adapter, such as {list(adaptable)[-1]}.",
         )
+    elif source.scenes and "all-linear" in options.target_modules:
+        parts = Parts(model)
+        unfrozen = {name: layer for name, layer in adaptable.items() if parts.of(name) in options.unfrozen_parts}
+        require(unfrozen, "every part is frozen. Set --freeze_llm, --freeze_aligner or --freeze_vit to false.")
+        kinds = [name for name in options.target_modules if name.startswith("all-")]
+        named = [name for name in options.target_modules if name not in kinds]
+        targets = _endings("target_modules", kinds, unfrozen) + _endings("target_modules", named, adaptable)
     elif options.target_modules != ["all-linear"]:
         targets = _endings("target_modules", options.target_modules, adaptable)
     parameters = dict(model.named_parameters())
@@ -78,7 +83,7 @@ def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:
     return endings
 
 
-def freeze(options: Options, model: Any) -> None:
+def freeze(options: Options, source: ModelSource, model: Any) -> None:
     """Full tuning's freeze and trainable flags; the latter win."""
     parameters = dict(model.named_parameters())
     frozen = _named(parameters, "freeze_parameters", options)
@@ -87,10 +92,13 @@ def freeze(options: Options, model: Any) -> None:
         if allowance > 0:
             frozen.add(name)
         allowance -= parameter.numel()
+    parts = Parts(model) if source.scenes else None
+    language = [name for name in parameters if not parts or parts.of(name) == "llm"]
+    frozen |= {name for name in parameters if parts and parts.of(name) not in options.unfrozen_parts}
     if count := options.trainable_layers:
-        depth = model.config.num_hidden_layers
+        depth = model.config.get_text_config().num_hidden_layers
         chosen = {str(layer) for layer in (range(depth)[-count:] if count > 0 else range(depth)[:-count])}
-        frozen |= {name for name in parameters if next(filter(str.isdecimal, name.split(".")), None) not in chosen}
+        frozen |= {name for name in language if next(filter(str.isdecimal, name.split(".")), None) not in chosen}
     frozen -= _named(parameters, "trainable_parameters", options)
     require(len(frozen) < len(parameters), "every weight is frozen. Name those to train with --trainable_parameters.")
     for name in frozen:

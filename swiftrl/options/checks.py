@@ -13,6 +13,7 @@ from swiftrl.options.flag import json_object
 from swiftrl.options.options import GRPO, Options, flags_in
 from swiftrl.options.topics.rlhf import LOSSES
 from swiftrl.options.topics.unbuilt import ZERO_PRESETS
+from swiftrl.options.topics.vision import VisionFlags
 
 ADAPTER_SHAPE = """
     lora_rank lora_alpha target_modules target_regex target_parameters modules_to_save lora_bias use_rslora use_dora
@@ -50,6 +51,7 @@ def _check_data(options: Options) -> None:
         "".encode(codecs.lookup(options.dataset_encoding or "utf-8").name)
     except LookupError:
         raise UserError(f"--dataset_encoding {options.dataset_encoding} is unknown. Try gb18030 or cp1252.") from None
+    environment.media_numbers()
     base, modifiers = parse_loss_scale(options.loss_scale)
     require(
         options.method == "sft" or (base != "all" and set(modifiers) <= {"ignore_empty_think"}),
@@ -162,13 +164,22 @@ def _check_grpo(options: Options) -> None:
     )
 
 
+def notice_idle_media_settings(options: Options, model_type: str | None) -> None:
+    """Once the model is known. `model_type` is None if it takes no pictures."""
+    idle = list(environment.media_settings())
+    if model_type is None:
+        idle += [f"--{name}" for name in flags_in(VisionFlags) if name in options.given]
+    else:
+        idle = [name for name in idle if name in environment.QWEN_ONLY.split() and not model_type.startswith("qwen")]
+    if idle:
+        notice(f"{', '.join(idle)}: no effect, since the model {'is not Qwen' if model_type else 'takes only text'}.")
+
+
 def _notice_idle_flags(options: Options) -> None:
     def idle(condition: object, names: str, reason: str) -> None:
         if condition and (given := [f"--{name}" for name in names.split() if name in options.given]):
             notice(f"{', '.join(given)}: no effect {reason}.")
 
-    if variables := environment.media_settings():
-        notice(f"{', '.join(variables)}: no effect, since only text is trained on.")
     method, full = options.method, options.tuner_type == "full"
     idle(True, "template", "here: the tokenizer's own chat template is used, and --chat_template gives another")
     idle(True, "model_type", "here: the model's config.json says what it is")
@@ -181,13 +192,15 @@ def _notice_idle_flags(options: Options) -> None:
     idle(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
     idle(not full, FREEZING, "with --tuner_type lora")
     idle(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
+    named = options.adapters or options.target_regex or "all-linear" not in options.target_modules
+    idle(named and not full, "freeze_vit freeze_aligner freeze_llm", "where adapters are loaded, or placed by name")
     idle(options.target_regex, "target_modules", "with --target_regex")
     idle(
         options.quant_bits != 4,
         "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype",
         "without 4 bits",
     )
-    idle(options.padding_free, "attn_impl", "on packed rows, which pick their own attention kernel")
+    idle(options.padding_free, "attn_impl", "in the language model: packed rows pick their own attention kernel")
     idle(not options.has_validation, "eval_strategy eval_steps per_device_eval_batch_size", "without validation data")
     idle(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
     idle(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")

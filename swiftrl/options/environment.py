@@ -1,17 +1,22 @@
 """The environment variables that ms-swift's scripts set."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from swiftrl.errors import UserError
+from swiftrl.errors import UserError, require
 
 RELAUNCHED = "SWIFTRL_RELAUNCHED"  # set for the ranks that swiftrl itself starts
 MEDIA = """
     MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS
     VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS FPS_MAX_FRAMES FPS_MIN_FRAMES FRAME_FACTOR MAX_RATIO ROOT_IMAGE_DIR
     QWENVL_BBOX_FORMAT SWIFT_TIMEOUT
+"""
+QWEN_ONLY = """
+    MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MIN_PIXELS VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM
+    MAX_RATIO QWENVL_BBOX_FORMAT
 """
 # Through these, a config file that someone shared could make the next process run other code.
 LOADS_CODE = re.compile(r"(LD_|DYLD_)\w+|PYTHON(PATH|HOME|STARTUP|USERBASE|WARNINGS|BREAKPOINT)|PATH|BASH_ENV")
@@ -35,6 +40,22 @@ def world_size() -> int:
 
 def media_settings() -> dict[str, str]:
     return {name: os.environ[name] for name in MEDIA.split() if name in os.environ}
+
+
+def media_numbers() -> dict[str, float]:
+    """The media variables that hold numbers, checked."""
+    settings, numbers = {name: text for name, text in media_settings().items() if text}, {}
+    settings.pop("ROOT_IMAGE_DIR", None)
+    style = settings.pop("QWENVL_BBOX_FORMAT", "new")
+    require(style in ("legacy", "new"), f"QWENVL_BBOX_FORMAT={style} is unknown. Set it to legacy or new.")
+    for name, text in settings.items():
+        try:
+            numbers[name] = float(text)
+        except ValueError:
+            numbers[name] = math.nan
+        require(0 < numbers[name] < math.inf, f"{name}={text} is not a number above 0. Mend it, or unset it.")
+    require(numbers.get("MAX_RATIO", 1) <= 200, "MAX_RATIO is above 200, the most that Qwen-VL takes. Lower it.")
+    return numbers
 
 
 def export(variables: Mapping[str, Any], origin: str, overwrite: bool) -> None:

@@ -1,5 +1,6 @@
 """A LLaMA-Factory config as a swiftrl command. Its defaults differ from ours, so they are written out."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ VARIABLES = {
     "video_min_pixels": "VIDEO_MIN_PIXELS", "video_fps": "FPS", "video_maxlen": "FPS_MAX_FRAMES",
     "media_dir": "ROOT_IMAGE_DIR",
 }  # fmt: skip
+MEDIA_DEFAULTS = {"MAX_PIXELS": "589824", "VIDEO_MAX_PIXELS": "65536", "FPS_MAX_FRAMES": "128"}
 NO_EFFECT = {
     "plot_loss": "no plots are drawn; logging.jsonl has the numbers",
     "compute_accuracy": "accuracy is always logged",
@@ -103,6 +105,12 @@ def translate(file: str, overrides: list[str]) -> Command:
         settings.values["report_to"] = "swanlab"
     flags |= _by_name(settings)
     _place(flags)
+    if _declares_media(flags):
+        variables = MEDIA_DEFAULTS | {"ROOT_IMAGE_DIR": str(flags["dataset_dir"])} | variables
+        if flags.get("target_modules") and BOOLEANS.get(str(flags.get("freeze_vit", True)).lower()):
+            # There, named layers get no adapter in a frozen tower.
+            names = "|".join(map(re.escape, flags.pop("target_modules")))
+            flags["target_regex"] = rf"(?!.*(visual|vision_|connector)).*\.({names})"
     return Command(variables, [stage if stage in ("sft", "pt") else "rlhf", *as_words(flags, FLAGS)])
 
 
@@ -197,6 +205,14 @@ def _by_name(settings: Settings) -> dict[str, Any]:
             nearest = did_you_mean(key, [*RENAMED, *NEGATED, *LLAMA_FACTORY_KEYS, *FLAGS])
             raise UserError(f"`{key}` in {settings.file} is not supported.{nearest or ' Leave it out.'}")
     return flags
+
+
+def _declares_media(flags: dict[str, Any]) -> bool:
+    try:
+        info = json.loads(Path(flags["dataset_dir"], "dataset_info.json").read_bytes())
+        return any({"images", "videos"} & info[name].get("columns", {}).keys() for name in flags["dataset"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False  # reading the data will say what is wrong
 
 
 def _place(flags: dict[str, Any]) -> None:

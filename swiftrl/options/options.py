@@ -9,14 +9,15 @@ from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.topics.model import ModelFlags, TunerFlags
 from swiftrl.options.topics.rlhf import GrpoFlags, MethodFlags, RewardFlags, SamplingFlags
 from swiftrl.options.topics.training import OutputFlags, SpeedFlags, TrainingFlags
-from swiftrl.options.topics.unbuilt import FurtherMethodFlags, ScaleFlags, VisionFlags, VllmFlags
+from swiftrl.options.topics.unbuilt import FurtherMethodFlags, ScaleFlags, VllmFlags
+from swiftrl.options.topics.vision import VisionFlags
 
-COMMON = (ModelFlags, TunerFlags, DataFlags, TemplateFlags, TrainingFlags, SpeedFlags, OutputFlags)
+COMMON = (ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, OutputFlags)
 GRPO = (GrpoFlags, SamplingFlags, RewardFlags)
-UNBUILT = (VisionFlags, ScaleFlags, VllmFlags, FurtherMethodFlags)
+UNBUILT = (ScaleFlags, VllmFlags, FurtherMethodFlags)
 TOPICS: dict[str, tuple[type, ...]] = {
-    "sft": (*COMMON, VisionFlags, ScaleFlags),
-    "pt": (*COMMON, VisionFlags, ScaleFlags),
+    "sft": (*COMMON, ScaleFlags),
+    "pt": (*COMMON, ScaleFlags),
     "rlhf": (MethodFlags, *COMMON, *GRPO, *UNBUILT),
     # It takes every flag, so that a training command can be previewed by changing one word.
     "data": (PreviewFlags, MethodFlags, *COMMON, *GRPO, *UNBUILT),
@@ -49,6 +50,11 @@ class Options(
     @property
     def has_validation(self) -> bool:
         return bool(self.val_dataset or self.split_dataset_ratio or self.val_size)
+
+    @property
+    def unfrozen_parts(self) -> set[str]:
+        """Of a vision-language model."""
+        return {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
 
     def as_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in flags_in(*TOPICS[self.command]) if name != "print_config"}

@@ -21,6 +21,7 @@ SUMMARIES = {
     "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
 }
 SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
+SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,7 +57,7 @@ def parse(argv: list[str]) -> Options:
 
 def build_parser(chosen: str | None = None) -> Parser:
     """Only the chosen command gets its flags, which keeps start-up quick."""
-    parser = Parser(prog="swiftrl", description="Post-train language models.", allow_abbrev=False)
+    parser = Parser(prog="swiftrl", description="Post-train language and vision-language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"swiftrl {__version__}")
     commands = parser.add_subparsers(required=True, title="commands", metavar="COMMAND")
     for name, summary in SUMMARIES.items():

@@ -8,7 +8,6 @@ from swiftrl.options.options import TOPICS, UNBUILT, Options, flags_in
 from swiftrl.options.resolve import adapter_config
 
 WITHOUT_IT = {
-    "VisionFlags": "only text is trained on",
     "ScaleFlags": "each GPU holds a whole model",
     "VllmFlags": "GRPO uses the built-in sampler",
     "FurtherMethodFlags": "the method is plain DPO or GRPO",

@@ -7,6 +7,7 @@ have one shape.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from swiftrl.data.media.inputs import Media
 from swiftrl.packing.hooks import Packing
 
 
@@ -21,8 +22,10 @@ class Shape:
     live: bool = True  # false if it is known to add nothing to the gradient
 
     @classmethod
-    def of(cls, prompt: Sequence[int], *replies: int, units: int = 1, live: bool = True) -> "Shape":
-        return cls(hash(tuple(prompt)), len(prompt), replies, units, live)
+    def of(
+        cls, prompt: Sequence[int], *replies: int, units: int = 1, live: bool = True, media: Media | None = None
+    ) -> "Shape":
+        return cls(hash((*prompt, media.key) if media else tuple(prompt)), len(prompt), replies, units, live)
 
     @property
     def longest_row(self) -> int:

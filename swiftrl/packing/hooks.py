@@ -7,10 +7,14 @@ TRL's trainers score through `model(..., labels=..., fused_lm_head=True)` and re
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention import KEYWORD, NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import PackedRow, pack
+from swiftrl.packing.media import items_of, padded_inputs, positions
 
 
 @dataclass(frozen=True, order=True)
@@ -20,10 +24,11 @@ class Packing:
     packed: bool
     share_prefix: bool = False
     varlen: bool = False
+    features: bool = False  # the Tower encodes media, each item once; otherwise the model does, for every row
 
     def __str__(self) -> str:
         if not self.packed:
-            return "padded batches"
+            return "padded batches" + ", each picture encoded once" * self.features
         sharing = "each prompt once" if self.share_prefix else "prompts not shared"
         return f"no padding, {sharing}, {'variable-length attention' if self.varlen else 'SDPA'}"
 
@@ -45,24 +50,35 @@ class Packer:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.packing = PADDED
-        self._own_attention = model.config._attn_implementation
+        # A vision tower keeps its own attention.
+        self._text = model if model.config.get_text_config() is model.config else model.get_decoder()
+        self._own_attention = self._text.config._attn_implementation
         model.register_forward_pre_hook(self._pack, with_kwargs=True)
         model.base_model.register_forward_hook(_keep_predictors, with_kwargs=True)
         model.register_forward_hook(_unpack, with_kwargs=True)
 
     def use(self, packing: Packing) -> None:
         self.packing = packing
-        self.model.set_attn_implementation(NAME if packing.packed else self._own_attention)
+        self._text.set_attn_implementation(NAME if packing.packed else self._own_attention)
 
     def _pack(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not kwargs.get("fused_lm_head"):
-            return None
+        shown, scoring = kwargs.pop(MEDIA, ()), kwargs.get("fused_lm_head")
+        if not scoring and not shown:
+            return args, kwargs
         ids, mask = kwargs["input_ids"], kwargs["attention_mask"]
-        if not self.packing.packed:
+        if not scoring or not self.packing.packed:
             # TRL passes no positions, which shifts left-padded rows in models with absolute ones.
-            return args, kwargs | {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)}
-        row = pack(ids, mask, kwargs["labels"], self.packing.share_prefix)
-        packed = {"input_ids": row.input_ids, "position_ids": row.position_ids, "shift_labels": row.targets}
+            return args, kwargs | padded_inputs(model, shown, mask, self.packing.features)
+        row = pack(ids, mask, kwargs["labels"], self.packing.share_prefix, shown)
+        packed: dict[str, Any] = {
+            "input_ids": row.input_ids,
+            "position_ids": row.position_ids,
+            "shift_labels": row.targets,
+        }
+        if any(shown):
+            places = torch.arange(ids.size(1), device=ids.device).expand_as(ids)
+            packed["position_ids"] = positions(model, shown, places)[..., row.origins[None], row.position_ids]
+            packed[ITEMS] = items_of([shown[leader] for leader in row.leaders])
         return args, kwargs | packed | attention_inputs(RowAttention(row, self.packing.varlen), ids.device)
 
 

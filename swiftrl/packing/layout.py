@@ -8,10 +8,13 @@
 A row's last scored token is only a target, so it is left out, with all that follows it. So are rows that score nothing.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from swiftrl.data.media.inputs import Media
 
 IGNORED = -100
 
@@ -30,25 +33,33 @@ class PackedRow:
     scored: Tensor  # [batch, width - 1]: true where the padded batch's next token is scored
     predictors: Tensor  # [scored]: the packed token that predicts each of those, in row order
     targets: Tensor  # [1, scored]
+    origins: Tensor  # [tokens]: each token's row in the padded batch
+    leaders: list[int]  # the rows whose prompts stand here, in order
 
 
-def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, share_prefix: bool) -> PackedRow:
+def pack(
+    input_ids: Tensor, attention_mask: Tensor, labels: Tensor, share_prefix: bool, shown: Sequence[Media | None] = ()
+) -> PackedRow:
     device = input_ids.device
     ids, real, labels = input_ids.cpu(), attention_mask.bool().cpu(), labels.cpu()
     scored = (labels[:, 1:] != IGNORED) & real[:, 1:] & real[:, :-1]
 
-    # A row's prompt is all that precedes its first scored token. Rows with equal prompts are a group.
+    # A row's prompt is all that precedes its first scored token. Rows with equal prompts and media are a group.
     groups: dict[object, list[tuple[int, Tensor, Tensor]]] = {}
     for row in scored.any(dim=1).nonzero().flatten().tolist():
         predicting = scored[row].nonzero().flatten()
-        columns = real[row, : int(predicting[-1]) + 1].nonzero().flatten()
+        columns, media = real[row].nonzero().flatten(), shown[row] if shown else None
+        # Media stay whole, scored or not, and are shared only if all lie in the prompt.
+        end = media.end if media else 0
+        columns = columns[: max(end, int((columns <= predicting[-1]).sum()))]
         prompt, reply = columns[columns <= predicting[0]], columns[columns > predicting[0]]
-        key = tuple(ids[row, prompt].tolist()) if share_prefix else row
+        key = (*ids[row, prompt].tolist(), media and media.key) if share_prefix and end <= len(prompt) else row
         groups.setdefault(key, []).append((row, prompt, reply))
 
     place = torch.zeros_like(ids)  # where each padded token went
     tokens: list[Tensor] = []
     positions: list[Tensor] = []
+    origins: list[Tensor] = []
     segments: list[Segment] = []
     used = 0
 
@@ -58,6 +69,7 @@ def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, share_prefix
         place[row, columns] = used + steps
         tokens.append(ids[row, columns])
         positions.append(steps + (0 if prompt is None else segments[prompt].length))
+        origins.append(torch.full_like(steps, row))
         segments.append(Segment(len(columns), prompt))
         used += len(columns)
 
@@ -82,4 +94,6 @@ def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, share_prefix
         scored=scored.to(device),
         predictors=place[:, :-1][scored].to(device),
         targets=labels[:, 1:][scored][None].to(device),
+        origins=torch.cat(origins).to(device),
+        leaders=[members[0][0] for members in groups.values()],
     )

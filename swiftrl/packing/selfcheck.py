@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.parts import placeholder_ids
 from swiftrl.packing.attention import SegmentAttention, attention_inputs
 from swiftrl.packing.hooks import PADDED, Packer, Packing
 from swiftrl.packing.layout import IGNORED, Segment
+from swiftrl.packing.media import plain_inputs, token_types
 
 # The mean gap between log-probabilities that rounding alone stays under.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
@@ -28,7 +32,8 @@ def compute_dtype(model: Any) -> torch.dtype:
 def probe_tokens(model: Any, count: int) -> Tensor:
     """From a generator of its own, which leaves the run's random state alone."""
     vocabulary = min(model.config.get_text_config().vocab_size, 1000)
-    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(0)).to(model.device)
+    words = torch.tensor(sorted({*range(vocabulary)} - {*placeholder_ids(model.config)}))
+    return words[torch.randint(len(words), (count,), generator=torch.Generator().manual_seed(0))].to(model.device)
 
 
 def disagreement(model: Any, got: Tensor, expected: Tensor, slack: float = 1.0) -> str | None:
@@ -47,15 +52,17 @@ def evaluating(model: Any) -> Iterator[None]:
         model.train(was_training)
 
 
-def safest_needed(packer: Packer, wanted: Packing, temperature: float = 1.0) -> tuple[Packing, str | None]:
+def safest_needed(
+    packer: Packer, wanted: Packing, temperature: float = 1.0, picture: Prompt | None = None
+) -> tuple[Packing, str | None]:
     """The fastest packing, from `wanted` down, that scores as the plain model does, and why `wanted` failed."""
     model = packer.model
-    layers = set(getattr(model.config, "layer_types", None) or []) - PACKABLE_LAYERS
-    reason = f"its {' and '.join(sorted(layers))} layers cannot be packed" if layers and wanted.packed else None
-    ladder = [wanted, replace(wanted, varlen=False), Packing(packed=True)] if wanted.packed and not layers else []
+    reason = _obstacle(model, picture) if wanted.packed else None
+    ladder = [wanted, replace(wanted, varlen=False), replace(wanted, varlen=False, share_prefix=False)]
+    ladder = ladder * (wanted.packed and not reason) + [replace(PADDED, features=True)] * wanted.features
     with evaluating(model):
         packer.use(PADDED)
-        batch, expected = _plain_scores(model, temperature)
+        batch, expected = _plain_scores(model, temperature, picture)
         for packing in dict.fromkeys(ladder):
             try:
                 packer.use(packing)
@@ -74,27 +81,50 @@ def safest_needed(packer: Packer, wanted: Packing, temperature: float = 1.0) -> 
     return PADDED, reason
 
 
-def _plain_scores(model: Any, temperature: float) -> tuple[dict[str, Tensor], Tensor]:
-    """The padded batch, and its scores from the model's own logits, a row at a time."""
+def _obstacle(model: Any, picture: Prompt | None) -> str | None:
+    """What half precision's tolerance could hide."""
+    if layers := set(getattr(model.config.get_text_config(), "layer_types", None) or []) - PACKABLE_LAYERS:
+        return f"its {' and '.join(sorted(layers))} layers cannot be packed"
+    for_positions = {"mm_token_type_ids"} if hasattr(model.base_model, "get_rope_index") else set()
+    if picture and (read := token_types(model, [picture.media]) - for_positions):
+        return f"it treats a picture's tokens apart, by {' and '.join(sorted(read))}"
+    return None
+
+
+def _plain_scores(model: Any, temperature: float, picture: Prompt | None) -> tuple[dict[str, Any], Tensor]:
+    """The padded batch, and its scores from the model's own logits, a row at a time. The group gets the picture."""
     text = probe_tokens(model, 24)
-    ids = text.new_zeros(len(ROWS), 12)
+    prompts = [picture if picture and span == ROWS[0][0] else Prompt(text[slice(*span)]) for span, _ in ROWS]
+    ids = text.new_zeros(len(ROWS), len(prompts[0].ids) + 5)
     mask, labels, expected = torch.zeros_like(ids), torch.full_like(ids, IGNORED), []
-    for index, (prompt, reply) in enumerate(ROWS):
+    for index, (prompt, (_, reply)) in enumerate(zip(prompts, ROWS, strict=True)):
         answer = text[slice(*reply)]
-        row = torch.cat([text[slice(*prompt)], answer])
+        row = torch.cat([prompt.ids.to(text.device), answer])
         ids[index, : len(row)], mask[index, : len(row)] = row, 1
         labels[index, len(row) - len(answer) : len(row)] = answer
-        logits = model(input_ids=row[None], use_cache=False).logits[0, -len(answer) - 1 : -1]
+        media = plain_inputs(model, [prompt.media], torch.ones_like(row)[None], features=False)
+        try:
+            logits = model(input_ids=row[None], use_cache=False, **media).logits[0, -len(answer) - 1 : -1]
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            if not media:
+                raise
+            raise UserError(
+                "this model does not take what its processor makes of a picture. Check --processor_kwargs, and that "
+                f"the two belong together.\n  {first_line(error)}"
+            ) from None
         expected.append((logits.float() / temperature).log_softmax(dim=-1).gather(1, answer[:, None]))
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}, torch.cat(expected).flatten()
+    shown = {MEDIA: [prompt.media for prompt in prompts]} if picture else {}
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels, **shown}, torch.cat(expected).flatten()
 
 
-def _scores(model: Any, batch: dict[str, Tensor]) -> Tensor:
+def _scores(model: Any, batch: dict[str, Any]) -> Tensor:
     return model(**batch, fused_lm_head=True).log_probs[batch["labels"][:, 1:] != IGNORED]
 
 
 def _attention_problem(model: Any, packing: Packing) -> str | None:
     """What a short batch cannot show: a window that reaches attention only as a mask, and the kernel's gradients."""
+    if not packing.packed:
+        return None
     calls: list[tuple[torch.Size, torch.Size, int | None]] = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float) -> Tensor:
@@ -103,7 +133,7 @@ def _attention_problem(model: Any, packing: Packing) -> str | None:
 
     ids = probe_tokens(model, 1)[None]
     model(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **attention_inputs(record, model.device))
-    config = model.config
+    config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if not calls or (slides and not any(window for _, _, window in calls)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from swiftrl.data.messages import structured
-from swiftrl.data.rows import Row
+from swiftrl.data.rows import MEDIA, Row
 from swiftrl.rewards.signature import accepted
 
 Function = Callable[..., Any]
@@ -26,6 +26,12 @@ class Sample:
         return self.row.columns.get(column, self.row.fields.get(column))
 
     @property
+    def prompt(self) -> object:
+        """Equal for equal prompts."""
+        row = self.row
+        return repr(row.messages), (row.file, row.line) if row.fields.keys() & MEDIA else None
+
+    @property
     def reply(self) -> list[dict[str, str]]:
         return [{"role": "assistant", "content": self.text}]
 
@@ -38,13 +44,13 @@ class Style:
 
 
 def swift_keywords(samples: Sequence[Sample]) -> Lists:
-    prompts: dict[str, int] = {}
+    prompts: dict[object, int] = {}
     return {
         "messages": [sample.row.messages + sample.reply for sample in samples],
         "is_truncated": [sample.truncated for sample in samples],
         "finish_reason": ["length" if sample.truncated else "stop" for sample in samples],
         "response_token_ids": [sample.token_ids for sample in samples],
-        "prompt_id": [f"prompt_{prompts.setdefault(repr(s.row.messages), len(prompts))}" for s in samples],
+        "prompt_id": [f"prompt_{prompts.setdefault(s.prompt, len(prompts))}" for s in samples],
         "request_id": [uuid.uuid4().hex for _ in samples],
         "rollout_infos": [{} for _ in samples],
         "dataset": [sample.row.dataset for sample in samples],

@@ -15,6 +15,8 @@ def choose(logits: Tensor, history: Tensor, draws: Tensor, sampling: Sampling) -
     scores = log_probs
     if sampling.repetition_penalty != 1.0:
         scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(history, logits) / temperature
+    if banned := [token for token in sampling.banned_ids if token < scores.size(1)]:
+        scores = scores.index_fill(1, history.new_tensor(banned), -torch.inf)
     tokens = _draw(scores, draws, sampling) if sampling.temperature else scores.argmax(dim=-1, keepdim=True)
     return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]
 

@@ -10,15 +10,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from swiftrl.data.media.inputs import Prompt
+from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention import SegmentAttention, attention_inputs
 from swiftrl.packing.layout import Segment
+from swiftrl.packing.media import items_of, padded_inputs, positions
 
 PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
 FIRST_CAPACITY = 32  # tokens; the store doubles when it is full
 
 
 class Decoder(Protocol):
-    def start(self, prompts: Sequence[Tensor], owners: Tensor) -> Tensor:
+    def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
         """Open a row for each item of `owners`, a sorted list of prompt indices, and return the rows' first logits."""
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -32,37 +35,39 @@ def left_padded(rows: Sequence[Tensor]) -> Tensor:
     return pad_sequence(list(rows), batch_first=True, padding_side="left")
 
 
+def first_positions(model: Any, prompts: Sequence[Prompt]) -> Tensor:
+    """Where each prompt's reply starts. M-RoPE's axes agree on text."""
+    lengths = prompts[0].ids.new_tensor([[len(prompt.ids)] for prompt in prompts])
+    return positions(model, [prompt.media for prompt in prompts], lengths).view(-1, len(prompts))[0]
+
+
 class CacheDecoder:
     """On the model's own cache, copied for each row. It suits any architecture."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, features: bool) -> None:
+        self.model, self.features = model, features
         self.cache: dict[str, Any] = {}
 
-    def start(self, prompts: Sequence[Tensor], owners: Tensor) -> Tensor:
-        self.mask = left_padded([torch.ones_like(prompt) for prompt in prompts])
-        logits = self._run(left_padded(prompts))
+    def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
+        self.mask = left_padded([torch.ones_like(prompt.ids) for prompt in prompts])
+        self.positions = first_positions(self.model, prompts)
+        inputs = padded_inputs(self.model, [prompt.media for prompt in prompts], self.mask, self.features)
+        logits = self._run(left_padded([prompt.ids for prompt in prompts]), **inputs)
         self.keep(owners)
         return logits[owners]
 
     def step(self, tokens: Tensor) -> Tensor:
-        self.mask = pad(self.mask, (0, 1), value=1)
-        return self._run(tokens[:, None])
+        self.mask, self.positions = pad(self.mask, (0, 1), value=1), self.positions + 1
+        return self._run(tokens[:, None], position_ids=self.positions[:, None] - 1)
 
     def keep(self, rows: Tensor) -> None:
-        self.mask = self.mask[rows]
+        self.mask, self.positions = self.mask[rows], self.positions[rows]
         for cache in self.cache.values():
             cache.reorder_cache(rows)  # linear-attention layers have no batch_select_indices
 
-    def _run(self, ids: Tensor) -> Tensor:
-        positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.size(1) :]
+    def _run(self, ids: Tensor, **inputs: Any) -> Tensor:
         output = self.model(
-            input_ids=ids,
-            attention_mask=self.mask,
-            position_ids=positions,
-            use_cache=True,
-            logits_to_keep=1,
-            **self.cache,
+            input_ids=ids, attention_mask=self.mask, use_cache=True, logits_to_keep=1, **inputs, **self.cache
         )
         # Its name depends on the model and on the release of transformers.
         name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
@@ -89,24 +94,25 @@ class SharedDecoder:
         self.layers: list[LayerStore] = []
         self.length = 0  # tokens in each row after its prompt
 
-    def start(self, prompts: Sequence[Tensor], owners: Tensor) -> Tensor:
-        lengths = [len(prompt) for prompt in prompts]
+    def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
+        lengths = [len(prompt.ids) for prompt in prompts]
         device = owners.device
         self.owners = owners
         self.seats = torch.arange(len(owners), device=device) - torch.searchsorted(owners, owners)  # within a group
         self.group_size = int(self.seats.max()) + 1
         self.prompt_lengths = torch.tensor(lengths, device=device)
+        self.first_positions = first_positions(self.model, prompts)
         self.width = max(lengths)
         count = max(1, PREFILL_TOKENS // self.width)
         logits = [self._prefill(prompts[first : first + count], first) for first in range(0, len(prompts), count)]
         return torch.cat(logits)[owners]
 
     def step(self, tokens: Tensor) -> Tensor:
-        positions = self.prompt_lengths[self.owners, None] + self.length
+        reach, positions = (x[self.owners, None] + self.length for x in (self.prompt_lengths, self.first_positions))
         self.length += 1
         # How far back each stored token lies; padding lies further back than the row reaches.
         self._distance = torch.arange(self.width + self.length - 1, -1, -1, device=tokens.device)
-        self._padding = (self._distance > positions)[:, None, None]
+        self._padding = (self._distance > reach)[:, None, None]
         self._unvisited = iter(self.layers)
         inputs = attention_inputs(self._attend, tokens.device)
         return self.model(input_ids=tokens[:, None], position_ids=positions, use_cache=False, **inputs).logits[:, 0]
@@ -120,11 +126,11 @@ class SharedDecoder:
             layer.keys, layer.values = layer.keys[: len(rows)], layer.values[: len(rows)]
             if len(prompts) < len(self.prompt_lengths):
                 layer.prompt_keys, layer.prompt_values = layer.prompt_keys[prompts], layer.prompt_values[prompts]
-        self.prompt_lengths = self.prompt_lengths[prompts]
+        self.prompt_lengths, self.first_positions = self.prompt_lengths[prompts], self.first_positions[prompts]
 
-    def _prefill(self, prompts: Sequence[Tensor], first: int) -> Tensor:
+    def _prefill(self, prompts: Sequence[Prompt], first: int) -> Tensor:
         """Run some prompts as one packed row, store their keys and values from slot `first`, and return logits."""
-        lengths, device = [len(prompt) for prompt in prompts], self.owners.device
+        lengths, device = [len(prompt.ids) for prompt in prompts], self.owners.device
         attend = SegmentAttention([Segment(length) for length in lengths], self.varlen)
         unvisited = iter(list(self.layers))
 
@@ -135,9 +141,12 @@ class SharedDecoder:
                     store[slot, :, -part.size(1) :] = part
             return attend(query, key, value, *settings)
 
+        shown, places = [prompt.media for prompt in prompts], torch.arange(max(lengths), device=device)
+        real = places < places.new_tensor(lengths)[:, None]
         return self.model(
-            input_ids=torch.cat(list(prompts))[None],
-            position_ids=torch.cat([torch.arange(length, device=device) for length in lengths])[None],
+            input_ids=torch.cat([prompt.ids for prompt in prompts])[None],
+            position_ids=positions(self.model, shown, places.expand_as(real))[..., real].unsqueeze(-2),
+            **({ITEMS: items_of(shown)} if any(shown) else {}),
             logits_to_keep=torch.tensor(list(accumulate(lengths)), device=device) - 1,
             use_cache=False,
             **attention_inputs(attend_and_store, device),

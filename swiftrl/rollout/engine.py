@@ -1,8 +1,10 @@
-"""What the trainer asks of an engine. It speaks in token ids alone."""
+"""What the trainer asks of an engine. It speaks in token ids, never in text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+from swiftrl.data.media.inputs import Media
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop_ids: tuple[int, ...] = ()
     stop_words: tuple[str, ...] = ()
+    banned_ids: tuple[int, ...] = ()  # never sampled
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Request:
     count: int
     max_tokens: int
     seed: int
+    media: Media | None = None
 
 
 @dataclass(frozen=True)

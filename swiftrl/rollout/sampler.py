@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.merged import merged_weights
+from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.hooks import Packing
+from swiftrl.packing.media import padded_inputs
 from swiftrl.packing.selfcheck import disagreement, evaluating, probe_tokens
 from swiftrl.rollout.choose import choose
 from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
@@ -24,6 +27,9 @@ class Sampler:
         self.merge = merge
         self.shared = packing.share_prefix
         self.varlen = packing.varlen
+        self.features = packing.features
+        # They run once a prompt, which would not repay a merged copy.
+        self._vision = set(Parts(model).vision_modules().values()) if placeholder_ids(model.config) else set()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         device = self.model.device
@@ -41,7 +47,10 @@ class Sampler:
         stopped = [False] * len(owners)
         live = list(range(len(owners)))
         with self._decoder(len(owners)) as decoder:
-            logits = decoder.start(prompts, torch.tensor(owners, device=device))
+            logits = decoder.start(
+                [Prompt(ids, request.media) for ids, request in zip(prompts, requests, strict=True)],
+                torch.tensor(owners, device=device),
+            )
             for step in range(max(limits)):
                 tokens, scores = choose(logits, history, draws[:, step], sampling)
                 history = torch.cat([history, tokens[:, None]], dim=1)
@@ -59,23 +68,29 @@ class Sampler:
                 logits = decoder.step(tokens)
         return [Completion(ids[row], log_probs[row], not stopped[row]) for row in range(len(owners))]
 
-    def self_check(self) -> str | None:
+    def self_check(self, picture: Prompt | None = None) -> str | None:
         """Compare decoding with the plain model. If that means leaving the shared store, return the reason."""
-        reason = self._problem() if self.shared else None
+        reason = self._problem(picture) if self.shared else None
         self.shared = self.shared and reason is None
-        if not self.shared and (problem := self._problem(slack=5)):
+        if not self.shared and (problem := self._problem(picture, slack=5)):
             raise UserError(
                 f"the built-in sampler cannot decode this model: {problem}. Try --sampler_merge_weights false; "
                 "if that stops too, the architecture is not supported for GRPO."
             )
         return reason
 
-    def _problem(self, slack: float = 1.0) -> str | None:
+    def _problem(self, picture: Prompt | None, slack: float = 1.0) -> str | None:
         text = probe_tokens(self.model, 14)
-        prompts, owners, replies = [text[:5], text[5:8]], [0, 0, 1], text[8:].view(3, 2)
+        first = Prompt(picture.ids.to(text.device), picture.media) if picture else Prompt(text[:5])
+        prompts, owners, replies = [first, Prompt(text[5:8])], [0, 0, 1], text[8:].view(3, 2)
+
+        def plain_logits(owner: int, reply: Tensor) -> Tensor:
+            row, shown = torch.cat([prompts[owner].ids, reply])[None], [prompts[owner].media]
+            media = padded_inputs(self.model, shown, torch.ones_like(row), self.features) if any(shown) else {}
+            return self.model(input_ids=row, use_cache=False, **media).logits[0, -3:]
+
         with evaluating(self.model):
-            rows = [torch.cat([prompts[owner], reply])[None] for owner, reply in zip(owners, replies, strict=True)]
-            expected = torch.stack([self.model(input_ids=row, use_cache=False).logits[0, -3:] for row in rows])
+            expected = torch.stack(list(map(plain_logits, owners, replies)))
         try:
             with self._decoder(len(owners)) as decoder:
                 logits = [decoder.start(prompts, text.new_tensor(owners)), *map(decoder.step, replies.T)]
@@ -87,9 +102,11 @@ class Sampler:
     @contextmanager
     def _decoder(self, rows: int) -> Iterator[Decoder]:
         # Repacked weights cannot be read as tensors, which some of the architectures that need the cache do.
-        weights = merged_weights(self.model, rows if self.shared else None) if self.merge else nullcontext()
+        weights = (
+            merged_weights(self.model, rows if self.shared else None, self._vision) if self.merge else nullcontext()
+        )
         with evaluating(self.model), weights:
-            yield SharedDecoder(self.model, self.varlen) if self.shared else CacheDecoder(self.model)
+            yield SharedDecoder(self.model, self.varlen) if self.shared else CacheDecoder(self.model, self.features)
 
     def _stops(self, ids: list[int], sampling: Sampling) -> bool:
         if ids[-1] in sampling.stop_ids or not sampling.stop_words:

@@ -1,5 +1,6 @@
 """The trainer callback behind --log_completions."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,8 +32,9 @@ class CompletionLog(TrainerCallback):
         lists = {name: [record[name] for record in records] for name in names}
         self.folder.append("completions.jsonl", [{"step": [str(state.global_step)] * len(records), **lists}])
         if records[0]["split"] == "eval":
-            firsts = {record["prompt"]: record for record in reversed(records)}
+            firsts = {(record["prompt"], *record.get("media", [])): record for record in reversed(records)}
             for prompt in sorted(firsts)[:: max(1, len(firsts) // REPLIES_SHOWN)][:REPLIES_SHOWN]:
                 record = firsts[prompt]
-                say(f"    {quoted(record['question'], 160)}")
+                shown = "".join(f" {quoted(os.path.basename(label), 40)}" for label in record.get("media", [])[:3])
+                say(f"    {quoted(record['question'], 160)}{shown}")
                 say(f"      -> {quoted(record['completion'])}  reward {record['reward']:.2f}")

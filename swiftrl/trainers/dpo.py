@@ -2,30 +2,39 @@
 
 from typing import Any
 
-from torch import Tensor
 from trl import DPOTrainer
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.data.media.inputs import KEYWORD as MEDIA
 from swiftrl.packing.cuts import Shape
-from swiftrl.trainers.pieces import PieceTrainer, first_target, labelled_batch
+from swiftrl.packing.media import items_of
+from swiftrl.trainers.pieces import PieceTrainer, labelled_batch, media_of, shared_prompt
 
 
 class DpoTrainer(PieceTrainer, DPOTrainer):
     def shape(self, example: Example) -> Shape:
         chosen, rejected = example["input_ids"], example["rejected_ids"]
-        prompt = chosen[: first_target(example["labels"])]
-        if prompt != rejected[: first_target(example["rejected_labels"])]:
+        media, other = example.get("media"), example.get("rejected_media")
+        prompt = shared_prompt(chosen, example["labels"], media)
+        same_media = (media and media.key) == (other and other.key)
+        if not same_media or prompt != shared_prompt(rejected, example["rejected_labels"], other):
             prompt = []
-        return Shape.of(prompt, len(chosen) - len(prompt), len(rejected) - len(prompt))
+        return Shape.of(prompt, len(chosen) - len(prompt), len(rejected) - len(prompt), media=media)
 
-    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
         """All chosen rows, then all rejected. TRL's own collator could not leave a tool's reply unscored."""
         rows = [(e["input_ids"], e["labels"]) for e in examples] + [
             (e["rejected_ids"], e["rejected_labels"]) for e in examples
         ]
         batch = labelled_batch(rows, self.processing_class.pad_token_id)
         batch["completion_mask"] = (batch.pop("labels") != IGNORED).long()
-        return batch
+        return batch | media_of([e.get(side) for side in ("media", "rejected_media") for e in examples])
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        for item in items_of(inputs.get(MEDIA, ())):
+            item.kept.clear()  # or the device would hold a whole step's features
+        return loss
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """The pairs are token ids already."""

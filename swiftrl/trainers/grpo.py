@@ -3,6 +3,7 @@
 import pickle
 import random
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +15,7 @@ from trl import GRPOTrainer
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.model.load import causal_lm
+from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
@@ -23,7 +25,7 @@ from swiftrl.rollout.engine import Completion, Engine, Request, Sampling
 from swiftrl.rollout.sampler import Sampler
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.trainers import groups
-from swiftrl.trainers.pieces import PieceTrainer
+from swiftrl.trainers.pieces import PieceTrainer, media_of
 
 
 @dataclass
@@ -58,15 +60,19 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             repetition_penalty=options.repetition_penalty,
             stop_ids=tuple(source.stop_ids),
             stop_words=tuple(options.stop_words),
+            banned_ids=tuple(placeholder_ids(source.config)),
         )
         self.engine: Engine = self._built_in_sampler()
         self._buffer: list[Example] = []
         self._micro_step = 0
 
     def shape(self, example: Example) -> Shape:
-        return Shape.of(example["prompt_ids"], len(example["completion_ids"]), live=example["live"])
+        return Shape.of(
+            example["prompt_ids"], len(example["completion_ids"]), live=example["live"], media=example["media"]
+        )
 
-    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
+        self._piece_media = media_of([example["media"] for example in examples])  # TRL's loss would not pass it on
         return groups.collate(examples, self.source.tokenizer.pad_token_id)
 
     def examples(self, batch: list[Example]) -> list[Example]:
@@ -99,7 +105,7 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             causal_lm(self.model), self.source.tokenizer, self.packing, self.options.sampler_merge_weights
         )
         with self.accelerator.autocast():
-            if reason := sampler.self_check():
+            if reason := sampler.self_check(self.vision.picture if self.vision else None):
                 notice(
                     f"the sampler cannot share this model's prompts: {reason}. Falling back to the model's own cache."
                 )
@@ -123,14 +129,16 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         if self.completion_log:
             self.completion_log.add(self._records(rollout, rewards[mine], rollout.scores[mine], batch), self.mode)
         # With no other term in the loss, a dead group's gradient is exactly zero.
-        return groups.split(batch, live=(~dead[mine] | (self.beta != 0 or self.aux_loss_enabled)).tolist())
+        examples = groups.split(batch, live=(~dead[mine] | (self.beta != 0 or self.aux_loss_enabled)).tolist())
+        return [example | {"media": prompt.get("media")} for example, prompt in zip(examples, prompts, strict=True)]
 
     def _records(
         self, rollout: Rollout, rewards: Tensor, scores: Tensor, batch: dict[str, Tensor]
     ) -> list[dict[str, Any]]:
         return [
             {
-                "prompt": self.source.tokenizer.decode(rollout.prompts[index]["prompt"]),
+                "prompt": self.source.readable(rollout.prompts[index]["prompt"]),
+                **({"media": getattr(rollout.prompts[index]["media"], "labels", [])} if self.vision else {}),
                 "question": sample.row.messages[-1]["content"],
                 "completion": sample.text,
                 **dict(zip(self.reward_func_names, scores[index].tolist(), strict=True)),
@@ -149,10 +157,12 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             (place, prompt), *others = run  # a group may straddle two ranks
             # Every evaluation draws the same numbers, which makes before and after comparable.
             occasion = (self.state.global_step, group) if self.model.training else "eval"
-            seed = random.Random(repr((self.args.seed, occasion, prompt["prompt"]))).getrandbits(31)
+            media = prompt.get("media")
+            identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
+            seed = random.Random(repr((self.args.seed, occasion, identity))).getrandbits(31)
             seed += place % self._group_size
             room = min(self.max_completion_length, self.source.context_size - len(prompt["prompt"]))
-            requests.append(Request(prompt["prompt"], 1 + len(others), room, seed))
+            requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
         return requests
 
     # TRL calls the methods below from `_generate_and_score_completions` and from its loss.
@@ -185,15 +195,19 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
     ) -> tuple[Tensor, Any, Any]:
         score = super()._get_per_token_logps_and_entropies
         if batch_size is None:  # the loss is scoring one piece
-            log_probs, entropies, balance = score(model, ids, mask, completion_width, **kwargs)
+            log_probs, entropies, balance = score(
+                partial(model, **self._piece_media), ids, mask, completion_width, **kwargs
+            )
             self._policy_log_probs = log_probs.detach()
             return log_probs, entropies, balance
         # The reference or old policy scores the whole rollout. TRL would cut it through the groups.
         pairs = zip(self._rollout.prompts, self._rollout.completions, strict=True)
-        order, pieces, _ = self.plan([Shape.of(prompt["prompt"], len(reply.token_ids)) for prompt, reply in pairs])
+        shown = [prompt.get("media") for prompt in self._rollout.prompts]
+        order, pieces, _ = self.plan([Shape.of(p["prompt"], len(c.token_ids), media=p.get("media")) for p, c in pairs])
         log_probs = torch.zeros(len(ids), completion_width, device=ids.device)
         with self.clock.phase("reference"):
             for piece in pieces:
                 rows = order[piece]
-                log_probs[rows] = score(model, ids[rows], mask[rows], completion_width, **kwargs)[0]
+                call = partial(model, **media_of([shown[row] for row in rows]))
+                log_probs[rows] = score(call, ids[rows], mask[rows], completion_width, **kwargs)[0]
         return log_probs, None, None

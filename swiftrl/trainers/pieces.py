@@ -17,7 +17,10 @@ from trl.trainer.utils import identity, pad
 
 from swiftrl.console import notice
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.data.media.inputs import Media
 from swiftrl.model.load import causal_lm
+from swiftrl.model.parts import Parts
 from swiftrl.options.options import Options
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.cuts import Shape, cut, grouped_order
@@ -25,16 +28,18 @@ from swiftrl.packing.hooks import PADDED, Packer, Packing
 from swiftrl.packing.selfcheck import compute_dtype, safest_needed
 from swiftrl.runs.clock import PhaseClock
 from swiftrl.runs.meter import Meter
+from swiftrl.trainers.rates import set_rates
+from swiftrl.trainers.vision import Vision
 
 
 class PieceTrainer(Trainer):
     """Goes before one of TRL's trainers in a class's bases. That class defines `shape` and `collate`."""
 
-    def __init__(self, options: Options, **arguments: Any) -> None:
+    def __init__(self, options: Options, vision: Vision | None = None, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.options = options
+        self.options, self.vision = options, vision
         # Loaders hand over plain examples. They are collated once the pieces are known.
-        self.data_collator = identity
+        self.data_collator = vision.loader if vision else identity
         for parameter in self.model.parameters():
             if parameter.requires_grad and parameter.dtype == torch.float16:
                 parameter.data = parameter.data.float()  # the loss scaler cannot unscale float16 gradients
@@ -48,7 +53,7 @@ class PieceTrainer(Trainer):
     def shape(self, example: Example) -> Shape:
         raise NotImplementedError
 
-    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
         raise NotImplementedError
 
     def examples(self, batch: list[Example]) -> list[Example]:
@@ -57,7 +62,7 @@ class PieceTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: list[Example], num_items_in_batch: Any = None) -> Tensor:
         model.train()
-        self._waiting += self.examples(inputs)
+        self._waiting += self._received(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         examples, self._waiting = self._waiting, []
@@ -69,7 +74,7 @@ class PieceTrainer(Trainer):
         self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None, None]:
         with torch.no_grad():
-            return self._run_pieces(model, self.examples(inputs)), None, None
+            return self._run_pieces(model, self._received(inputs)), None, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         # Evaluation has its own runtime metric, so its phases are dropped.
@@ -84,13 +89,13 @@ class PieceTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
-        if ratio := self.options.lorap_lr_ratio:
-            faster = {p for name, p in self.model.named_parameters() if "lora_B" in name or "lora_embedding_B" in name}
-            for group in list(optimizer.param_groups):
-                if moved := [parameter for parameter in group["params"] if parameter in faster]:
-                    group["params"] = [parameter for parameter in group["params"] if parameter not in faster]
-                    optimizer.add_param_group(group | {"params": moved, "lr": group["lr"] * ratio})
+        set_rates(optimizer, causal_lm(self.model), self.options, bool(self.vision))
         return optimizer
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.vision and self.args.should_save:
+            self.vision.loader.processing.processor.save_pretrained(output_dir or self.args.output_dir)
 
     @property
     def mode(self) -> str:
@@ -117,6 +122,11 @@ class PieceTrainer(Trainer):
         ranks = gather_object([[shapes[index] for index in order]])
         return order, cut(ranks, self.packing, batch_size, None if as_loaded else limit), ranks
 
+    def _received(self, batch: list[Example]) -> list[Example]:
+        if self.vision:
+            self.vision.skips.add(skip for item in batch for row in item.get("pack", [item]) for skip in row["skips"])
+        return self.examples(batch)
+
     def _run_pieces(self, model: Any, examples: list[Example]) -> Tensor:
         order, pieces, ranks = self.plan([self.shape(example) for example in examples])
         # Ranks average their gradients, so each weighs its pieces against the mean rank.
@@ -138,10 +148,15 @@ class PieceTrainer(Trainer):
     def _install_packing(self) -> Packing:
         models = [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
         packers = [Packer(causal_lm(model)) for model in models]
+        picture = self.vision.attach([packer.model for packer in packers], self.options) if self.vision else None
+        if self.vision and Parts(packers[0].model).training() != {"llm"} and self.accelerator.ddp_handler:
+            # A pass of plain text leaves the vision parts without gradients, and DDP would wait for those.
+            self.accelerator.ddp_handler.find_unused_parameters = True
         with self.accelerator.autocast():
             varlen = has_varlen(self.args.device, compute_dtype(self.model))
-            wanted = Packing(True, self.options.share_prefix, varlen) if self.options.padding_free else PADDED
-            verdict = safest_needed(packers[0], wanted, getattr(self, "temperature", 1.0))
+            wanted = Packing(True, self.options.share_prefix, varlen, bool(picture))
+            wanted = wanted if self.options.padding_free else PADDED
+            verdict = safest_needed(packers[0], wanted, getattr(self, "temperature", 1.0), picture)
         # Ranks must cut alike, so the most cautious one decides.
         packing, reason = min(gather_object([verdict]), key=lambda verdict: verdict[0])
         if reason:
@@ -166,7 +181,17 @@ def first_target(labels: list[int]) -> int:
     return next((index for index, label in enumerate(labels) if label != IGNORED), len(labels))
 
 
-def labelled_batch(rows: list[tuple[list[int], list[int]]], pad_id: int) -> dict[str, Tensor]:
+def shared_prompt(ids: list[int], labels: list[int], media: Media | None) -> list[int]:
+    """What other rows could share: all before the first target, unless media come after that."""
+    start = first_target(labels)
+    return [] if media and media.end > start else ids[:start]
+
+
+def media_of(shown: list[Media | None]) -> dict[str, Any]:
+    return {MEDIA: shown} if any(shown) else {}
+
+
+def labelled_batch(rows: list[tuple[list[int], list[int]]], pad_id: int) -> dict[str, Any]:
     """Rows of ids and labels, padded on the right."""
     ids = [torch.tensor(row) for row, _ in rows]
     return {

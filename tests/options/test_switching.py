@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -157,6 +158,15 @@ def test_llama_factorys_keys_and_defaults(settings, expected, resolves):
     resolves("train run.yaml", dataset=["a", "b"], **expected)
 
 
+def test_llama_factorys_media_defaults(resolves):
+    Path("run.yaml").write_text("model_name_or_path: m\ndataset: a\ndataset_dir: .\nvideo_maxlen: 8")
+    Path("dataset_info.json").write_text('{"a": {"file_name": "a.json", "columns": {"images": "pictures"}}}')
+    variables = {"MAX_PIXELS": "589824", "VIDEO_MAX_PIXELS": "65536", "FPS_MAX_FRAMES": "8", "ROOT_IMAGE_DIR": "."}
+    pattern = resolves("train run.yaml lora_target=q_proj,up_proj", env=variables)[0]["target_regex"]
+    names = ["model.language_model.layers.0.mlp.up_proj", "model.visual.blocks.0.mlp.up_proj"]
+    assert [bool(re.fullmatch(pattern, name)) for name in names] == [True, False]
+
+
 def test_llama_factory_resumes_its_folder_and_uses_every_gpu(resolves, monkeypatch):
     Path("run.yaml").write_text("model_name_or_path: m\ndataset: a\noutput_dir: out")
     for step in (9, 10):
@@ -238,7 +248,7 @@ def test_recipes_resolve(recipe):
         ["bash", ROOT / recipe, "--print_config"], capture_output=True, text=True, env=os.environ | {"PATH": path}
     )
     assert done.stderr == ""
-    config = json.loads(done.stdout)
-    assert all(
-        Path(file.split("#")[0]).exists() or ":" in file for file in config["dataset"] + config["external_plugins"]
-    )
+    for config in json.loads("[" + done.stdout.replace("}\n{", "},{") + "]"):
+        files = config["dataset"] + config["external_plugins"]
+        assert all(Path(file.split("#")[0]).exists() or ":" in file for file in files)
+    assert done.stdout

@@ -71,6 +71,29 @@ def test_the_demos_reward_pays_little_for_hedging():
     assert orms["short_answer"]()(completions, ["Oslo"] * 6) == [1, 0.5, 0.4, 0.5, 0, 0]
 
 
+def test_the_counting_plugin():
+    load_plugins([str(ROOT / "plugins" / "counting.py")])
+    completions = ["3.", "There are Three.", "3, or three", "2 or 3", "13", "3.5", "none", "1, 2 <answer>3</answer>"]
+    assert orms["count"]()(completions, [3] * 8) == [1, 1, 1, 0, 0, 0, 0, 1]
+    assert orms["count"]()(["3", "3"], ["<answer> 3 </answer>", None]) == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("<|box_start|>(0,0),(10,10)<|box_end|> and [(20,20),(40,40)]", 1),
+        ('{"bbox_2d": [0, 0, 10, 5]}', 0.25),
+        ("[0, 0, 10, 10] [0, 0, 10, 10] [0, 0, 10, 10] [0, 0, 10, 10]", 0.25),
+        ("[0, 0, 10, 10] <answer>[10, 10, 0, 0]</answer>", 0),
+        ("a cat", 0),
+    ],
+)
+def test_the_box_plugin(completion, expected):
+    load_plugins([str(ROOT / "plugins" / "box_overlap.py")])
+    objects = {"scaled_bbox": [[0, 0, 10, 10], [20, 20, 40, 40]]}
+    assert orms["box_iou"]()([completion] * 2, [objects, None]) == [pytest.approx(expected), None]
+
+
 def test_math_takes_the_last_box_alone():
     assert orms["math"]()([r"\boxed{1}, no: \boxed{2}", "<answer>2</answer>"], ["2", "2"]) == [1, 0]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import trl
 from transformers import Trainer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 METHODS = [
     (Trainer, "_prepare_input", ["data"]),
@@ -22,6 +23,7 @@ METHODS = [
     ),
 ]
 ATTRIBUTES = [
+    (GradientCheckpointingLayer, "self._gradient_checkpointing_func"),
     (trl.SFTTrainer, "self._metrics"),
     (trl.DPOTrainer, "self._metrics"),
     (trl.GRPOTrainer, "self._metrics"),

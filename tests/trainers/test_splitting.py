@@ -1,14 +1,9 @@
 """The update depends on the global batch alone."""
 
-import os
-import subprocess
-import sys
-
 import pytest
-import torch
 
 from tests import tiny
-from tests.running import ROOT, Steps, argv, assert_same_steps, build, record
+from tests.running import argv, assert_same_steps, build, on_two_ranks, record
 
 METHODS = ["sft", "dpo", "grpo"]
 
@@ -103,17 +98,8 @@ def test_two_ranks_give_one_ranks_update(run, model_folder, tmp_path):
     commands = [
         argv(m, model_folder(), run.data, f"--max_steps 2 {batch(size, 2)} {flags}") for m, size, flags in cases
     ]
-    torch.save(commands, tmp_path / "commands.pt")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--nnodes", "1"]
-    launch += ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [*launch, "-m", "tests.on_ranks"], env=environment, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("Run  ") == len(cases) == len(list((tmp_path / "out").iterdir()))
-
-    ranks = [[Steps(**fields) for fields in torch.load(tmp_path / f"rank{rank}.pt")] for rank in (0, 1)]
+    ranks, printed = on_two_ranks(commands, tmp_path)
+    assert printed.count("Run  ") == len(cases) == len(list((tmp_path / "out").iterdir()))
     for (method, size, flags), first, second in zip(cases, *ranks, strict=True):
         assert_same_steps(first, run(method, f"{batch(4 * size, 1)} {flags}"))
         assert len(first.passes) == len(second.passes)

@@ -12,20 +12,6 @@ ZERO_PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offl
 
 
 @dataclass
-class VisionFlags:
-    """Images and video (not built: a run stops on these)"""
-
-    freeze_vit: bool = flag(True, "Leave the vision tower untrained.")
-    freeze_aligner: bool = flag(True, "Leave the aligner untrained.")
-    freeze_llm: bool = flag(False, "Leave the language model untrained.")
-    vit_lr: float | None = flag(None, "The vision tower's own learning rate.", least=0)
-    aligner_lr: float | None = flag(None, "The aligner's own learning rate.", least=0)
-    vit_gradient_checkpointing: bool | None = flag(None, "Checkpoint the vision tower's activations.")
-    max_pixels: int | None = flag(None, "Shrink images to this area.", least=1)
-    norm_bbox: str | None = flag(None, "The scale of box coordinates.", choices=("norm1000", "none"))
-
-
-@dataclass
 class ScaleFlags:
     """DeepSpeed and partial resuming (not built: a run stops on these)"""
 

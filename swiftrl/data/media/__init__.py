@@ -1,0 +1,1 @@
+"""Pictures and clips. Before training they are measured; during it they are decoded, a batch at a time."""

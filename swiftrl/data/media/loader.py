@@ -1,0 +1,77 @@
+"""The data loader's collator: it decodes a batch's media, in the loader's workers if there are any."""
+
+import pickle
+import random
+import resource
+from contextlib import suppress
+from typing import Any
+
+from swiftrl.data.encode import Example
+from swiftrl.data.media.inputs import Item, Media
+from swiftrl.data.media.plans import Plan
+from swiftrl.data.media.processing import Processing
+from swiftrl.data.rows import BadRow
+from swiftrl.data.skipped import Skip
+from swiftrl.errors import UserError
+
+MOST_TRIES = 10
+
+
+class Unreadable(Exception):
+    def __init__(self, skip: Skip) -> None:
+        self.skip = skip
+
+
+class MediaLoader:
+    """A row that can no longer be read gives its place to a spare one, so that batches and groups stay whole."""
+
+    def __init__(self, processing: Processing, spares: Any) -> None:
+        self.processing, self.spares = processing, spares
+        # Each tensor from a worker holds a file open for a whole step, and the usual limit is 1,024.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._items: dict[Plan, Item] = {}
+        self._earlier: dict[Plan, Item] = {}
+        self._media: dict[tuple[bytes, tuple[int, ...]], Media] = {}
+
+    def __call__(self, batch: list[Example]) -> list[Example]:
+        # GRPO's loader repeats each prompt for its group, and each batch for its micro-steps.
+        self._earlier, self._items, self._media = self._items, {}, {}
+        loaded = [
+            {"pack": list(map(self._load, item["pack"]))} if "pack" in item else self._load(item) for item in batch
+        ]
+        self._earlier = {}
+        return loaded
+
+    def _load(self, example: Example) -> Example:
+        skips: list[Skip] = []
+        while len(skips) < MOST_TRIES:
+            try:
+                media = self._read(example.get("media"), example.get("prompt") or example["input_ids"])
+                rejected = self._read(example.get("rejected_media"), example.get("rejected_ids", []))
+                return example | {"media": media, "rejected_media": rejected, "skips": skips}
+            except Unreadable as problem:
+                skips.append(problem.skip)
+                # Every copy of the row, on any rank, draws the same spare.
+                example = self.spares[random.Random(repr(skips)).randrange(len(self.spares))]
+        raise UserError(
+            f"the media of {MOST_TRIES} rows in a row can no longer be read, first at {skips[0].place}: "
+            f"{skips[0].reason}. Check that the files are still there, and resume from the last checkpoint."
+        )
+
+    def _read(self, stored: bytes | None, ids: list[int]) -> Media | None:
+        if not stored:
+            return None
+        if (key := (stored, tuple(ids))) not in self._media:
+            file, line, plans = pickle.loads(stored)
+            try:
+                labels = [plan.sources[0].label for plan in plans]
+                self._media[key] = self.processing.media(ids, list(map(self._item, plans)), labels, line)
+            except BadRow as problem:
+                raise Unreadable(Skip.of(file, line, problem)) from None
+        return self._media[key]
+
+    def _item(self, plan: Plan) -> Item:
+        if plan not in self._items:
+            self._items[plan] = self._earlier.get(plan) or self.processing.item(plan)
+        return self._items[plan]

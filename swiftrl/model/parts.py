@@ -1,0 +1,44 @@
+"""A vision-language model's three parts: the vision tower, the aligner and the language model."""
+
+import re
+from typing import Any
+
+TITLES = {"vit": "vision tower", "aligner": "aligner", "llm": "language model"}
+INNER_ALIGNER = re.compile(r"merger|projector|connector|resampler|adapter")  # Qwen's is inside the tower
+
+
+def placeholder_ids(config: Any) -> list[int]:
+    names = ("image_token_id", "video_token_id", "image_token_index", "video_token_index")
+    return sorted({token for name in names if isinstance(token := getattr(config, name, None), int)})
+
+
+class Parts:
+    """Names are those within the transformers model, with or without adapters in its layers."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        tower = model.get_encoder(modality="image")
+        self.tower = None if tower is model or tower is model.base_model else tower
+        paths = {module: f"{name}." for name, module in model.named_modules()}
+        self._tower = paths.get(self.tower)
+        self._language = tuple(paths[module] for module in (model.get_decoder(), model.get_output_embeddings()))
+
+    def of(self, name: str) -> str:
+        """The part that a module or parameter is in. What serves other senses, such as audio, is in none."""
+        if self._tower and f"{name}.".startswith(self._tower):
+            return "aligner" if INNER_ALIGNER.search(name[len(self._tower) :].partition(".")[0]) else "vit"
+        if f"{name}.".startswith(self._language):
+            return "llm"
+        return "other" if "audio" in name else "aligner"
+
+    def parameters(self, part: str) -> list[Any]:
+        return [parameter for name, parameter in self.model.named_parameters() if self.of(name) == part]
+
+    def training(self) -> set[str]:
+        return {self.of(name) for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def vision_modules(self) -> dict[str, Any]:
+        """The outermost modules that are not the language model's."""
+        prefix = self.model.base_model_prefix
+        children = {f"{prefix}.{name}": child for name, child in self.model.base_model.named_children()}
+        return {name: child for name, child in children.items() if self.of(name) != "llm"}

@@ -1,0 +1,157 @@
+"""Running the vision tower and the aligner no more often than their weights change."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from swiftrl.data.media.inputs import Item
+from swiftrl.model.parts import INNER_ALIGNER, Parts
+
+KEYWORD = "swiftrl_items"  # of a model's call: the pictures and clips, in the order of their placeholders
+FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of its tower's output
+
+
+class Tower:
+    """Hooks that turn a call's items into transformers' `mm_encoder_outputs`.
+
+    They are on the backbone, so they run inside autocast and DDP.
+    """
+
+    def __init__(self, model: Any, training: set[str], reuse: bool) -> None:
+        """`training` has the parts that the policy trains. With `reuse`, items keep what the others made of them."""
+        self.backbone, self.tower, self.training = model.base_model, Parts(model).tower, training
+        self.reuse = reuse and "vit" not in training
+        self.backbone.register_forward_pre_hook(self._encode, with_kwargs=True)
+        if (
+            "llm" not in training
+            and (anchor := next((p for p in model.parameters() if p.requires_grad), None)) is not None
+        ):
+            self.backbone.register_forward_hook(partial(_tie_to, anchor))
+
+    def _encode(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (items := kwargs.pop(KEYWORD, None)):
+            return args, kwargs
+        outputs = {}
+        for modality in dict.fromkeys(item.modality for item in items):
+            shown = [item for item in items if item.modality == modality]
+            if self.reuse or len(set(shown)) < len(shown):
+                features = {item: self._features([item]) for item in dict.fromkeys(shown)}
+                outputs[modality] = _joined([features[item] for item in shown])
+            else:
+                outputs[modality] = _joined([self._features(list(run)) for _, run in groupby(shown, _shapes)])
+        return args, kwargs | {"mm_encoder_outputs": outputs}
+
+    def _features(self, items: list[Item]) -> Any:
+        kept = items[0].kept if self.reuse else {}
+        if "vit" in self.training:
+            return self._run(items)
+        if "aligner" in self.training:
+            with self._remembering(kept):
+                return self._run(items)
+        if "features" not in kept:
+            with torch.no_grad():
+                kept["features"] = self._run(items)
+        return kept["features"]
+
+    def _run(self, items: list[Item]) -> Any:
+        encode = getattr(self.backbone, f"get_{items[0].modality}_features")
+        inputs, names = pixel_inputs(items, self.backbone), inspect.signature(encode).parameters
+        output = encode(**{name: value for name, value in inputs.items() if name in names}, return_dict=True)
+        return type(output)(**{name: value for name in FEATURES if (value := getattr(output, name, None)) is not None})
+
+    @contextmanager
+    def _remembering(self, kept: dict[Any, Any]) -> Iterator[None]:
+        """Under an aligner that trains, the frozen stages answer from `kept`."""
+        stages, read = self._frozen_stages()
+
+        def remembered(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if index in kept:
+                return copy.copy(kept[index]) if index in read else args[0]
+            with torch.no_grad():
+                output = forward(*args, **kwargs)
+            kept[index] = copy.copy(output) if index in read else None
+            return output
+
+        own = [vars(stage).get("forward") for stage in stages]
+        for index, stage in enumerate(stages):
+            stage.forward = partial(remembered, index, stage.forward)
+        try:
+            yield
+        finally:
+            for stage, forward in zip(stages, own, strict=True):
+                del stage.forward
+                if forward:
+                    stage.forward = forward
+
+    def _frozen_stages(self) -> tuple[list[Any], set[int]]:
+        """The modules that run before the aligner, and which of them it reads."""
+        if self.tower and self.backbone.config.model_type.startswith("qwen"):
+            blocks = list(self.tower.blocks)
+            return blocks, {len(blocks) - 1, *getattr(self.tower, "deepstack_visual_indexes", ())}
+        apart = self.tower is not None and not any(
+            INNER_ALIGNER.search(name) for name, _ in self.tower.named_children()
+        )
+        return [self.tower] * apart, {0}
+
+
+def pixel_inputs(items: Sequence[Item], model: Any) -> dict[str, Tensor]:
+    """The items' tensors as one batch, padded with zeros as processors pad them."""
+    inputs = {}
+    for name in dict.fromkeys(name for item in items for name in item.inputs):
+        parts = [item.inputs[name] for item in items if name in item.inputs]
+        sizes = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+        gaps = [
+            [n for want, have in zip(sizes, p.shape[1:], strict=True) for n in (want - have, 0)][::-1] for p in parts
+        ]
+        batch = torch.cat([pad(part, gap) if any(gap) else part for part, gap in zip(parts, gaps, strict=True)])
+        is_pixels = batch.is_floating_point() and batch.ndim > 1
+        inputs[name] = batch.to(model.device, model.dtype if is_pixels else None)
+    return inputs
+
+
+def checkpoint_apart(tower: Any, wanted: bool) -> None:
+    """Give the tower its own checkpointing switch. It is set at each call, since TRL resets the whole model's."""
+    layers = [layer for layer in tower.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+    def switch(on: bool, *hook_arguments: Any) -> None:
+        for layer in layers:
+            layer.gradient_checkpointing = on
+            layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+
+    tower.register_forward_pre_hook(partial(switch, wanted))
+    tower.register_forward_hook(partial(switch, False))
+
+
+def _tie_to(anchor: Tensor, backbone: Any, args: Any, output: Any) -> None:
+    """With the language model frozen, a pass of plain text would otherwise have no backward pass."""
+    if torch.is_grad_enabled():
+        output.last_hidden_state = output.last_hidden_state + 0 * anchor.flatten()[0]
+
+
+def _shapes(item: Item) -> dict[str, torch.Size]:
+    return {name: value.shape[1:] for name, value in item.inputs.items()}
+
+
+def _joined(outputs: list[Any]) -> Any:
+    def join(values: list[Any]) -> Any:
+        if not isinstance(values[0], Tensor):
+            return list(chain(*values))
+        alike = len({value.shape[1:] for value in values}) == 1
+        return torch.cat(values) if alike else torch.cat([value.flatten(0, -2) for value in values])[None]
+
+    first = outputs[0]
+    joined = {"pooler_output": join([output.pooler_output for output in outputs])}
+    if "deepstack_features" in first:
+        layers = zip(*(output.deepstack_features for output in outputs), strict=True)
+        joined["deepstack_features"] = [join(list(layer)) for layer in layers]
+    return type(first)(**joined)

@@ -1,0 +1,30 @@
+"""The trainer callback that reports rows whose media failed during training."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+from swiftrl.console import notice, printable
+from swiftrl.data.skipped import Skip, Skipped
+from swiftrl.runs.folder import RunFolder
+
+
+class LateSkips(TrainerCallback):
+    def __init__(self, folder: RunFolder, skipped: Skipped) -> None:
+        self.folder, self.skipped = folder, skipped
+        self._waiting: list[Skip] = []
+
+    def add(self, skips: Iterable[Skip]) -> None:
+        self._waiting += skips
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        skips, self._waiting = gather_object(self._waiting), []
+        for skip in skips:
+            if skip not in self.skipped:
+                self.skipped.add([skip])
+                self.folder.append("skipped_rows.jsonl", [skip.as_record()])
+                notice(printable(f"skipped {skip.place}: {skip.reason}. Another row takes its place."))
+
+    on_evaluate = on_step_end
