@@ -13,6 +13,8 @@ from swiftrl.options.parser import parse
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding cannot
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except UserError as error:

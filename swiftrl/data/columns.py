@@ -12,14 +12,15 @@ ALIASES = {
         "answer", "output", "targets", "target", "answer_key", "answers", "solution", "text", "completion", "content",
     ),
     "system": ("system_prompt",),
-    "rejected_response": ("rejected",),
+    "chosen": ("response_chosen", "chosen_response"),
+    "rejected_response": ("rejected", "response_rejected"),
     "label": ("kto_tag",),
     "images": ("image",),
     "videos": ("video",),
     "audios": ("audio",),
 }  # fmt: skip
 OTHERS = (
-    "history", "chosen", "rejected_messages", "rejected_images", "rejected_videos", "objects", "tools",
+    "history", "rejected_messages", "rejected_images", "rejected_videos", "objects", "tools",
     "chat_template_kwargs",
 )  # fmt: skip
 KNOWN = frozenset({*ALIASES, *OTHERS, *(alias for aliases in ALIASES.values() for alias in aliases)})

@@ -16,7 +16,7 @@ TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF
 def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = False, use_aliases: bool = True) -> Row:
     """With `prompt_only`, reply columns are left to the rewards."""
     columns, media = Columns(record, use_aliases), Media()
-    paired = "chosen" in columns
+    paired = bool(columns.candidates("chosen"))
     name, messages = _conversation(columns, media, with_reply=not (prompt_only or paired))
     rejected, other = None, Media()
     if paired:

@@ -127,7 +127,10 @@ def _calls(value: Any) -> list[Message]:
     for call in value if isinstance(value, list) and value else [value]:
         call = call.get("function", call) if isinstance(call, dict) else None
         call = call if isinstance(call, dict) else {}
-        arguments = structured(call.get("arguments") or call.get("parameters") or {})
+        arguments = call.get("arguments") or call.get("parameters") or {}
+        if isinstance(arguments, str) and arguments.startswith('"{'):  # encoded twice
+            arguments = next(iter(structured(f"[{arguments}]")))
+        arguments = structured(arguments)
         if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
             raise BadRow("a tool call is not JSON with a `name` and an object of `arguments`")
         content = json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False, default=str)

@@ -70,6 +70,9 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 def for_method(row: Row, method: str) -> Row:
     """The row as `method` takes it."""
     messages = row.messages
+    asked = [message["content"] for message in messages if message["role"] not in REPLY_ROLES]
+    if asked and not "".join(asked).strip() and not row.fields.keys() & MEDIA:
+        raise BadRow("the prompt is empty")
     if method in SAMPLING_METHODS:
         while messages and messages[-1]["role"] in REPLY_ROLES:
             messages = messages[:-1]

@@ -73,5 +73,5 @@ class Skipped:
 
 SEE_FORMATS = (
     'A row can look like {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}; '
-    "docs/data.md has the other formats."
+    "docs/data.md has the other formats, and --columns renames columns."
 )

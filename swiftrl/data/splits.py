@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
-from swiftrl.console import notice
+from swiftrl.console import notice, quoted
 from swiftrl.data.reading import RowFile, Tally, read_source, stream_source
 from swiftrl.data.rows import Row
 from swiftrl.data.skipped import SEE_FORMATS, Skipped
@@ -83,6 +83,12 @@ def read_splits(options: Options) -> Splits:
         )
         (train if training else validation).append(Selection(file, indices[: source.count]))
     _notice_placeholders(options, tally_of(train))
+    for file in (selection.file for selection in train):
+        if options.use_chat_template and "chat" not in file.tally.traits and (unused := sorted(file.tally.unused)):
+            notice(
+                f"{file.source.name} is learnt as plain text, without {quoted(', '.join(unused))}. "
+                "If those are prompts or replies, name the query and the response with --columns."
+            )
 
     kept = []
     for selection, count in zip(train, _held_out_counts(train, options), strict=True):

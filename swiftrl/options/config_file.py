@@ -18,7 +18,7 @@ def read_config(file: str) -> dict[str, Any]:
 
     try:
         data = Path(file).expanduser().read_bytes()
-        config = json.loads(data) if file.endswith(".json") else yaml.safe_load(data)
+        config = json.loads(data) if file.lower().endswith(".json") else yaml.safe_load(data)
     except OSError as error:
         raise UserError(f"the config file {file} cannot be read: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
@@ -34,7 +34,7 @@ def read_config(file: str) -> dict[str, Any]:
 def with_config_file(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[str], str | None]:
     """The file's words go first, so that flags override it."""
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    if words and words[0].endswith(SUFFIXES) and not words[0].startswith("-"):
+    if words and words[0].lower().endswith(SUFFIXES) and not words[0].startswith("-"):
         words = ["--config", *words]
     if "--config" not in words:
         return words, None

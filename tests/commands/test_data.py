@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -46,3 +47,10 @@ def test_with_a_model_it_marks_what_is_learnt_and_drops_what_is_too_long(model_f
     assert len(tiny.read_jsonl(tmp_path / "out.jsonl")) == 1
     assert main([*line, "--rlhf_type", "grpo"]) == 0
     assert "1 truncated" in capsys.readouterr().out
+
+
+def test_spaced_cells_in_an_ascii_locale(tmp_path):
+    (tmp_path / "rows.csv").write_text('query, response\nwho, "Zo\u00eb, of course"\n', encoding="utf-8")
+    command = [sys.executable, "-m", "swiftrl", "data", "--dataset", "rows.csv"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert r"assistant 'Zo\xeb, of course'" in done.stdout

@@ -229,6 +229,7 @@ def test_single_records(record, flags, expected):
         ({"question": "q", "answer": "a"}, "--disable_auto_column_mapping", "no column holds a prompt"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "", "'narrator' is unknown"),
         ({"messages": tiny.chat("q", None)}, "", "content is not text"),
+        ({"instruction": None, "input": "", "output": "a"}, "", "the prompt is empty"),
         ({"messages": []}, "", "empty or not a list"),
         ({"query": "q"}, "", "--rlhf_type grpo"),
         ({"query": "q", "response": "a", "rejected": "a"}, "--rlhf_type dpo", "equals the chosen"),
@@ -271,3 +272,17 @@ def test_output_reads_back_the_same(tmp_path):
     assert tiny.read_jsonl(tmp_path / "out.jsonl") == records("rows.jsonl") == records("out.jsonl")
     assert main(["data", "--dataset", "rows.jsonl", "--output", "rows.jsonl"]) == 2
     assert tiny.read_jsonl(tmp_path / "rows.jsonl") == written
+
+
+def test_shapes_from_other_projects(tmp_path, capsys):
+    call = {"function": {"name": "fly", "arguments": json.dumps(json.dumps({"height": 3}))}}
+    rows = [
+        {"question": "why", "response_chosen": "yes", "response_rejected": "no"},
+        {"messages": [{"role": "user", "content": "up"}, {"role": "assistant", "tool_calls": [call]}]},
+    ]
+    assert main(["data", "--dataset", tiny.write_jsonl(tmp_path / "a.jsonl", rows), "--output", "out.jsonl"]) == 0
+    pair, tool = tiny.read_jsonl(tmp_path / "out.jsonl")
+    assert pair == {"messages": tiny.chat("why", "yes"), "rejected_response": "no"}
+    assert json.loads(tool["messages"][1]["content"]) == {"name": "fly", "arguments": {"height": 3}}
+    assert main(["data", "--dataset", tiny.write_jsonl(tmp_path / "b.jsonl", [{"content": "a", "summary": "b"}])]) == 0
+    assert "learnt as plain text, without 'summary'" in capsys.readouterr().err

@@ -88,8 +88,8 @@ def test_a_3x_vision_grpo_command(resolves, monkeypatch, capsys):
     )  # fmt: skip
     assert main(shlex.split(VISION_GRPO)) == 2
     error = capsys.readouterr().err
-    assert all(name in error for name in ("--freeze_vit", "--deepspeed", "--use_vllm", "--sleep_level"))
-    assert "--async_generate" not in error
+    assert all(name in error for name in ("--deepspeed", "--use_vllm", "--sleep_level"))
+    assert "--async_generate" not in error and "--freeze_vit" not in error
 
 
 def test_print_config_opens_nothing_and_imports_no_torch(tmp_path):

@@ -23,6 +23,9 @@ def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterat
         head = stream.read(BLOCK)
     delimiter, skip = _find_header(head, "\t,;|" if ".tsv" in path.suffixes else ",;\t|", known)
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    # If the header has a space after each delimiter, the rows' are no part of their text either.
+    later_names = "".join(islice(io.StringIO(head), skip, skip + 1)).split(delimiter)[1:]
+    dialect["skipinitialspace"] = bool(later_names) and all(name.startswith(" ") for name in later_names)
     if delimiter == "\t" and not _has_sound_quoting(path, encoding, dialect):
         dialect["quoting"] = csv.QUOTE_NONE  # most TSV is written without quoting, so its quotes are text
     with open_text(path, encoding) as stream:
