@@ -1,10 +1,12 @@
 """The `swiftrl` command: pick a subcommand, and turn users' mistakes into exit code 2."""
 
+import fcntl
 import io
 import json
 import os
 import sys
-from contextlib import nullcontext, redirect_stderr
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr
 
 from swiftrl.console import printable, quieten_libraries
 from swiftrl.errors import UserError
@@ -18,7 +20,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except UserError as error:
-        print(f"swiftrl: error: {printable(str(error))}", file=sys.stderr)
+        with _once_a_node():
+            print(f"swiftrl: error: {printable(str(error))}", file=sys.stderr, flush=True)
         return 2
     except KeyboardInterrupt:
         print("swiftrl: interrupted", file=sys.stderr)
@@ -26,6 +29,19 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+@contextmanager
+def _once_a_node() -> Iterator[None]:
+    """Ranks mostly meet the same mistake. The others wait for the first, since a rank's exit ends them all."""
+    if not os.path.isdir(folder := os.environ.get(RELAUNCHED, "")):
+        yield
+        return
+    with open(os.path.join(folder, "said"), "a") as said:
+        fcntl.flock(said, fcntl.LOCK_EX)
+        with redirect_stderr(io.StringIO()) if os.fstat(said.fileno()).st_size else nullcontext():
+            yield
+        said.write("yes")
 
 
 def _run(words: list[str]) -> int:

@@ -1,7 +1,10 @@
 """Starting one process a device, when NPROC_PER_NODE or NNODES asks for several."""
 
+import logging
 import os
 import socket
+import sys
+import tempfile
 
 from swiftrl.errors import require
 from swiftrl.options import environment
@@ -20,11 +23,19 @@ def relaunch(words: list[str]) -> int:
         )
     settings |= {name: str(environment.count(name.upper())) for name in ("nproc_per_node", "nnodes")}
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun would set it too, with a warning
-    os.environ[environment.RELAUNCHED] = "1"
-    try:
-        run.main([*(f"--{name}={value}" for name, value in settings.items() if value), "-m", "--", "swiftrl", *words])
-    except ChildFailedError as failure:  # the rank has said what went wrong
-        return 2 if any(child.exitcode == 2 for child in failure.failures.values()) else 1
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    arguments = [f"--{name}={value}" for name, value in settings.items() if value]
+    with tempfile.TemporaryDirectory(prefix="swiftrl-") as folder:
+        os.environ[environment.RELAUNCHED] = folder
+        try:
+            run.main([*arguments, "-m", "--", "swiftrl", *words])
+        except ChildFailedError as failure:
+            if any(child.exitcode == 2 for child in failure.failures.values()):
+                return 2  # the rank has said what went wrong
+            rank, child = failure.get_first_failure()
+            ending = child.signal_name() if child.exitcode < 0 else f"exit code {child.exitcode}"
+            print(f"swiftrl: rank {rank} ended with {ending}.", file=sys.stderr)
+            return 1
     return 0
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from swiftrl.errors import UserError, require
 
-RELAUNCHED = "SWIFTRL_RELAUNCHED"  # set for the ranks that swiftrl itself starts
+RELAUNCHED = "SWIFTRL_RELAUNCHED"  # for the ranks that swiftrl itself starts: a folder that they share
 MEDIA = """
     MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS
     VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS FPS_MAX_FRAMES FPS_MIN_FRAMES FRAME_FACTOR MAX_RATIO ROOT_IMAGE_DIR
