@@ -38,7 +38,16 @@ def probe_tokens(model: Any, count: int) -> Tensor:
 
 def disagreement(model: Any, got: Tensor, expected: Tensor, slack: float = 1.0) -> str | None:
     gap = (got - expected).abs().mean().item()
-    return None if gap <= slack * TOLERANCE[compute_dtype(model)] else f"its log-probabilities are off by {gap:.2g}"
+    return None if gap <= slack * _tolerance(model) else f"its log-probabilities are off by {gap:.2g}"
+
+
+def _tolerance(model: Any) -> float:
+    dtypes, quantisation = [compute_dtype(model)], getattr(model.config, "quantization_config", None)
+    if getattr(quantisation, "load_in_8bit", False):
+        dtypes.append(torch.bfloat16)  # it rounds activations too, in a way that depends on the batch
+    elif getattr(quantisation, "load_in_4bit", False):
+        dtypes.append(model.config.quantization_config.bnb_4bit_compute_dtype)
+    return max(TOLERANCE[dtype] for dtype in dtypes)
 
 
 @contextmanager

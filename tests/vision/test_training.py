@@ -14,7 +14,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.rollout.engine import Request, Sampling
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_SFT
-from tests.running import argv, assert_same_steps, build, logged, on_two_ranks, record
+from tests.running import argv, assert_same_steps, build, logged, on_two_ranks, record, weights
 from tests.tiny_vision import ROWS
 from tests.vision import plain
 
@@ -248,3 +248,37 @@ def test_media_settings_say_when_they_are_idle(model_folder, vision_folder, data
     printed = capsys.readouterr().err
     assert "VIDEO_MIN_TOKEN_NUM: no effect" in printed
     assert "--vit_lr: no effect" in printed
+
+
+@pytest.mark.parametrize("family", PARTS)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--torch_dtype bfloat16 --freeze_aligner false",
+        "--bf16 true --tuner_type full --freeze_vit false",
+        "--quant_bits 8 --freeze_vit false",
+        pytest.param("--use_cpu false --torch_dtype bfloat16 --freeze_vit false", marks=pytest.mark.gpu),
+        pytest.param("--use_cpu false --torch_dtype float16 --freeze_aligner false", marks=pytest.mark.gpu),
+    ],
+)
+def test_lower_precision_keeps_the_fast_path(family, flags, vision_folder, data):
+    trainer = build(
+        argv("grpo", vision_folder(family), data, f"--per_device_train_batch_size 24 --max_steps 1 {flags}")
+    )
+    assert trainer.packing.share_prefix
+    assert trainer.engine.shared
+    quantised = {part(family, name) for name, layer in trainer.model.named_modules() if "8bit" in type(layer).__name__}
+    assert quantised == ({"llm"} if "quant" in flags else set())
+    steps = record(trainer)
+    assert steps.logs[0]["sampler/log_prob_gap"] < 0.1
+    assert len({part(family, name) for name, gradient in steps.gradients[0].items() if gradient.any()}) == 2
+
+
+def test_a_resumed_run_ends_where_the_whole_run_does(vision_folder, data, tmp_path):
+    flags = "--per_device_train_batch_size 8 --max_steps 2 --save_strategy steps --save_steps 1 --freeze_vit false"
+    line = argv("grpo", vision_folder(), data, f"{flags} --vit_lr 0.05")
+    assert main(line) == 0
+    [whole] = tmp_path.glob("out/v0*")
+    assert main([*line, "--resume_from_checkpoint", str(whole / "checkpoint-1")]) == 0
+    [resumed] = tmp_path.glob("out/v1*")
+    torch.testing.assert_close(weights(resumed / "checkpoint-2"), weights(whole / "checkpoint-2"))
