@@ -15,6 +15,7 @@ from swiftrl.errors import UserError, did_you_mean, first_line
 
 # The default of a flag whose value follows from other flags; `resolve.py` replaces it.
 DERIVED: Any = object()
+Topic = typing.TypeVar("Topic")
 
 BOOLEANS = dict.fromkeys(["true", "yes", "t", "y", "1"], True) | dict.fromkeys(["false", "no", "f", "n", "0"], False)
 
@@ -37,6 +38,12 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+@typing.dataclass_transform()
+def topic(group: type[Topic]) -> type[Topic]:
+    """A dataclass of flags. Only Options is ever created, and generating the others' methods would slow --help."""
+    return dataclass(init=False, repr=False, eq=False)(group)
 
 
 @dataclass(frozen=True)
@@ -117,9 +124,9 @@ def _repaired(text: str) -> Any:
         return None
 
 
-def flags_of(topic: type) -> list[Flag]:
+def flags_of(group: type) -> list[Flag]:
     flags = []
-    for field in dataclasses.fields(topic):
+    for field in dataclasses.fields(group):
         kind: Any = field.type
         if optional := isinstance(kind, types.UnionType):
             kind = typing.get_args(kind)[0]

@@ -1,12 +1,11 @@
 """Flags about reading rows, and about turning them into tokens."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag
+from swiftrl.options.flag import DERIVED, flag, topic
 
 
-@dataclass
+@topic
 class DataFlags:
     """Data"""
 
@@ -42,7 +41,7 @@ class DataFlags:
     custom_register_path: list[str] = flag([], "More of them, under their older name.")
 
 
-@dataclass
+@topic
 class TemplateFlags:
     """From rows to tokens"""
 
@@ -74,7 +73,7 @@ class TemplateFlags:
     packing_length: int | None = flag(None, "Most tokens in such a pack. Default: --max_length.", least=2)
 
 
-@dataclass
+@topic
 class PreviewFlags:
     """Preview"""
 

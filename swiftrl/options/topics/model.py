@@ -1,14 +1,13 @@
 """Flags about the model, and about which of its weights train."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag
+from swiftrl.options.flag import DERIVED, flag, topic
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-@dataclass
+@topic
 class ModelFlags:
     """Model"""
 
@@ -43,7 +42,7 @@ class ModelFlags:
     model_type: str | None = flag(None, "Not applied: the model's config.json says what it is.")
 
 
-@dataclass
+@topic
 class TunerFlags:
     """What is trained"""
 

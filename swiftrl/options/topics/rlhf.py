@@ -1,8 +1,6 @@
 """The flags that only `swiftrl rlhf` has."""
 
-from dataclasses import dataclass
-
-from swiftrl.options.flag import DERIVED, flag
+from swiftrl.options.flag import DERIVED, flag, topic
 
 DPO_LOSSES = (
     "sigmoid", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired",
@@ -19,7 +17,7 @@ LOSSES = {
 OTHER_LOSSES = tuple(sorted({loss for losses in LOSSES.values() for loss in losses} - {"sigmoid", "grpo"}))
 
 
-@dataclass
+@topic
 class MethodFlags:
     """Method"""
 
@@ -34,7 +32,7 @@ class MethodFlags:
     )
 
 
-@dataclass
+@topic
 class GrpoFlags:
     """GRPO"""
 
@@ -50,7 +48,7 @@ class GrpoFlags:
     log_completions: bool = flag(False, "Write completions.jsonl at each log, and show replies after evaluations.")
 
 
-@dataclass
+@topic
 class SamplingFlags:
     """GRPO: sampling"""
 
@@ -68,7 +66,7 @@ class SamplingFlags:
     )
 
 
-@dataclass
+@topic
 class RewardFlags:
     """GRPO: rewards"""
 

@@ -1,9 +1,8 @@
 """Flags about optimisation, speed and output. Most have the name of a field of transformers' TrainingArguments."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag
+from swiftrl.options.flag import DERIVED, flag, topic
 
 STRATEGIES = ("no", "steps", "epoch")
 SCHEDULES = (
@@ -12,7 +11,7 @@ SCHEDULES = (
 )  # fmt: skip
 
 
-@dataclass
+@topic
 class TrainingFlags:
     """Training"""
 
@@ -53,7 +52,7 @@ class TrainingFlags:
     ignore_data_skip: bool = flag(False, "When resuming, start from the data's beginning.")
 
 
-@dataclass
+@topic
 class SpeedFlags:
     """Speed and memory (none of these changes the update)"""
 
@@ -90,7 +89,7 @@ class SpeedFlags:
     ddp_find_unused_parameters: bool = flag(False, "Allow trainable weights that a pass does not use.")
 
 
-@dataclass
+@topic
 class OutputFlags:
     """Logs, evaluation and checkpoints"""
 

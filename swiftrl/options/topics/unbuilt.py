@@ -3,15 +3,14 @@
 A real run stops by name if one of them is moved off its default.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.options.flag import flag
+from swiftrl.options.flag import flag, topic
 
 ZERO_PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
 
-@dataclass
+@topic
 class ScaleFlags:
     """DeepSpeed and partial resuming (not built: a run stops on these)"""
 
@@ -21,7 +20,7 @@ class ScaleFlags:
     resume_only_model: bool = flag(False, "Resume the weights and the place in the data, but not the optimizer.")
 
 
-@dataclass
+@topic
 class VllmFlags:
     """vLLM (not built: a run stops on these)"""
 
@@ -61,7 +60,7 @@ class VllmFlags:
     log_rollout_offpolicy_metrics: bool = flag(False, "Log that gap in detail.")
 
 
-@dataclass
+@topic
 class FurtherMethodFlags:
     """Further methods and losses (not built: a run stops on these)"""
 

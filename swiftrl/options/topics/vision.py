@@ -1,12 +1,11 @@
 """Flags for vision-language models."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.options.flag import flag
+from swiftrl.options.flag import flag, topic
 
 
-@dataclass
+@topic
 class VisionFlags:
     """Images and video"""
 
