@@ -1,47 +1,41 @@
 """The `swiftrl` command: pick a subcommand, and turn users' mistakes into exit code 2."""
 
-import fcntl
 import io
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+import traceback
+from contextlib import nullcontext, redirect_stderr
 
+from swiftrl.commands.failures import Failure, end_with_launcher, leave
 from swiftrl.console import printable, quieten_libraries
 from swiftrl.errors import UserError
-from swiftrl.options.environment import RELAUNCHED
+from swiftrl.options.environment import RELAUNCHED, is_launched
 from swiftrl.options.parser import parse
 
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding cannot
+    if RELAUNCHED in os.environ:
+        end_with_launcher()
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except UserError as error:
-        with _once_a_node():
-            print(f"swiftrl: error: {printable(str(error))}", file=sys.stderr, flush=True)
-        return 2
+        failure = Failure(2, f"swiftrl: error: {printable(str(error))}")
     except KeyboardInterrupt:
-        print("swiftrl: interrupted", file=sys.stderr)
-        return 130
+        failure = Failure(130, "swiftrl: interrupted")
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-
-
-@contextmanager
-def _once_a_node() -> Iterator[None]:
-    """Ranks mostly meet the same mistake. The others wait for the first, since a rank's exit ends them all."""
-    if not os.path.isdir(folder := os.environ.get(RELAUNCHED, "")):
-        yield
-        return
-    with open(os.path.join(folder, "said"), "a") as said:
-        fcntl.flock(said, fcntl.LOCK_EX)
-        with redirect_stderr(io.StringIO()) if os.fstat(said.fileno()).st_size else nullcontext():
-            yield
-        said.write("yes")
+    except Exception:
+        if not is_launched():
+            raise
+        failure = Failure(1, f"swiftrl: rank {os.environ.get('RANK', 0)} failed.\n{traceback.format_exc().rstrip()}")
+    if is_launched():
+        leave(failure)
+    print(failure.text, file=sys.stderr, flush=True)
+    return failure.code
 
 
 def _run(words: list[str]) -> int:
@@ -61,6 +55,10 @@ def _run(words: list[str]) -> int:
         from swiftrl.commands.data import preview
 
         return preview(options)
+    if options.command == "rollout":
+        from swiftrl.commands.rollout import serve
+
+        serve(options)
     from swiftrl.commands.train import run
 
     return run(options, words)

@@ -4,11 +4,16 @@ import logging
 import os
 import re
 import sys
+import warnings
 from typing import TextIO
 
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def is_debugging() -> bool:
+    return os.environ.get("LOG_LEVEL", "").upper() == "DEBUG"
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -38,8 +43,15 @@ def quieten_libraries() -> None:
     """They remark on what we arrange on purpose, some as they are imported. LOG_LEVEL=DEBUG lets them speak."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns in every forked process
-    if os.environ.get("LOG_LEVEL", "").upper() != "DEBUG":
+    if not is_debugging():
         for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY"):
             os.environ.setdefault(name, "error")
         for name in ("trl", "accelerate", "math_verify", "bitsandbytes", "kernels"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        # DeepSpeed sets its own level, and calls collectives that torch has renamed.
+        logging.getLogger("DeepSpeed").addFilter(_is_error)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

@@ -1,17 +1,24 @@
 import functools
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
 
+# DeepSpeed compiles an extension, which suits one release of torch, with the environment's own ninja.
+os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(sys.prefix, "torch_extensions")))
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
 ROOT = Path(__file__).parent.parent
 PLUGIN_FOLDERS = (str(ROOT / "plugins"), str(ROOT / "tests" / "rewards_plugin.py"))
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("vLLM is not installed; `make test-vllm` runs this")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -25,9 +32,9 @@ def model_folder(tmp_path_factory):
     from tests import tiny
 
     @functools.cache
-    def folder(family="llama"):
+    def folder(family="llama", wide=False):
         path = tmp_path_factory.mktemp(family)
-        tiny.model(family).save_pretrained(path)
+        tiny.model(family, wide=wide).save_pretrained(path)
         tiny.tokenizer().save_pretrained(path)
         return str(path)
 

@@ -1,12 +1,34 @@
-"""Run under torchrun: train on each command line in commands.pt, and save what this rank saw."""
+"""Run under torchrun: call a function on each case in cases.pt, and save what it returned on this rank."""
 
+import faulthandler
+import gc
+import importlib
 import os
+import time
+import traceback
+from pathlib import Path
 
 import torch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from tests.running import build, record
+from swiftrl.console import quieten_libraries
 
 if __name__ == "__main__":
-    results = [vars(record(build(words))) for words in torch.load("commands.pt")]
+    quieten_libraries()
+    module, name, cases = torch.load("cases.pt", weights_only=False)
+    function, results = getattr(importlib.import_module(module), name), []
+    for case in cases:
+        faulthandler.dump_traceback_later(int(os.environ.get("CASE_SECONDS", 300)), exit=True)  # a hang shows where
+        try:
+            results.append(function(case))
+        except Exception:
+            Path(f"error{time.time_ns()}.txt").write_text(f"{case}\n{traceback.format_exc()}")
+            os._exit(1)
+        # What a run under DeepSpeed leaves behind for the next.
+        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+        unset_hf_deepspeed_config()
+        gc.collect()
     torch.save(results, f"rank{os.environ['RANK']}.pt")
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    print(end="", flush=True)
+    os._exit(0)

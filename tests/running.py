@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -76,17 +77,37 @@ def record(trainer):
     return steps
 
 
-def on_two_ranks(commands, folder):
-    """Train on each command line, in one launch from `folder`. Returns each rank's steps, and what was printed."""
-    torch.save(commands, folder / "commands.pt")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--nnodes", "1"]
-    launch += ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [*launch, "-m", "tests.on_ranks"], env=environment, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [[Steps(**fields) for fields in torch.load(folder / f"rank{rank}.pt")] for rank in (0, 1)], done.stdout
+def on_ranks(function, cases, folder, count=2):
+    """Call `function` on each case, in one launch from `folder`. Returns each rank's results, and what was printed."""
+    torch.save((function.__module__, function.__name__, cases), folder / "cases.pt")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(count), "--nnodes", "1"]
+    launch += ["--master_addr", "127.0.0.1", "--master_port", str(free_port()), "-m", "tests.on_ranks"]
+    done = subprocess.run(launch, cwd=folder, env=environment(), capture_output=True, text=True, timeout=900)
+    if done.returncode:
+        errors = sorted(folder.glob("error*.txt"))
+        raise AssertionError(errors[0].read_text() if errors else done.stdout[-1500:] + done.stderr[-9000:])
+    return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(count)], done.stdout
+
+
+def recorded(words):
+    return record(build(words))
+
+
+def environment(**variables):
+    """For a process of swiftrl's: it finds the tests, and stays on loopback."""
+    local = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    return os.environ | local | {"PYTHONPATH": str(ROOT)} | variables
+
+
+def swiftrl(words, **variables):
+    command = [sys.executable, "-m", "swiftrl", *words]
+    return subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=600)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def assert_close(got, expected, name=""):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import nullcontext
 
 import torch
 import transformers as hf
@@ -64,14 +65,24 @@ def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), eos="<|im
     )
 
 
-def model(family, lora=False):
+def model(family, lora=False, wide=False):
     torch.manual_seed(0)
+    config = widened(CONFIGS[family]()) if wide else CONFIGS[family]()
     attention = "eager" if family == "gemma2" else None
-    built = hf.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation=attention).eval()
+    built = hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     if not lora:
         return built
     config = LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
     return perturb(get_peft_model(built, config)).eval()
+
+
+def widened(config):
+    """vLLM's attention takes no head narrower than 32."""
+    text = config.get_text_config()
+    text.hidden_size, text.head_dim, text.intermediate_size, text.initializer_range = 128, 32, 64, 0.08
+    if "mrope_section" in text.rope_parameters:
+        text.rope_parameters["mrope_section"] = [6, 5, 5]
+    return config
 
 
 def perturb(policy):
@@ -80,8 +91,17 @@ def perturb(policy):
     with torch.no_grad():
         for _, parameter in sorted(policy.named_parameters()):
             if parameter.requires_grad:
-                parameter += 0.02 * torch.randn(parameter.shape, generator=generator).to(parameter)
+                with _editable(parameter):
+                    parameter += 0.02 * torch.randn(parameter.shape, generator=generator).to(parameter)
     return policy
+
+
+def _editable(parameter):
+    if not hasattr(parameter, "ds_id"):
+        return nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(parameter, modifier_rank=0)
 
 
 def sentence(rng, least=1, most=12):

@@ -120,8 +120,13 @@ FAMILIES = {
 }
 
 
-def save(family, folder):
+def save(family, folder, wide=False):
     config, processor = FAMILIES[family]()
+    if wide:
+        output = "hidden_size" if family == "qwen2_vl" else "out_hidden_size"
+        if family.startswith("qwen"):
+            setattr(config.vision_config, output, 128)
+        tiny.widened(config)
     torch.manual_seed(0)
     model = hf.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():

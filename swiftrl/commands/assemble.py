@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from accelerate.utils import broadcast_object_list
-from transformers import EarlyStoppingCallback, PrinterCallback
+from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 
 from swiftrl.commands.encoding import open_encoder
+from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.commands.summary import data_line, print_plan
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.encode import Encoder
@@ -26,10 +27,12 @@ from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
+from swiftrl.options.zero import zero_stage
 from swiftrl.rewards import rm_plugins
 from swiftrl.rewards.build import Reward, build_rewards
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.styles import REWARD_MODEL
+from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder, new_run_path
 from swiftrl.runs.late_skips import LateSkips
@@ -41,6 +44,7 @@ from swiftrl.trainers.grpo import GrpoTrainer
 from swiftrl.trainers.pieces import PieceTrainer
 from swiftrl.trainers.sft import SftTrainer
 from swiftrl.trainers.vision import Vision
+from swiftrl.trainers.zero import ShardedScoring
 
 
 @dataclass(frozen=True)
@@ -73,15 +77,34 @@ class Run:
             trainer.accelerator.end_training()
 
 
+class _Start(TrainerCallback):
+    """Under DeepSpeed a model can first run as training begins, so the self-checks and the plan wait for that."""
+
+    def __init__(self, trainer: PieceTrainer, sees: bool) -> None:
+        self.trainer, self.sees = trainer, sees
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self.trainer
+        trainer.settle()
+        print_plan(
+            trainer.options, trainer.model, trainer.packing, Parts(causal_lm(trainer.model)) if self.sees else None
+        )
+
+
 def assemble(options: Options, splits: Splits) -> Run:
+    servers = connect(options) if options.engine == "server" else {}
     source, encoder = open_encoder(options, splits)
     settle_device(options, source.config.dtype)
+    check_engine(options, source, servers)
     peft_config = _check_tuning(options, source)
     picture = _probe(options, source, splits)
     scorer = _scorer(options, source, splits) if options.method == "grpo" else None
     judges = [Judge(name, options) for name in options.reward_model] if scorer else []
     config = trl_config(options)  # which also starts the process group, if there are several ranks
     train_set, eval_set, spares, counts = _datasets(options, splits, encoder)
+
+    if options.engine == "colocate":
+        options.vllm_max_model_len = context_needed(options, source, [train_set, eval_set])
 
     folder = _run_folder(options, splits)
     config.output_dir = str(folder.path)
@@ -105,14 +128,20 @@ def assemble(options: Options, splits: Splits) -> Run:
     if scorer:
         plugins = options.reward_model_plugin or ["default"] * len(judges)
         scorer.rewards += [_judge_reward(*pair, config.device) for pair in zip(judges, plugins, strict=True)]
-        trainer = GrpoTrainer(
-            options, source, scorer, CompletionLog(folder) if options.log_completions else None, **arguments
-        )
+        log = CompletionLog(folder) if options.log_completions else None
+        trainer = GrpoTrainer(options, source, scorer, log, servers, **arguments)
+        for reward in scorer.rewards:
+            if isinstance(reward.function, ShardedScoring):
+                reward.function.shard(trainer.accelerator)
     else:
         trainer = {"sft": SftTrainer, "dpo": DpoTrainer}[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
-    print_plan(options, trainer.model, trainer.packing, Parts(causal_lm(trainer.model)) if source.scenes else None)
+    start = _Start(trainer, bool(source.scenes))
+    if options.deepspeed:
+        trainer.callback_handler.callbacks.insert(0, start)
+    else:
+        start.on_train_begin()
     return Run(options, splits, folder, trainer)
 
 
@@ -155,9 +184,11 @@ def _scorer(options: Options, source: ModelSource, splits: Splits) -> Scorer:
 def _judge_reward(judge: Judge, plugin: str, device: torch.device) -> Reward:
     model = judge.load(device)
     try:
-        return Reward(judge.name, judge.label, rm_plugins[plugin](model=model, template=judge.template), REWARD_MODEL)
+        score = rm_plugins[plugin](model=model, template=judge.template)
     except Exception as error:
         raise UserError(f"the reward-model plugin {plugin} could not be created: {located(error)}") from None
+    sharded = zero_stage(judge.options) == 3
+    return Reward(judge.name, judge.label, ShardedScoring(score, model) if sharded else score, REWARD_MODEL)
 
 
 def _datasets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Any, str]:

@@ -8,7 +8,7 @@ from swiftrl.data.encode import Encoder, check_media
 from swiftrl.data.rows import MEDIA, SAMPLING_METHODS
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model
-from swiftrl.options.checks import notice_idle_media_settings
+from swiftrl.options.idle import notice_idle_media_settings
 from swiftrl.options.options import Options
 
 
@@ -28,7 +28,8 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
     limit = min(options.max_length or context, context)
     options.max_length = None if limit == UNLIMITED else limit
     if options.method in SAMPLING_METHODS:
-        limit = min(limit, context - 1)  # room for a reply
+        reach = options.vllm_max_model_len if options.engine else None
+        limit = min(limit, min(context, reach or context) - 1)  # room for a reply
     return source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
         options.enable_thinking, options.response_prefix, source.scenes,

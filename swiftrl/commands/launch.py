@@ -1,45 +1,121 @@
-"""Starting one process a device, when NPROC_PER_NODE or NNODES asks for several."""
+"""Starting one process a device under torchrun, and saying which rank failed first, and why."""
 
 import logging
 import os
+import signal
 import socket
 import sys
 import tempfile
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-from swiftrl.errors import require
+from swiftrl.commands.failures import Failure, first_failure
+from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
+
+FAILED = "swiftrl/failed"  # a key of the nodes' store
+GRACE = 10  # seconds for this node to end by itself, once the first node is gone
 
 
 def relaunch(words: list[str]) -> int:
-    from torch.distributed import run
+    from torch.distributed import DistError, run
+    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    settings = {name: os.environ.get(name.upper()) for name in ("node_rank", "master_addr", "master_port")}
-    if environment.count("NNODES") == 1:
-        settings["master_port"] = settings["master_port"] or _free_port()
-    else:
-        require(
-            settings["master_addr"] and settings["node_rank"], "NNODES above 1 needs MASTER_ADDR and NODE_RANK too."
-        )
-    settings |= {name: str(environment.count(name.upper())) for name in ("nproc_per_node", "nnodes")}
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun would set it too, with a warning
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    arguments = [f"--{name}={value}" for name, value in settings.items() if value]
+    settings = _settings()
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // environment.count("NPROC_PER_NODE"))))
+    for name in ("multiprocessing.api", "agent.server.api", "rendezvous"):
+        logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
+    nodes = _Nodes(settings["master_addr"], int(settings["master_port"])) if settings["nnodes"] != "1" else None
     with tempfile.TemporaryDirectory(prefix="swiftrl-") as folder:
         os.environ[environment.RELAUNCHED] = folder
         try:
-            run.main([*arguments, "-m", "--", "swiftrl", *words])
-        except ChildFailedError as failure:
-            if any(child.exitcode == 2 for child in failure.failures.values()):
-                return 2  # the rank has said what went wrong
-            rank, child = failure.get_first_failure()
-            ending = child.signal_name() if child.exitcode < 0 else f"exit code {child.exitcode}"
-            print(f"swiftrl: rank {rank} ended with {ending}.", file=sys.stderr)
-            return 1
-    return 0
+            run.main([*(f"--{name}={value}" for name, value in settings.items()), "-m", "--", "swiftrl", *words])
+            return 0
+        except ChildFailedError as ended:
+            failure = first_failure(Path(folder), {rank: child.exitcode for rank, child in ended.failures.items()})
+        except SignalException as stopped:
+            failure = (nodes and nodes.failure) or Failure(128 + stopped.sigval, "swiftrl: interrupted")
+        except DistError as error:
+            raise UserError(
+                f"the ranks cannot meet at {settings['master_addr']}:{settings['master_port']}. "
+                f"Check MASTER_ADDR, and that MASTER_PORT is free.\n  {first_line(error)}"
+            ) from None
+        finally:
+            if nodes:
+                nodes.running = False
+    failure = nodes.share(failure) if nodes else failure
+    print(failure.text, file=sys.stderr, flush=True)
+    return failure.code
+
+
+def _settings() -> dict[str, str]:
+    given = {name: os.environ.get(name.upper()) or "" for name in ("node_rank", "master_addr", "master_port")}
+    nodes = environment.count("NNODES")
+    if nodes == 1:
+        given = {
+            "node_rank": "0",
+            "master_addr": given["master_addr"] or "127.0.0.1",
+            "master_port": given["master_port"] or _free_port(),
+        }
+    require(given["master_addr"] and given["node_rank"], "NNODES above 1 needs MASTER_ADDR and NODE_RANK too.")
+    rank, port = given["node_rank"], given["master_port"] or "29500"
+    require(rank.isdecimal() and int(rank) < nodes, f"NODE_RANK={rank} is no node's. Count them from 0 to {nodes - 1}.")
+    require(port.isdecimal() and 0 < int(port) < 2**16, f"MASTER_PORT={port} is not a port. Give one, such as 29500.")
+    return given | {
+        "master_port": port,
+        "nnodes": str(nodes),
+        "nproc_per_node": str(environment.count("NPROC_PER_NODE")),
+    }
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _free_port() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
+
+
+class _Nodes:
+    """torchrun ends the ranks of one node only, and NCCL would leave the other nodes' waiting."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.host, self.port = host, port
+        self.failure: Failure | None = None  # another node's
+        self.running = True
+        self._store: Any = None
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def share(self, failure: Failure) -> Failure:
+        """Tell the other nodes, unless one has told first. Returns the failure that came first."""
+        if self._store and not self.failure:
+            with suppress(RuntimeError):
+                failure = Failure.read(self._store.compare_set(FAILED, "", failure.written()).decode())
+                time.sleep(3)  # the store ends with the first node, and the others must have looked
+        return self.failure or failure
+
+    def _watch(self) -> None:
+        from torch.distributed import TCPStore
+
+        while not self._store:
+            time.sleep(1)
+            with suppress(OSError, RuntimeError):
+                socket.create_connection((self.host, self.port), timeout=5).close()  # torch would log each miss
+                self._store = TCPStore(self.host, self.port, timeout=timedelta(seconds=30))
+        try:
+            while not self._store.check([FAILED]):
+                time.sleep(1)
+            failure = Failure.read(self._store.get(FAILED).decode())
+        except RuntimeError:
+            time.sleep(GRACE)
+            failure = Failure(1, f"swiftrl: the first node, {self.host}, is gone.")
+        self.failure = failure
+        if self.running:
+            os.kill(os.getpid(), signal.SIGTERM)  # on which torchrun ends this node's ranks

@@ -5,9 +5,12 @@ from typing import Any
 from swiftrl.console import notice, say
 from swiftrl.data.skipped import Skipped
 from swiftrl.data.tokenised import Tokenised
+from swiftrl.model import shards
 from swiftrl.model.device import device_name
 from swiftrl.model.parts import TITLES, Parts
+from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
+from swiftrl.options.zero import offloads, zero_stage
 from swiftrl.packing.hooks import Packing
 
 
@@ -27,8 +30,9 @@ def data_line(
 
 
 def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | None) -> None:
-    total = model.num_parameters()
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    quantised = model.num_parameters() if options.quant_method else 0  # which counts two 4-bit weights to a byte
+    total = quantised or sum(map(shards.size, model.parameters()))
+    trained = sum(shards.size(parameter) for parameter in model.parameters() if parameter.requires_grad)
     tuning = f"LoRA rank {options.lora_rank}" if options.tuner_type == "lora" else "full tuning"
     mixed = "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype
     precision = options.torch_dtype if mixed == options.torch_dtype else f"{options.torch_dtype} mixed with {mixed}"
@@ -41,12 +45,31 @@ def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | No
     say(f"Model    {options.model}, {tuning}: {trained / 1e6:,.2f}M of {total / 1e6:,.2f}M parameters train")
     if parts:
         _print_parts(options, parts)
-    say(f"Device   {device_name(options)}, {precision}")
+    say(f"Device   {device_name(options)}, {precision}{_sharding(options)}")
+    if options.engine:
+        say(f"Sampler  {_engine(options)}")
     say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}\n")
 
 
+def _sharding(options: Options) -> str:
+    if not options.deepspeed:
+        return ""
+    moved = [name for name, what in (("optimizer", "optimizer"), ("weights", "param")) if offloads(options, what)]
+    return f", ZeRO-{zero_stage(options)}" + (f" with the {' and '.join(moved)} offloaded" if moved else "")
+
+
+def _engine(options: Options) -> str:
+    place = f"at {', '.join(server_urls(options))}" if options.engine == "server" else "colocated"
+    words = [f"vLLM {place}", f"context {options.vllm_max_model_len}"]
+    if options.engine == "colocate" and options.vllm_tensor_parallel_size > 1:
+        words.append(f"tensor parallel {options.vllm_tensor_parallel_size}")
+    if options.tuner_type == "lora":
+        words.append("adapters sent apart" if options.vllm_enable_lora else "adapters merged")
+    return ", ".join(words + ["one rollout ahead"] * options.async_generate)
+
+
 def _print_parts(options: Options, parts: Parts) -> None:
-    counts = {part: sum(p.numel() for p in parts.parameters(part) if p.requires_grad) for part in TITLES}
+    counts = {part: sum(shards.size(p) for p in parts.parameters(part) if p.requires_grad) for part in TITLES}
     words = [f"{TITLES[part]} {f'{count:,} train' if count else 'frozen'}" for part, count in counts.items()]
     say(f"Parts    {'; '.join(words)}")
     if counts["vit"] and options.freeze_vit and options.tuner_type == "lora" and not options.adapters:

@@ -11,7 +11,8 @@ from swiftrl.rewards.build import check_names
 
 
 def run(options: Options, words: list[str]) -> int:
-    if options.world_size > 1 and not environment.is_launched():
+    # DeepSpeed and a colocated vLLM need a process group even for one rank.
+    if (options.world_size > 1 or options.deepspeed or options.engine == "colocate") and not environment.is_launched():
         check_ready(options)
         return relaunch(words)
     splits = prepare(options)

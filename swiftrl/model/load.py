@@ -102,4 +102,5 @@ def _with_adapter(model: Any, options: Options) -> Any:
 
 def causal_lm(model: Any) -> Any:
     """The transformers model, with any adapters still in its layers."""
+    model = model.module if type(model).__name__ == "DeepSpeedEngine" else model
     return model.get_base_model() if isinstance(model, PeftModel) else model

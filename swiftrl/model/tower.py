@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
 from typing import Any
@@ -11,14 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from swiftrl import ranks
 from swiftrl.data.media.inputs import Item
+from swiftrl.model import shards
 from swiftrl.model.parts import INNER_ALIGNER, Parts
 
 KEYWORD = "swiftrl_items"  # of a model's call: the pictures and clips, in the order of their placeholders
 FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of its tower's output
+
+
+@dataclass(frozen=True)
+class Company:
+    """Under DeepSpeed, ranks run the tower equally often. One with fewer items to encode runs it on the filler."""
+
+    filler: Item
+    needed: Callable[[bool], bool]  # in the pass that is starting, given whether any vision part trains
 
 
 class Tower:
@@ -27,20 +39,29 @@ class Tower:
     They are on the backbone, so they run inside autocast and DDP.
     """
 
-    def __init__(self, model: Any, training: set[str], reuse: bool) -> None:
+    def __init__(self, model: Any, training: set[str], reuse: bool, company: Company | None = None) -> None:
         """`training` has the parts that the policy trains. With `reuse`, items keep what the others made of them."""
-        self.backbone, self.tower, self.training = model.base_model, Parts(model).tower, training
+        self.backbone, self.tower, self.training, self.company = model.base_model, Parts(model).tower, training, company
         self.reuse = reuse and "vit" not in training
+        self.trains = bool(training & {"vit", "aligner"})
+        self._in_step = False
+        self._idle: list[Tensor] = []
         self.backbone.register_forward_pre_hook(self._encode, with_kwargs=True)
-        if (
+        if company:
+            # Under ZeRO-3 the aligner may read weights of the backbone itself, before its own hook gathers them.
+            shards.needed_by(model, self.backbone.parameters(recurse=False))
+            model.get_decoder().register_forward_pre_hook(self._tie_idle, with_kwargs=True)
+        elif (
             "llm" not in training
             and (anchor := next((p for p in model.parameters() if p.requires_grad), None)) is not None
         ):
             self.backbone.register_forward_hook(partial(_tie_to, anchor))
 
     def _encode(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (items := kwargs.pop(KEYWORD, None)):
-            return args, kwargs
+        items, company = kwargs.pop(KEYWORD, None) or [], self.company
+        self._in_step = company is not None and company.needed(self.trains)
+        if company and self._in_step and not items and "llm" not in self.training and torch.is_grad_enabled():
+            self._keep_for_tying([self._run([company.filler])])  # or this pass would have no backward pass
         outputs = {}
         for modality in dict.fromkeys(item.modality for item in items):
             shown = [item for item in items if item.modality == modality]
@@ -49,11 +70,24 @@ class Tower:
                 outputs[modality] = _joined([features[item] for item in shown])
             else:
                 outputs[modality] = _joined([self._features(list(run)) for _, run in groupby(shown, _shapes)])
-        return args, kwargs | {"mm_encoder_outputs": outputs}
+        if company and self._in_step:
+            self._keep_for_tying(ranks.keep_company(partial(self._call, [company.filler])))
+        return args, kwargs | ({"mm_encoder_outputs": outputs} if outputs else {})
+
+    def _keep_for_tying(self, outputs: list[Any]) -> None:
+        self._idle += [tensor for tensor in tree_leaves([list(o.values()) for o in outputs]) if tensor.requires_grad]
+
+    def _tie_idle(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Idle features join the pass where real ones do, with no weight, so all ranks' backward passes are alike."""
+        idle, self._idle = self._idle, []
+        if idle:
+            kwargs["inputs_embeds"] = kwargs["inputs_embeds"] + sum(0 * tensor.flatten()[0] for tensor in idle)
+        return args, kwargs
 
     def _features(self, items: list[Item]) -> Any:
         kept = items[0].kept if self.reuse else {}
-        if "vit" in self.training:
+        # Skipping stages would leave this rank out of their gathers.
+        if "vit" in self.training or (self.trains and shards.is_sharded(next(self.backbone.parameters()))):
             return self._run(items)
         if "aligner" in self.training:
             with self._remembering(kept):
@@ -64,6 +98,11 @@ class Tower:
         return kept["features"]
 
     def _run(self, items: list[Item]) -> Any:
+        if self._in_step:
+            ranks.announce_pass()
+        return self._call(items)
+
+    def _call(self, items: list[Item]) -> Any:
         encode = getattr(self.backbone, f"get_{items[0].modality}_features")
         inputs, names = pixel_inputs(items, self.backbone), inspect.signature(encode).parameters
         output = encode(**{name: value for name, value in inputs.items() if name in names}, return_dict=True)

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.model import shards
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
@@ -87,11 +88,11 @@ def freeze(options: Options, source: ModelSource, model: Any) -> None:
     """Full tuning's freeze and trainable flags; the latter win."""
     parameters = dict(model.named_parameters())
     frozen = _named(parameters, "freeze_parameters", options)
-    allowance = options.freeze_parameters_ratio * sum(parameter.numel() for parameter in parameters.values())
+    allowance = options.freeze_parameters_ratio * sum(shards.size(parameter) for parameter in parameters.values())
     for name, parameter in parameters.items():
         if allowance > 0:
             frozen.add(name)
-        allowance -= parameter.numel()
+        allowance -= shards.size(parameter)
     parts = Parts(model) if source.scenes else None
     language = [name for name in parameters if not parts or parts.of(name) == "llm"]
     frozen |= {name for name in parameters if parts and parts.of(name) not in options.unfrozen_parts}

@@ -1,42 +1,35 @@
 """Checks across flags. They open nothing, so they hold for --print_config too."""
 
 import codecs
-import os
 import re
 
-from swiftrl.console import notice
 from swiftrl.data.weights import parse_loss_scale
-from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.errors import UserError, require
 from swiftrl.options import environment
 from swiftrl.options.batches import check_groups
-from swiftrl.options.flag import json_object
-from swiftrl.options.options import GRPO, Options, flags_in
+from swiftrl.options.engines import check_engine
+from swiftrl.options.idle import notice_idle_flags
+from swiftrl.options.options import Options
 from swiftrl.options.topics.rlhf import LOSSES
-from swiftrl.options.topics.unbuilt import ZERO_PRESETS
-from swiftrl.options.topics.vision import VisionFlags
-
-ADAPTER_SHAPE = """
-    lora_rank lora_alpha target_modules target_regex target_parameters modules_to_save lora_bias use_rslora use_dora
-    init_weights
-"""
-FREEZING = """
-    freeze_parameters freeze_parameters_regex freeze_parameters_ratio trainable_parameters trainable_parameters_regex
-    trainable_layers
-"""
+from swiftrl.options.zero import check_zero
 
 
 def check(options: Options) -> None:
+    if options.command == "rollout":
+        return notice_idle_flags(options)
     _check_data(options)
     if options.command == "data":
         return
     _check_model(options)
     _check_training(options)
+    check_zero(options)
     if options.method != "sft":
         _check_rlhf(options)
     if options.method == "grpo":
         _check_grpo(options)
         check_groups(options)
-    _notice_idle_flags(options)
+        check_engine(options)
+    notice_idle_flags(options)
 
 
 def _check_data(options: Options) -> None:
@@ -85,10 +78,6 @@ def _check_model(options: Options) -> None:
             re.compile(getattr(options, name) or "")
         except re.error as error:
             raise UserError(f"--{name} is not a regular expression: {error}. Mend it.") from None
-    if (zero := options.deepspeed) and zero.lstrip().startswith("{"):
-        json_object("deepspeed", zero)
-    elif zero and zero not in ZERO_PRESETS and not zero.endswith(".json") and not os.path.exists(zero):
-        raise UserError(f"--deepspeed {zero} is neither a preset nor a JSON file.{did_you_mean(zero, ZERO_PRESETS)}")
 
 
 def _check_training(options: Options) -> None:
@@ -156,54 +145,3 @@ def _check_grpo(options: Options) -> None:
     )
     require(options.temperature > 0, "at --temperature 0 a group's completions are all the same. Use a value above 0.")
     require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")
-    require(
-        not (options.use_vllm and options.vllm_mode == "colocate")
-        or options.world_size % options.vllm_tensor_parallel_size == 0,
-        f"--vllm_tensor_parallel_size {options.vllm_tensor_parallel_size} does not divide the {options.world_size} "
-        "processes. Change it, or NPROC_PER_NODE.",
-    )
-
-
-def notice_idle_media_settings(options: Options, model_type: str | None) -> None:
-    """Once the model is known. `model_type` is None if it takes no pictures."""
-    idle = list(environment.media_settings())
-    if model_type is None:
-        idle += [f"--{name}" for name in flags_in(VisionFlags) if name in options.given]
-    else:
-        idle = [name for name in idle if name in environment.QWEN_ONLY.split() and not model_type.startswith("qwen")]
-    if idle:
-        notice(f"{', '.join(idle)}: no effect, since the model {'is not Qwen' if model_type else 'takes only text'}.")
-
-
-def _notice_idle_flags(options: Options) -> None:
-    def idle(condition: object, names: str, reason: str) -> None:
-        if condition and (given := [f"--{name}" for name in names.split() if name in options.given]):
-            notice(f"{', '.join(given)}: no effect {reason}.")
-
-    method, full = options.method, options.tuner_type == "full"
-    idle(True, "template", "here: the tokenizer's own chat template is used, and --chat_template gives another")
-    idle(True, "model_type", "here: the model's config.json says what it is")
-    idle(method == "dpo", " ".join(flags_in(*GRPO)), "in DPO")
-    idle(method != "sft", "acc_strategy", "outside sft")
-    idle(method in ("sft", "dpo"), "response_prefix", "without sampling")
-    idle(method == "grpo", "packing packing_length", "in GRPO, whose batches count completions")
-    idle(method == "grpo" and not options.dataloader_drop_last, "dataloader_drop_last", "in GRPO")
-    idle(not options.packing and method != "grpo", "packing_length", "without --packing")
-    idle(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
-    idle(not full, FREEZING, "with --tuner_type lora")
-    idle(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
-    named = options.adapters or options.target_regex or "all-linear" not in options.target_modules
-    idle(named and not full, "freeze_vit freeze_aligner freeze_llm", "where adapters are loaded, or placed by name")
-    idle(options.target_regex, "target_modules", "with --target_regex")
-    idle(
-        options.quant_bits != 4,
-        "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype",
-        "without 4 bits",
-    )
-    idle(options.padding_free, "attn_impl", "in the language model: packed rows pick their own attention kernel")
-    idle(not options.has_validation, "eval_strategy eval_steps per_device_eval_batch_size", "without validation data")
-    idle(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
-    idle(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")
-    idle(not options.streaming, "shuffle_buffer_size", "without --streaming")
-    idle(options.max_steps > 0, "num_train_epochs", "with --max_steps")
-    idle(options.lr_scheduler_type == "constant", "warmup_ratio warmup_steps", "with a constant schedule")

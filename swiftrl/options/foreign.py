@@ -28,6 +28,7 @@ NO_EFFECT = {
     "padding is not computed": "padding_side",
     "--max_tokens_per_micro_batch cuts the backward pass": "mini_batch_size",
     "vLLM's place follows from --vllm_mode": "num_infer_workers vllm_device",
+    "a server's engine is always the asynchronous one": "vllm_use_async_engine use_async_engine",
     "each model's config.json and chat template say what it is": (
         "ref_model_type reward_model_type teacher_model_type reward_template check_model"
     ),
@@ -56,7 +57,7 @@ UNSUPPORTED = {
         "llamapro_* fourier_* adapter_act adapter_length lora_ga_* optimizer use_unsloth use_badam use_apollo"
     ),
     "Leave it out: adapters are kept in float32.": "lora_dtype",
-    "Leave it out: each GPU holds a whole model and whole rows.": (
+    "Use --deepspeed zero3 to shard the model. Rows and layers are never split over GPUs.": (
         "fsdp* sequence_parallel_size device_map max_memory deepspeed_autotp_size parallelism_config "
         "accelerator_config use_ray device_groups"
     ),
@@ -65,7 +66,7 @@ UNSUPPORTED = {
         "multi_turn_* max_turns completion_length_limit_scope use_gym_env gym_env context_manager "
         "structured_outputs_regex num_beams"
     ),
-    "Leave it out: the built-in sampler needs no other engine.": "use_lmdeploy lmdeploy_*",
+    "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
     "Leave it out, and pick a method with --rlhf_type.": ("chord_* fipo_* rlsd_* sdar_* advantage_reweight teacher_*"),
     "Leave it out: the loss is the mean cross-entropy of the step's tokens.": (
         "loss_type enable_channel_loss channels average_tokens_across_devices"

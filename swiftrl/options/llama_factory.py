@@ -13,7 +13,7 @@ from swiftrl.options import foreign
 from swiftrl.options.config_file import LLAMA_FACTORY_KEYS, as_words, read_config
 from swiftrl.options.flag import BOOLEANS
 from swiftrl.options.options import TOPICS, flags_in
-from swiftrl.options.topics.unbuilt import ZERO_PRESETS
+from swiftrl.options.topics.scale import ZERO_PRESETS
 
 DEFAULTS = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "weight_decay": 0, "adam_beta2": 0.999,

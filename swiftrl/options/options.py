@@ -6,22 +6,28 @@ from typing import Any
 from swiftrl.options import environment
 from swiftrl.options.flag import Flag, flags_of
 from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
-from swiftrl.options.topics.model import ModelFlags, TunerFlags
+from swiftrl.options.topics.model import ModelFlags, SourceFlags, TunerFlags
 from swiftrl.options.topics.rlhf import GrpoFlags, MethodFlags, RewardFlags, SamplingFlags
-from swiftrl.options.topics.training import OutputFlags, SpeedFlags, TrainingFlags
-from swiftrl.options.topics.unbuilt import FurtherMethodFlags, ScaleFlags, VllmFlags
+from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
+from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
+from swiftrl.options.topics.unbuilt import FurtherMethodFlags, PartialResumeFlags
 from swiftrl.options.topics.vision import VisionFlags
 
-COMMON = (ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, OutputFlags)
-GRPO = (GrpoFlags, SamplingFlags, RewardFlags)
-UNBUILT = (ScaleFlags, VllmFlags, FurtherMethodFlags)
+COMMON = (
+    SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
+    OutputFlags, CheckingFlags,
+)  # fmt: skip
+GRPO = (GrpoFlags, SamplingFlags, RewardFlags, VllmFlags, EngineFlags, CorrectionFlags)
+UNBUILT = (PartialResumeFlags, FurtherMethodFlags)
 TOPICS: dict[str, tuple[type, ...]] = {
-    "sft": (*COMMON, ScaleFlags),
-    "pt": (*COMMON, ScaleFlags),
+    "sft": (*COMMON, PartialResumeFlags),
+    "pt": (*COMMON, PartialResumeFlags),
     "rlhf": (MethodFlags, *COMMON, *GRPO, *UNBUILT),
-    # It takes every flag, so that a training command can be previewed by changing one word.
+    "rollout": (SourceFlags, ServerFlags, EngineFlags, CheckingFlags),
+    # It takes every flag of training, so that such a command can be previewed by changing one word.
     "data": (PreviewFlags, MethodFlags, *COMMON, *GRPO, *UNBUILT),
 }
+UNRECORDED = ("print_config", "api_key")
 
 
 def flags_in(*topics: type) -> dict[str, Flag]:
@@ -30,8 +36,9 @@ def flags_in(*topics: type) -> dict[str, Flag]:
 
 @dataclass
 class Options(
-    ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags, OutputFlags,
-    MethodFlags, GrpoFlags, SamplingFlags, RewardFlags, VisionFlags, ScaleFlags, VllmFlags, FurtherMethodFlags,
+    SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
+    OutputFlags, CheckingFlags, MethodFlags, GrpoFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags,
+    EngineFlags, CorrectionFlags, ServerFlags, PartialResumeFlags, FurtherMethodFlags,
 ):  # fmt: skip
     """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
 
@@ -48,6 +55,11 @@ class Options(
         return environment.world_size()
 
     @property
+    def engine(self) -> str | None:
+        """Where vLLM samples: colocate or server. None if it does not."""
+        return self.vllm_mode if self.use_vllm and self.method == "grpo" else None
+
+    @property
     def has_validation(self) -> bool:
         return bool(self.val_dataset or self.split_dataset_ratio or self.val_size)
 
@@ -57,7 +69,7 @@ class Options(
         return {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
 
     def as_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in flags_in(*TOPICS[self.command]) if name != "print_config"}
+        values = {name: getattr(self, name) for name in flags_in(*TOPICS[self.command]) if name not in UNRECORDED}
         if "loss_type" in values and len(self.loss_type) < 2:  # as ms-swift writes it
             values["loss_type"] = next(iter(self.loss_type), None)
         return {"command": self.command, **values, "world_size": self.world_size, "env": environment.media_settings()}

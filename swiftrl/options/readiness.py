@@ -1,15 +1,16 @@
 """What only a real run needs: features that are built, packages that are installed, and folders that exist."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import TOPICS, UNBUILT, Options, flags_in
 from swiftrl.options.resolve import adapter_config
+from swiftrl.options.zero import zero_config, zero_stage
 
 WITHOUT_IT = {
-    "ScaleFlags": "each GPU holds a whole model",
-    "VllmFlags": "GRPO uses the built-in sampler",
+    "PartialResumeFlags": "the optimizer is resumed too",
     "FurtherMethodFlags": "the method is plain DPO or GRPO",
 }
 
@@ -25,13 +26,42 @@ def check_ready(options: Options) -> None:
         require_package(name, f"--report_to {name}")
     if options.quant_method:
         require_package("bitsandbytes", "--quant_method bnb")
+    if options.deepspeed:
+        require_package("deepspeed", "--deepspeed")
+        zero_config(options)
+    for backend in ("DEEPSPEED", "FSDP"):
+        require(
+            os.environ.get(f"ACCELERATE_USE_{backend}", "").lower() != "true"
+            or (backend == "DEEPSPEED" and options.deepspeed),
+            f"accelerate is set to use {backend}. Launch without that, and give swiftrl --deepspeed.",
+        )
+    if options.engine == "colocate":
+        require_package("vllm", "--use_vllm true")
     for folder in options.adapters:
         adapter_config(folder)
-    if resumed := options.resume_from_checkpoint:
+    if options.resume_from_checkpoint:
+        _check_resumable(Path(options.resume_from_checkpoint), options)
+
+
+def _check_resumable(folder: Path, options: Options) -> None:
+    sharded, whole = any(folder.glob("global_step*")), (folder / "optimizer.pt").is_file()
+    afresh = "or start from its weights with --adapters or --model."
+    require(
+        (folder / "trainer_state.json").is_file() and (sharded or whole),
+        f"--resume_from_checkpoint {folder} has no trainer_state.json and optimizer.pt. Give a checkpoint-N "
+        f"folder saved without --save_only_model, {afresh}",
+    )
+    require(
+        sharded == bool(options.deepspeed),
+        f"--resume_from_checkpoint {folder} was saved {'with' if sharded else 'without'} --deepspeed. "
+        f"Resume it in the same way, {afresh}",
+    )
+    if shards := len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))):
+        stage_3 = any(folder.glob("global_step*/zero_pp_rank_*_model_states.pt"))
         require(
-            all(Path(resumed, name).is_file() for name in ("trainer_state.json", "optimizer.pt")),
-            f"--resume_from_checkpoint {resumed} has no trainer_state.json and optimizer.pt. Give a checkpoint-N "
-            "folder saved without --save_only_model, or start from its weights with --adapters or --model.",
+            (shards == options.world_size or options.save_on_each_node) and stage_3 == (zero_stage(options) == 3),
+            f"--resume_from_checkpoint {folder} is sharded over {shards} ranks, by ZeRO-{3 if stage_3 else '1 or 2'}. "
+            f"Resume it in the same way, {afresh}",
         )
 
 

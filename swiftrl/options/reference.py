@@ -8,14 +8,14 @@ from swiftrl.options.parser import describe
 INTRODUCTION = """# Flags
 
 Generated from the options by `make docs`. [Commands and config files](commands.md) has the syntax.
-`swiftrl data` takes every flag below; `pt` takes those of `sft`.
+`swiftrl data` takes every flag of `sft` and `rlhf`; `pt` takes those of `sft`.
 """
 
 
 def markdown() -> str:
     parts = [INTRODUCTION]
-    for topic in TOPICS["data"]:
-        commands = [name for name in ("sft", "rlhf") if topic in TOPICS[name]] or ["data"]
+    for topic in dict.fromkeys(TOPICS["data"] + TOPICS["rollout"]):
+        commands = [name for name in ("sft", "rlhf", "rollout") if topic in TOPICS[name]] or ["data"]
         rows = [
             (", ".join(f"`--{name}`" for name in (flag.name, *flag.spec.aliases)), describe(flag))
             for flag in flags_of(topic)

@@ -90,6 +90,7 @@ def _resolve_method(options: Options) -> None:
     }
     for name in implied.keys() - options.given:
         setattr(options, name, implied[name])
+    _default(options, rollout_importance_sampling_mode="token_truncate" if options.async_generate else None)
 
 
 def _resolve_batches(options: Options) -> None:

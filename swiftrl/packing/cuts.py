@@ -28,6 +28,11 @@ class Shape:
         return cls(hash((*prompt, media.key) if media else tuple(prompt)), len(prompt), replies, units, live)
 
     @property
+    def tokens(self) -> int:
+        """With the prompt counted for each reply, as other tools count."""
+        return self.prompt * len(self.replies) + sum(self.replies)
+
+    @property
     def longest_row(self) -> int:
         return self.prompt + max(self.replies)
 

@@ -90,6 +90,13 @@ def safest_needed(
     return PADDED, reason
 
 
+def plain_probe(model: Any, picture: Prompt | None) -> dict[str, Any]:
+    """One short row, as the plain model takes it."""
+    row = (picture.ids.to(model.device) if picture else probe_tokens(model, 4))[None]
+    media = plain_inputs(model, [picture and picture.media], torch.ones_like(row), features=True)
+    return {"input_ids": row, "use_cache": False, **media}
+
+
 def _obstacle(model: Any, picture: Prompt | None) -> str | None:
     """What half precision's tolerance could hide."""
     if layers := set(getattr(model.config.get_text_config(), "layer_types", None) or []) - PACKABLE_LAYERS:

@@ -1,1 +1,1 @@
-"""Sampling completions: the engine interface, and the built-in sampler behind it."""
+"""Sampling completions: the engine interface, and the built-in sampler and vLLM behind it."""

@@ -1,6 +1,6 @@
 """Two ways to run a model token by token. Both prefill each prompt once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
@@ -44,8 +44,8 @@ def first_positions(model: Any, prompts: Sequence[Prompt]) -> Tensor:
 class CacheDecoder:
     """On the model's own cache, copied for each row. It suits any architecture."""
 
-    def __init__(self, model: Any, features: bool) -> None:
-        self.model, self.features = model, features
+    def __init__(self, model: Any, call: Callable[..., Any], features: bool) -> None:
+        self.model, self.call, self.features = model, call, features
         self.cache: dict[str, Any] = {}
 
     def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class CacheDecoder:
             cache.reorder_cache(rows)  # linear-attention layers have no batch_select_indices
 
     def _run(self, ids: Tensor, **inputs: Any) -> Tensor:
-        output = self.model(
+        output = self.call(
             input_ids=ids, attention_mask=self.mask, use_cache=True, logits_to_keep=1, **inputs, **self.cache
         )
         # Its name depends on the model and on the release of transformers.
@@ -88,8 +88,8 @@ class LayerStore:
 class SharedDecoder:
     """A prompt's keys and values are stored once, and read once a step for all of its rows."""
 
-    def __init__(self, model: Any, varlen: bool) -> None:
-        self.model = model
+    def __init__(self, model: Any, call: Callable[..., Any], varlen: bool) -> None:
+        self.model, self.call = model, call
         self.varlen = varlen
         self.layers: list[LayerStore] = []
         self.length = 0  # tokens in each row after its prompt
@@ -115,7 +115,7 @@ class SharedDecoder:
         self._padding = (self._distance > reach)[:, None, None]
         self._unvisited = iter(self.layers)
         inputs = attention_inputs(self._attend, tokens.device)
-        return self.model(input_ids=tokens[:, None], position_ids=positions, use_cache=False, **inputs).logits[:, 0]
+        return self.call(input_ids=tokens[:, None], position_ids=positions, use_cache=False, **inputs).logits[:, 0]
 
     def keep(self, rows: Tensor) -> None:
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
@@ -143,7 +143,7 @@ class SharedDecoder:
 
         shown, places = [prompt.media for prompt in prompts], torch.arange(max(lengths), device=device)
         real = places < places.new_tensor(lengths)[:, None]
-        return self.model(
+        return self.call(
             input_ids=torch.cat([prompt.ids for prompt in prompts])[None],
             position_ids=positions(self.model, shown, places.expand_as(real))[..., real].unsqueeze(-2),
             **({ITEMS: items_of(shown)} if any(shown) else {}),

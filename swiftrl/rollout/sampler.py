@@ -1,6 +1,6 @@
 """The built-in engine: it samples from the trainer's own model, so there are no weights to send."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.merged import merged_weights
+from swiftrl.model.merged import Rounding, merged_weights
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.hooks import Packing
 from swiftrl.packing.media import padded_inputs
@@ -20,9 +20,13 @@ from swiftrl.rollout.engine import Completion, Request, Sampling
 
 
 class Sampler:
-    def __init__(self, model: Any, tokenizer: Any, packing: Packing, merge: bool = True) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, packing: Packing, merge: bool = True, rounding: Rounding | None = None
+    ) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model
+        self.call: Callable[..., Any] = model  # how a decoder runs it
+        self.rounding = rounding or Rounding()
         self.tokenizer = tokenizer
         self.merge = merge
         self.shared = packing.share_prefix
@@ -102,11 +106,13 @@ class Sampler:
     @contextmanager
     def _decoder(self, rows: int) -> Iterator[Decoder]:
         # Repacked weights cannot be read as tensors, which some of the architectures that need the cache do.
-        weights = (
-            merged_weights(self.model, rows if self.shared else None, self._vision) if self.merge else nullcontext()
-        )
+        repack = rows if self.shared else None
+        weights = merged_weights(self.model, repack, self._vision, self.rounding) if self.merge else nullcontext()
         with evaluating(self.model), weights:
-            yield SharedDecoder(self.model, self.varlen) if self.shared else CacheDecoder(self.model, self.features)
+            if self.shared:
+                yield SharedDecoder(self.model, self.call, self.varlen)
+            else:
+                yield CacheDecoder(self.model, self.call, self.features)
 
     def _stops(self, ids: list[int], sampling: Sampling) -> bool:
         if ids[-1] in sampling.stop_ids or not sampling.stop_words:

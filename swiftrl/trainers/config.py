@@ -10,6 +10,7 @@ from trl import DPOConfig, GRPOConfig, SFTConfig
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import hub_arguments
 from swiftrl.options.options import Options
+from swiftrl.trainers.zero import deepspeed_settings, join_ranks
 
 SAME_NAME = """
     per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs max_steps
@@ -30,6 +31,8 @@ SAME_NAME_IN_GRPO = """
 def trl_config(options: Options) -> Any:
     try:
         config = _config(options)
+        if options.deepspeed:
+            join_ranks()
         # Building these now finds a bad --optim or --lr_scheduler_kwargs before the weights load.
         Trainer.get_optimizer_cls_and_kwargs(config)
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 1.0)
@@ -65,6 +68,7 @@ def _config(options: Options) -> Any:
         "pad_to_multiple_of": None,
         "use_cache": True,  # only what a checkpoint's config says: training passes never cache
         "ddp_backend": options.ddp_backend or ("gloo" if options.use_cpu else None) if options.world_size > 1 else None,
+        "deepspeed": deepspeed_settings(options) if options.deepspeed else None,
         # TRL loads full tuning's reference model with these.
         "model_init_kwargs": {"dtype": options.torch_dtype, "device_map": None, **hub_arguments(options)},
     }

@@ -1,11 +1,15 @@
 """Direct preference optimisation: a pair is a group of two."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from trl import DPOTrainer
 
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.model.load import causal_lm
 from swiftrl.packing.cuts import Shape
 from swiftrl.packing.media import items_of
 from swiftrl.trainers.pieces import PieceTrainer, labelled_batch, media_of, shared_prompt
@@ -31,10 +35,23 @@ class DpoTrainer(PieceTrainer, DPOTrainer):
         return batch | media_of([e.get(side) for side in ("media", "rejected_media") for e in examples])
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        with self._timing_reference():
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
         for item in items_of(inputs.get(MEDIA, ())):
             item.kept.clear()  # or the device would hold a whole step's features
         return loss
+
+    @contextmanager
+    def _timing_reference(self) -> Iterator[None]:
+        """TRL's loss makes both passes. The reference's is the one without gradients."""
+        reference = causal_lm(self.scored_models[-1])
+        with (
+            reference.register_forward_pre_hook(
+                lambda *_: None if torch.is_grad_enabled() else self.clock.start("reference")
+            ),
+            reference.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else self.clock.stop()),
+        ):
+            yield
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """The pairs are token ids already."""

@@ -2,6 +2,8 @@
 
 import pickle
 import random
+from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -12,19 +14,22 @@ from accelerate.utils import gather
 from torch import Tensor
 from trl import GRPOTrainer
 
-from swiftrl.console import notice
 from swiftrl.data.encode import Example
-from swiftrl.model.load import causal_lm
+from swiftrl.model.merged import Rounding
 from swiftrl.model.parts import placeholder_ids
-from swiftrl.model.source import ModelSource
+from swiftrl.model.shards import require_finite
+from swiftrl.model.source import UNLIMITED, ModelSource
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.styles import Sample
-from swiftrl.rollout.engine import Completion, Engine, Request, Sampling
-from swiftrl.rollout.sampler import Sampler
+from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.trainers import groups
+from swiftrl.trainers.engines import build_engine
+from swiftrl.trainers.gap import UPDATE_KEPT, Gap
+from swiftrl.trainers.lookahead import Lookahead
 from swiftrl.trainers.pieces import PieceTrainer, media_of
 
 
@@ -36,6 +41,7 @@ class Rollout:
     completions: list[Completion] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     scores: Tensor = field(default_factory=lambda: torch.empty(0))  # [completions of all ranks, rewards]
+    passes: int = 0  # by the old policy and the reference
 
 
 class GrpoTrainer(PieceTrainer, GRPOTrainer):
@@ -45,6 +51,7 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         source: ModelSource,
         scorer: Scorer,
         completion_log: CompletionLog | None,
+        servers: Servers,
         **arguments: Any,
     ) -> None:
         super().__init__(options, reward_funcs=[reward.function for reward in scorer.rewards], **arguments)
@@ -62,9 +69,20 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             stop_words=tuple(options.stop_words),
             banned_ids=tuple(placeholder_ids(source.config)),
         )
-        self.engine: Engine = self._built_in_sampler()
+        self.servers, self.gap, self.rounding = servers, Gap(options), Rounding()
+        self._period = options.steps_per_generation * options.num_iterations  # micro-steps a rollout
+        self._lookahead = Lookahead(self._period if options.async_generate else 0)
+        self._ahead: Future[list[Completion]] | None = None  # the next rollout, if it is being sampled already
         self._buffer: list[Example] = []
         self._micro_step = 0
+
+    def settle(self) -> None:
+        super().settle()
+        self.engine: Any = build_engine(self, self.servers, self.rounding)
+        self.rounding.take()  # the self-check's
+
+    def fetch(self, batches: Iterator[Any], count: int) -> list[Any]:
+        return self._lookahead.take(batches, count)
 
     def shape(self, example: Example) -> Shape:
         return Shape.of(
@@ -82,38 +100,34 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         parts, size = self.args.steps_per_generation, self.args.per_device_train_batch_size
         if not self._buffer:  # a resumed run starts part of the way in
             self._micro_step = self.state.global_step * self.args.gradient_accumulation_steps
-        if not self._buffer or self._micro_step % (parts * self.num_iterations) == 0:
+        self._lookahead.advance()
+        if not self._buffer or self._micro_step % self._period == 0:
             self._buffer = self._roll_out(batch)
         start = self._micro_step % parts * size
         self._micro_step += 1
         return self._buffer[start : start + size]
 
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().compute_loss(model, inputs, *args, **kwargs)
-        mask = inputs["completion_mask"]
-        gap = (inputs.get("old_per_token_logps", self._policy_log_probs) - inputs["sampling_per_token_logps"]).abs()
-        total, count = self.accelerator.reduce(torch.stack([(gap * mask).sum(), mask.sum()]), "sum")
-        self._metrics[self.mode]["sampler/log_prob_gap"].append((total / count).item())
-        return loss
+        self._piece = inputs
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def review(self, logs: dict[str, float]) -> None:
+        self.gap.review(logs)
 
     @property
     def _group_size(self) -> int:
         return int(self.num_generations if self.model.training else self.num_generations_eval)
 
-    def _built_in_sampler(self) -> Sampler:
-        sampler = Sampler(
-            causal_lm(self.model), self.source.tokenizer, self.packing, self.options.sampler_merge_weights
-        )
-        with self.accelerator.autocast():
-            if reason := sampler.self_check(self.vision.picture if self.vision else None):
-                notice(
-                    f"the sampler cannot share this model's prompts: {reason}. Falling back to the model's own cache."
-                )
-        return sampler
+    @property
+    def _stale(self) -> bool:
+        """Whether the loss's ratio is taken against the sampler, which may be a rollout behind."""
+        return self.options.async_generate and self.model.training
 
     def _roll_out(self, prompts: list[Example]) -> list[Example]:
         self._rollout = rollout = Rollout(prompts)
         batch = self._generate_and_score_completions(prompts)
+        if self._stale:
+            batch["old_per_token_logps"] = batch["sampling_per_token_logps"]
         first = self.accelerator.process_index * len(prompts)
         mine = slice(first, first + len(prompts))
         rewards = groups.total_rewards(rollout.scores, self.reward_weights)
@@ -125,6 +139,8 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         metrics = {name: value for name, value in self.take_trl_metrics().items() if "terminated" not in name}
         metrics |= groups.reward_metrics(rewards, dead, self._group_size)
         metrics["completions/clipped_ratio"] = truncated.mean().item()  # TRL counts a stop word as clipping
+        if (kept := self.rounding.take()) is not None:
+            metrics[UPDATE_KEPT] = kept
         self.meters[self.mode].add(metrics, len(rewards))
         if self.completion_log:
             self.completion_log.add(self._records(rollout, rewards[mine], rollout.scores[mine], batch), self.mode)
@@ -149,21 +165,29 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             for index, sample in enumerate(rollout.samples)
         ]
 
-    def _requests(self, prompts: list[Example]) -> list[Request]:
+    def _requests(self, prompts: list[Example], step: int) -> list[Request]:
         """Seeds follow from the run, the step and the prompt, so samples do not depend on how a batch is split."""
         first = self.accelerator.process_index * len(prompts)
+        reach = min(self.source.context_size, (self.options.engine and self.options.vllm_max_model_len) or UNLIMITED)
         requests = []
         for group, run in groupby(enumerate(prompts, first), key=lambda item: item[0] // self._group_size):
             (place, prompt), *others = run  # a group may straddle two ranks
             # Every evaluation draws the same numbers, which makes before and after comparable.
-            occasion = (self.state.global_step, group) if self.model.training else "eval"
+            occasion = (step, group) if self.model.training else "eval"
             media = prompt.get("media")
             identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
             seed = random.Random(repr((self.args.seed, occasion, identity))).getrandbits(31)
             seed += place % self._group_size
-            room = min(self.max_completion_length, self.source.context_size - len(prompt["prompt"]))
+            room = min(self.max_completion_length, reach - len(prompt["prompt"]))
             requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
         return requests
+
+    def _sample_ahead(self) -> None:
+        """An epoch's first rollout, and a resumed run's, are sampled when they are needed."""
+        distance = self._period - self._micro_step % self._period
+        step = (self._micro_step + distance) // self.args.gradient_accumulation_steps
+        if step < self.state.max_steps and (prompts := self._lookahead.peek(distance)):
+            self._ahead = self.engine.submit(self._requests(prompts, step), self.sampling)
 
     # TRL calls the methods below from `_generate_and_score_completions` and from its loss.
 
@@ -171,9 +195,17 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         return prompts, None, {}
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[list[list[int]], list[list[float]], None]:
-        requests = self._requests(self._rollout.prompts)
+        step = self.state.global_step
+        require_finite(self.model, step)
         with self.clock.phase("generate"), self.accelerator.autocast():
-            completions = self._rollout.completions = self.engine.generate(requests, self.sampling)
+            if self._stale and self._ahead:
+                completions, self._ahead = self._ahead.result(), None
+            else:
+                completions = self.engine.generate(self._requests(self._rollout.prompts, step), self.sampling)
+            if self._stale:
+                self._sample_ahead()
+        self._rollout.completions = completions
+        self.wait_for_ranks()
         return [c.token_ids for c in completions], [c.log_probs for c in completions], None
 
     def _calculate_rewards(self, inputs: list[Example], *args: Any) -> Tensor:
@@ -187,6 +219,7 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             )
         with self.clock.phase("reward"), torch.no_grad():
             scores = torch.tensor(self.scorer.score(rollout.samples, self.state), device=self.args.device)
+        self.wait_for_ranks()
         rollout.scores = gather(scores.T.contiguous())
         return rollout.scores
 
@@ -198,8 +231,10 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
             log_probs, entropies, balance = score(
                 partial(model, **self._piece_media), ids, mask, completion_width, **kwargs
             )
-            self._policy_log_probs = log_probs.detach()
-            return log_probs, entropies, balance
+            return self.gap.corrected(log_probs, self._piece, self.meters[self.mode], self._stale), entropies, balance
+        self._rollout.passes += 1
+        if self._stale and self._rollout.passes == 1 and self.args.gradient_accumulation_steps % self._period:
+            return torch.empty(0), None, None  # TRL asks for the old policy's first, and the sampler's take their place
         # The reference or old policy scores the whole rollout. TRL would cut it through the groups.
         pairs = zip(self._rollout.prompts, self._rollout.completions, strict=True)
         shown = [prompt.get("media") for prompt in self._rollout.prompts]
@@ -210,4 +245,5 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
                 rows = order[piece]
                 call = partial(model, **media_of([shown[row] for row in rows]))
                 log_probs[rows] = score(call, ids[rows], mask[rows], completion_width, **kwargs)[0]
+        self.wait_for_ranks()
         return log_probs, None, None

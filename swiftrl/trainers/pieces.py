@@ -4,32 +4,31 @@ The loader's micro-batches only say how large a pass may be. A piece's loss is T
 by its share of the global batch, so the update does not depend on the cuts.
 """
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 from trl.trainer.utils import identity, pad
 
-from swiftrl.console import notice
+from swiftrl import ranks
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
 from swiftrl.data.media.inputs import Media
 from swiftrl.model.load import causal_lm
-from swiftrl.model.parts import Parts
 from swiftrl.options.options import Options
-from swiftrl.packing.attention import has_varlen
+from swiftrl.packing.balance import balanced
 from swiftrl.packing.cuts import Shape, cut, grouped_order
-from swiftrl.packing.hooks import PADDED, Packer, Packing
-from swiftrl.packing.selfcheck import compute_dtype, safest_needed
-from swiftrl.runs.clock import PhaseClock
 from swiftrl.runs.meter import Meter
+from swiftrl.runs.timing import Timing
+from swiftrl.trainers.paths import install_packing
 from swiftrl.trainers.rates import set_rates
 from swiftrl.trainers.vision import Vision
+from swiftrl.trainers.zero import Zero
 
 
 class PieceTrainer(Trainer):
@@ -40,15 +39,26 @@ class PieceTrainer(Trainer):
         self.options, self.vision = options, vision
         # Loaders hand over plain examples. They are collated once the pieces are known.
         self.data_collator = vision.loader if vision else identity
-        for parameter in self.model.parameters():
+        for parameter in () if options.deepspeed else self.model.parameters():
             if parameter.requires_grad and parameter.dtype == torch.float16:
                 parameter.data = parameter.data.float()  # the loss scaler cannot unscale float16 gradients
-        self.clock = PhaseClock(self._now)
+        self.timing = Timing(options, self.args.device)
+        self.clock = self.timing.clock
         self.meters = {"train": Meter(), "eval": Meter()}
-        self.add_callback(_OptimizerTimer(self.clock))
-        self.packing = self._install_packing()
+        self.add_callback(self.timing)
+        self.zero: Zero | None = None
         self._waiting: list[Example] = []
-        self._steps_since_log = 0
+
+    def settle(self) -> None:
+        """Run the self-checks, and choose the paths. Under DeepSpeed the model cannot run until training begins."""
+        if self.options.deepspeed:
+            self.zero = Zero(self.model_wrapped, self.scored_models[1:])
+        self.packing = install_packing(self)
+
+    @property
+    def scored_models(self) -> list[Any]:
+        """The policy, then any reference model."""
+        return [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
 
     def shape(self, example: Example) -> Shape:
         raise NotImplementedError
@@ -60,15 +70,23 @@ class PieceTrainer(Trainer):
         """What to train on, given a batch from the loader."""
         return [example for item in batch for example in item.get("pack", [item])]
 
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        self.timing.begin_step()
+        with self.clock.phase("data"):
+            return self.fetch(epoch_iterator, num_batches), None
+
+    def fetch(self, batches: Iterator[Any], count: int) -> list[Any]:
+        return list(islice(batches, count))
+
     def training_step(self, model: Any, inputs: list[Example], num_items_in_batch: Any = None) -> Tensor:
         model.train()
         self._waiting += self._received(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         examples, self._waiting = self._waiting, []
-        self._steps_since_log += 1
+        self.wait_for_ranks()
         with self.clock.phase("train"):
-            return self._run_pieces(model, examples)
+            return self._run_pieces(model, self._balanced(examples))
 
     def prediction_step(
         self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any
@@ -77,15 +95,21 @@ class PieceTrainer(Trainer):
             return self._run_pieces(model, self._received(inputs)), None, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        # Evaluation has its own runtime metric, so its phases are dropped.
-        seconds = self.clock.take()
         if "loss" in logs:
-            logs |= self.meters["train"].take()
-            logs |= {f"time/{name}": value / self._steps_since_log for name, value in seconds.items()}
+            logs |= self.meters["train"].take() | self.timing.take()
         else:
             logs |= {f"eval_{name}": value for name, value in self.meters["eval"].take().items()}
-        self._steps_since_log = 0
+        self.review(logs)
         super().log(logs, start_time)
+
+    def review(self, logs: dict[str, float]) -> None:
+        """A trainer's last look at a log row."""
+
+    def wait_for_ranks(self, *hook_arguments: Any) -> None:
+        """Call it where ranks are about to meet anyway, so that the wait is not charged to another phase."""
+        if ranks.several():
+            with self.clock.phase("wait"):
+                ranks.meet()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -116,59 +140,53 @@ class PieceTrainer(Trainer):
         limit = options.max_tokens_per_micro_batch
         if options.packing and training and not limit:
             limit = batch_size * (options.packing_length or 0) or None
-        # Load balancing is defined over a micro-batch, so those stay as the loader made them.
-        as_loaded = self.aux_loss_enabled and not options.packing
-        order = list(range(len(shapes))) if as_loaded else grouped_order(shapes)
-        ranks = gather_object([[shapes[index] for index in order]])
-        return order, cut(ranks, self.packing, batch_size, None if as_loaded else limit), ranks
+        order = list(range(len(shapes))) if self._as_loaded else grouped_order(shapes)
+        hands = gather_object([[shapes[index] for index in order]])
+        return order, cut(hands, self.packing, batch_size, None if self._as_loaded else limit), hands
+
+    @property
+    def _as_loaded(self) -> bool:
+        """Load balancing is defined over a micro-batch, so those stay as the loader made them."""
+        return self.aux_loss_enabled and not self.options.packing
 
     def _received(self, batch: list[Example]) -> list[Example]:
         if self.vision:
             self.vision.skips.add(skip for item in batch for row in item.get("pack", [item]) for skip in row["skips"])
         return self.examples(batch)
 
+    def _balanced(self, examples: list[Example]) -> list[Example]:
+        if not ranks.several() or self.aux_loss_enabled:
+            return examples
+        return ranks.redeal(examples, balanced(gather_object([list(map(self.shape, examples))]), self.packing))
+
     def _run_pieces(self, model: Any, examples: list[Example]) -> Tensor:
-        order, pieces, ranks = self.plan([self.shape(example) for example in examples])
+        order, pieces, hands = self.plan([self.shape(example) for example in examples])
+        self.timing.tokens += sum(shape.tokens for shapes in hands for shape in shapes)
         # Ranks average their gradients, so each weighs its pieces against the mean rank.
-        units_a_rank = sum(shape.units for shapes in ranks for shape in shapes) / len(ranks)
+        units_a_rank = sum(shape.units for shapes in hands for shape in shapes) / len(hands)
         self.current_gradient_accumulation_steps = 1  # GRPO's loss divides by it
         total = torch.zeros((), device=self.args.device)
         for piece in pieces:
-            share = sum(shape.units for shape in ranks[self.accelerator.process_index][piece]) / units_a_rank
+            share = sum(shape.units for shape in hands[self.accelerator.process_index][piece]) / units_a_rank
             batch = self._prepare_input(self.collate([examples[index] for index in order[piece]]))
-            with nullcontext() if piece is pieces[-1] else self.accelerator.no_sync(model):
-                loss = self.compute_loss(model, batch) * share
-                if self.model.training:
-                    self.accelerator.backward(loss)
-            total += loss.detach()
-            live_units = sum(shape.units for shapes in ranks for shape in shapes[piece] if shape.live)
+            total += self._run_piece(model, batch, share, last=piece is pieces[-1])
+            live_units = sum(shape.units for shapes in hands for shape in shapes[piece] if shape.live)
             self.meters[self.mode].add(self.take_trl_metrics(), live_units)
+        if self.zero and self.model.training:
+            with self.clock.phase("optimizer"):
+                self.zero.engine.step()
         return total
 
-    def _install_packing(self) -> Packing:
-        models = [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
-        packers = [Packer(causal_lm(model)) for model in models]
-        picture = self.vision.attach([packer.model for packer in packers], self.options) if self.vision else None
-        if self.vision and Parts(packers[0].model).training() != {"llm"} and self.accelerator.ddp_handler:
-            # A pass of plain text leaves the vision parts without gradients, and DDP would wait for those.
-            self.accelerator.ddp_handler.find_unused_parameters = True
-        with self.accelerator.autocast():
-            varlen = has_varlen(self.args.device, compute_dtype(self.model))
-            wanted = Packing(True, self.options.share_prefix, varlen, bool(picture))
-            wanted = wanted if self.options.padding_free else PADDED
-            verdict = safest_needed(packers[0], wanted, getattr(self, "temperature", 1.0), picture)
-        # Ranks must cut alike, so the most cautious one decides.
-        packing, reason = min(gather_object([verdict]), key=lambda verdict: verdict[0])
-        if reason:
-            notice(f'this model cannot take the path "{wanted}": {reason}. Falling back to "{packing}".')
-        for packer in packers:
-            packer.use(packing)
-        return packing
-
-    def _now(self) -> float:
-        if self.args.device.type == "cuda":
-            torch.cuda.synchronize()  # or a phase's queued kernels would be charged to the next
-        return time.perf_counter()
+    def _run_piece(self, model: Any, batch: dict[str, Any], share: float, last: bool) -> Tensor:
+        with nullcontext() if last or self.zero else self.accelerator.no_sync(model):
+            # TRL's losses gather their metrics straight after the forward pass.
+            with causal_lm(self.model).register_forward_hook(self.wait_for_ranks):
+                loss = self.compute_loss(model, batch) * share
+            if self.model.training and self.zero:
+                self.zero.backward(loss, last)
+            elif self.model.training:
+                self.accelerator.backward(loss)
+        return loss.detach()
 
     def _send_telemetry(self) -> None:
         """TRL would report the run to the hub."""
@@ -199,14 +217,3 @@ def labelled_batch(rows: list[tuple[list[int], list[int]]], pad_id: int) -> dict
         "attention_mask": pad([torch.ones_like(row) for row in ids]),
         "labels": pad([torch.tensor(labels) for _, labels in rows], IGNORED),
     }
-
-
-class _OptimizerTimer(TrainerCallback):
-    def __init__(self, clock: PhaseClock) -> None:
-        self.clock = clock
-
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self.clock.start("optimizer")
-
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self.clock.stop()

@@ -79,17 +79,13 @@ def resolves(capsys):
     return resolves
 
 
-def test_a_3x_vision_grpo_command(resolves, monkeypatch, capsys):
+def test_a_3x_vision_grpo_command(resolves, monkeypatch):
     for name, value in {"CUDA_VISIBLE_DEVICES": "6,7", "NPROC_PER_NODE": "2", "MAX_PIXELS": "200704"}.items():
         monkeypatch.setenv(name, value)
     resolves(
         VISION_GRPO, tuner_type="lora", vllm_tensor_parallel_size=2, vllm_mode="colocate", generation_batch_size=4,
         deepspeed="zero3_offload", freeze_vit=False, sleep_level=1, env={"MAX_PIXELS": "200704"}, world_size=2,
     )  # fmt: skip
-    assert main(shlex.split(VISION_GRPO)) == 2
-    error = capsys.readouterr().err
-    assert all(name in error for name in ("--deepspeed", "--use_vllm", "--sleep_level"))
-    assert "--async_generate" not in error and "--freeze_vit" not in error
 
 
 def test_print_config_opens_nothing_and_imports_no_torch(tmp_path):

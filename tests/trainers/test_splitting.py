@@ -3,7 +3,7 @@
 import pytest
 
 from tests import tiny
-from tests.running import argv, assert_same_steps, build, on_two_ranks, record
+from tests.running import argv, assert_same_steps, build, on_ranks, record, recorded
 
 METHODS = ["sft", "dpo", "grpo"]
 
@@ -98,7 +98,7 @@ def test_two_ranks_give_one_ranks_update(run, model_folder, tmp_path):
     commands = [
         argv(m, model_folder(), run.data, f"--max_steps 2 {batch(size, 2)} {flags}") for m, size, flags in cases
     ]
-    ranks, printed = on_two_ranks(commands, tmp_path)
+    ranks, printed = on_ranks(recorded, commands, tmp_path)
     assert printed.count("Run  ") == len(cases) == len(list((tmp_path / "out").iterdir()))
     for (method, size, flags), first, second in zip(cases, *ranks, strict=True):
         assert_same_steps(first, run(method, f"{batch(4 * size, 1)} {flags}"))

@@ -14,7 +14,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.rollout.engine import Request, Sampling
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_SFT
-from tests.running import argv, assert_same_steps, build, logged, on_two_ranks, record, weights
+from tests.running import argv, assert_same_steps, build, logged, on_ranks, record, recorded, weights
 from tests.tiny_vision import ROWS
 from tests.vision import plain
 
@@ -163,7 +163,7 @@ def test_two_ranks_of_which_one_sees_only_text(vision_folder, data, tmp_path):
         batch = f"--per_device_train_batch_size {size} --gradient_accumulation_steps 1 --max_steps 2"
         return argv(method, vision_folder(), rows, f"{batch} {flags}")
 
-    (first, _), _ = on_two_ranks([line(*case) for case in cases], tmp_path)
+    (first, _), _ = on_ranks(recorded, [line(*case) for case in cases], tmp_path)
     for (method, size, flags), steps in zip(cases, first, strict=True):
         assert_same_steps(steps, record(build(line(method, 2 * size, flags))))
 

@@ -18,6 +18,10 @@ class Item:
     token_types: dict[str, Tensor]  # what the processor says of each placeholder token, such as its modality
     kept: dict[Any, Any] = field(default_factory=dict)  # what a frozen tower made of it
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What was kept lies on one rank's device, and does not travel to another."""
+        return vars(self) | {"kept": {}}
+
     @property
     def modality(self) -> str:
         return "video" if "pixel_values_videos" in self.inputs else "image"

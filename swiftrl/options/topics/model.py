@@ -8,12 +8,11 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 
 @topic
-class ModelFlags:
+class SourceFlags:
     """Model"""
 
     model: str = flag(DERIVED, "Hub id or folder. Required, unless --adapters names its base model.")
     model_revision: str | None = flag(None, "Branch, tag or commit of the model on the hub.")
-    adapters: list[str] = flag([], "A LoRA checkpoint folder to continue training, with a fresh optimizer.")
     use_hf: bool = flag(
         DERIVED, "False takes models and data sets from ModelScope, not Hugging Face. Default: USE_HF, or true."
     )
@@ -22,6 +21,15 @@ class ModelFlags:
         "Type of the weights. Default: the checkpoint's, or the nearest one that the device computes natively.",
         choices=DTYPES,
     )
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+    model_type: str | None = flag(None, "Not applied: the model's config.json says what it is.")
+
+
+@topic
+class ModelFlags:
+    """Model: loading and precision"""
+
+    adapters: list[str] = flag([], "A LoRA checkpoint folder to continue training, with a fresh optimizer.")
     bf16: bool | None = flag(None, "Mixed precision in bfloat16. Default: on for bfloat16 weights.")
     fp16: bool | None = flag(None, "Mixed precision in float16, with loss scaling. Default: on for float16 weights.")
     use_cpu: bool = flag(False, "Train on the CPU even if there is a GPU.", aliases=("no_cuda",))
@@ -37,9 +45,7 @@ class ModelFlags:
     )
     new_special_tokens: list[str] = flag([], "sft and pt: tokens to add to the vocabulary, or .txt files of them.")
     task_type: str = flag("causal_lm", "What the model is trained to do.", choices=("causal_lm",))
-    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
     model_kwargs: dict[str, Any] = flag({}, "Environment variables to set, with their names in upper case.")
-    model_type: str | None = flag(None, "Not applied: the model's config.json says what it is.")
 
 
 @topic

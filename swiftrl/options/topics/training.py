@@ -90,11 +90,17 @@ class SpeedFlags:
 
 
 @topic
-class OutputFlags:
-    """Logs, evaluation and checkpoints"""
+class CheckingFlags:
+    """Checking a command"""
 
     print_config: bool = flag(False, "Check the flags, print the resolved options as JSON, and exit.")
     ignore_args_error: bool = flag(False, "Give a notice for an unknown flag, and go on.")
+
+
+@topic
+class OutputFlags:
+    """Logs, evaluation and checkpoints"""
+
     output_dir: str = flag(DERIVED, "Where run folders go. Default: output/<model name>.")
     add_version: bool = flag(True, "Make a new vN-<time> folder inside --output_dir for this run.")
     overwrite_output_dir: bool = flag(False, "Without --add_version, let this run overwrite an earlier one.")

@@ -3,61 +3,14 @@
 A real run stops by name if one of them is moved off its default.
 """
 
-from typing import Any
-
 from swiftrl.options.flag import flag, topic
 
-ZERO_PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
-
 
 @topic
-class ScaleFlags:
-    """DeepSpeed and partial resuming (not built: a run stops on these)"""
+class PartialResumeFlags:
+    """Partial resuming (not built: a run stops on this)"""
 
-    deepspeed: str | None = flag(None, f"A ZeRO preset ({', '.join(ZERO_PRESETS)}), a JSON file, or JSON.")
-    ds3_gather_for_generation: bool = flag(True, "Gather ZeRO-3's weights before sampling.")
-    zero_hpz_partition_size: int | None = flag(None, "Shard weights among this many ranks only.", least=1)
     resume_only_model: bool = flag(False, "Resume the weights and the place in the data, but not the optimizer.")
-
-
-@topic
-class VllmFlags:
-    """vLLM (not built: a run stops on these)"""
-
-    use_vllm: bool = flag(False, "Sample with vLLM.")
-    vllm_mode: str = flag("colocate", "Where it runs.", choices=("colocate", "server"))
-    vllm_gpu_memory_utilization: float | None = flag(None, "Its share of each GPU's memory.", above=0, most=1)
-    vllm_max_model_len: int | None = flag(None, "Its context size.", least=1)
-    vllm_tensor_parallel_size: int = flag(1, "GPUs to one engine.", least=1, aliases=("tensor_parallel_size",))
-    vllm_max_num_seqs: int | None = flag(None, "Rows that it decodes at once.", least=1, aliases=("max_num_seqs",))
-    vllm_enable_lora: bool = flag(False, "Send it the adapters alone.")
-    vllm_max_lora_rank: int = flag(16, "The largest rank that it takes.", least=1)
-    vllm_enable_prefix_caching: bool = flag(True, "Let it reuse prompts.", aliases=("enable_prefix_caching",))
-    vllm_enforce_eager: bool = flag(False, "Keep it from capturing CUDA graphs.", aliases=("enforce_eager",))
-    vllm_enable_expert_parallel: bool = flag(False, "Spread its experts over its GPUs.")
-    vllm_disable_cascade_attn: bool = flag(False, "Switch off its cascade attention.")
-    vllm_mm_processor_cache_gb: float | None = flag(None, "Size of its cache of processed media.", least=0)
-    vllm_limit_mm_per_prompt: dict[str, Any] = flag({}, "Most media in a prompt.", aliases=("limit_mm_per_prompt",))
-    vllm_engine_kwargs: dict[str, Any] = flag({}, "Further settings for the engine.")
-    vllm_server_host: list[str] = flag([], "Its servers' hosts.")
-    vllm_server_port: list[int] = flag([8000], "Their ports.")
-    vllm_server_base_url: list[str] = flag([], "Their URLs, in place of hosts and ports.")
-    vllm_server_group_port: list[int] = flag([], "Their ports for receiving weights.")
-    vllm_server_timeout: float = flag(240, "Seconds to wait for a server.", above=0)
-    vllm_server_pass_dataset: bool = flag(False, "Send a server each row's columns too.")
-    sleep_level: int = flag(0, "Between rollouts: 1 moves its weights to the CPU, 2 discards them.", least=0, most=2)
-    offload_model: bool = flag(False, "Move the policy to the CPU while it samples.")
-    offload_optimizer: bool = flag(False, "Move the optimizer to the CPU while it samples.")
-    gc_collect_after_offload: bool = flag(False, "Collect garbage after that.")
-    move_model_batches: int | None = flag(None, "Send it the weights in this many parts.", least=1)
-    async_generate: bool = flag(False, "Sample the next rollout while this one trains.")
-    rollout_importance_sampling_mode: str | None = flag(
-        None,
-        "Correct for the gap between its probabilities and the trainer's.",
-        choices=("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
-    )
-    rollout_importance_sampling_threshold: float = flag(2, "The cap on that correction.", above=0)
-    log_rollout_offpolicy_metrics: bool = flag(False, "Log that gap in detail.")
 
 
 @topic

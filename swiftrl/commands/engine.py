@@ -1,0 +1,55 @@
+"""What can be settled about vLLM once the model and the device are known, before any weights load."""
+
+from typing import Any
+
+from swiftrl.errors import require
+from swiftrl.model.source import ModelSource
+from swiftrl.options.idle import HANDOVER, notice_idle, switched_on
+from swiftrl.options.options import Options
+from swiftrl.options.zero import offloads
+from swiftrl.rollout.vllm.remote import Servers, check_servers
+from swiftrl.rollout.vllm.settings import is_cpu_build
+
+
+def check_engine(options: Options, source: ModelSource, servers: Servers) -> None:
+    if not options.engine:
+        return
+    stored = getattr(source.config, "quantization_config", None)
+    require(
+        not stored or "bitsandbytes" in str(stored),
+        f"{options.model} is quantised in a way that an update cannot be merged into. Leave out --use_vllm, or train "
+        "the original model.",
+    )
+    check_servers(servers, source.config)
+    if options.engine == "colocate":
+        _check_colocated(options, source)
+
+
+def _check_colocated(options: Options, source: ModelSource) -> None:
+    require(
+        options.use_cpu == is_cpu_build(),
+        f"training runs on {'the CPU' if options.use_cpu else 'a GPU'}, and the installed vLLM is not built for that. "
+        "Leave out --use_vllm, to use the built-in sampler.",
+    )
+    heads, width = getattr(source.config.get_text_config(), "num_attention_heads", 0), options.vllm_tensor_parallel_size
+    require(
+        heads % width == 0, f"--vllm_tensor_parallel_size {width} does not divide the model's {heads} heads. Change it."
+    )
+    require(
+        (options.vllm_max_model_len or 0) <= source.context_size,
+        f"--vllm_max_model_len is beyond the model's context of {source.context_size}. Lower it, or leave it out.",
+    )
+    notice_idle(options, options.use_cpu, switched_on(options, HANDOVER), "on memory, since this run is on the CPU")
+    for flag, what in () if options.use_cpu else (("offload_model", "param"), ("offload_optimizer", "optimizer")):
+        notice_idle(options, offloads(options, what), switched_on(options, flag), "where DeepSpeed offloads already")
+
+
+def context_needed(options: Options, source: ModelSource, datasets: list[Any]) -> int:
+    """vLLM refuses to start unless its cache holds one row of its whole context, so that is kept small."""
+    if options.vllm_max_model_len or options.streaming:
+        return options.vllm_max_model_len or min(
+            source.context_size, (options.max_length or source.context_size) + options.max_completion_length
+        )
+    batches = (batch for rows in datasets if rows for batch in rows.select_columns("prompt").iter(1000))
+    longest = max(len(prompt) for batch in batches for prompt in batch["prompt"])
+    return min(source.context_size, longest + options.max_completion_length)

@@ -1,0 +1,59 @@
+"""Weights that ZeRO-3 may have sharded. On whole weights these functions do the plain thing."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiftrl.errors import UserError
+
+
+def is_sharded(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def size(parameter: Any) -> int:
+    return int(parameter.ds_numel if is_sharded(parameter) else parameter.numel())
+
+
+def shape(parameter: Any) -> tuple[int, ...]:
+    return tuple(parameter.ds_shape if is_sharded(parameter) else parameter.shape)
+
+
+def local(parameter: Any) -> Tensor:
+    """The part that this rank keeps."""
+    return parameter.ds_tensor if is_sharded(parameter) else parameter.data
+
+
+def gathered(parameters: Iterable[Any]) -> AbstractContextManager[Any]:
+    """All ranks must enter it together."""
+    if not (sharded := list(filter(is_sharded, parameters))):
+        return nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(sharded)
+
+
+def needed_by(module: Any, parameters: Iterable[Any]) -> None:
+    """Have these gathered whenever `module` runs."""
+    for parameter in filter(is_sharded, parameters):
+        from deepspeed.runtime.zero import register_external_parameter
+
+        register_external_parameter(module, parameter)
+
+
+def require_finite(model: Any, step: int) -> None:
+    trained = {name: local(p) for name, p in model.named_parameters() if p.requires_grad and size(p)}
+    for name, weight in trained.items() if not _all_finite(trained.values()) else ():
+        if not _all_finite([weight]):
+            raise UserError(
+                f"after step {step}, {name} holds values that are not finite, so nothing can be sampled. "
+                "Resume from an earlier checkpoint with a lower --learning_rate, and check the rewards' range."
+            )
+
+
+def _all_finite(tensors: Iterable[Tensor]) -> bool:
+    """With one wait for the device. Shards on NVMe are empty here."""
+    return bool(torch.nn.utils.get_total_norm([t for t in tensors if t.numel()], torch.inf).isfinite())

@@ -1,0 +1,130 @@
+"""--deepspeed as DeepSpeed's config: a preset or a user's file, checked against the flags."""
+
+import os
+from typing import Any
+
+from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.options.flag import json_object
+from swiftrl.options.options import Options
+from swiftrl.options.topics.scale import ZERO_PRESETS
+
+TO_CPU = {"device": "cpu", "pin_memory": True}
+LOSS_SCALING = {"loss_scale": 0, "initial_scale_power": 16, "loss_scale_window": 1000, "hysteresis": 2}
+BLOCKS = ("zero_optimization", "fp16", "bf16", "optimizer", "scheduler")
+# They split rows or layers over ranks, which the packed row knows nothing of.
+OTHER_PARALLELISM = ("tensor_parallel", "sequence_parallel_size", "pipeline", "expert_parallel", "hybrid_engine")
+
+
+def check_zero(options: Options) -> None:
+    name = options.deepspeed
+    if not name or _is_absent_file(name):  # a command may be checked far from its files
+        return
+    if name not in ZERO_PRESETS and not name.lstrip().startswith("{") and not os.path.isfile(name):
+        raise UserError(f"--deepspeed {name} is neither a preset nor a JSON file.{did_you_mean(name, ZERO_PRESETS)}")
+    config = zero_config(options)
+    _check_agreement(config, options)
+    for key in OTHER_PARALLELISM:
+        require(key not in config, f"--deepspeed: `{key}` is not supported. Remove it; ZeRO-3 shards a large model.")
+    replaced = {"optimizer": "optim optim_args vit_lr aligner_lr lorap_lr_ratio", "scheduler": "lr_scheduler_kwargs"}
+    for block, names in replaced.items():
+        for flag in sorted(options.given & set(names.split())) if block in config else ():
+            raise UserError(f"--deepspeed has its own `{block}`, which would override --{flag}. Remove one of them.")
+    require(
+        not (options.save_only_model and options.load_best_model_at_end),
+        "under DeepSpeed, --load_best_model_at_end needs whole checkpoints. Leave out --save_only_model.",
+    )
+    if config["zero_optimization"]["stage"] == 3:
+        require(not options.quant_method, "ZeRO-3 cannot shard quantised weights. Use --deepspeed zero2.")
+        require(
+            options.init_weights not in ("pissa", "olora"),
+            f"--init_weights {options.init_weights} rewrites weights that ZeRO-3 shards. Use --deepspeed zero2.",
+        )
+        require(
+            options.world_size % (options.zero_hpz_partition_size or 1) == 0,
+            f"--zero_hpz_partition_size must divide the {options.world_size} processes. Use a node's number of GPUs.",
+        )
+
+
+def zero_stage(options: Options) -> int | None:
+    """0 without DeepSpeed too. None if the file is not here."""
+    if not options.deepspeed:
+        return 0
+    return None if _is_absent_file(options.deepspeed) else int(zero_config(options)["zero_optimization"]["stage"])
+
+
+def offloads(options: Options, what: str) -> bool:
+    """Whether DeepSpeed keeps `optimizer` or `param` off the GPU throughout."""
+    block = options.deepspeed and zero_config(options)["zero_optimization"].get(f"offload_{what}")
+    return isinstance(block, dict) and block.get("device", "none") != "none"
+
+
+def zero_config(options: Options) -> dict[str, Any]:
+    """transformers fills in each "auto" from the flags."""
+    name = options.deepspeed or ""
+    require(not _is_absent_file(name), f"--deepspeed {name} does not exist. Check the path, or name a preset.")
+    config = _preset(name) if name in ZERO_PRESETS else json_object("deepspeed", name)
+    if "bfloat16" in config:  # DeepSpeed's older name, which transformers does not know
+        config.setdefault("bf16", config.pop("bfloat16"))
+    for block in BLOCKS:
+        require(isinstance(config.get(block, {}), dict), f"--deepspeed: `{block}` must be a JSON object. Mend it.")
+    for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
+        config.setdefault(key, "auto")
+    config.setdefault("gradient_clipping", "auto")
+    config.setdefault("steps_per_print", 10**9)
+    config.setdefault("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler
+    for precision in ("fp16", "bf16"):
+        config.setdefault(precision, {}).setdefault("enabled", "auto")
+    zero = config.setdefault("zero_optimization", {})
+    stage = zero.setdefault("stage", 0)
+    require(type(stage) is int and 0 <= stage <= 3, f"--deepspeed: ZeRO has no stage {stage!r}. Use 0, 1, 2 or 3.")
+    if stage == 3:
+        zero.pop("stage3_gather_fp16_weights_on_model_save", None)
+        zero["stage3_gather_16bit_weights_on_model_save"] = True  # checkpoints hold whole weights
+        if options.method == "grpo":
+            zero["stage3_prefetch_bucket_size"] = 0  # it follows the last pass, and the next is of another kind
+        if options.zero_hpz_partition_size:
+            zero["zero_hpz_partition_size"] = options.zero_hpz_partition_size
+    return config
+
+
+def _preset(name: str) -> dict[str, Any]:
+    stage = int(name[4])
+    zero: dict[str, Any] = {"stage": stage, "overlap_comm": False, "contiguous_gradients": True}
+    if stage < 3:
+        zero |= {"allgather_bucket_size": 2 * 10**8, "reduce_bucket_size": 2 * 10**8}
+    else:
+        sized = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+        zero |= dict.fromkeys(sized, "auto")
+    if name.endswith("_offload"):
+        zero |= {f"offload_{what}": dict(TO_CPU) for what in ("optimizer", "param")[: stage - 1]}
+    return {"zero_optimization": zero, "fp16": dict(LOSS_SCALING)}
+
+
+def _is_absent_file(name: str) -> bool:
+    return name.endswith(".json") and not os.path.exists(name)
+
+
+def _check_agreement(config: dict[str, Any], options: Options) -> None:
+    """transformers would find these only once the weights have loaded."""
+    batch, steps = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    expected = {
+        "train_micro_batch_size_per_gpu": batch,
+        "gradient_accumulation_steps": steps,
+        "train_batch_size": batch * steps * options.world_size,
+        "gradient_clipping": options.max_grad_norm,
+        "fp16.enabled": options.fp16,
+        "bf16.enabled": options.bf16,
+        "optimizer.params.lr": options.learning_rate,
+        "optimizer.params.betas": [options.adam_beta1, options.adam_beta2],
+        "optimizer.params.eps": options.adam_epsilon,
+        "optimizer.params.weight_decay": options.weight_decay,
+        "scheduler.params.warmup_max_lr": options.learning_rate,
+    }
+    for path, value in expected.items():
+        found: Any = config
+        for key in path.split("."):
+            found = found.get(key) if isinstance(found, dict) else None
+        require(
+            value is None or found in (None, "auto", value),
+            f'--deepspeed sets `{path}` to {found}, and the flags make it {value}. Set it to "auto", or change them.',
+        )

@@ -1,0 +1,59 @@
+"""Lending the trainer's GPU memory to the engine: --offload_model and --offload_optimizer."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiftrl.model import shards
+from swiftrl.runs.clock import PhaseClock
+
+
+def model_tensors(models: Iterable[Any]) -> list[Tensor]:
+    return [tensor for model in models for p in model.parameters() for tensor in (p.data, shards.local(p))]
+
+
+def optimizer_tensors(optimizer: Any, models: Iterable[Any]) -> list[Tensor]:
+    """Its moments, and under DeepSpeed its float32 weights and gradients; nothing that is also a model's weight."""
+    found: list[Any] = []
+    while optimizer is not None:  # through accelerate's wrapper and DeepSpeed's
+        own = vars(optimizer)
+        found += own.get("grad_partitions_flat_buffers", {}).values()
+        for weights, state in own.get("state", {}).items():
+            found += [weights, *state.values()]
+        optimizer = own.get("optimizer")
+    weights = {tensor.untyped_storage().data_ptr() for tensor in model_tensors(models)}
+    return [t for t in found if isinstance(t, Tensor) and t.ndim and t.untyped_storage().data_ptr() not in weights]
+
+
+@contextmanager
+def parked(tensors: Iterable[Tensor], device: torch.device, clock: PhaseClock, collect: bool) -> Iterator[None]:
+    """Keep these tensors' bytes on the CPU for a while.
+
+    Their storages are emptied and refilled in place, so the views into them that DeepSpeed and DDP hold stay valid.
+    """
+    storages = [t.untyped_storage() for t in tensors if t.device.type == device.type and t.numel()]
+    movable = {storage.data_ptr(): storage for storage in storages if storage.resizable()}.values()
+    copies: list[tuple[torch.UntypedStorage, Tensor]] = []
+    try:
+        with clock.phase("offload"):
+            for storage in movable:
+                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=device.type == "cuda")
+                copy.untyped_storage().copy_(storage)
+                copies.append((storage, copy))
+                storage.resize_(0)
+            if collect:
+                gc.collect()
+            torch.cuda.empty_cache()
+        yield
+    except torch.OutOfMemoryError:
+        copies.clear()  # there is no room to put them back, and the run ends
+        raise
+    finally:
+        with clock.phase("offload"):
+            for storage, copy in copies:
+                storage.resize_(len(copy))
+                storage.copy_(copy.untyped_storage())

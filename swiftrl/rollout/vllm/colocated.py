@@ -1,0 +1,161 @@
+"""vLLM inside each rank, sharing its GPU with the trainer."""
+
+import copy
+import os
+import random
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from swiftrl.errors import UserError, first_line
+from swiftrl.model import shards
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+from swiftrl.options.zero import offloads, zero_stage
+from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.vllm import jobs
+from swiftrl.rollout.vllm.holdings import Holdings
+from swiftrl.rollout.vllm.settings import engine_arguments, prepare_environment
+from swiftrl.rollout.weights import Weights
+from swiftrl.runs.clock import PhaseClock
+
+Lending = Callable[[str], AbstractContextManager[None]]  # frees the memory of the "optimizer" or the "model"
+
+
+class Colocated:
+    def __init__(
+        self,
+        options: Options,
+        source: ModelSource,
+        weights: Weights,
+        holdings: Holdings,
+        lend: Lending,
+        clock: PhaseClock,
+    ) -> None:
+        self.weights, self.holdings, self.lend, self.clock = weights, holdings, lend, clock
+        self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size
+        self.placeholders = placeholder_ids(source.config)
+        self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
+        self._folder = tempfile.TemporaryDirectory(prefix="swiftrl-")
+        _write_model_folder(self._folder.name, source, weights)
+        with lend("optimizer"), lend("model"):
+            self.llm = _start(options, self._folder.name, weights)
+            self._sleep(2)  # it has nothing worth keeping yet
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        with self.lend("optimizer"):
+            self._wake("weights")
+            if not self.holdings.current:
+                with self.clock.phase("sync"):
+                    self._sync()
+            with self.lend("model"):
+                self._wake("kv_cache")
+                completions = self._sample(requests, sampling)
+                self._sleep(self.sleep_level)
+        return completions
+
+    def _sync(self) -> None:
+        whole = self.holdings.needs_whole
+        self.llm.collective_rpc("swiftrl_begin")
+        for bucket in self.weights.buckets(whole):
+            self.llm.collective_rpc("swiftrl_load", args=(bucket,))
+        (missing,) = self.llm.collective_rpc("swiftrl_finish", args=(whole,))
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept prompts that the earlier weights had computed")
+        self.llm.reset_mm_cache()
+        self.llm.llm_engine.reset_encoder_cache()
+        self.holdings.received(missing)
+
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """The ranks of one tensor-parallel engine must all give it the same work."""
+        shares = [[jobs.Job.of(request, self.placeholders) for request in requests]] * self.width
+        if self.group:
+            dist.all_gather_object(shares, shares[0], group=self.group)
+        self.llm.collective_rpc("swiftrl_set_temperature", args=(sampling.temperature,))
+        engine, adapter = self.llm.llm_engine, jobs.adapter_request() if self.weights.adapter_rank else None
+        work = jobs.joined([job for share in shares for job in share])
+        for index, job in enumerate(work):
+            prompt = jobs.engine_input(job, self.llm.renderer)
+            engine.add_request(str(index), prompt, jobs.parameters(job, sampling), lora_request=adapter)
+        outputs = {}
+        while engine.has_unfinished_requests():
+            outputs |= {output.request_id: output for output in engine.step() if output.finished}
+        completions = [reply for index in range(len(work)) for reply in jobs.completions(outputs[str(index)])]
+        first = sum(job.count for share in shares[: dist.get_rank() % self.width] for job in share)
+        return completions[first : first + sum(request.count for request in requests)]
+
+    def _sleep(self, level: int) -> None:
+        if self.sleep_level:
+            with self.clock.phase("sleep"):
+                self.llm.sleep(level)
+            if level == 2:
+                self.holdings.discard()
+
+    def _wake(self, what: str) -> None:
+        if self.sleep_level:
+            with self.clock.phase("sleep"):
+                torch.cuda.empty_cache()  # vLLM's allocator cannot use what torch's has cached
+                self.llm.wake_up([what])
+
+
+def _write_model_folder(folder: str, source: ModelSource, weights: Weights) -> None:
+    """The policy as it is trained, without weights: those come from the trainer, so none is read from disk twice."""
+    config = copy.deepcopy(weights.model.config)
+    vars(config).pop("quantization_config", None)
+    config.architectures = [type(weights.model).__name__]
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = weights.tied
+    config.save_pretrained(folder)
+    (source.scenes.processing.processor if source.scenes else source.tokenizer).save_pretrained(folder)
+
+
+def _start(options: Options, folder: str, weights: Weights) -> Any:
+    prepare_environment(options)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM
+
+    rows = max(options.generation_batch_size // options.world_size, options.per_device_eval_batch_size)
+    defaults = {
+        "model": folder,
+        "load_format": "dummy",
+        "dtype": "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype,
+        "distributed_executor_backend": "external_launcher",
+        "max_num_seqs": rows * options.vllm_tensor_parallel_size,
+        "enable_sleep_mode": bool(options.sleep_level) and not options.use_cpu,
+        "seed": options.seed,
+    }
+    if not options.use_cpu:
+        defaults["gpu_memory_utilization"] = _spare_share(options, weights.model)
+    try:
+        with _keeping_random_state():
+            return LLM(**engine_arguments(options, defaults, weights.adapter_rank))
+    except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
+        details = " ".join(str(error).split())[:600] or first_line(error)
+        raise UserError(
+            "vLLM did not start. Mend what it names, with the --vllm_* flags, or leave out --use_vllm. "
+            f"LOG_LEVEL=DEBUG shows its log.\n  {details}"
+        ) from None
+
+
+def _spare_share(options: Options, model: Any) -> float:
+    """Of what is free once the optimizer exists: most if vLLM sleeps while training runs, and half if not."""
+    free, total = torch.cuda.mem_get_info()
+    trained = sum(shards.size(p) for p in model.parameters() if p.requires_grad)
+    elsewhere = options.offload_optimizer or offloads(options, "optimizer")
+    moments = 0 if elsewhere else 8 * trained / (options.world_size if zero_stage(options) else 1)
+    return round(max(0.05, (free - moments) / total * (0.8 if options.sleep_level else 0.5)), 2)
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """vLLM seeds every generator as it starts."""
+    python, arrays = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        yield
+    random.setstate(python)
+    numpy.random.set_state(arrays)

@@ -1,0 +1,123 @@
+"""vLLM in servers of its own. The first rank sends the weights, and each rank its own prompts."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+
+from swiftrl import ranks
+from swiftrl.console import is_first_rank, notice
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.options.engines import server_urls
+from swiftrl.options.options import Options
+from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.vllm import jobs
+from swiftrl.rollout.vllm.client import Client, identity, in_background
+from swiftrl.rollout.vllm.holdings import Holdings
+from swiftrl.rollout.vllm.transport import OverNccl, ThroughFolder
+from swiftrl.rollout.weights import Weights
+from swiftrl.runs.clock import PhaseClock
+
+Servers = dict[Client, dict[str, Any]]  # with what each says of itself
+
+
+def connect(options: Options) -> Servers:
+    """Before any weights load. The servers' context size becomes the run's."""
+    clients = [Client(url, options.vllm_server_timeout) for url in server_urls(options)]
+    servers = {client: client.connect() for client in clients}
+    options.vllm_max_model_len = min(info["max_model_len"] for info in servers.values())
+    if "vllm_enable_lora" not in options.given and options.tuner_type == "lora" and not options.use_dora:
+        options.vllm_enable_lora = all(info["max_lora_rank"] for info in servers.values())
+    return servers
+
+
+def check_servers(servers: Servers, config: Any, tied: bool | None = None, adapter_rank: int = 0) -> None:
+    for server, info in servers.items():
+        for name, value in identity(config).items():
+            if info["model"][name] != value:
+                raise server.problem(
+                    f"its model's {name} is {info['model'][name]}, and the policy's is {value}. "
+                    "Give `swiftrl rollout` the same --model"
+                )
+        if tied not in (None, info["tied"]):
+            cure = json.dumps({"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": tied}})
+            raise server.problem(
+                f"its head is {'not ' * bool(tied)}tied to the embeddings, unlike the policy's. "
+                f"Start it with --vllm_engine_kwargs '{cure}'"
+            )
+        if adapter_rank > info["max_lora_rank"]:
+            raise server.problem(
+                f"it takes no adapter of rank {adapter_rank}. "
+                f"Start it with `--vllm_enable_lora true --vllm_max_lora_rank {adapter_rank}`"
+            )
+
+
+class Remote:
+    def __init__(
+        self, options: Options, servers: Servers, weights: Weights, holdings: Holdings, folder: Path, clock: PhaseClock
+    ) -> None:
+        check_servers(servers, weights.model.config, weights.tied, weights.adapter_rank)
+        self.options, self.servers, self.folder = options, servers, folder
+        self.weights, self.holdings, self.clock = weights, holdings, clock
+        self.placeholders = placeholder_ids(weights.model.config)
+        self.trainer = broadcast_object_list([uuid.uuid4().hex])[0]
+        self._transport: OverNccl | ThroughFolder | None = None
+        self._pending: list[Future[Any]] = []
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        return self.submit(requests, sampling).result()
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Future[list[Completion]]:
+        """Start sampling from the policy as it is now. All ranks must call it together."""
+        if not self.holdings.current:
+            wait(self._pending)  # a reply is sampled by one policy from start to end
+            with self.clock.phase("wait"):
+                ranks.meet()
+            with self.clock.phase("sync"):
+                self._sync(sampling.temperature)
+                ranks.meet()
+            self._pending = []
+        work = [jobs.Job.of(request, self.placeholders) for request in requests]
+        self._pending.append(in_background(self._sample, work, sampling))
+        return self._pending[-1]
+
+    def _sync(self, temperature: float) -> None:
+        whole, sending, missing = self.holdings.needs_whole, is_first_rank(), []
+        for server in self.servers if sending else ():
+            self._tell(server, "begin", {"whole": whole})
+        for bucket in self.weights.buckets(whole, wanted=sending):
+            self._transport = self._transport or self._open_transport()
+            self._transport.send(bucket)
+        for server in self.servers if sending else ():
+            facts = {"whole": whole, "temperature": temperature, "adapter": bool(self.weights.adapter_rank)}
+            missing += self._tell(server, "finish", facts)
+        self.holdings.received(missing)
+
+    def _open_transport(self) -> OverNccl | ThroughFolder:
+        on_gpus = not self.options.use_cpu and all(info["device"] == "cuda" for info in self.servers.values())
+        if on_gpus and find_spec("vllm"):
+            workers = [info["workers"] for info in self.servers.values()]
+            return OverNccl(list(self.servers), self._tell, workers, self.options.vllm_server_group_port)
+        if on_gpus or self.options.vllm_server_group_port:
+            notice("weights go through the run folder, since NCCL needs GPUs and the package vllm on both sides.")
+        return ThroughFolder(list(self.servers), self._tell, self.folder)
+
+    def _tell(self, server: Client, route: str, body: Any) -> Any:
+        return server.call(route, {"trainer": self.trainer, "version": self.holdings.policy_version()}, body)
+
+    def _sample(self, work: list[jobs.Job], sampling: Sampling) -> list[Completion]:
+        """Groups go to the servers in turn, and each rank starts where the one before it ended."""
+        servers, asked = list(self.servers), {"trainer": self.trainer, "version": self.holdings.version}
+        homes = [servers[(PartialState().process_index * len(work) + i) % len(servers)] for i in range(len(work))]
+        shares = {home: [job for job, its in zip(work, homes, strict=True) if its is home] for home in homes}
+        calls = {
+            s: in_background(s.call, "generate", asked, jobs.to_bytes(share, sampling)) for s, share in shares.items()
+        }
+        answers = {server: iter(call.result()) for server, call in calls.items()}
+        return [Completion(**reply) for home in homes for reply in next(answers[home])]

@@ -1,0 +1,124 @@
+"""Methods that vLLM adds to each of its workers: they take the policy's weights. Names are prefixed, as vLLM asks."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.platforms import current_platform
+
+from swiftrl.rollout.vllm.jobs import ADAPTER, adapter_request
+
+if current_platform.is_cpu():
+    from vllm import _custom_ops
+    from vllm.model_executor.layers import utils
+
+    # The CPU build keeps a repacked copy of each linear weight, and a tied head's copy would never be renewed.
+    _custom_ops._supports_onednn = False
+    utils.check_cpu_sgl_kernel = lambda *args: False
+
+
+class Update:
+    """Through vLLM's layerwise reload, which redoes whatever a kernel does to a weight after loading."""
+
+    def __init__(self, worker: Any) -> None:
+        self.config, self.model = worker.vllm_config, worker.get_model()
+        self.adapter: dict[str, Tensor] = {}
+        self.loaded: set[str] = set()
+        self.open = False
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        self.adapter |= {name: tensor.cpu() for name, tensor in tensors.items() if ".lora_" in name}
+        if weights := [(name, tensor) for name, tensor in tensors.items() if name not in self.adapter]:
+            with set_current_vllm_config(self.config), torch.no_grad():
+                if not self.open:
+                    initialize_layerwise_reload(self.model)
+                    self.open = True
+                self.loaded |= {_bare(name) for name in self.model.load_weights(iter(weights)) or ()}
+
+    def close(self) -> None:
+        if self.open:
+            with set_current_vllm_config(self.config), torch.no_grad():
+                finalize_layerwise_reload(self.model, self.config.model_config)
+            self.open = False
+
+    def missing(self) -> list[str]:
+        """Some of vLLM's models do not say what they loaded, and quantised ones have weights of their own making."""
+        if not self.loaded or self.config.model_config.quantization:
+            return []
+        return sorted({_bare(name) for name, _ in self.model.named_parameters()} - self.loaded)
+
+
+class Worker:
+    def swiftrl_begin(self: Any) -> None:
+        if unfinished := vars(self).get("swiftrl_update"):  # its trainer died
+            unfinished.close()
+        self.swiftrl_update = Update(self)
+
+    def swiftrl_load(self: Any, tensors: dict[str, Tensor]) -> None:
+        self.swiftrl_update.load(tensors)
+
+    def swiftrl_read(self: Any, path: str) -> None:
+        self.swiftrl_update.load(load_file(path))
+
+    def swiftrl_join(self: Any, address: str, port: int, size: int) -> None:
+        """Join the NCCL group whose first rank is the trainer's."""
+        from vllm.distributed.weight_transfer.nccl_common import NCCLWeightTransferInitInfo, worker_init_process_group
+
+        group = NCCLWeightTransferInitInfo(master_address=address, master_port=port, rank_offset=1, world_size=size)
+        self.swiftrl_group = worker_init_process_group(group, self.vllm_config.parallel_config)
+
+    def swiftrl_receive(self: Any, listed: list[tuple[str, str, list[int]]]) -> None:
+        tensors = {n: torch.empty(shape, dtype=getattr(torch, dtype), device=self.device) for n, dtype, shape in listed}
+        for tensor in tensors.values():
+            self.swiftrl_group.broadcast(tensor, src=0, stream=torch.cuda.current_stream())
+        self.swiftrl_update.load(tensors)
+
+    def swiftrl_finish(self: Any, whole: bool) -> list[str]:
+        """Returns the engine's weights that a whole update left out."""
+        update = vars(self).pop("swiftrl_update")
+        update.close()
+        if update.adapter:
+            self.remove_lora(ADAPTER["lora_int_id"])
+            # vLLM takes an adapter only as a folder, so one is made in memory where the system allows.
+            with tempfile.TemporaryDirectory(dir="/dev/shm" if _fits_in_memory(update.adapter) else None) as folder:
+                _write_adapter(update.adapter, Path(folder))
+                self.add_lora(adapter_request(folder))
+        return update.missing() if whole else []
+
+    def swiftrl_set_temperature(self: Any, temperature: float) -> None:
+        """vLLM's log-probabilities either ignore the temperature or include top-k and top-p. Ours do neither."""
+        model = self.get_model()
+
+        def compute_logits(*args: Any, **kwargs: Any) -> Tensor | None:
+            logits = type(model).compute_logits(model, *args, **kwargs)
+            return logits if logits is None or temperature in (0, 1) else logits.float() / temperature
+
+        model.compute_logits = compute_logits
+
+
+def _bare(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def _fits_in_memory(tensors: dict[str, Tensor]) -> bool:
+    """Containers often have only 64 MB there."""
+    return os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 16 * sum(
+        tensor.nbytes for tensor in tensors.values()
+    )
+
+
+def _write_adapter(tensors: dict[str, Tensor], folder: Path) -> None:
+    """The scale is in the B matrices already, so alpha equals the rank."""
+    rank = max(len(tensor) for name, tensor in tensors.items() if ".lora_A." in name)
+    targets = sorted({name.split(".")[-3] for name in tensors})
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))
+    named = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors")

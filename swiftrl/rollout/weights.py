@@ -1,0 +1,122 @@
+"""The policy's weights as another engine loads them: merged, named as in a checkpoint, and a layer at a time."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from swiftrl.model import shards
+from swiftrl.model.merged import Rounding, is_plain_lora, merged_weight
+from swiftrl.model.parts import Parts
+
+LAYER = re.compile(r"(.*?)\.(\d+)\.")  # the list that a weight's layer is in, and its place there
+
+
+@dataclass(eq=False)
+class Entry:
+    """One tensor of the model as it would be without adapters."""
+
+    name: str
+    layer: Any
+    tensor: Any
+    merged: list[Any] = field(default_factory=list)  # the adapters' layers that add to it
+    apart: Any = None  # or the one that the engine applies itself
+
+    @property
+    def needs(self) -> list[Any]:
+        return [self.tensor, *(p for layer in self.merged for p in _adapter_parameters(layer))]
+
+    @property
+    def fused_with(self) -> tuple[str, int | None]:
+        """An engine loads a layer whole or not at all, and fuses neighbours that read one input, as q, k and v do."""
+        path = self.name.rpartition(".")[0]
+        width = getattr(self.layer, "in_features", None)
+        return (path.rpartition(".")[0], width) if width else (path, None)
+
+
+class Weights:
+    def __init__(self, model: Any, batches: int | None, adapters_apart: bool, rounding: Rounding) -> None:
+        """`batches` is how many gathers a list of layers takes. By default each layer has its own."""
+        self.model, self.batches, self.rounding = model, batches, rounding
+        entries = list(_entries(model, ""))
+        paths = {module: name for name, module in model.named_modules()}
+        embedding, head = (
+            next(entry for entry in entries if entry.name == f"{paths[layer]}.weight")
+            for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+        )
+        self.tied = head.tensor is embedding.tensor and not embedding.merged
+        self.entries = [entry for entry in entries if not (self.tied and entry is head)]
+        parts = Parts(model)
+        for entry in self.entries if adapters_apart else ():
+            # vLLM passes over a vision tower's adapters, so those are merged in any case.
+            if len(entry.merged) == 1 and is_plain_lora(entry.merged[0]) and parts.of(entry.name) == "llm":
+                entry.apart = entry.merged.pop()
+        trained = {entry.fused_with for entry in self.entries if any(p.requires_grad for p in entry.needs)}
+        self._changing = {entry for entry in self.entries if entry.fused_with in trained}
+
+    @property
+    def adapter_rank(self) -> int:
+        """The highest among the adapters that travel apart; 0 if none does."""
+        return max((max(entry.apart.r.values()) for entry in self.entries if entry.apart), default=0)
+
+    def buckets(self, whole: bool, wanted: bool = True) -> Iterator[dict[str, Tensor]]:
+        """All weights, or those that training changes. Every rank must iterate; one that sends nothing wants none."""
+        sent = set(self.entries) if whole else self._changing
+        for _, members in groupby([entry for entry in self.entries if entry in sent or entry.apart], self._batch):
+            batch = list(members)
+            needed = [p for entry in batch if entry in sent for p in entry.needs]
+            needed += [p for entry in batch if entry.apart for p in _adapter_parameters(entry.apart)]
+            with shards.gathered(needed):
+                for _, layer in groupby(batch if wanted else (), _layer):
+                    yield self._bucket(list(layer), sent)
+
+    @torch.no_grad()
+    def _bucket(self, entries: list[Entry], sent: set[Entry]) -> dict[str, Tensor]:
+        weights = {e.name: merged_weight(e.layer, e.tensor, e.merged, self.rounding) for e in entries if e in sent}
+        bucket = revert_weight_conversion(self.model, weights)
+        for entry in entries:
+            if layer := entry.apart:
+                (active,), path = layer.active_adapters, entry.name.removesuffix(".weight")
+                bucket[f"{path}.lora_A.weight"] = layer.lora_A[active].weight.detach().clone()
+                bucket[f"{path}.lora_B.weight"] = layer.lora_B[active].weight.float() * layer.scaling[active]
+        return dict(bucket)
+
+    def _batch(self, entry: Entry) -> tuple[str, int]:
+        layers, place = _layer(entry)
+        if place < 0 or not self.batches:
+            return layers, place
+        return layers, place // math.ceil(len(self.model.get_submodule(layers)) / self.batches)
+
+
+def _layer(entry: Entry) -> tuple[str, int]:
+    found = LAYER.match(entry.name)
+    return (found[1], int(found[2])) if found else (entry.name.rpartition(".")[0], -1)
+
+
+def _adapter_parameters(layer: Any) -> list[Any]:
+    return [parameter for name, parameter in layer.named_parameters() if not name.startswith("base_layer.")]
+
+
+def _entries(module: Any, prefix: str) -> Iterator[Entry]:
+    if isinstance(module, ModulesToSaveWrapper):
+        module = module.modules_to_save[module.active_adapters[0]]
+    adapters = []
+    while isinstance(module, LoraLayer):  # fused experts have one wrapper for each of their weights
+        adapters.append(module)
+        module = module.base_layer
+    tensors: dict[str, Any] = dict(module.named_parameters(recurse=False))
+    tensors |= {n: b for n, b in module.named_buffers(recurse=False) if n not in module._non_persistent_buffers_set}
+    for name, tensor in tensors.items():
+        yield Entry(
+            prefix + name, module, tensor, [a for a in adapters if getattr(a, "parameter_name", "weight") == name]
+        )
+    for name, child in module.named_children():
+        yield from _entries(child, f"{prefix}{name}.")

@@ -1,0 +1,71 @@
+"""Comparing the trainer with the engine that sampled, at every pass: metrics, a warning, and the correction."""
+
+import torch
+from accelerate.utils import reduce
+from torch import Tensor
+
+from swiftrl.console import notice
+from swiftrl.options.options import Options
+from swiftrl.runs.meter import Meter
+from swiftrl.trainers import correction
+
+GAP = "sampler/log_prob_gap"
+UPDATE_KEPT = "sampler/update_kept"
+PREFIX = "rollout_correction/"
+
+
+class Gap:
+    def __init__(self, options: Options) -> None:
+        self.options, self.mode = options, options.rollout_importance_sampling_mode
+        self._warned: set[str] = set()
+
+    def corrected(self, log_probs: Tensor, batch: dict[str, Tensor], meter: Meter, stale: bool) -> Tensor:
+        """The policy's log-probabilities, for the loss. If `stale`, the loss's own ratio is against the sampler."""
+        mask, sampler = batch["completion_mask"], batch["sampling_per_token_logps"]
+        trainer = log_probs.detach() if stale else batch.get("old_per_token_logps", log_probs.detach())
+        log_ratio = correction.log_ratio_of(trainer, sampler, mask)
+        measures = {GAP: log_ratio.abs()}
+        if self.mode or self.options.log_rollout_offpolicy_metrics:
+            measures |= _prefixed(correction.token_measures(log_ratio))
+            _add_means(meter, _prefixed(correction.completion_measures(trainer, sampler, mask)), mask.any(dim=1))
+        if self.mode:
+            cap = self.options.rollout_importance_sampling_threshold
+            weights, over = correction.importance_weights(log_ratio, mask, self.mode, cap)
+            measures |= _prefixed({"is_weight_mean": weights, "clipped_frac": over, "is_weight_square": weights**2})
+            log_probs = correction.weighted(log_probs, weights / log_ratio.exp() if stale else weights)
+        _add_means(meter, measures, mask)
+        return log_probs
+
+    def review(self, logs: dict[str, float]) -> None:
+        """Complete a log row, and warn once of each thing that sets the sampler apart from the policy."""
+        for split in ("", "eval_"):
+            if (square := logs.pop(f"{split}{PREFIX}is_weight_square", None)) is not None:
+                logs[f"{split}{PREFIX}ess"] = logs[f"{split}{PREFIX}is_weight_mean"] ** 2 / (square or 1.0)
+        options = self.options
+        if logs.get(GAP, 0.0) > (0.3 if options.async_generate else 0.1) and GAP not in self._warned:
+            self._warned.add(GAP)
+            cures = ["a lower --learning_rate"] * options.async_generate
+            cures += ["--rollout_importance_sampling_mode token_truncate, which corrects for it"] * (not self.mode)
+            cures += ["the built-in sampler, to see whether vLLM is the cause"] if options.engine else []
+            notice(
+                f"the sampler's log-probabilities are {logs[GAP]:.2g} a token from the trainer's, so the samples are "
+                f"not quite this policy's. Try {'; '.join(cures) or '--sampler_merge_weights false'}."
+            )
+        if logs.get(UPDATE_KEPT, 1.0) < 0.5 and UPDATE_KEPT not in self._warned:
+            self._warned.add(UPDATE_KEPT)
+            cure = "--vllm_enable_lora true" if options.engine else "--sampler_merge_weights false"
+            notice(
+                f"merging into half precision rounds away {1 - logs[UPDATE_KEPT]:.0%} of the adapters' update. That is "
+                f"usual while it is small; if {UPDATE_KEPT} stays low in the log, use {cure}."
+            )
+
+
+def _prefixed(measures: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {PREFIX + name: values for name, values in measures.items()}
+
+
+def _add_means(meter: Meter, measures: dict[str, Tensor], mask: Tensor) -> None:
+    """Over what `mask` marks on all ranks."""
+    sums = [mask.sum(), *(values.float().masked_fill(mask == 0, 0).sum() for values in measures.values())]
+    count, *totals = reduce(torch.stack(sums).float(), "sum").tolist()
+    meter.add({name: total / max(1, count) for name, total in zip(measures, totals, strict=True)}, count)

@@ -1,0 +1,101 @@
+"""What training under DeepSpeed needs beyond transformers' own integration."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
+
+from swiftrl import ranks
+from swiftrl.errors import UserError, first_line, require
+from swiftrl.model import shards
+from swiftrl.options.options import Options
+from swiftrl.options.zero import check_zero, zero_config
+
+
+def deepspeed_settings(options: Options) -> dict[str, Any]:
+    """The config, checked once more now that the precision is known, and by DeepSpeed itself."""
+    check_zero(options)
+    require(
+        options.torch_dtype == "float32" or options.bf16 or options.fp16,
+        f"DeepSpeed trains {options.torch_dtype} weights in mixed precision only. Leave out --bf16 and --fp16.",
+    )
+    if options.use_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    from deepspeed.runtime.zero.config import get_zero_config
+
+    try:
+        get_zero_config(zero_config(options))
+    except (ValueError, AssertionError) as error:
+        details = " ".join(line.strip() for line in str(error).splitlines()[1:3]) or first_line(error)
+        raise UserError(f"DeepSpeed refuses `zero_optimization` in --deepspeed. Mend it.\n  {details[:300]}") from None
+    return zero_config(options)
+
+
+def join_ranks() -> None:
+    """On CPU ranks accelerate starts torch's process group alone, and ZeRO-3 shards as the model loads."""
+    import deepspeed
+
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+
+class Zero:
+    """A trainer's DeepSpeed engine, which exists once training begins."""
+
+    def __init__(self, engine: Any, frozen: list[Any]) -> None:
+        """`frozen` has the engines of further models that are scored as the policy is."""
+        self.engine = engine
+        self.shards_weights = engine.zero_optimization_stage() == 3
+        self._whole = False
+        self._engines = [engine, *frozen]
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        """Pieces are not DeepSpeed's micro-batches, so it is told which is the last, and divides by nothing."""
+        self.engine.set_gradient_accumulation_boundary(last)
+        self.engine.backward(loss, scale_wrt_gas=False)
+
+    def needs_all_ranks(self, trained: bool) -> bool:
+        """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
+        return (self.shards_weights and not self._whole) or (trained and torch.is_grad_enabled())
+
+    def warm_up(self, inputs: dict[str, Any]) -> None:
+        """Only within its engine's call does ZeRO-3 learn of weights that are read from outside their layer."""
+        for engine in self._engines * self.shards_weights:
+            with torch.no_grad():
+                engine(**inputs)
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Whole weights on every rank, and no hooks, so that each rank may go its own way."""
+        self.engine.empty_partition_cache()
+        with shards.gathered(self.engine.parameters()):
+            remove_hooks(self.engine)
+            self._whole = True
+            try:
+                yield
+            finally:
+                self._whole = False
+                add_hooks(self.engine)
+
+
+class ShardedScoring:
+    """A reward-model plugin on a sharded model. It may call the model as often as it likes on each rank."""
+
+    def __init__(self, plugin: Callable[..., Any], model: Any) -> None:
+        self.plugin, self.model = plugin, model
+
+    def shard(self, accelerator: Any) -> None:
+        self.engine = prepare_deepspeed(self.model, accelerator)
+        with torch.no_grad():
+            self._idle_pass()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.model.register_forward_pre_hook(lambda *_: ranks.announce_pass(), prepend=True):
+            scores = self.plugin(*args, **kwargs)
+        ranks.keep_company(self._idle_pass)
+        return scores
+
+    def _idle_pass(self) -> None:
+        self.engine(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.engine.device))

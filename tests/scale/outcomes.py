@@ -1,0 +1,67 @@
+"""What a whole run leaves behind, for comparing one layout with another."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from swiftrl.model import shards
+from swiftrl.model.load import causal_lm
+from tests import tiny
+from tests.running import assert_close, build, weights
+
+TRAINING = "--max_steps 3 --save_strategy steps --save_steps 2 --max_grad_norm 0.5 --learning_rate 0.2"
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    logs: list
+    final: dict  # from the last checkpoint
+    bytes_held: list  # by each model on this rank
+    bytes_whole: list
+    tokens: list  # of each training pass
+    packing: str
+
+    def logged(self, name):
+        return [row[name] for row in self.logs if name in row]
+
+
+def outcome(words):
+    trainer = build(words)
+    tokens = []
+
+    def count(module, args, kwargs):
+        if torch.is_grad_enabled() and "position_ids" in kwargs:
+            tokens.append(kwargs["position_ids"].size(-1))
+
+    causal_lm(trainer.model).base_model.register_forward_pre_hook(count, with_kwargs=True)
+    tiny.perturb(trainer.model)
+    trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
+    trainer.accelerator.wait_for_everyone()
+    folder = Path(trainer.args.output_dir)
+    judges = [reward.model for reward in getattr(trainer, "reward_funcs", ()) if hasattr(reward, "model")]
+    models = [list(model.parameters()) for model in trainer.scored_models + judges]
+    return Outcome(
+        folder,
+        trainer.state.log_history,
+        weights(folder / f"checkpoint-{trainer.state.global_step}"),
+        [sum(shards.local(p).nbytes + p.data.nbytes * shards.is_sharded(p) for p in model) for model in models],
+        [sum(shards.size(p) * p.element_size() for p in model) for model in models],
+        tokens,
+        str(trainer.packing),
+    )
+
+
+def assert_same_outcome(got, expected, name=""):
+    for metric in ("loss", "grad_norm", "eval_loss", "reward", "eval_reward"):
+        assert_close(got.logged(metric), expected.logged(metric), (name, metric))
+    assert min(expected.logged("grad_norm")) > 1e-3
+    assert got.packing == expected.packing
+    assert got.final.keys() == expected.final.keys()
+    for key, weight in expected.final.items():
+        assert_close(got.final[key], weight, (name, key))
+    # The weights alone would agree even if little of the update did.
+    before = weights(expected.folder / "checkpoint-2")
+    ours, theirs = (torch.cat([(run.final[k] - before[k]).flatten() for k in before]) for run in (got, expected))
+    assert (ours - theirs).norm() <= 1e-3 * theirs.norm(), name

@@ -1,0 +1,137 @@
+"""Every layout gives one process's losses and weights, on real DeepSpeed with two ranks."""
+
+import json
+import shlex
+
+import pytest
+import transformers as hf
+
+from tests import tiny, tiny_vision
+from tests.running import argv, assert_close, on_ranks, weights
+from tests.scale.outcomes import TRAINING, assert_same_outcome, outcome
+
+# Without the threshold, a tiny model's weights would all count as too small to shard.
+SHARD_ALL = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+
+
+def zero(**settings):
+    return f"--deepspeed {shlex.quote(json.dumps({'zero_optimization': settings}))}"
+
+
+DDP, ZERO2, ZERO3, ZERO3_OFFLOAD = "", "--deepspeed zero2", zero(**SHARD_ALL), zero(**SHARD_ALL, **OFFLOAD)
+LOCKSTEP = f"{ZERO3} --ds3_gather_for_generation false"
+
+
+@pytest.fixture
+def compare(tmp_path):
+    """Each case is a method, a model, data, flags, a rank's batch size and accumulation, and the layouts to try."""
+
+    def compare(cases):
+        def words(method, model, data, flags, size, steps, layout=""):
+            batch = f"--per_device_train_batch_size {size} --gradient_accumulation_steps {steps}"
+            return argv(method, model, data, f"{TRAINING} {batch} {flags} {layout}")
+
+        tried = [(index, layout) for index, case in enumerate(cases) for layout in case[-1]]
+        ranks, _ = on_ranks(outcome, [words(*cases[index][:-1], layout) for index, layout in tried], tmp_path)
+        alone = [outcome(words(*case[:4], 2 * case[4], case[5])) for case in cases]
+        for (index, layout), got in zip(tried, ranks[0], strict=True):
+            assert_same_outcome(got, alone[index], (cases[index][0], cases[index][3], layout))
+        return [(cases[index], layout, *both) for (index, layout), *both in zip(tried, *ranks, strict=True)]
+
+    return compare
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24))
+
+
+def test_text(compare, model_folder, rows):
+    cut, full = "--max_tokens_per_micro_batch 90", "--tuner_type full"
+    checked = f"--gradient_checkpointing true --val_dataset {rows}#4 --eval_steps 2"
+    layouts = [DDP, ZERO2, ZERO3, ZERO3_OFFLOAD]
+    presets = [f"--deepspeed {name}" for name in ("zero0", "zero1", "zero2_offload", "zero3", "zero3_offload")]
+    results = compare(
+        [
+            ("sft", model_folder(), rows, f"{cut} {full}", 4, 1, layouts + presets),
+            ("sft", model_folder("qwen2"), rows, f"{cut} {checked} --lorap_lr_ratio 2", 2, 2, [ZERO2, ZERO3]),
+            ("dpo", model_folder("qwen2"), rows, f"{cut} {full} {checked}", 2, 2, layouts),
+            ("dpo", model_folder(), rows, cut, 2, 1, [ZERO2, ZERO3]),
+            ("grpo", model_folder(), rows, f"{cut} {checked}", 4, 2, [*layouts, LOCKSTEP]),
+            ("grpo", model_folder("qwen2"), rows, f"{full} --num_iterations 2", 3, 2, [ZERO2, ZERO3, LOCKSTEP]),
+            # The first rank has only dead groups.
+            ("grpo", model_folder(), rows, f"{full} --beta 0 --reward_funcs half_dead", 4, 1, [ZERO2, ZERO3]),
+        ]
+    )
+    for case, layout, first, second in results:
+        assert "each prompt once" in first.packing
+        assert len(first.tokens) == len(second.tokens)
+        if layout in (ZERO3, ZERO3_OFFLOAD, LOCKSTEP):  # the policy and any reference
+            assert len(first.bytes_held) == 1 + (full in case[3] and case[0] != "sft" and "--beta 0" not in case[3])
+            assert [2 * held for held in first.bytes_held] == first.bytes_whole
+
+
+def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
+    judge = tmp_path / "judge"
+    hf.AutoModelForSequenceClassification.from_config(hf.Qwen2Config(**tiny.SIZES, num_labels=1)).save_pretrained(judge)
+    tiny.tokenizer().save_pretrained(judge)
+    tiny.model("llama", lora=True).save_pretrained(tmp_path / "adapter")
+    results = compare(
+        [
+            ("grpo", model_folder(), rows, f"--reward_model {judge} --adapters {tmp_path}/adapter", 4, 1, [ZERO3]),
+            ("grpo", model_folder("hybrid"), rows, "", 4, 1, [ZERO3, LOCKSTEP]),
+            ("grpo", model_folder("moe"), rows, "--tuner_type full", 4, 1, [ZERO3]),
+            ("dpo", model_folder("qwen2"), rows, "--use_dora true --modules_to_save lm_head", 2, 1, [ZERO3]),
+            ("sft", model_folder(), rows, "--tuner_type full --freeze_parameters_ratio 0.5", 2, 1, [ZERO3]),
+            (
+                "sft",
+                model_folder(),
+                rows,
+                "--padding_free false",
+                2,
+                1,
+                ["--deepspeed zero3 --zero_hpz_partition_size 2"],
+            ),
+        ]
+    )
+    judged = results[0][2]
+    assert len(judged.bytes_held) == 2
+    assert [2 * held for held in judged.bytes_held] == judged.bytes_whole
+
+
+def test_vision(compare, tmp_path, monkeypatch):
+    """Ranks see different numbers of pictures and clips, and in some passes one sees none."""
+    monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
+    for family in ("qwen2_5_vl", "qwen3_vl", "idefics3"):
+        tiny_vision.save(family, tmp_path / family)
+    order = [0, 2, 3, 1, 2, 4, 5, 2]
+    rows = tiny_vision.write_rows(tmp_path / "data", [tiny_vision.ROWS[index] for index in order])
+    qwen, qwen3, idefics = (tmp_path / family for family in ("qwen2_5_vl", "qwen3_vl", "idefics3"))
+    tower, aligner = "--freeze_vit false --freeze_aligner false", "--freeze_aligner false"
+    single = "--max_tokens_per_micro_batch 1"
+    compare(
+        [
+            ("sft", qwen, rows, f"{tower} {single} --gradient_checkpointing true", 2, 1, [ZERO2, ZERO3]),
+            ("sft", idefics, rows, f"--tuner_type full {aligner} --freeze_llm true {single}", 2, 1, [ZERO2, ZERO3]),
+            ("dpo", qwen3, rows, f"--tuner_type full {tower}", 1, 1, [ZERO2, ZERO3]),
+            ("dpo", qwen, rows, aligner, 2, 1, [ZERO2, ZERO3]),
+            ("grpo", qwen, rows, "", 4, 1, [ZERO3, LOCKSTEP]),
+            ("grpo", qwen3, rows, tower, 4, 1, [ZERO2, ZERO3_OFFLOAD]),
+        ]
+    )
+
+
+def resumed(words):
+    whole = outcome(words)
+    return whole, outcome([*words, "--resume_from_checkpoint", str(whole.folder / "checkpoint-2")])
+
+
+def test_resuming(model_folder, rows, tmp_path):
+    batch = f"{TRAINING} --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
+    cases = [("grpo", ZERO3), ("dpo", f"{ZERO3} --tuner_type full"), ("sft", ZERO2)]
+    (results, _), _ = on_ranks(resumed, [argv(m, model_folder(), rows, f"{batch} {f}") for m, f in cases], tmp_path)
+    for whole, second in results:
+        assert_close(second.logged("loss"), whole.logged("loss"))
+        assert all(second.final[name].equal(weight) for name, weight in whole.final.items())
+        assert not all(whole.final[n].equal(w) for n, w in weights(whole.folder / "checkpoint-2").items())

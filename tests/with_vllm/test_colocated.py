@@ -1,0 +1,145 @@
+"""After every step, a colocated vLLM scores its samples as the trainer does."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests import tiny, tiny_vision
+from tests.options.test_switching import VISION_GRPO
+from tests.running import logged, on_ranks, swiftrl, weights
+from tests.scale.test_zero import ZERO3
+from tests.with_vllm.watching import assert_engine_follows, watched, words
+
+pytestmark = pytest.mark.vllm
+FULL, APART = "--tuner_type full --learning_rate 0.03", "--vllm_enable_lora true"
+TOWER = "--freeze_vit false --freeze_aligner false"
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24))
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def launch(cases, ranks):
+        results, _ = on_ranks(watched, list(cases.values()), tmp_path, ranks)
+        for name, seen in zip(cases, results[0], strict=True):
+            assert_engine_follows(seen, name, 2 if "resumed" in name else 0)
+        return dict(zip(cases, results[0], strict=True))
+
+    return launch
+
+
+def test_one_rank(launch, model_folder, rows):
+    tied, untied, experts = (model_folder(family, wide=True) for family in ("llama", "qwen2", "moe"))
+    kept = "--save_strategy steps --save_steps 2 --add_version false --output_dir kept"
+    filtered = "--top_k 20 --top_p 0.9 --repetition_penalty 1.2"
+    runs = launch(
+        {
+            "lora": words(untied, rows, f"--target_modules q_proj down_proj --sleep_level 1 {kept} {filtered}"),
+            "resumed": words(
+                untied, rows, "--target_modules q_proj down_proj --resume_from_checkpoint kept/checkpoint-2"
+            ),
+            "full": words(tied, rows, f"{FULL} --val_dataset {rows}#2 --eval_steps 1"),
+            "apart": words(tied, rows, f"{APART} --use_rslora true --lora_alpha 8"),
+            "discarded": words(
+                untied, rows, f"{APART} --sleep_level 2 --modules_to_save norm --val_dataset {rows}#2 --eval_steps 2"
+            ),
+            "untied by training": words(
+                tied, rows, "--use_dora true --modules_to_save embed_tokens lm_head --learning_rate 0.1"
+            ),
+            "experts": words(experts, rows, FULL),
+        },
+        ranks=1,
+    )
+    first, *later = runs["lora"].syncs
+    assert sorted(first) == sorted(weights(Path(untied)))
+    # What changed, with what vLLM fuses it with, and never the embeddings or the rest of the MLP.
+    assert {name.split(".")[-2] for sent in later for name in sent} == {
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "o_proj",
+        "down_proj",
+    }
+    assert runs["lora"].calls == ["wake weights", "sync", "wake kv_cache", "sleep 1"] * 4
+    assert runs["lora"].requests == {4: 4}
+    assert len(runs["full"].syncs) == 5  # an evaluation and the rollout after it share one
+    assert max(runs["full"].logged("eval_sampler/log_prob_gap")) < 1e-4
+    assert all(".lora_" in name for sent in runs["apart"].syncs[1:] for name in sent)
+    assert len(runs["discarded"].syncs) > 5  # even with no step between
+    assert len(set(map(len, runs["discarded"].syncs))) == 1
+
+
+def test_two_ranks(launch, rows, tmp_path):
+    config = tiny.widened(tiny.CONFIGS["qwen2"]())
+    config.num_hidden_layers, config.layer_types = 6, ["full_attention"] * 6
+    model = tiny.hf.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(deep := tmp_path / "deep")
+    tiny.tokenizer().save_pretrained(deep)
+    kept = "--save_strategy steps --save_steps 2 --add_version false --output_dir kept"
+    split = "--vllm_tensor_parallel_size 2"
+    runs = launch(
+        {
+            "by layer": words(deep, rows, f"{FULL} {ZERO3}"),
+            "in 2": words(deep, rows, f"{FULL} {ZERO3} --move_model_batches 2 --sleep_level 2"),
+            "in 3": words(deep, rows, f"{ZERO3} --move_model_batches 3 {kept}"),
+            "resumed": words(deep, rows, f"{ZERO3} {APART} --resume_from_checkpoint kept/checkpoint-2"),
+            "split": words(deep, rows, f"{split} --per_device_train_batch_size 6"),  # a group lies on both ranks
+        },
+        ranks=2,
+    )
+    layer = sum(parameter.nbytes for parameter in model.model.layers[0].parameters())
+    assert (runs["by layer"].peak_gathered, runs["in 2"].peak_gathered) == (layer, 3 * layer)
+    assert 2 * layer < runs["in 3"].peak_gathered < 2.5 * layer  # with their adapters
+    together = {frozenset(re.findall(r"layers\.(\d)", " ".join(names))) for names in runs["in 3"].gathered}
+    assert together == set(map(frozenset, ("", "01", "23", "45")))
+    assert runs["split"].requests == {4: 12}
+
+
+def test_pictures_and_clips(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
+    data = tiny_vision.write_rows(tmp_path / "data")
+    stills = tiny_vision.write_rows(tmp_path / "stills", tiny_vision.ROWS[:4])
+    settings = {"qwen2_5_vl": f"{TOWER} {APART}", "qwen2_vl": "", "qwen3_vl": f"{TOWER} {FULL}"}
+    settings |= dict.fromkeys(("idefics3", "llava"), f"{TOWER} --dataset {stills}")
+    for family in settings:
+        tiny_vision.save(family, tmp_path / family, wide=True)
+    # Every rollout shows the same media, so features that outlived an update would be used again.
+    batch = {family: f"--per_device_train_batch_size {24 if 'qwen' in family else 16}" for family in settings}
+    runs = launch({name: words(tmp_path / name, data, f"{batch[name]} {flags}") for name, flags in settings.items()}, 1)
+    later = runs["qwen2_5_vl"].syncs[1]
+    assert {".lora_" in name for name in later if "visual" in name} == {False}
+    assert {".lora_" in name for name in later if "visual" not in name} == {True}
+    assert not any("visual" in name for name in runs["qwen2_vl"].syncs[1])
+
+
+def test_a_3x_vision_command_trains_as_written(tmp_path):
+    tiny_vision.save("qwen2_5_vl", "MODEL", wide=True)
+    config = Path("MODEL/config.json")
+    config.write_text(config.read_text().replace('"max_position_embeddings": 1024', '"max_position_embeddings": 4096'))
+    tiny_vision.write_rows(tmp_path, tiny_vision.ROWS[:4])
+    for name in ("train.jsonl", "val.jsonl"):
+        Path(name).write_text(Path("rows.jsonl").read_text())
+    Path("plugin.py").write_text(
+        "from swift.plugin import ORM, orms\n"
+        "class Length(ORM):\n"
+        "    def __call__(self, completions, **kwargs):\n"
+        "        return [len(text) / 20 for text in completions]\n"
+        "orms['custom_acc'] = orms['custom_format'] = Length\n"
+    )
+    shorter = ["--max_steps", "3", "--max_completion_length", "8"]
+    done = swiftrl([*shlex.split(VISION_GRPO), *shorter], NPROC_PER_NODE="2", MAX_PIXELS="200704")
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert "ZeRO-3 with the optimizer and weights offloaded" in done.stdout
+    assert "tensor parallel 2" in done.stdout and "--deepspeed zero2" in done.stdout
+    assert done.stderr.count("--sleep_level") == 1
+    assert all(line.startswith("note: ") for line in done.stderr.splitlines()), done.stderr
+    (folder,) = Path("output").iterdir()
+    assert 0 < max(logged(folder, "sampler/log_prob_gap")) < 0.1
+    trained = weights(folder / "checkpoint-3")
+    assert all(weight.any() for name, weight in trained.items() if "lora_B" in name)
+    assert any("visual" in name for name in trained)
