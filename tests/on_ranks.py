@@ -9,7 +9,6 @@ import traceback
 from pathlib import Path
 
 import torch
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from swiftrl.console import quieten_libraries
 
@@ -24,9 +23,6 @@ if __name__ == "__main__":
         except Exception:
             Path(f"error{time.time_ns()}.txt").write_text(f"{case}\n{traceback.format_exc()}")
             os._exit(1)
-        # What a run under DeepSpeed leaves behind for the next.
-        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-        unset_hf_deepspeed_config()
         gc.collect()
     torch.save(results, f"rank{os.environ['RANK']}.pt")
     torch.distributed.barrier()

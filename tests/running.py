@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import load_file
 from transformers import TrainerCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from swiftrl.commands.assemble import assemble
 from swiftrl.commands.train import prepare
@@ -37,6 +38,9 @@ def argv(method, model, data, flags=""):
 
 
 def build(words):
+    # What an earlier run under DeepSpeed leaves behind in this process.
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    unset_hf_deepspeed_config()
     options = parse(words)
     return assemble(options, prepare(options)).trainer
 

@@ -80,6 +80,8 @@ def widened(config):
     """vLLM's attention takes no head narrower than 32."""
     text = config.get_text_config()
     text.hidden_size, text.head_dim, text.intermediate_size, text.initializer_range = 128, 32, 64, 0.08
+    if hasattr(text, "moe_intermediate_size"):
+        text.moe_intermediate_size = 64
     if "mrope_section" in text.rope_parameters:
         text.rope_parameters["mrope_section"] = [6, 5, 5]
     return config

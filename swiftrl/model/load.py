@@ -10,6 +10,7 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError, first_line
+from swiftrl.model import shards
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource, hub_arguments, opening
 from swiftrl.model.tuner import freeze, skeleton
@@ -33,6 +34,9 @@ def load_policy(options: Options, source: ModelSource) -> Any:
             **_quantisation(options, source),
             **hub_arguments(options),
         )
+    if shards.is_sharded(next(model.parameters())):
+        # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
+        model._weight_conversions = None
     for module in model.modules():
         # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
         if getattr(module, "support_avx512bf16_for_cpu", False):

@@ -90,11 +90,13 @@ def safest_needed(
     return PADDED, reason
 
 
-def plain_probe(model: Any, picture: Prompt | None) -> dict[str, Any]:
-    """One short row, as the plain model takes it."""
+def plain_probes(model: Any, picture: Prompt | None) -> list[dict[str, Any]]:
+    """One short row, as the plain model takes it for scoring and for sampling."""
     row = (picture.ids.to(model.device) if picture else probe_tokens(model, 4))[None]
-    media = plain_inputs(model, [picture and picture.media], torch.ones_like(row), features=True)
-    return {"input_ids": row, "use_cache": False, **media}
+    mask = torch.ones_like(row)
+    inputs = {"input_ids": row, "attention_mask": mask, "use_cache": False}
+    inputs |= plain_inputs(model, [picture and picture.media], mask, features=True)
+    return [inputs | {"labels": row, "fused_lm_head": True}, inputs]
 
 
 def _obstacle(model: Any, picture: Prompt | None) -> str | None:

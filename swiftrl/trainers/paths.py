@@ -11,7 +11,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.model.parts import Parts
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.hooks import PADDED, Packer, Packing
-from swiftrl.packing.selfcheck import compute_dtype, plain_probe, safest_needed
+from swiftrl.packing.selfcheck import compute_dtype, plain_probes, safest_needed
 
 
 def install_packing(trainer: Any) -> Packing:
@@ -23,7 +23,7 @@ def install_packing(trainer: Any) -> Packing:
         # A pass of plain text leaves the vision parts without gradients, and DDP would wait for those.
         accelerator.ddp_handler.find_unused_parameters = True
     if zero:
-        zero.warm_up(plain_probe(policy, picture))
+        zero.warm_up(plain_probes(policy, picture))
     # Only where the Tower encodes the media can ranks with different ones keep in step.
     slowest = replace(PADDED, features=bool(zero and picture))
     with accelerator.autocast():

@@ -60,11 +60,12 @@ class Zero:
         """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
         return (self.shards_weights and not self._whole) or (trained and torch.is_grad_enabled())
 
-    def warm_up(self, inputs: dict[str, Any]) -> None:
+    def warm_up(self, calls: list[dict[str, Any]]) -> None:
         """Only within its engine's call does ZeRO-3 learn of weights that are read from outside their layer."""
         for engine in self._engines * self.shards_weights:
             with torch.no_grad():
-                engine(**inputs)
+                for inputs in calls:
+                    engine(**inputs)
 
     @contextmanager
     def whole(self) -> Iterator[None]:

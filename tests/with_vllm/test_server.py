@@ -1,0 +1,158 @@
+"""`swiftrl rollout`, with a real server on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import requests
+
+from swiftrl.cli import main
+from swiftrl.errors import UserError
+from swiftrl.rollout.vllm.client import PROTOCOL, PROTOCOL_HEADER, Client
+from tests import tiny, tiny_vision
+from tests.running import build, environment, free_port, on_ranks
+from tests.scale.test_zero import ZERO3
+from tests.with_vllm.watching import assert_engine_follows, watched, words
+
+pytestmark = pytest.mark.vllm
+KEY = "a-key-for-this-test"
+
+
+@contextmanager
+def serving(model, folder, flags=""):
+    port = free_port()
+    line = f"-m swiftrl rollout --model {model} --port {port} --torch_dtype float32 --vllm_max_model_len 250 {flags}"
+    with open(folder / "server.log", "w") as log:
+        variables = environment(VLLM_API_KEY=KEY, VLLM_CPU_OMP_THREADS_BIND="nobind")
+        server = subprocess.Popen([sys.executable, *line.split()], env=variables, stdout=log, stderr=log)
+    server.url, server.flags = f"http://127.0.0.1:{port}", f"--vllm_mode server --vllm_server_port {port}"
+    family = []
+    try:
+        while not Client(server.url, 1)._healthy():
+            assert server.poll() is None, (folder / "server.log").read_text()[-5000:]
+            time.sleep(0.5)
+        family = server.family = psutil.Process(server.pid).children(recursive=True)
+        yield server
+    finally:
+        for process in [server, *family]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()
+
+
+@pytest.fixture(scope="module")
+def server(model_folder, tmp_path_factory):
+    flags = "--vllm_enable_lora true --vllm_max_lora_rank 8"
+    with serving(model_folder("qwen2", wide=True), tmp_path_factory.mktemp("server"), flags) as server:
+        yield server
+
+
+@pytest.fixture
+def line(server, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24))
+    return lambda flags="": words(model_folder("qwen2", wide=True), rows, f"{server.flags} {flags}")
+
+
+def test_one_server_follows_one_run_after_another(line, tmp_path):
+    kept, merged = "--save_strategy steps --save_steps 2 --add_version false", "--vllm_enable_lora false"
+    apart = watched(line(kept))
+    assert_engine_follows(apart)
+    assert all(".lora_" in name for sent in apart.syncs[1:] for name in sent)
+    assert_engine_follows(watched(line(f"{merged} --resume_from_checkpoint out/checkpoint-2")), first_step=2)
+    (runs, _), _ = on_ranks(watched, [line(f"--tuner_type full --learning_rate 0.03 {ZERO3}")], tmp_path)
+    assert_engine_follows(runs[0])
+    assert not list(tmp_path.rglob(".weights-*"))
+    assert not any(KEY.encode() in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(("flags", "period"), [("", 1), ("--num_iterations 2 --max_steps 6", 2)])
+def test_overlap_is_one_rollout_stale_and_takes_its_ratio_against_the_sampler(line, flags, period, tmp_path):
+    trainer = build(line(f"--async_generate true --val_dataset {tmp_path}/rows.jsonl#1 --eval_steps 2 {flags}"))
+    policies, pieces, submitted = {}, [], []
+    submit, compute_loss = trainer.engine.submit, trainer.compute_loss
+
+    def noting_submit(requests, sampling):
+        submitted.append((trainer.state.global_step, trainer.model.training))
+        return submit(requests, sampling)
+
+    def noting_loss(model, batch):
+        if model.training:
+            policies[trainer.state.global_step] = {name: p.detach().clone() for name, p in model.state_dict().items()}
+            pieces.append((trainer.state.global_step, batch))
+        return compute_loss(model, batch)
+
+    trainer.engine.submit, trainer.compute_loss = noting_submit, noting_loss
+    trainer.train()
+    steps = trainer.state.max_steps
+    assert [step for step, training in submitted if training] == [0, *range(0, steps - period, period)]
+    prompts = [trainer.train_dataset[step // period]["prompt"] for step, _ in pieces]
+    assert [batch["prompt_ids"][0].tolist() for _, batch in pieces] == prompts
+    for step, batch in pieces:
+        trainer.model.load_state_dict(policies[max(0, (step // period - 1) * period)])
+        length = int(batch["completion_mask"][0].sum())
+        reply = batch["completion_ids"][:1, :length]
+        logits = trainer.model(input_ids=tiny.torch.cat([batch["prompt_ids"][:1], reply], dim=1)).logits
+        plain = (logits[0, -length - 1 : -1] / 0.8).log_softmax(dim=-1).gather(1, reply.T)[:, 0]
+        assert (batch["old_per_token_logps"][0, :length] - plain).abs().max() < 1e-4
+    logs = trainer.state.log_history
+    assert max(row.get("eval_sampler/log_prob_gap", 0) for row in logs) < 1e-4  # evaluation is never stale
+    gaps = [row["sampler/log_prob_gap"] for row in logs if "loss" in row]
+    assert gaps[0] < 1e-4 and min(gaps[1:]) > 1e-2
+
+
+def test_every_route_but_health_needs_the_key(server):
+    header = {PROTOCOL_HEADER: PROTOCOL}
+    assert requests.get(f"{server.url}/health").status_code == 200
+    routes = "/swiftrl/begin /swiftrl/read /swiftrl/finish /swiftrl/generate /tokenize /invocations /v1/completions"
+    for wrong in ({}, {"authorization": "Bearer another"}):
+        for route in routes.split():
+            answer = requests.post(f"{server.url}{route}?trainer=a", json={"whole": True}, headers=header | wrong)
+            assert answer.status_code == 401, route
+        assert requests.get(f"{server.url}/metrics", headers=wrong).status_code == 401
+    right = {"authorization": f"Bearer {KEY}"}
+    assert requests.post(f"{server.url}/swiftrl/info", headers=header | right).status_code == 200
+    assert requests.post(f"{server.url}/swiftrl/info", headers=right).status_code == 409
+    assert requests.post(f"{server.url}/collective_rpc", headers=right).status_code == 404
+    assert KEY not in " ".join(psutil.Process(server.pid).cmdline())
+    for process in [psutil.Process(server.pid), *server.family]:
+        listening = {socket.laddr.ip for socket in process.net_connections() if socket.status == "LISTEN"}
+        assert listening <= {"127.0.0.1"}
+
+
+def test_mistakes_name_the_server(server, line, model_folder, monkeypatch, capsys):
+    def refused(flags):
+        assert main(line(flags)) == 2
+        assert server.url in (error := capsys.readouterr().err)
+        return error
+
+    assert "model_type is qwen2, and the policy's is llama" in refused(f"--model {model_folder('llama', wide=True)}")
+    assert "--vllm_max_lora_rank 16" in refused("--lora_rank 16")
+    first = build(line("--max_steps 1"))
+    first.train()
+    build(line("--max_steps 1")).train()
+    with pytest.raises(UserError, match="another run has taken it over"):
+        first.train()
+    monkeypatch.delenv("VLLM_API_KEY")
+    assert "Set VLLM_API_KEY" in refused("")
+
+
+def test_pictures_and_a_server_that_dies(tmp_path, monkeypatch):
+    monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    data = tiny_vision.write_rows(tmp_path / "data")
+    tiny_vision.save("qwen3_vl", model := tmp_path / "model", wide=True)
+    with serving(model, tmp_path) as server:
+        flags = f"{server.flags} --freeze_vit false --per_device_train_batch_size 24"
+        assert_engine_follows(watched(words(model, data, flags)))
+        trainer = build(words(model, data, flags))
+        os.kill(server.pid, signal.SIGTERM)
+        server.wait(60)
+        assert not psutil.wait_procs(server.family, timeout=20)[1]
+        with pytest.raises(UserError, match=f"{server.url}: the connection was lost"):
+            trainer.train()
