@@ -73,8 +73,7 @@ class Run:
             say("No checkpoint was saved, as --save_strategy no asks.")
         else:
             say(f"Checkpoint: {last.resolve()}")
-        if torch.distributed.is_initialized():
-            trainer.accelerator.end_training()
+        trainer.close()
 
 
 class _Start(TrainerCallback):

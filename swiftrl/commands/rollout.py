@@ -14,6 +14,8 @@ from swiftrl.options.options import Options
 from swiftrl.options.readiness import require_package
 from swiftrl.rollout.vllm.settings import engine_arguments, prepare_environment
 
+SERVER = "vllm.entrypoints.launchers.api_server.entry"  # with one front end, which keeps the weights' version
+
 
 def serve(options: Options) -> NoReturn:
     key = options.api_key or os.environ.get(API_KEY, "")
@@ -31,7 +33,7 @@ def serve(options: Options) -> NoReturn:
     prepare_environment(options)
     words = server_words(options, _located(options), guarded=bool(key))
     say(f"Starting vLLM with {options.model} on {options.host}:{options.port}. A trainer waits until it is up.")
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *words])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", SERVER, *words])
 
 
 def server_words(options: Options, model: str, guarded: bool) -> list[str]:
@@ -42,9 +44,8 @@ def server_words(options: Options, model: str, guarded: bool) -> list[str]:
         "data_parallel_size": options.vllm_data_parallel_size,
         "disable_uvicorn_access_log": True,
     }
-    # One front end, since it keeps the weights' version. No web page may call it.
-    fixed = {"host": options.host, "port": options.port, "api_server_count": 1, "allowed_origins": "[]"}
-    words = ["serve", model]
+    fixed = {"model": model, "host": options.host, "port": options.port, "allowed_origins": "[]"}  # no web page's
+    words = []
     for name, value in (engine_arguments(options, defaults) | fixed).items():
         words += _words(name.replace("_", "-"), value)
     # The last is the outermost.

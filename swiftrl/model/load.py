@@ -36,7 +36,7 @@ def load_policy(options: Options, source: ModelSource) -> Any:
         )
     if shards.is_sharded(next(model.parameters())):
         # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
-        model._weight_conversions = None
+        model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]
     for module in model.modules():
         # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
         if getattr(module, "support_avx512bf16_for_cpu", False):

@@ -14,6 +14,7 @@ from accelerate.utils import gather
 from torch import Tensor
 from trl import GRPOTrainer
 
+from swiftrl import ranks
 from swiftrl.data.encode import Example
 from swiftrl.model.merged import Rounding
 from swiftrl.model.parts import placeholder_ids
@@ -80,6 +81,12 @@ class GrpoTrainer(PieceTrainer, GRPOTrainer):
         super().settle()
         self.engine: Any = build_engine(self, self.servers, self.rounding)
         self.rounding.take()  # the self-check's
+
+    def close(self) -> None:
+        if self.options.engine == "colocate":
+            ranks.meet()
+            self.engine.close()
+        super().close()
 
     def fetch(self, batches: Iterator[Any], count: int) -> list[Any]:
         return self._lookahead.take(batches, count)

@@ -55,6 +55,11 @@ class PieceTrainer(Trainer):
             self.zero = Zero(self.model_wrapped, self.scored_models[1:])
         self.packing = install_packing(self)
 
+    def close(self) -> None:
+        """Once everything is saved."""
+        if torch.distributed.is_initialized():
+            self.accelerator.end_training()
+
     @property
     def scored_models(self) -> list[Any]:
         """The policy, then any reference model."""
@@ -117,7 +122,10 @@ class PieceTrainer(Trainer):
         return optimizer
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
+        if not self.zero or self.zero.shards_weights:
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save:
+            self._save(output_dir)  # accelerate would clone each tensor first, and so store a tied head twice
         if self.vision and self.args.should_save:
             self.vision.loader.processing.processor.save_pretrained(output_dir or self.args.output_dir)
 

@@ -77,9 +77,10 @@ def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
     hf.AutoModelForSequenceClassification.from_config(hf.Qwen2Config(**tiny.SIZES, num_labels=1)).save_pretrained(judge)
     tiny.tokenizer().save_pretrained(judge)
     tiny.model("llama", lora=True).save_pretrained(tmp_path / "adapter")
+    continued = f"--adapters {tmp_path}/adapter --beta 1"  # or the loss would be all but zero, and mostly rounding
     results = compare(
         [
-            ("grpo", model_folder(), rows, f"--reward_model {judge} --adapters {tmp_path}/adapter", 4, 1, [ZERO3]),
+            ("grpo", model_folder(), rows, f"--reward_model {judge} {continued}", 4, 1, [ZERO3]),
             ("grpo", model_folder("hybrid"), rows, "", 4, 1, [ZERO3, LOCKSTEP]),
             ("grpo", model_folder("moe"), rows, "--tuner_type full", 4, 1, [ZERO3]),
             ("dpo", model_folder("qwen2"), rows, "--use_dora true --modules_to_save lm_head", 2, 1, [ZERO3]),

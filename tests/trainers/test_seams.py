@@ -1,15 +1,17 @@
-"""Every private name of TRL, transformers and torch that swiftrl relies on. An upgrade that moves one fails here."""
+"""Every private name of TRL, transformers, torch and vLLM that swiftrl relies on. An upgrade fails here first."""
 
 import inspect
 
 import pytest
 import torch
 import trl
-from transformers import Trainer
+import trl.models.utils
+from transformers import Trainer, core_model_loading
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 METHODS = [
     (Trainer, "_prepare_input", ["data"]),
+    (Trainer, "_save", ["output_dir"]),
     (trl.SFTTrainer, "_send_telemetry", []),
     (trl.DPOTrainer, "_prepare_dataset", ["dataset"]),
     (trl.GRPOTrainer, "_generate_and_score_completions", ["inputs"]),
@@ -24,6 +26,11 @@ METHODS = [
 ]
 ATTRIBUTES = [
     (GradientCheckpointingLayer, "self._gradient_checkpointing_func"),
+    (core_model_loading.revert_weight_conversion, "_weight_conversions"),
+    (torch.nn.Module, "self._non_persistent_buffers_set"),
+    (torch.utils._pytree, "def tree_leaves"),
+    (trl.models.utils, "def remove_hooks"),
+    (trl.models.utils, "def add_hooks"),
     (trl.SFTTrainer, "self._metrics"),
     (trl.DPOTrainer, "self._metrics"),
     (trl.GRPOTrainer, "self._metrics"),
@@ -48,3 +55,14 @@ def test_onednn_operators():
     x, weight = torch.randn(3, 8), torch.randn(5, 8)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 3)
     torch.testing.assert_close(torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""), x @ weight.T)
+
+
+@pytest.mark.vllm
+def test_vllm():
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+    from vllm.multimodal.processing import BaseMultiModalProcessor
+
+    assert list(inspect.signature(BaseMultiModalProcessor._get_mm_fields_config).parameters)[1] == "hf_inputs"
+    assert "self.moe_kernel is not None" in inspect.getsource(UnquantizedFusedMoEMethod._setup_kernel)
+    assert "_supports_onednn" in vars(_custom_ops)

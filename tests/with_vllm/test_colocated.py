@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from safetensors.torch import save_file
 
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_GRPO
@@ -108,6 +109,10 @@ def test_pictures_and_clips(launch, tmp_path, monkeypatch):
     settings |= dict.fromkeys(("idefics3", "llava"), f"{TOWER} --dataset {stills}")
     for family in settings:
         tiny_vision.save(family, tmp_path / family, wide=True)
+    # vLLM knows LLaVA's weights by the names that its published checkpoints have.
+    stored = weights(tmp_path / "llava")
+    published = {name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in stored.items()}
+    save_file(published, tmp_path / "llava" / "model.safetensors", {"format": "pt"})
     # Every rollout shows the same media, so features that outlived an update would be used again.
     batch = {family: f"--per_device_train_batch_size {24 if 'qwen' in family else 16}" for family in settings}
     runs = launch({name: words(tmp_path / name, data, f"{batch[name]} {flags}") for name, flags in settings.items()}, 1)
@@ -143,3 +148,12 @@ def test_a_3x_vision_command_trains_as_written(tmp_path):
     trained = weights(folder / "checkpoint-3")
     assert all(weight.any() for name, weight in trained.items() if "lora_B" in name)
     assert any("visual" in name for name in trained)
+
+
+@pytest.mark.gpu
+def test_sleep_and_offload_on_a_card(model_folder, rows, tmp_path):
+    knobs = "--use_cpu false --offload_model true --offload_optimizer true --vllm_enforce_eager true"
+    for flags in ("--sleep_level 1", f"--sleep_level 2 {FULL} {ZERO3}"):  # vLLM allows one sleeping engine a process
+        ((seen,),), _ = on_ranks(watched, [words(model_folder("qwen2", True), rows, f"{knobs} {flags}")], tmp_path, 1)
+        assert_engine_follows(seen, flags, tolerance=1e-2)
+        assert min(seen.logged("time/offload") + seen.logged("time/sleep")) > 0

@@ -128,7 +128,8 @@ def test_every_route_but_health_needs_the_key(server):
 def test_mistakes_name_the_server(server, line, model_folder, monkeypatch, capsys):
     def refused(flags):
         assert main(line(flags)) == 2
-        assert server.url in (error := capsys.readouterr().err)
+        error = capsys.readouterr().err
+        assert server.url in error
         return error
 
     assert "model_type is qwen2, and the policy's is llama" in refused(f"--model {model_folder('llama', wide=True)}")
@@ -156,3 +157,16 @@ def test_pictures_and_a_server_that_dies(tmp_path, monkeypatch):
         assert not psutil.wait_procs(server.family, timeout=20)[1]
         with pytest.raises(UserError, match=f"{server.url}: the connection was lost"):
             trainer.train()
+
+
+@pytest.mark.gpu
+def test_weights_go_over_nccl(model_folder, tmp_path, monkeypatch):
+    if tiny.torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a card for each side")
+    rows, model = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24)), model_folder("qwen2", wide=True)
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with serving(model, tmp_path, "--vllm_enforce_eager true --vllm_gpu_memory_utilization 0.2") as server:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        ((seen,),), _ = on_ranks(watched, [words(model, rows, f"{server.flags} --use_cpu false")], tmp_path, 1)
+    assert_engine_follows(seen, tolerance=1e-2)

@@ -92,9 +92,9 @@ def _watch_engine(llm, seen):
     llm.wake_up = lambda tags: (seen.calls.append(f"wake {tags[0]}"), wake_up(tags))
 
 
-def assert_engine_follows(seen, name="", first_step=0):
+def assert_engine_follows(seen, name="", first_step=0, tolerance=1e-4):
     """`kl` measures the policy against step 0's on the same tokens, so the engine has left that too."""
     gaps, kls = (seen.logged(metric)[first_step:] for metric in ("sampler/log_prob_gap", "kl"))
     assert len(gaps) == 4 - first_step, name
-    assert max(gaps) < 1e-4, (name, gaps)
+    assert max(gaps) < tolerance, (name, gaps)
     assert min(kls[-3:]) > 1e-3, (name, kls)

@@ -60,11 +60,20 @@ class Colocated:
                 self._sleep(self.sleep_level)
         return completions
 
+    def close(self) -> None:
+        """It ends the ranks' process group too, and fails at exit if that has ended before it."""
+        self.llm.llm_engine.engine_core.shutdown()
+
     def _sync(self) -> None:
         whole = self.holdings.needs_whole
         self.llm.collective_rpc("swiftrl_begin")
         for bucket in self.weights.buckets(whole):
-            self.llm.collective_rpc("swiftrl_load", args=(bucket,))
+            try:
+                self.llm.collective_rpc("swiftrl_load", args=(bucket,))
+            except (ValueError, KeyError) as error:
+                raise UserError(
+                    f"vLLM's version of this model refuses its weights. Leave out --use_vllm.\n  {first_line(error)}"
+                ) from None
         (missing,) = self.llm.collective_rpc("swiftrl_finish", args=(whole,))
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept prompts that the earlier weights had computed")

@@ -1,0 +1,39 @@
+"""What only a card can show."""
+
+import pytest
+import torch
+
+from swiftrl.runs.gpu import Utilisation
+from tests import tiny
+from tests.running import argv, assert_close, on_ranks
+from tests.scale.outcomes import TRAINING, outcome
+from tests.scale.test_zero import ZERO2, ZERO3, ZERO3_OFFLOAD
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_zero_gives_one_processs_losses(method, model_folder, tmp_path):
+    rows, count = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24)), min(2, torch.cuda.device_count())
+
+    def words(size, layout=""):
+        batch = f"--per_device_train_batch_size {size} --gradient_accumulation_steps 1"
+        return argv(method, model_folder(), rows, f"{TRAINING} {batch} --use_cpu false {layout}")
+
+    (results, *_), _ = on_ranks(
+        outcome, [words(4, layout) for layout in (ZERO2, ZERO3, ZERO3_OFFLOAD)], tmp_path, count
+    )
+    alone = outcome(words(4 * count))
+    for got in results:
+        assert_close(got.logged("grad_norm"), alone.logged("grad_norm"))
+
+
+def test_utilisation_is_read():
+    pytest.importorskip("pynvml")
+    watcher, x = Utilisation.of(torch.device("cuda")), torch.randn(4096, 4096, device="cuda")
+    readings = []
+    while len(readings) < 10:
+        (x @ x).sum().item()
+        readings += watcher.take()
+    watcher.stop()
+    assert 10 < max(readings) <= 100

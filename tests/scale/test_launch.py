@@ -1,0 +1,128 @@
+"""Starting ranks, and ending them when one fails. Each test is a real launch."""
+
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from swiftrl.cli import main
+from swiftrl.commands.failures import Failure, first_failure
+from tests import tiny
+from tests.running import argv, environment, free_port, logged
+
+FAILING = """
+import os, pathlib, signal, time
+from swiftrl.rewards import reward
+
+@reward
+def failing(completions, trainer_state):
+    if trainer_state.global_step == 2 and os.environ["RANK"] == "1":
+        pathlib.Path("failed").touch()
+        {action}
+    return [len(text) for text in completions]
+"""
+
+
+@pytest.fixture
+def start(model_folder, tmp_path):
+    """Start a run whose second rank does `action` in its third step. Nothing of it may be left afterwards."""
+    rows, mark = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(12)), uuid.uuid4().hex
+
+    def start(action, flags="", launcher=(), **variables):
+        Path("failing.py").write_text(FAILING.format(action=action))
+        flags = f"--external_plugins failing.py --reward_funcs failing --per_device_train_batch_size 4 {flags}"
+        command = [sys.executable, *launcher, "-m", "swiftrl", *argv("grpo", model_folder(), rows, flags)]
+        return subprocess.Popen(
+            command,
+            env=environment(RUN_MARK=mark, **variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    yield start
+    left = []
+    for process in psutil.Process(1).children(recursive=True):
+        with suppress(psutil.Error):
+            left += [process] * (process.environ().get("RUN_MARK") == mark)
+    for process in left:
+        process.kill()
+    assert not left
+
+
+def seconds_since_failure():
+    return time.time() - Path("failed").stat().st_mtime
+
+
+def test_a_ranks_error_is_the_first_thing_shown(start):
+    run = start("raise KeyError('no such answer')", "--deepspeed zero3", NPROC_PER_NODE="2")
+    printed, errors = run.communicate(timeout=300)
+    assert run.returncode == 2 and seconds_since_failure() < 60
+    assert errors.startswith("swiftrl: error: ") and "no such answer" in errors.splitlines()[0]
+    assert "Traceback" not in errors and len(errors.splitlines()) < 6
+    assert printed.count("step 2/") == 1
+
+
+def test_two_nodes_train_and_both_end_when_a_rank_is_killed(start):
+    shared = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    nodes = [start("os.kill(os.getpid(), signal.SIGKILL)", NODE_RANK=rank, **shared) for rank in "01"]
+    (printed, _), (silent, errors) = (node.communicate(timeout=300) for node in nodes)
+    assert all(node.returncode for node in nodes) and seconds_since_failure() < 60
+    assert "rank 1 ended with SIGKILL" in errors
+    assert "2 x CPU" in printed and not silent
+    (folder,) = Path("out").iterdir()
+    assert len(logged(folder, "loss")) == 2
+
+
+def test_ranks_end_when_their_launcher_is_killed(start):
+    run = start("time.sleep(600)", NPROC_PER_NODE="2")
+    while not Path("failed").exists():
+        assert run.poll() is None, run.stderr.read()
+        time.sleep(0.2)
+    ranks = psutil.Process(run.pid).children(recursive=True)
+    run.send_signal(signal.SIGKILL)
+    run.communicate(timeout=60)  # which waits for all that hold its pipes
+    assert len(ranks) >= 2
+
+
+def test_under_accelerate_launch(start):
+    launcher = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {free_port()}"
+    run = start("pass", "--max_steps 3", launcher.split())
+    printed, errors = run.communicate(timeout=300)
+    assert run.returncode == 0, errors
+    assert printed.count("2 x CPU") == printed.count("step 3/3") == printed.count("Speed  ") == 1
+    (folder,) = Path("out").iterdir()
+    for row in tiny.read_jsonl(folder / "logging.jsonl")[:3]:
+        assert row["time/wait"] > 0
+        assert sum(value for name, value in row.items() if name.startswith("time/")) == pytest.approx(row["step_time"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"NPROC_PER_NODE": "two"}, "is not a count"),
+        ({"NNODES": "2"}, "needs MASTER_ADDR and NODE_RANK"),
+        ({"NNODES": "2", "NODE_RANK": "2", "MASTER_ADDR": "127.0.0.1"}, "from 0 to 1"),
+        ({"NPROC_PER_NODE": "2", "MASTER_PORT": "99999"}, "is not a port"),
+        ({"LOCAL_RANK": "0", "ACCELERATE_USE_FSDP": "true"}, "give swiftrl --deepspeed"),
+    ],
+)
+def test_mistakes_in_the_variables(variables, message, monkeypatch, capsys):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["sft", "--model", "m", "--dataset", "d"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_which_failure_came_first(tmp_path):
+    assert "rank 1 ended with exit code 3" in first_failure(tmp_path, {0: -15, 1: 3}).text
+    (tmp_path / "failed-2").write_text(Failure(1, "lost its peer").written())
+    (tmp_path / "failed-1").write_text(Failure(2, "the cause").written())
+    assert first_failure(tmp_path, {0: 1, 1: 2, 2: -15}) == Failure(2, "the cause")
+    assert "rank 2 ended with SIGSEGV" in first_failure(tmp_path, {0: 1, 1: -15, 2: -11}).text
