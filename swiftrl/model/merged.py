@@ -82,10 +82,16 @@ def _frozen(layer: Any, rows: int | None, rounding: Rounding) -> FrozenLinear | 
     base = layer.base_layer if adapted else layer
     if type(base) is not nn.Linear:
         return None
-    repack = rows if base.weight.is_cpu and torch.backends.mkldnn.is_available() else None
+    repack = rows if _suits_onednn(base.weight) else None
     if not adapted and not repack:
         return None
     return FrozenLinear(merged_weight(base, base.weight, [layer] * adapted, rounding), base.bias, repack)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    return weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # AVX2 alone is not
 
 
 def merged_weight(base: Any, weight: Tensor, adapters: Sequence[Any], rounding: Rounding) -> Tensor:

@@ -55,6 +55,7 @@ def test_onednn_operators():
     x, weight = torch.randn(3, 8), torch.randn(5, 8)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 3)
     torch.testing.assert_close(torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""), x @ weight.T)
+    assert isinstance(torch.ops.mkldnn._is_mkldnn_bf16_supported(), bool)
 
 
 @pytest.mark.vllm
