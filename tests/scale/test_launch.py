@@ -3,8 +3,8 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,28 +32,35 @@ def failing(completions, trainer_state):
 @pytest.fixture
 def start(model_folder, tmp_path):
     """Start a run whose second rank does `action` in its third step. Nothing of it may be left afterwards."""
-    rows, mark = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(12)), uuid.uuid4().hex
+    rows, family = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(12)), set()
+
+    def follow(launcher):
+        """A rank that outlived its launcher could no longer be found from it."""
+        with suppress(psutil.NoSuchProcess):
+            while launcher.is_running():
+                family.update([launcher, *launcher.children(recursive=True)])
+                time.sleep(0.5)
 
     def start(action, flags="", launcher=(), **variables):
         Path("failing.py").write_text(FAILING.format(action=action))
         flags = f"--external_plugins failing.py --reward_funcs failing --per_device_train_batch_size 4 {flags}"
         command = [sys.executable, *launcher, "-m", "swiftrl", *argv("grpo", model_folder(), rows, flags)]
-        return subprocess.Popen(
-            command,
-            env=environment(RUN_MARK=mark, **variables),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        run = subprocess.Popen(command, env=environment(**variables), start_new_session=True, **pipes)
+        threading.Thread(target=follow, args=(psutil.Process(run.pid),), daemon=True).start()
+        return run
 
     yield start
-    left = []
-    for process in psutil.Process(1).children(recursive=True):
-        with suppress(psutil.Error):
-            left += [process] * (process.environ().get("RUN_MARK") == mark)
+    left = list(filter(is_alive, psutil.wait_procs(list(family), timeout=3)[1]))
     for process in left:
         process.kill()
     assert not left
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def seconds_since_failure():
