@@ -46,11 +46,14 @@ def quieten_libraries() -> None:
     if not is_debugging():
         for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY"):
             os.environ.setdefault(name, "error")
-        for name in ("trl", "accelerate", "math_verify", "bitsandbytes", "kernels"):
+        for name in ("TORCH_CPP_LOG_LEVEL", "VLLM_LOGGING_LEVEL"):
+            os.environ.setdefault(name, "ERROR")
+        for name in ("trl", "accelerate", "math_verify", "bitsandbytes", "kernels", "torch.utils.cpp_extension"):
             logging.getLogger(name).setLevel(logging.ERROR)
         # DeepSpeed sets its own level, and calls collectives that torch has renamed.
         logging.getLogger("DeepSpeed").addFilter(_is_error)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # we say so once
 
 
 def _is_error(record: logging.LogRecord) -> bool:

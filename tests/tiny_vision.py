@@ -48,6 +48,7 @@ def _qwen(name, vision, text=None, videos=hf.Qwen2VLVideoProcessor, processor=No
     def build():
         tokenizer = tiny.tokenizer(None, SPECIAL)
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+        rope |= {"mrope_interleaved": True} if "3" in name else {}  # as published: vLLM goes by it
         config = getattr(hf, f"{name}Config")(
             text_config=TEXT | {"rope_parameters": rope} | (text or {}),
             vision_config={"depth": 3, "num_heads": 2, "patch_size": 4, "initializer_range": 0.2} | vision,

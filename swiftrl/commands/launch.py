@@ -27,7 +27,7 @@ def relaunch(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     settings = _settings()
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // environment.count("NPROC_PER_NODE"))))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, environment.cores() // environment.count("NPROC_PER_NODE"))))
     for name in ("multiprocessing.api", "agent.server.api", "rendezvous"):
         logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
     nodes = _Nodes(settings["master_addr"], int(settings["master_port"])) if settings["nnodes"] != "1" else None
@@ -71,10 +71,6 @@ def _settings() -> dict[str, str]:
         "nnodes": str(nodes),
         "nproc_per_node": str(environment.count("NPROC_PER_NODE")),
     }
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _free_port() -> str:

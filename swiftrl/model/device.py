@@ -7,6 +7,7 @@ import torch
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError
+from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.resolve import resolve_mixed_precision
 
@@ -29,6 +30,8 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
         raise UserError("this GPU has no bfloat16. Use --torch_dtype float16, without --bf16.")
     if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
         options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader
+    if "dataloader_num_workers" in options.given and options.dataloader_num_workers > environment.cores():
+        notice(f"--dataloader_num_workers is above the {environment.cores()} cores here, which may slow the run.")
     if options.use_liger_kernel and (options.use_cpu or not find_spec("liger_kernel")):
         notice("--use_liger_kernel: no effect without a GPU and the package liger-kernel.")
         options.use_liger_kernel = False

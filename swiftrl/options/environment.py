@@ -65,3 +65,7 @@ def export(variables: Mapping[str, Any], origin: str, overwrite: bool) -> None:
             raise UserError(f"{origin} may not set {name}. Set it in the shell.")
         if overwrite or str(name) not in os.environ:
             os.environ[str(name)] = str(value)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

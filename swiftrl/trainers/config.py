@@ -64,6 +64,7 @@ def _config(options: Options) -> Any:
         "metric_for_best_model": None if options.eval_strategy == "no" else options.metric_for_best_model,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
+        "log_level_replica": "passive",
         "remove_unused_columns": False,
         "pad_to_multiple_of": None,
         "use_cache": True,  # only what a checkpoint's config says: training passes never cache

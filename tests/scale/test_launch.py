@@ -11,10 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from swiftrl.cli import main
 from swiftrl.commands.failures import Failure, first_failure
 from tests import tiny
-from tests.running import argv, environment, free_port, logged
+from tests.running import argv, environment, free_port, logged, swiftrl
 
 FAILING = """
 import os, pathlib, signal, time
@@ -73,7 +72,7 @@ def test_a_ranks_error_is_the_first_thing_shown(start):
     assert run.returncode == 2 and seconds_since_failure() < 60
     assert errors.startswith("swiftrl: error: ") and "no such answer" in errors.splitlines()[0]
     assert "Traceback" not in errors and len(errors.splitlines()) < 6
-    assert printed.count("step 2/") == 1
+    assert printed.count("step  2/18") == 1
 
 
 def test_two_nodes_train_and_both_end_when_a_rank_is_killed(start):
@@ -120,11 +119,9 @@ def test_under_accelerate_launch(start):
         ({"LOCAL_RANK": "0", "ACCELERATE_USE_FSDP": "true"}, "give swiftrl --deepspeed"),
     ],
 )
-def test_mistakes_in_the_variables(variables, message, monkeypatch, capsys):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert main(["sft", "--model", "m", "--dataset", "d"]) == 2
-    assert message in capsys.readouterr().err
+def test_mistakes_in_the_variables(variables, message):
+    done = swiftrl(["sft", "--model", "m", "--dataset", "d"], **variables)
+    assert done.returncode == 2 and message in done.stderr
 
 
 def test_which_failure_came_first(tmp_path):

@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from swiftrl.errors import UserError, first_line
 from swiftrl.model import shards
-from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_stage
@@ -40,7 +39,6 @@ class Colocated:
     ) -> None:
         self.weights, self.holdings, self.lend, self.clock = weights, holdings, lend, clock
         self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size
-        self.placeholders = placeholder_ids(source.config)
         self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
         self._folder = tempfile.TemporaryDirectory(prefix="swiftrl-")
         _write_model_folder(self._folder.name, source, weights)
@@ -83,7 +81,7 @@ class Colocated:
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """The ranks of one tensor-parallel engine must all give it the same work."""
-        shares = [[jobs.Job.of(request, self.placeholders) for request in requests]] * self.width
+        shares = [[jobs.Job.of(request, self.weights.model) for request in requests]] * self.width
         if self.group:
             dist.all_gather_object(shares, shares[0], group=self.group)
         self.llm.collective_rpc("swiftrl_set_temperature", args=(sampling.temperature,))

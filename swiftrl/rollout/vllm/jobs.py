@@ -12,9 +12,12 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.packing.media import positions
 from swiftrl.rollout.engine import Completion, Request, Sampling
 
 ADAPTER = {"lora_name": "policy", "lora_int_id": 1}
+NEXT_POSITION = "swiftrl_next_position"  # an input of each item: where the trainer puts the token after it
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Shown:
     modality: str
     places: list[int]  # of its placeholders in the prompt
     inputs: dict[str, Tensor]
+    next_position: int | None = None  # under M-RoPE
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,13 @@ class Job:
     shown: list[Shown]
 
     @classmethod
-    def of(cls, request: Request, placeholder_ids: Sequence[int]) -> "Job":
-        places = iter(place for place, token in enumerate(request.prompt_ids) if token in placeholder_ids)
-        shown = [
-            Shown(item.key, item.modality, [next(places) for _ in range(item.placeholders)], item.inputs)
-            for item in (request.media.items if request.media else ())
-        ]
+    def of(cls, request: Request, model: Any) -> "Job":
+        placeholders, shown = placeholder_ids(model.config), []
+        places = iter(place for place, token in enumerate(request.prompt_ids) if token in placeholders)
+        for item in request.media.items if request.media else ():
+            own = [next(places) for _ in range(item.placeholders)]
+            after = positions(model, [request.media], torch.tensor([[own[-1] + 1]]))
+            shown.append(Shown(item.key, item.modality, own, item.inputs, int(after.max()) if after.ndim > 2 else None))
         return cls(list(request.prompt_ids), request.count, request.max_tokens, request.seed, shown)
 
     def continues(self, other: "Job") -> bool:
@@ -109,7 +114,7 @@ def parameters(job: Job, sampling: Sampling) -> Any:
 
 def engine_input(job: Job, renderer: Any) -> Any:
     from vllm.inputs import mm_input, tokens_input
-    from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+    from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
     if not job.shown:
         return tokens_input(job.ids)
@@ -118,7 +123,10 @@ def engine_input(job: Job, renderer: Any) -> Any:
     ranges: dict[str, list[Any]] = {}
     for item in job.shown:
         inputs = _with_counts(item, job.ids[item.places[0]])
-        fields = renderer.get_mm_processor()._get_mm_fields_config(inputs, {})
+        fields = dict(renderer.get_mm_processor()._get_mm_fields_config(inputs, {}))
+        if item.next_position is not None:
+            inputs[NEXT_POSITION] = torch.tensor([item.next_position])
+            fields[NEXT_POSITION] = MultiModalFieldConfig.batched(item.modality, keep_on_cpu=True)
         # Qwen3-VL looks for a clip's frames from its first marker on.
         early = item.modality == "video" and renderer.model_config.hf_config.model_type.startswith("qwen3")
         first, length = item.places[0] - early, item.places[-1] - item.places[0] + early + 1

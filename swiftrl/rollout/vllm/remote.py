@@ -13,7 +13,6 @@ from accelerate.utils import broadcast_object_list
 
 from swiftrl import ranks
 from swiftrl.console import is_first_rank, notice
-from swiftrl.model.parts import placeholder_ids
 from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion, Request, Sampling
@@ -65,7 +64,6 @@ class Remote:
         check_servers(servers, weights.model.config, weights.tied, weights.adapter_rank)
         self.options, self.servers, self.folder = options, servers, folder
         self.weights, self.holdings, self.clock = weights, holdings, clock
-        self.placeholders = placeholder_ids(weights.model.config)
         self.trainer = broadcast_object_list([uuid.uuid4().hex])[0]
         self._transport: OverNccl | ThroughFolder | None = None
         self._pending: list[Future[Any]] = []
@@ -83,7 +81,7 @@ class Remote:
                 self._sync(sampling.temperature)
                 ranks.meet()
             self._pending = []
-        work = [jobs.Job.of(request, self.placeholders) for request in requests]
+        work = [jobs.Job.of(request, self.weights.model) for request in requests]
         self._pending.append(in_background(self._sample, work, sampling))
         return self._pending[-1]
 

@@ -4,7 +4,7 @@ import os
 from importlib.metadata import packages_distributions, version
 from typing import Any
 
-from swiftrl.console import is_debugging, notice
+from swiftrl.console import notice
 from swiftrl.options.options import Options
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
@@ -19,14 +19,12 @@ def is_cpu_build() -> bool:
 
 
 def prepare_environment(options: Options) -> None:
-    """Before vLLM is imported."""
+    """Before an engine starts."""
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     if is_cpu_build():
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
         if options.vllm_gpu_memory_utilization:
             notice("--vllm_gpu_memory_utilization: no effect on a CPU, where VLLM_CPU_KVCACHE_SPACE gives it GiB.")
-    if not is_debugging():
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 
 def engine_arguments(options: Options, defaults: dict[str, Any], lora_rank: int = 0) -> dict[str, Any]:

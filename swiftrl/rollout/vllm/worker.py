@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.platforms import current_platform
 
-from swiftrl.rollout.vllm.jobs import ADAPTER, adapter_request
+from swiftrl.rollout.vllm.jobs import ADAPTER, NEXT_POSITION, adapter_request
 
 if current_platform.is_cpu():
     from vllm import _custom_ops
@@ -69,6 +70,8 @@ class Worker:
         if unfinished := vars(self).get("swiftrl_update"):  # its trainer died
             unfinished.close()
         self.swiftrl_update = Update(self)
+        if hasattr(model := self.get_model(), "get_mrope_input_positions"):
+            model.get_mrope_input_positions = partial(_trainers_positions, model)
 
     def swiftrl_load(self: Any, tensors: dict[str, Tensor]) -> None:
         self.swiftrl_update.load(tensors)
@@ -110,6 +113,17 @@ class Worker:
             return logits if logits is None or temperature in (0, 1) else logits.float() / temperature
 
         model.compute_logits = compute_logits
+
+
+def _trainers_positions(model: Any, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+    """After a clip, vLLM goes on from its last frame's position, and transformers from its height or width."""
+    axes, offset = type(model).get_mrope_input_positions(model, input_tokens, mm_features)
+    for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset):
+        if NEXT_POSITION in feature.data:
+            end = feature.mm_position.offset + feature.mm_position.length
+            axes[:, end:] += int(feature.data[NEXT_POSITION].data) - int(axes[0, end])
+            offset = int(axes[0, -1]) + 1 - len(input_tokens)
+    return axes, offset
 
 
 def _bare(name: str) -> str:
