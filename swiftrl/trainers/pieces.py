@@ -182,7 +182,7 @@ class PieceTrainer(Trainer):
             self.meters[self.mode].add(self.take_trl_metrics(), live_units)
         if self.zero and self.model.training:
             with self.clock.phase("optimizer"):
-                self.zero.engine.step()
+                self.zero.step()
         return total
 
     def _run_piece(self, model: Any, batch: dict[str, Any], share: float, last: bool) -> Tensor:

@@ -56,6 +56,13 @@ class Zero:
         self.engine.set_gradient_accumulation_boundary(last)
         self.engine.backward(loss, scale_wrt_gas=False)
 
+    def step(self) -> None:
+        if not self.engine.zero_optimization_stage() and not hasattr(self.engine.optimizer, "_global_grad_norm"):
+            # With nothing sharded and no mixed precision, DeepSpeed reports no norm.
+            gradients = [parameter.grad for parameter in self.engine.parameters() if parameter.grad is not None]
+            self.engine._global_grad_norm = torch.nn.utils.get_total_norm(gradients)
+        self.engine.step()
+
     def needs_all_ranks(self, trained: bool) -> bool:
         """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
         return (self.shards_weights and not self._whole) or (trained and torch.is_grad_enabled())

@@ -2,6 +2,7 @@
 
 import inspect
 
+import deepspeed
 import pytest
 import torch
 import trl
@@ -31,6 +32,7 @@ ATTRIBUTES = [
     (torch.utils._pytree, "def tree_leaves"),
     (trl.models.utils, "def remove_hooks"),
     (trl.models.utils, "def add_hooks"),
+    (deepspeed.DeepSpeedEngine, "self._global_grad_norm"),
     (trl.SFTTrainer, "self._metrics"),
     (trl.DPOTrainer, "self._metrics"),
     (trl.GRPOTrainer, "self._metrics"),
