@@ -48,7 +48,15 @@ def quieten_libraries() -> None:
             os.environ.setdefault(name, "error")
         for name in ("TORCH_CPP_LOG_LEVEL", "VLLM_LOGGING_LEVEL"):
             os.environ.setdefault(name, "ERROR")
-        for name in ("trl", "accelerate", "math_verify", "bitsandbytes", "kernels", "vllm", "torch.utils.cpp_extension"):
+        for name in (
+            "trl",
+            "accelerate",
+            "math_verify",
+            "bitsandbytes",
+            "kernels",
+            "vllm",
+            "torch.utils.cpp_extension",
+        ):
             logging.getLogger(name).setLevel(logging.ERROR)
         # DeepSpeed sets its own level, and calls collectives that torch has renamed.
         logging.getLogger("DeepSpeed").addFilter(_is_error)

@@ -19,11 +19,14 @@ from tests import tiny
 from tests.conftest import ROOT
 
 PLUGIN = ROOT / "tests" / "rewards_plugin.py"
+SAMPLING = "--max_completion_length 10 --stop_words e t"  # the stop words make replies of uneven lengths
+REWARDED = f"--external_plugins {PLUGIN} --reward_funcs checksum {SAMPLING}"
 COMMANDS = {
     "sft": "sft",
-    "dpo": "rlhf --rlhf_type dpo",
-    "grpo": f"rlhf --rlhf_type grpo --external_plugins {PLUGIN} --reward_funcs checksum --num_generations 4 "
-    "--max_completion_length 10 --stop_words e t",  # the stop words make replies of uneven lengths
+    **{name: f"rlhf --rlhf_type {name}" for name in ("dpo", "kto", "orpo", "simpo", "cpo", "rm")},
+    "grpo": f"rlhf --rlhf_type grpo {REWARDED} --num_generations 4",
+    "ppo": f"rlhf --rlhf_type ppo {REWARDED}",
+    "gkd": f"rlhf --rlhf_type gkd {SAMPLING}",
 }
 # Adam's first steps follow the gradient's sign, which would magnify rounding; a large epsilon makes them smooth.
 EXACT = (
@@ -51,9 +54,17 @@ class Steps(TrainerCallback):
     gradients: list = field(default_factory=list)
     passes: list = field(default_factory=list)  # (trains, tokens) of each scoring pass
     logs: list = field(default_factory=list)
+    weights: list = field(default_factory=list)  # those that train, as each step began
+    critic: object = None
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-        self.gradients.append({n: p.grad.clone().cpu() for n, p in model.named_parameters() if p.grad is not None})
+        self.gradients.append({n: p.grad.clone().cpu() for n, p in self.named(model) if p.grad is not None})
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        self.weights.append({name: p.detach().clone() for name, p in self.named(model) if p.requires_grad})
+
+    def named(self, model):
+        return [*model.named_parameters(), *(self.critic.named_parameters("critic") if self.critic else ())]
 
     def on_log(self, args, state, control, logs, **kwargs):
         if "loss" in logs:
@@ -74,10 +85,13 @@ def record(trainer):
             steps.passes.append((torch.is_grad_enabled(), kwargs["input_ids"].numel()))
 
     tiny.perturb(trainer.model)
+    if hasattr(trainer, "pair"):
+        steps.critic = tiny.perturb(trainer.pair.critic, seed=2)
     trainer.add_callback(steps)
     model = trainer.model.get_base_model() if hasattr(trainer.model, "peft_config") else trainer.model
     model.register_forward_pre_hook(count, with_kwargs=True)
     trainer.train()
+    steps.critic = None
     return steps
 
 

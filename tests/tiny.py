@@ -38,6 +38,8 @@ CONFIGS = {
     "gemma3": lambda: hf.Gemma3TextConfig(**SIZES, **MIXED, head_dim=8),
     "gemma2": lambda: hf.Gemma2Config(**SIZES, **MIXED, head_dim=8, attn_logit_softcapping=2.0),
     "moe": lambda: hf.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+    "glm4": lambda: hf.Glm4Config(**SIZES, head_dim=8),
+    "granite": lambda: hf.GraniteConfig(**SIZES, logits_scaling=0.5),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=4, n_positions=256, initializer_range=0.2,
         bos_token_id=1, eos_token_id=1,
@@ -76,6 +78,22 @@ def model(family, lora=False, wide=False):
     return perturb(get_peft_model(built, config)).eval()
 
 
+def classifier(folder, family="qwen2", words=None):
+    """A reward model, with the usual tokenizer or with `words`."""
+    torch.manual_seed(3)
+    config = CONFIGS[family]()
+    config.num_labels = 1
+    hf.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def other_tokenizer():
+    """Its ids, special tokens and template all differ from the usual one's."""
+    template = "{% for m in messages %}[{{ m['role'] }}] {{ m['content'] }}</s>{% endfor %}"
+    return tokenizer(template + "{% if add_generation_prompt %}[assistant] {% endif %}", ("</s>",), "</s>")
+
+
 def widened(config):
     """vLLM's attention takes no head narrower than 32."""
     text = config.get_text_config()
@@ -87,9 +105,9 @@ def widened(config):
     return config
 
 
-def perturb(policy):
+def perturb(policy, seed=1):
     """Move the trainable weights off the reference's: LoRA's B is then not zero, and neither is the KL term."""
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for _, parameter in sorted(policy.named_parameters()):
             if parameter.requires_grad:
@@ -115,13 +133,14 @@ def chat(*contents):
 
 
 def rows(count, seed=0):
-    """Rows of uneven lengths that serve SFT, DPO and GRPO alike."""
+    """Rows of uneven lengths that serve every method."""
     rng = random.Random(seed)
     return [
         {
             "messages": chat(f"{index} {sentence(rng, 2, 25)}", sentence(rng)),
             "rejected_response": sentence(rng) + " no",
             "solution": str(index),
+            "label": index % 3 > 0,
         }
         for index in range(count)
     ]

@@ -5,33 +5,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import broadcast_object_list
 from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 
+from swiftrl.commands.cast import open_cast
+from swiftrl.commands.datasets import pretraining_rows, training_sets
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
-from swiftrl.commands.summary import data_line, print_plan
+from swiftrl.commands.summary import print_plan
 from swiftrl.console import is_first_rank, notice, say
-from swiftrl.data.encode import Encoder
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.media.sources import with_found_paths
-from swiftrl.data.rows import MEDIA, BadRow
+from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
-from swiftrl.data.tokenised import packed, streamed, tokenise
-from swiftrl.errors import UserError, located, require
+from swiftrl.errors import require
 from swiftrl.model.device import settle_device
-from swiftrl.model.judges import Judge
-from swiftrl.model.load import causal_lm, load_policy
+from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import Parts
+from swiftrl.model.scorers import add_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
-from swiftrl.options.zero import zero_stage
-from swiftrl.rewards import rm_plugins
-from swiftrl.rewards.build import Reward, build_rewards
+from swiftrl.rewards.build import build_rewards
 from swiftrl.rewards.scorer import Scorer
-from swiftrl.rewards.styles import REWARD_MODEL
 from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder, new_run_path
@@ -39,12 +35,22 @@ from swiftrl.runs.late_skips import LateSkips
 from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
 from swiftrl.trainers.config import trl_config
+from swiftrl.trainers.contrast import ContrastTrainer
 from swiftrl.trainers.dpo import DpoTrainer
+from swiftrl.trainers.gkd import GkdTrainer
 from swiftrl.trainers.grpo import GrpoTrainer
+from swiftrl.trainers.kto import KtoTrainer
 from swiftrl.trainers.pieces import PieceTrainer
+from swiftrl.trainers.ppo import PpoTrainer
+from swiftrl.trainers.rm import RewardTrainer
+from swiftrl.trainers.sampling import SamplingTrainer
 from swiftrl.trainers.sft import SftTrainer
 from swiftrl.trainers.vision import Vision
-from swiftrl.trainers.zero import ShardedScoring
+
+TRAINERS: dict[str, type[PieceTrainer]] = {
+    "sft": SftTrainer, "dpo": DpoTrainer, "kto": KtoTrainer, "orpo": ContrastTrainer, "simpo": ContrastTrainer,
+    "cpo": ContrastTrainer, "rm": RewardTrainer, "grpo": GrpoTrainer, "ppo": PpoTrainer, "gkd": GkdTrainer,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -97,20 +103,25 @@ def assemble(options: Options, splits: Splits) -> Run:
     check_engine(options, source, servers)
     peft_config = _check_tuning(options, source)
     picture = _probe(options, source, splits)
-    scorer = _scorer(options, source, splits) if options.method == "grpo" else None
-    judges = [Judge(name, options) for name in options.reward_model] if scorer else []
+    scorer = _scorer(options, source, splits) if options.has_rewards else None
+    cast = open_cast(options, source, has_media=bool(picture))
     config = trl_config(options)  # which also starts the process group, if there are several ranks
-    train_set, eval_set, spares, counts = _datasets(options, splits, encoder)
+    ptx_rows = pretraining_rows(options, splits, encoder)
+    train_set, eval_set, spares, counts = training_sets(options, splits, encoder)
 
     if options.engine == "colocate":
         options.vllm_max_model_len = context_needed(options, source, [train_set, eval_set])
 
     folder = _run_folder(options, splits)
     config.output_dir = str(folder.path)
-    say(f"Run      {folder.path}\nData     {counts}")
+    say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *cast.lines(options)]))
+    base = load_base(options, source)
+    if options.method == "rm":
+        add_score_head(base, options, source, spread=0.02)
     arguments: dict[str, Any] = {
+        **cast.load(options, base),
         "args": config,
-        "model": load_policy(options, source),
+        "model": with_adapter(base, options),
         "peft_config": peft_config,
         "processing_class": source.tokenizer,
         "train_dataset": train_set,
@@ -123,17 +134,15 @@ def assemble(options: Options, splits: Splits) -> Run:
         skips = LateSkips(folder, splits.skipped)
         arguments["callbacks"].append(skips)
         arguments["vision"] = Vision(MediaLoader(source.scenes.processing, spares), skips, picture)
-    trainer: PieceTrainer
+    if issubclass(TRAINERS[options.method], SamplingTrainer):
+        arguments |= {"source": source, "servers": servers}
     if scorer:
-        plugins = options.reward_model_plugin or ["default"] * len(judges)
-        scorer.rewards += [_judge_reward(*pair, config.device) for pair in zip(judges, plugins, strict=True)]
-        log = CompletionLog(folder) if options.log_completions else None
-        trainer = GrpoTrainer(options, source, scorer, log, servers, **arguments)
-        for reward in scorer.rewards:
-            if isinstance(reward.function, ShardedScoring):
-                reward.function.shard(trainer.accelerator)
-    else:
-        trainer = {"sft": SftTrainer, "dpo": DpoTrainer}[options.method](options, **arguments)
+        rewards, arguments["judges"] = cast.rewards(options, config.device)
+        scorer.rewards += rewards
+        arguments |= {"scorer": scorer, "completion_log": CompletionLog(folder) if options.log_completions else None}
+    if options.method == "ppo":
+        arguments["ptx_rows"] = ptx_rows
+    trainer = TRAINERS[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
     start = _Start(trainer, bool(source.scenes))
@@ -155,7 +164,9 @@ def _check_tuning(options: Options, source: ModelSource) -> Any:
     model = skeleton(options, source)
     if options.tuner_type == "full":
         freeze(options, source, model)
-    return lora_config(options, source, model)
+    if options.max_tokens_per_micro_batch and (term := options.micro_batch_term):
+        notice(f"--max_tokens_per_micro_batch does not cut training passes: {term} is defined over a micro-batch.")
+    return lora_config(options, source, model, scores=options.method == "rm")
 
 
 def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:
@@ -167,64 +178,13 @@ def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | No
             "--freeze_llm true leaves only the vision parts to train, and the data has no pictures. Leave it out.",
         )
         return None
-    side = source.scenes.planner.side or 28
-    try:
-        return source.scenes.processing.probe((4 * side, 2 * side), options.streaming or "videos" in tally.traits)
-    except BadRow as problem:
-        raise UserError(f"{problem}. Check --processor_kwargs.") from None
+    return source.scenes.probe(with_clip=options.streaming or "videos" in tally.traits)
 
 
 def _scorer(options: Options, source: ModelSource, splits: Splits) -> Scorer:
     named = {"--dataset": splits.train, "the validation data": splits.validation}
     columns = {name: tally_of(selections).columns for name, selections in named.items() if selections}
     return Scorer(build_rewards(options, source.tokenizer), columns)
-
-
-def _judge_reward(judge: Judge, plugin: str, device: torch.device) -> Reward:
-    model = judge.load(device)
-    try:
-        score = rm_plugins[plugin](model=model, template=judge.template)
-    except Exception as error:
-        raise UserError(f"the reward-model plugin {plugin} could not be created: {located(error)}") from None
-    sharded = zero_stage(judge.options) == 3
-    return Reward(judge.name, judge.label, ShardedScoring(score, model) if sharded else score, REWARD_MODEL)
-
-
-def _datasets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Any, str]:
-    """The training set, the validation set or None, the training rows that were checked, and a line about them."""
-    train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
-    validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
-    options.packing = options.packing and options.method != "grpo"
-    if options.packing:
-        options.packing_length = options.packing_length or options.max_length
-        require(options.packing_length, "--packing needs a size, and the model states none. Add --max_length.")
-    capacity = options.packing_length if options.packing else None
-    if options.streaming:
-        train_set = streamed(splits, encoder, options, capacity)
-    else:
-        train_set = packed(train, capacity, options.data_seed) if capacity else train.dataset
-    _check_size(options, len(train.dataset if options.streaming else train_set))
-    return (
-        train_set,
-        validation and validation.dataset,
-        train.dataset,
-        data_line(options, train, train_set, validation, splits.skipped),
-    )
-
-
-def _check_size(options: Options, rows: int) -> None:
-    if options.method == "grpo":
-        needed = options.generation_batch_size // options.num_generations
-        require(
-            rows >= needed,
-            f"a rollout takes {needed} prompts, and the data has {rows}. Use a smaller batch, or repeat the rows "
-            f"with --dataset NAME#{needed}.",
-        )
-    elif options.dataloader_drop_last:
-        require(
-            rows >= options.per_device_train_batch_size * options.world_size,
-            f"--dataloader_drop_last true would drop all {rows} rows. Leave it out, or use a smaller batch.",
-        )
 
 
 def _run_folder(options: Options, splits: Splits) -> RunFolder:

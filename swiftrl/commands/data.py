@@ -49,7 +49,7 @@ def _describe(selection: Selection, options: Options) -> None:
     files = f" from {len(tally.read)} files" if len(tally.read) > 1 else ""
     say(f"  rows     {tally.read.total():,} read{files}, {tally.kept:,} usable")
     if tally.unused:
-        fate = "for the rewards" if options.method in SAMPLING_METHODS else "not trained on"
+        fate = "for the rewards" if options.row_kind in SAMPLING_METHODS else "not trained on"
         say(f"  columns  {printable(', '.join(sorted(tally.unused)[:20]))}: {fate}")
     if kinds := [name for name in MEDIA if name in tally.traits]:
         say(f"  media    {', '.join(kinds)}{'' if options.model else '; add --model to open and measure them'}")
@@ -94,7 +94,11 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
     unit = (
-        "prompt" if options.method in SAMPLING_METHODS else "row" if "weights" in train.dataset.column_names else "pair"
+        "prompt"
+        if options.row_kind in SAMPLING_METHODS
+        else "row"
+        if "weights" in train.dataset.column_names
+        else "pair"
     )
     spread = f"least {sizes.min()}, median {numpy.median(sizes):.0f}, most {sizes.max()}"
     say(f"\nTokens a {unit}: {spread}; {sizes.sum():,} in all")
@@ -104,7 +108,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
         low = sizes.min() + place * width
         say(f"  {low:>6}-{low + width - 1:<6} {'#' * -(-count * BAR // counts.max()):<{BAR}} {count:,}")
     for row in islice(_rows(splits, options), options.samples):
-        _show_example(row, encoder.encode(row, options.method)[0], source.readable)
+        _show_example(row, encoder.encode(row, options.row_kind)[0], source.readable)
 
 
 def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]) -> None:

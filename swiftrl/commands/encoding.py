@@ -5,7 +5,7 @@ import transformers
 
 from swiftrl.console import notice
 from swiftrl.data.encode import Encoder, check_media
-from swiftrl.data.rows import MEDIA, SAMPLING_METHODS
+from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model
 from swiftrl.options.idle import notice_idle_media_settings
@@ -27,7 +27,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
         notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
     limit = min(options.max_length or context, context)
     options.max_length = None if limit == UNLIMITED else limit
-    if options.method in SAMPLING_METHODS:
+    if options.has_sampler:
         reach = options.vllm_max_model_len if options.engine else None
         limit = min(limit, min(context, reach or context) - 1)  # room for a reply
     return source, Encoder(

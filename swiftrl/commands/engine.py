@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.errors import require
 from swiftrl.model.source import ModelSource
 from swiftrl.options.idle import HANDOVER, notice_idle, switched_on
@@ -50,6 +51,7 @@ def context_needed(options: Options, source: ModelSource, datasets: list[Any]) -
         return options.vllm_max_model_len or min(
             source.context_size, (options.max_length or source.context_size) + options.max_completion_length
         )
-    batches = (batch for rows in datasets if rows for batch in rows.select_columns("prompt").iter(1000))
-    longest = max(len(prompt) for batch in batches for prompt in batch["prompt"])
+    column = "prompt" if options.row_kind in SAMPLING_METHODS else "input_ids"  # which begin with GKD's prompt
+    batches = (batch for rows in datasets if rows for batch in rows.select_columns(column).iter(1000))
+    longest = max(len(prompt) for batch in batches for prompt in batch[column])
     return min(source.context_size, longest + options.max_completion_length)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from swiftrl.console import notice, say
+from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.data.skipped import Skipped
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.model import shards
@@ -37,9 +38,12 @@ def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | No
     mixed = "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype
     precision = options.torch_dtype if mixed == options.torch_dtype else f"{options.torch_dtype} mixed with {mixed}"
     batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
-    unit = {"sft": "rows", "dpo": "pairs", "grpo": f"completions in groups of {options.num_generations}"}[
-        options.method
-    ]
+    unit = "pairs" if options.method in PAIR_METHODS else "rows"
+    if options.has_rewards:
+        unit = "completions" + f" in groups of {options.num_generations}" * (options.num_generations > 1)
+    if options.has_rewards and (options.num_iterations > 1 or options.generation_batch_size != batch):
+        unit += f", from rollouts of {options.generation_batch_size}"
+        unit += f" that are used {options.num_iterations} times" * (options.num_iterations > 1)
     unit = "packs" if options.packing else unit
     tuning += f" on {options.quant_bits}-bit weights" if options.quant_method else ""
     say(f"Model    {options.model}, {tuning}: {trained / 1e6:,.2f}M of {total / 1e6:,.2f}M parameters train")

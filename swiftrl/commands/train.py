@@ -27,7 +27,7 @@ def prepare(options: Options) -> Splits:
     """All that can be done without torch."""
     check_ready(options)
     load_plugins(options.external_plugins)
-    if options.method == "grpo":
+    if options.has_rewards:
         check_names(options)
     splits = read_splits(options)
     check_media(tally_of(splits.train + splits.validation).first_with("audios"), None, True)

@@ -60,7 +60,21 @@ class Encoder:
         plans = self.scenes.plans(row) if self.scenes else {}
         if method in SAMPLING_METHODS:
             return [self._prompt(row, plans)]
-        return [self._pair(row, plans)] if method in PAIR_METHODS else self._supervised(row, plans)
+        if method == "rm":
+            return [self._pair(row, plans, whole=True) | {"margin": row.fields.get("margin", 0.0)}]
+        if method in PAIR_METHODS:
+            return [self._pair(row, plans)]
+        examples = self._supervised(row, plans)
+        if method != "sft" and examples[0]["weights"]:
+            raise BadRow("a message has a `loss_scale`, which is for sft")
+        return [examples[0] | {"label": row.fields["label"]}] if method == "kto" else examples
+
+    def rated(self, row: Row) -> Example:
+        """A conversation as a reward model reads it. If it is too long, it keeps its end."""
+        tokens, media = self._tokens(row, row.messages, self.scenes.plans(row) if self.scenes else {}, whole=True)
+        if len(tokens) > self.max_length:
+            (tokens,) = fit([tokens], self.max_length, "left")
+        return {"input_ids": tokens.ids, "media": media}
 
     def _supervised(self, row: Row, plans: "dict[str, list[Plan]]") -> list[Example]:
         whole, media = self._tokens(row, row.messages, plans)
@@ -83,9 +97,9 @@ class Encoder:
             for part in parts
         ]
 
-    def _pair(self, row: Row, plans: "dict[str, list[Plan]]") -> Example:
-        chosen, media = self._tokens(row, row.messages, plans)
-        rejected, rejected_media = self._tokens(row, row.rejected or row.messages, plans, rejected=True)
+    def _pair(self, row: Row, plans: "dict[str, list[Plan]]", whole: bool = False) -> Example:
+        chosen, media = self._tokens(row, row.messages, plans, whole=whole)
+        rejected, rejected_media = self._tokens(row, row.rejected or row.messages, plans, rejected=True, whole=whole)
         pair = [chosen, rejected]
         if chosen.ids == rejected.ids and media == rejected_media:
             raise BadRow("the two replies have the same tokens")
@@ -151,13 +165,24 @@ class Encoder:
         return {**settings, **row.fields.get("chat_template_kwargs", {}), "tools": row.fields.get("tools")}
 
     def _tokens(
-        self, row: Row, conversation: list[Message], plans: "dict[str, list[Plan]]", rejected: bool = False
+        self,
+        row: Row,
+        conversation: list[Message],
+        plans: "dict[str, list[Plan]]",
+        rejected: bool = False,
+        whole: bool = False,
     ) -> tuple[Tokens, bytes | None]:
-        """Through the end of the last assistant turn, and what the loader needs to show their media."""
+        """Through the end of the last assistant turn, and what the loader needs to show their media.
+
+        With `whole`, just as the template renders it, to its last character: that is what reward models are given.
+        """
         scene = self.scenes.scene(row, conversation, plans, rejected) if self.scenes else None
         messages = for_template(scene.messages if scene else conversation)
         chat = None if is_document(conversation) else self.template
         text, turns = chat.turns(messages, self._settings(row, messages)) if chat else self._plain_turns(messages)
+        if whole and chat and turns:
+            text = chat.render(messages, self._settings(row, messages))
+            turns[-1] = Turn(turns[-1].message, min(turns[-1].start, len(text) - 1), len(text))
         spans, stored = [], None
         if self.scenes and scene and turns:
             shown = scene.plans[: len(list(kinds_in(messages[: turns[-1].message + 1])))]

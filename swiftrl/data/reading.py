@@ -20,7 +20,7 @@ from swiftrl.errors import located
 from swiftrl.options.options import Options
 
 # The flags that decide what a record becomes.
-SETTINGS = "method columns disable_auto_column_mapping dataset_encoding system model_name model_author"
+SETTINGS = "row_kind columns disable_auto_column_mapping dataset_encoding system model_name model_author"
 
 
 @dataclass
@@ -122,7 +122,7 @@ def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
             raise
         except Exception as error:
             raise BadRow(f"its preprocessor raised {' '.join(located(error).split())}") from None
-    method, rows = options.method, []
+    method, rows = options.row_kind, []
     for record in records:
         row = for_method(
             to_row(part.label, line, record, method in SAMPLING_METHODS, not options.disable_auto_column_mapping),
@@ -153,6 +153,6 @@ def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
     tally.columns.update(row.columns, row.fields)
     unused = {name: value for name, value in row.columns.items() if name not in row.consumed}
     tally.unused.update(unused)
-    if options.method in SAMPLING_METHODS:
+    if options.row_kind in SAMPLING_METHODS:
         return replace(row, messages=messages, dataset=source.name)
     return Row(row.file, row.line, unused, messages, rejected, row.fields)  # no reward will ask for the rest

@@ -1,5 +1,6 @@
 """A row of training data, in ms-swift's `messages` form, and what each method needs of it."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,7 +32,9 @@ class Row:
     columns: dict[str, Any]  # every column but `messages`, exactly as written
     messages: list[Message]  # for GRPO, the prompt alone
     rejected: list[Message] | None = None  # the whole rejected conversation
-    fields: dict[str, Any] = field(default_factory=dict)  # tools, media, objects, label and chat_template_kwargs
+    fields: dict[str, Any] = field(
+        default_factory=dict
+    )  # tools, media, objects, label, margin and chat_template_kwargs
     consumed: frozenset[str] = frozenset()  # the columns that the three above were made from
     format: str = "messages"
     dataset: str = ""
@@ -80,18 +83,35 @@ def for_method(row: Row, method: str) -> Row:
             raise BadRow("there is no user message to answer")
         return replace(row, messages=messages, rejected=None)
     if not any(message["role"] in REPLY_ROLES for message in messages):
-        raise BadRow("there is no assistant message (rows of prompts alone are for --rlhf_type grpo)")
+        users = "--lmbda 1" if method == "gkd" else "--rlhf_type grpo"
+        raise BadRow(f"there is no assistant message (rows of prompts alone are for {users})")
     if method == "kto" and not isinstance(row.fields.get("label"), bool):
-        raise BadRow("there is no true or false `label`")
+        raise BadRow("there is no true or false `label`" + " (pairs are for --rlhf_type dpo)" * bool(row.rejected))
     if method in PAIR_METHODS:
         _check_pair(row)
-    return row
+    return _with_margin(row) if method == "rm" else row
+
+
+def _with_margin(row: Row) -> Row:
+    name = next((name for name in row.columns if name.lower() == "margin"), None)
+    if name is None or row.columns[name] in (None, ""):
+        return row
+    try:
+        margin = float(row.columns[name])
+    except (TypeError, ValueError):
+        margin = math.nan
+    if not abs(margin) < 1e30:
+        raise BadRow("`margin` is not a number such as 0.5")
+    return replace(row, fields=row.fields | {"margin": margin}, consumed=row.consumed | {name})
 
 
 def _check_pair(row: Row) -> None:
     other_media = any(row.fields.get(f"rejected_{name}", row.fields.get(name)) != row.fields.get(name) for name in SEEN)
     if row.rejected is None and not other_media:
-        raise BadRow("there is no `rejected_response` or `rejected`")
+        raise BadRow(
+            "there is no `rejected_response` or `rejected`"
+            + " (labelled rows are for --rlhf_type kto)" * ("label" in row.fields)
+        )
     if row.rejected == row.messages and not other_media:
         raise BadRow("the rejected reply equals the chosen one")
     for messages in (row.messages, row.rejected or row.messages):

@@ -1,7 +1,7 @@
 """The account of rows that are left out, and the rule for when they stop a run."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from swiftrl.data.rows import BadRow, Unfit
@@ -39,6 +39,9 @@ class Skipped:
 
     def __len__(self) -> int:
         return len(self._skips)
+
+    def __iter__(self) -> Iterator[Skip]:
+        return iter(self._skips)
 
     def __contains__(self, skip: Skip) -> bool:
         return skip in self._skips

@@ -34,6 +34,7 @@ def _schema(method: str, with_media: bool) -> Any:
         own = dict.fromkeys(["input_ids", "labels", "rejected_ids", "rejected_labels"], IDS)
     else:
         own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
+    own |= {"kto": {"label": pyarrow.bool_()}, "rm": {"margin": pyarrow.float32()}}.get(method, {})
     media = ["media", *["rejected_media"] * (method in PAIR_METHODS)] * with_media
     return pyarrow.schema(own | dict.fromkeys(media, pyarrow.large_binary()))
 
@@ -88,7 +89,7 @@ def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]
 
 
 def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[Any, Any]:
-    schema = _schema(options.method, bool(encoder.scenes))
+    schema = _schema(options.row_kind, bool(encoder.scenes))
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
 
     def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[tuple[int, int, bool]], list[Skip]]:
@@ -135,7 +136,7 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
 
 def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -> list[Example]:
     try:
-        return encoder.encode(row, options.method)
+        return encoder.encode(row, options.row_kind)
     except BadRow as problem:
         skips.append(Skip.of(row.file, row.line, problem))
         return []

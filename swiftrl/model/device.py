@@ -8,6 +8,7 @@ import torch
 from swiftrl.console import notice
 from swiftrl.errors import UserError
 from swiftrl.options import environment
+from swiftrl.options.idle import notice_idle, switched_on
 from swiftrl.options.options import Options
 from swiftrl.options.resolve import resolve_mixed_precision
 
@@ -32,6 +33,8 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
         options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader
     if "dataloader_num_workers" in options.given and options.dataloader_num_workers > environment.cores():
         notice(f"--dataloader_num_workers is above the {environment.cores()} cores here, which may slow the run.")
+    frozen = switched_on(options, "offload_ref_model offload_reward_model offload_teacher_model")
+    notice_idle(options, options.use_cpu, frozen, "on memory, since this run is on the CPU")
     if options.use_liger_kernel and (options.use_cpu or not find_spec("liger_kernel")):
         notice("--use_liger_kernel: no effect without a GPU and the package liger-kernel.")
         options.use_liger_kernel = False

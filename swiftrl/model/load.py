@@ -1,10 +1,12 @@
-"""The policy's weights, and the adapter that it continues."""
+"""A model's weights, and the adapter that it continues."""
 
+from collections.abc import Collection
 from typing import Any
 
 import transformers
 from accelerate import PartialState
 from peft import LoraConfig, PeftConfig, PeftModel
+from peft.utils.other import set_additional_trainable_modules
 from transformers import BitsAndBytesConfig, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
@@ -17,16 +19,18 @@ from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
 
 
-def load_policy(options: Options, source: ModelSource) -> Any:
+def load_base(options: Options, source: ModelSource, flag: str = "--model") -> Any:
+    """The model without adapters."""
     config = source.config.get_text_config()
     if options.command == "rlhf" and hasattr(config, "attention_dropout"):
         config.attention_dropout = 0.0
     if hasattr(config, "output_router_logits"):
         config.output_router_logits = False  # the trainers ask for them if --router_aux_loss_coef needs them
     experts = {"experts_implementation": options.experts_impl} if options.experts_impl else {}
-    with opening("--model", options.model):
-        model = source.auto_class.from_pretrained(
+    with opening(flag, options.model):
+        model, report = source.auto_class.from_pretrained(
             source.path,
+            output_loading_info=True,
             config=source.config,
             dtype=options.torch_dtype,
             attn_implementation=_attention(options, config),
@@ -34,6 +38,8 @@ def load_policy(options: Options, source: ModelSource) -> Any:
             **_quantisation(options, source),
             **hub_arguments(options),
         )
+    if flag != "--model":
+        require_loaded(flag, options.model, [name for name in report["missing_keys"] if "lm_head" not in name])
     if shards.is_sharded(next(model.parameters())):
         # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
         model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]
@@ -51,7 +57,13 @@ def load_policy(options: Options, source: ModelSource) -> Any:
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
     if options.tuner_type == "full":
         freeze(options, source, model)
-    return _with_adapter(model, options) if options.adapters else model
+    return model
+
+
+def require_loaded(flag: str, name: str, missing: Collection[str]) -> None:
+    """transformers gives random values to weights that a checkpoint lacks."""
+    if missing:
+        raise UserError(f"{flag} {name} has no trained {min(missing)}. Give a checkpoint that was saved whole.")
 
 
 def _attention(options: Options, config: Any) -> str | None:
@@ -82,21 +94,28 @@ def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": PartialState().device}}
 
 
-def _with_adapter(model: Any, options: Options) -> Any:
+def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
+    if not options.adapters:
+        return model
     folder = options.adapters[0]
-    with opening("--adapters", folder):
+    with opening(flag, folder):
         config = PeftConfig.from_pretrained(folder)
         if not isinstance(config, LoraConfig):
-            raise UserError(f"--adapters {folder} is not a LoRA adapter. Give one that is.")
+            raise UserError(f"{flag} {folder} is not a LoRA adapter. Give one that is.")
+        config.task_type = "CAUSAL_LM"  # a reward model is a language model with a further head
         if options.command == "rlhf" or "lora_dropout" in options.given:
             config.lora_dropout = options.lora_dropout
         try:
             model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True)
         except RuntimeError as error:
             raise UserError(
-                f"--adapters {folder} does not fit {options.model}; it was trained on "
-                f"{config.base_model_name_or_path}. Leave out --model to use that.\n  {first_line(error)}"
+                f"{flag} {folder} does not fit {options.model}; it was trained on "
+                f"{config.base_model_name_or_path}. Leave out {flag.replace('adapters', 'model')} to use that."
+                f"\n  {first_line(error)}"
             ) from None
+    if hasattr(model, "score") and "score" not in (config.modules_to_save or ()):
+        config.modules_to_save = [*(config.modules_to_save or ()), "score"]
+        set_additional_trainable_modules(model.get_base_model(), config, model.config, "default")
     # args.json should describe the adapter that is trained.
     options.lora_rank, options.lora_alpha, options.lora_dropout = config.r, config.lora_alpha, config.lora_dropout
     targets = config.target_modules

@@ -27,7 +27,7 @@ class Parts:
         """The part that a module or parameter is in. What serves other senses, such as audio, is in none."""
         if self._tower and f"{name}.".startswith(self._tower):
             return "aligner" if INNER_ALIGNER.search(name[len(self._tower) :].partition(".")[0]) else "vit"
-        if f"{name}.".startswith(self._language):
+        if f"{name}.".startswith((*self._language, "score.")):
             return "llm"
         return "other" if "audio" in name else "aligner"
 

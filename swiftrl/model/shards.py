@@ -27,13 +27,13 @@ def local(parameter: Any) -> Tensor:
     return parameter.ds_tensor if is_sharded(parameter) else parameter.data
 
 
-def gathered(parameters: Iterable[Any]) -> AbstractContextManager[Any]:
+def gathered(parameters: Iterable[Any], to_change: bool = False) -> AbstractContextManager[Any]:
     """All ranks must enter it together."""
     if not (sharded := list(filter(is_sharded, parameters))):
         return nullcontext()
     from deepspeed.runtime.zero import GatheredParameters
 
-    return GatheredParameters(sharded)
+    return GatheredParameters(sharded, modifier_rank=0 if to_change else None)
 
 
 def needed_by(module: Any, parameters: Iterable[Any]) -> None:

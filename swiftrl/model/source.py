@@ -95,10 +95,10 @@ def locate(name: str, options: Options, revision: str | None = None) -> str:
         raise UserError(f"ModelScope did not give {bare}. Check the id.\n  {first_line(error)}") from None
 
 
-def open_model(options: Options, needs_template: bool) -> ModelSource:
+def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
     if Path(options.model, "adapter_config.json").is_file():
         raise UserError(f"--model {options.model} holds a LoRA adapter. Pass it as --adapters.")
-    with opening("--model", options.model):
+    with opening(flag, options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))
         sees = _sees(options.model, config)

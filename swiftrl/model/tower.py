@@ -39,8 +39,11 @@ class Tower:
     They are on the backbone, so they run inside autocast and DDP.
     """
 
-    def __init__(self, model: Any, training: set[str], reuse: bool, company: Company | None = None) -> None:
-        """`training` has the parts that the policy trains. With `reuse`, items keep what the others made of them."""
+    def __init__(
+        self, model: Any, training: set[str], reuse: bool, company: Company | None = None, kin: int = 0
+    ) -> None:
+        """`training` has the parts that train. With `reuse`, items keep what the others made, for each `kin`."""
+        self.kin = kin
         self.backbone, self.tower, self.training, self.company = model.base_model, Parts(model).tower, training, company
         self.reuse = reuse and "vit" not in training
         self.trains = bool(training & {"vit", "aligner"})
@@ -85,7 +88,7 @@ class Tower:
         return args, kwargs
 
     def _features(self, items: list[Item]) -> Any:
-        kept = items[0].kept if self.reuse else {}
+        kept = items[0].kept.setdefault(self.kin, {}) if self.reuse else {}
         # Skipping stages would leave this rank out of their gathers.
         if "vit" in self.training or (self.trains and shards.is_sharded(next(self.backbone.parameters()))):
             return self._run(items)

@@ -20,8 +20,8 @@ def skeleton(options: Options, source: ModelSource) -> Any:
         return source.auto_class.from_config(copy.deepcopy(source.config), trust_remote_code=options.trust_remote_code)
 
 
-def lora_config(options: Options, source: ModelSource, model: Any) -> Any:
-    """The adapters to create; None for full tuning, and for adapters that are loaded."""
+def lora_config(options: Options, source: ModelSource, model: Any, scores: bool = False) -> Any:
+    """The adapters to create; None for full tuning, and for adapters that are loaded. `scores` adds that head."""
     if options.tuner_type != "lora" or options.adapters:
         return None
     head = model.get_output_embeddings()
@@ -52,7 +52,7 @@ def lora_config(options: Options, source: ModelSource, model: Any) -> Any:
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         target_parameters=_endings("target_parameters", options.target_parameters, parameters) or None,
-        modules_to_save=_endings("modules_to_save", options.modules_to_save, layers) or None,
+        modules_to_save=_endings("modules_to_save", options.modules_to_save, layers) + ["score"] * scores or None,
         bias=options.lora_bias,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,

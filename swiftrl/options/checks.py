@@ -3,14 +3,15 @@
 import codecs
 import re
 
+from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.data.weights import parse_loss_scale
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
 from swiftrl.options.batches import check_groups
 from swiftrl.options.engines import check_engine
 from swiftrl.options.idle import notice_idle_flags
+from swiftrl.options.methods import check_method
 from swiftrl.options.options import Options
-from swiftrl.options.topics.rlhf import LOSSES
 from swiftrl.options.zero import check_zero
 
 
@@ -24,10 +25,10 @@ def check(options: Options) -> None:
     _check_training(options)
     check_zero(options)
     if options.method != "sft":
-        _check_rlhf(options)
-    if options.method == "grpo":
-        _check_grpo(options)
+        check_method(options)
+    if options.has_rewards:
         check_groups(options)
+    if options.has_sampler:
         check_engine(options)
     notice_idle_flags(options)
 
@@ -55,7 +56,7 @@ def _check_data(options: Options) -> None:
         "--truncation_strategy split is for pt and sft. Use delete or left.",
     )
     require(
-        options.method != "grpo" or options.truncation_strategy in ("left", "delete"),
+        options.row_kind not in SAMPLING_METHODS or options.truncation_strategy in ("left", "delete"),
         f"--truncation_strategy {options.truncation_strategy} would cut the end off a prompt. Use left or delete.",
     )
 
@@ -104,44 +105,3 @@ def _check_training(options: Options) -> None:
         not options.group_by_length or (options.method == "sft" and not options.packing and not options.streaming),
         "--group_by_length is for sft without --packing and --streaming. Leave it out: padding costs nothing.",
     )
-
-
-def _check_rlhf(options: Options) -> None:
-    method, losses = options.method, LOSSES.get(options.method, ())
-    require(
-        set(options.loss_type) <= set(losses) and (method == "dpo" or len(options.loss_type) <= 1),
-        f"--loss_type {' '.join(options.loss_type)} is not a loss of {method}. "
-        + (f"Use one of: {', '.join(losses)}." if losses else "Leave it out."),
-    )
-    require(
-        not options.loss_weights or len(options.loss_weights) == len(options.loss_type),
-        "--loss_weights needs one value for each --loss_type.",
-    )
-    require(method != "dpo" or options.beta > 0, "DPO learns nothing with --beta 0. Use a value above 0, such as 0.1.")
-    for name in ("enable_dft_loss", "label_smoothing_factor", "neftune_noise_alpha", "new_special_tokens"):
-        require(not getattr(options, name), f"--{name} is for sft. Leave it out.")
-    # The reference is the model with its adapters off, which these would no longer be.
-    require(options.lora_bias == "none", "--lora_bias all would train the reference model too. Leave it out in rlhf.")
-    require(
-        options.init_weights in ("true", "gaussian", "orthogonal"),
-        f"with --init_weights {options.init_weights} the reference would not be the starting policy. Leave it out.",
-    )
-
-
-def _check_grpo(options: Options) -> None:
-    rewards = options.reward_funcs + options.reward_model
-    require(
-        rewards or options.teacher_model or options.teacher_model_server,
-        "GRPO needs a reward. Add --reward_funcs, such as `--reward_funcs accuracy`.",
-    )
-    require(
-        len(options.reward_weights) == len(rewards),
-        f"--reward_weights has {len(options.reward_weights)} values for {len(rewards)} rewards "
-        f"({' '.join(rewards)}). Give one for each.",
-    )
-    require(
-        len(options.reward_model_plugin) in (0, len(options.reward_model)),
-        "--reward_model_plugin needs one name for each --reward_model.",
-    )
-    require(options.temperature > 0, "at --temperature 0 a group's completions are all the same. Use a value above 0.")
-    require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")

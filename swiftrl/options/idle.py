@@ -4,8 +4,10 @@ from functools import partial
 
 from swiftrl.console import notice
 from swiftrl.options import environment
-from swiftrl.options.options import GRPO, Options, flags_in
-from swiftrl.options.topics.scale import EngineFlags, VllmFlags
+from swiftrl.options.options import Options, flags_in
+from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags
+from swiftrl.options.topics.rlhf import RewardFlags, RolloutFlags, SamplingFlags
+from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, VllmFlags
 from swiftrl.options.topics.vision import VisionFlags
 from swiftrl.options.zero import zero_stage
 
@@ -46,12 +48,13 @@ def notice_idle_flags(options: Options) -> None:
     method, full = options.method, options.tuner_type == "full"
     idle(True, "template", "here: the tokenizer's own chat template is used, and --chat_template gives another")
     idle(True, "model_type", "here: the model's config.json says what it is")
-    idle(method == "dpo", " ".join(flags_in(*GRPO)), "in DPO")
     idle(method != "sft", "acc_strategy", "outside sft")
-    idle(method in ("sft", "dpo"), "response_prefix", "without sampling")
-    idle(method == "grpo", "packing packing_length", "in GRPO, whose batches count completions")
-    idle(method == "grpo" and not options.dataloader_drop_last, "dataloader_drop_last", "in GRPO")
-    idle(not options.packing and method != "grpo", "packing_length", "without --packing")
+    idle(not options.has_sampler, "response_prefix", "without sampling")
+    idle(method == "gkd" and 0 < options.lmbda < 1, "response_prefix", "unless --lmbda is 1")
+    unpacked = options.has_rewards or method == "gkd"
+    idle(unpacked, "packing packing_length", f"in {method.upper()}, whose batches count completions")
+    idle(options.has_rewards and not options.dataloader_drop_last, "dataloader_drop_last", f"in {method.upper()}")
+    idle(not options.packing and not unpacked, "packing_length", "without --packing")
     idle(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
     idle(not full, FREEZING, "with --tuner_type lora")
     idle(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
@@ -71,6 +74,56 @@ def notice_idle_flags(options: Options) -> None:
     idle(options.max_steps > 0, "num_train_epochs", "with --max_steps")
     idle(options.lr_scheduler_type == "constant", "warmup_ratio warmup_steps", "with a constant schedule")
     _notice_idle_scale_flags(options)
+    if options.command == "rlhf":
+        _notice_idle_method_flags(options)
+
+
+def _notice_idle_method_flags(options: Options) -> None:
+    idle, method, losses = partial(notice_idle, options), options.method, set(options.loss_type)
+    unused = [name for name, methods in _users().items() if method not in methods.split()]
+    idle(True, " ".join(unused), f"in {method.upper()}")
+    smoothed = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "simpo"}
+    sampling = [name for name in flags_in(SamplingFlags, VllmFlags, EngineFlags) if name != "temperature"]
+    own_reference = options.tuner_type == "full" or options.ref_model
+    for condition, names, reason in (
+        (not losses & smoothed, "label_smoothing", "with this --loss_type"),
+        ("simpo" not in losses, "simpo_gamma", "with this --loss_type"),
+        ("sapo" not in losses, "tau_pos tau_neg", "unless --loss_type is sapo"),
+        (losses & {"cispo", "sapo"}, "epsilon delta", "with this --loss_type"),
+        ("sapo" in losses, "epsilon_high", "with this --loss_type"),
+        (not options.dynamic_sample, "max_resample_times", "without --dynamic_sample"),
+        (not options.sync_ref_model, "ref_model_sync_steps ref_model_mixup_alpha", "without --sync_ref_model"),
+        (not (options.has_reference and own_reference), "offload_ref_model", "without a separate reference model"),
+        (not options.reward_model, "offload_reward_model", "without --reward_model"),
+        (not options.beta, switched_on(options, "kl_in_reward"), "with --beta 0"),
+        (True, "local_rollout_forward_batch_size", "here: scoring passes are cut as training's are"),
+        (True, "num_sample_generations", "here: --log_completions true shows samples"),
+        (options.lmbda == 1, "sft_alpha", "with --lmbda 1, which leaves the data's replies out"),
+        (not options.has_sampler, " ".join(sampling), "with --lmbda 0"),
+    ):  # fmt: skip
+        idle(condition, " ".join(name for name in names.split() if name not in unused), reason)
+
+
+def _users() -> dict[str, str]:
+    """The methods that read each flag."""
+    topics = {
+        "grpo ppo gkd": (SamplingFlags, VllmFlags, EngineFlags),
+        "grpo ppo": (RolloutFlags, RewardFlags, CorrectionFlags),
+        "grpo": (GrpoFlags,),
+        "ppo": (PpoFlags,),
+        "gkd": (GkdFlags,),
+    }
+    flags = {
+        "dpo": "loss_weights rpo_alpha ld_alpha precompute_ref_log_probs",
+        "dpo cpo simpo": "label_smoothing",
+        "cpo simpo": "cpo_alpha simpo_gamma",
+        "kto": "desirable_weight undesirable_weight",
+        "rm": "center_rewards_coefficient",
+        "grpo ppo": "offload_ref_model",
+        "dpo kto orpo simpo cpo grpo gkd": "beta",
+    }
+    users = {name: methods for methods, groups in topics.items() for name in flags_in(*groups)}
+    return users | {name: methods for methods, names in flags.items() for name in names.split()}
 
 
 def _notice_idle_scale_flags(options: Options) -> None:
@@ -84,11 +137,11 @@ def _notice_idle_scale_flags(options: Options) -> None:
     gathering = "ds3_gather_for_generation" * (not options.ds3_gather_for_generation)
     notice_idle(
         options,
-        unsharded or engine or options.method != "grpo",
+        unsharded or engine or not options.has_sampler,
         gathering,
         "unless the built-in sampler runs under ZeRO-3",
     )
-    if options.method != "grpo":
+    if not options.has_sampler:
         return None
     idle(not engine, " ".join(flags_in(VllmFlags, EngineFlags)), "without --use_vllm true")
     idle(engine == "server", HANDOVER, "with a server, which has its own GPUs")

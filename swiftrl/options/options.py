@@ -6,8 +6,9 @@ from typing import Any
 from swiftrl.options import environment
 from swiftrl.options.flag import Flag, flags_of
 from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
+from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
 from swiftrl.options.topics.model import ModelFlags, SourceFlags, TunerFlags
-from swiftrl.options.topics.rlhf import GrpoFlags, MethodFlags, RewardFlags, SamplingFlags
+from swiftrl.options.topics.rlhf import MethodFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
 from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
 from swiftrl.options.topics.unbuilt import FurtherMethodFlags, PartialResumeFlags
@@ -17,15 +18,18 @@ COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
     OutputFlags, CheckingFlags,
 )  # fmt: skip
-GRPO = (GrpoFlags, SamplingFlags, RewardFlags, VllmFlags, EngineFlags, CorrectionFlags)
+RLHF = (
+    PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, VllmFlags,
+    EngineFlags, CorrectionFlags,
+)  # fmt: skip
 UNBUILT = (PartialResumeFlags, FurtherMethodFlags)
 TOPICS: dict[str, tuple[type, ...]] = {
     "sft": (*COMMON, PartialResumeFlags),
     "pt": (*COMMON, PartialResumeFlags),
-    "rlhf": (MethodFlags, *COMMON, *GRPO, *UNBUILT),
+    "rlhf": (MethodFlags, *COMMON, *RLHF, *UNBUILT),
     "rollout": (SourceFlags, ServerFlags, EngineFlags, CheckingFlags),
     # It takes every flag of training, so that such a command can be previewed by changing one word.
-    "data": (PreviewFlags, MethodFlags, *COMMON, *GRPO, *UNBUILT),
+    "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, *UNBUILT),
 }
 UNRECORDED = ("print_config", "api_key")
 
@@ -37,8 +41,9 @@ def flags_in(*topics: type) -> dict[str, Flag]:
 @dataclass
 class Options(
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
-    OutputFlags, CheckingFlags, MethodFlags, GrpoFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags,
-    EngineFlags, CorrectionFlags, ServerFlags, PartialResumeFlags, FurtherMethodFlags,
+    OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
+    GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
+    PartialResumeFlags, FurtherMethodFlags,
 ):  # fmt: skip
     """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
 
@@ -51,13 +56,54 @@ class Options(
         return self.rlhf_type if self.command == "rlhf" or "rlhf_type" in self.given else "sft"
 
     @property
+    def has_rewards(self) -> bool:
+        return self.method in ("grpo", "ppo")
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.has_rewards or (self.method == "gkd" and self.lmbda > 0)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.method in ("dpo", "kto") or (self.has_rewards and self.kl_weight > 0)
+
+    @property
+    def names_reference(self) -> bool:
+        """Whether the reference is loaded apart, from what --ref_model and --ref_adapters name."""
+        return bool(self.ref_model or (self.ref_adapters and self.tuner_type == "full"))
+
+    @property
+    def kl_weight(self) -> float:
+        return self.kl_coef if self.method == "ppo" else self.beta
+
+    @property
+    def row_kind(self) -> str:
+        """The method whose rows the data must hold. A student that always samples needs prompts alone."""
+        return "grpo" if self.method == "gkd" and self.lmbda == 1 else self.method
+
+    @property
+    def micro_batch_term(self) -> str | None:
+        """What in the loss is defined over a micro-batch, so that those must stay as the loader made them."""
+        method, losses = self.method, set(self.loss_type)
+        terms = {
+            "KTO's KL": method == "kto",
+            "the NLL term": method == "orpo"
+            or (method in ("cpo", "simpo") and self.cpo_alpha)
+            or (method == "dpo" and (self.rpo_alpha or "sft" in losses)),
+            "the loss": losses & {"aot", "aot_unpaired", "bnpo"},
+            "--top_entropy_quantile": method == "grpo" and self.top_entropy_quantile < 1,
+            "load balancing": self.router_aux_loss_coef and not self.packing,
+        }
+        return next((name for name, present in terms.items() if present), None)
+
+    @property
     def world_size(self) -> int:
         return environment.world_size()
 
     @property
     def engine(self) -> str | None:
         """Where vLLM samples: colocate or server. None if it does not."""
-        return self.vllm_mode if self.use_vllm and self.method == "grpo" else None
+        return self.vllm_mode if self.use_vllm and self.has_sampler else None
 
     @property
     def has_validation(self) -> bool:

@@ -16,8 +16,8 @@ from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
 SUMMARIES = {
     "sft": "Supervised fine-tuning on conversations.",
     "pt": "Continued pre-training: sft on plain text, learning every token.",
-    "rlhf": "Learn from preference pairs (DPO) or from rewards (GRPO).",
-    "rollout": "Start a vLLM server that samples for GRPO's --vllm_mode server.",
+    "rlhf": "Learn from preferences, rewards or a teacher, or train a reward model.",
+    "rollout": "Start a vLLM server that samples for --vllm_mode server.",
     "data": "Show what training would see of a data set. It takes any training command's flags.",
     "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
 }

@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import TOPICS, UNBUILT, Options, flags_in
 from swiftrl.options.resolve import adapter_config
@@ -11,7 +12,7 @@ from swiftrl.options.zero import zero_config, zero_stage
 
 WITHOUT_IT = {
     "PartialResumeFlags": "the optimizer is resumed too",
-    "FurtherMethodFlags": "the method is plain DPO or GRPO",
+    "FurtherMethodFlags": "a teacher is loaded here, sharded as the student is, and compared on every token",
 }
 
 
@@ -19,8 +20,13 @@ def check_ready(options: Options) -> None:
     if unbuilt := _unbuilt(options):
         raise UserError("\n".join(unbuilt))
     require(
-        not (options.packing and options.method == "dpo" and options.world_size > 1),
-        "--packing in DPO on several processes is not built. Leave it out: padding is not computed in any case.",
+        not (options.packing and options.method in (*PAIR_METHODS, "kto") and options.world_size > 1),
+        f"--packing in {options.method.upper()} on several processes is not built. Leave it out: padding is not "
+        "computed in any case.",
+    )
+    require(
+        not (options.method == "grpo" and options.teacher_model),
+        "GRPO with --teacher_model is not built yet. To learn from a teacher, use --rlhf_type gkd.",
     )
     for name in {"wandb", "swanlab"} & set(options.report_to):
         require_package(name, f"--report_to {name}")
@@ -37,8 +43,13 @@ def check_ready(options: Options) -> None:
         )
     if options.engine == "colocate":
         require_package("vllm", "--use_vllm true")
-    for folder in options.adapters:
-        adapter_config(folder)
+    for name in ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters"):
+        for folder in getattr(options, name):
+            adapter_config(folder, f"--{name}")
+    require(
+        options.method == "rm" or all(adapter_config(f).get("task_type") != "SEQ_CLS" for f in options.adapters),
+        "--adapters holds a reward model. Pass it as --reward_model, or continue it with --rlhf_type rm.",
+    )
     if options.resume_from_checkpoint:
         _check_resumable(Path(options.resume_from_checkpoint), options)
 
@@ -56,6 +67,11 @@ def _check_resumable(folder: Path, options: Options) -> None:
         f"--resume_from_checkpoint {folder} was saved {'with' if sharded else 'without'} --deepspeed. "
         f"Resume it in the same way, {afresh}",
     )
+    for name in ["critic"] * (options.method == "ppo") + ["reference"] * options.sync_ref_model:
+        require(
+            (folder / name).is_dir(),
+            f"--resume_from_checkpoint {folder} holds no {name}. Resume it with the flags that made it, {afresh}",
+        )
     if shards := len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))):
         stage_3 = any(folder.glob("global_step*/zero_pp_rank_*_model_states.pt"))
         require(
@@ -78,9 +94,8 @@ def _unbuilt(options: Options) -> list[str]:
             chosen = value if flag.is_list else [value]
             lines += [f"--{flag.name} {item} is not built yet. {cure}" for item in chosen if item in flag.spec.unbuilt]
     for topic in UNBUILT:
-        # A loaded adapter is its own reference already.
         defaults = {
-            name: options.adapters if name == "ref_adapters" else f.default for name, f in flags_in(topic).items()
+            name: options.deepspeed if name == "teacher_deepspeed" else f.default for name, f in flags_in(topic).items()
         }
         if moved := [
             f"--{n}" for n, default in defaults.items() if n in options.given and getattr(options, n) != default

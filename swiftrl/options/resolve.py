@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.options import Options
@@ -70,6 +70,8 @@ def resolve_mixed_precision(options: Options) -> None:
 
 def _resolve_method(options: Options) -> None:
     method = options.method
+    if method == "ppo":
+        _fold_ppo_names(options)
     _default(
         options,
         lora_dropout=0.05 if method == "sft" else 0.0,
@@ -78,36 +80,45 @@ def _resolve_method(options: Options) -> None:
         loss_scale="all" if options.command == "pt" else "default" if method in ("sft", "orpo") else "last_round",
         beta={"grpo": 0.04, "simpo": 2.0, "gkd": 0.5}.get(method, 0.1),
         loss_type=list(LOSSES.get(method, ())[:1]),
-        epsilon_high=options.epsilon,
+        num_generations=1 if method == "ppo" else 8,
+        scale_rewards={"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}[options.advantage_estimator],
+        kl_in_reward=options.advantage_estimator != "grpo",
         cosine_max_len=options.max_completion_length,
         soft_max_length=options.max_completion_length,
     )
     options.reward_weights = options.reward_weights or [1.0] * len(options.reward_funcs + options.reward_model)
-    implied = {
-        "scale_rewards": {"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}[options.advantage_estimator],
-        "kl_in_reward": options.advantage_estimator != "grpo",
-        "vllm_mode": "server" if options.vllm_server_host or options.vllm_server_base_url else "colocate",
-    }
-    for name in implied.keys() - options.given:
-        setattr(options, name, implied[name])
+    _default(options, epsilon_high=5.0 if "cispo" in options.loss_type else options.epsilon)
+    if "exo_pair" in options.loss_type:
+        options.label_smoothing = options.label_smoothing or 1e-3  # the loss takes its logarithm
+    if "vllm_mode" not in options.given and (options.vllm_server_host or options.vllm_server_base_url):
+        options.vllm_mode = "server"
     _default(options, rollout_importance_sampling_mode="token_truncate" if options.async_generate else None)
+
+
+def _fold_ppo_names(options: Options) -> None:
+    for own, grpos in (("num_ppo_epochs", "num_iterations"), ("cliprange", "epsilon")):
+        values = {getattr(options, name) for name in options.given & {own, grpos}} or {getattr(options, own)}
+        require(len(values) == 1, f"--{own} and --{grpos} are one setting in PPO, and differ. Keep --{own}.")
+        for name in (own, grpos):
+            setattr(options, name, *values)
 
 
 def _resolve_batches(options: Options) -> None:
     grpo, micro_batch = options.method == "grpo", options.per_device_train_batch_size * options.world_size
     _default(
         options,
-        dataloader_drop_last=grpo,
+        dataloader_drop_last=options.has_rewards,
         gradient_accumulation_steps=1 if grpo else math.ceil(GLOBAL_BATCH / micro_batch),
         num_generations_eval=options.num_generations,
     )
     if options.generation_batch_size is not DERIVED:
         _default(options, steps_per_generation=max(1, options.generation_batch_size // micro_batch))
-    _default(options, steps_per_generation=options.gradient_accumulation_steps)
+    updates = options.num_mini_batches if options.method == "ppo" else 1
+    _default(options, steps_per_generation=updates * options.gradient_accumulation_steps)
     _default(
         options,
         generation_batch_size=micro_batch * options.steps_per_generation,
-        per_device_eval_batch_size=options.num_generations_eval if grpo else 1,
+        per_device_eval_batch_size=options.num_generations_eval if options.has_rewards else 1,
     )
 
 
@@ -118,20 +129,21 @@ def _resolve_evaluation(options: Options) -> None:
         options.eval_strategy = "no"
     if "eval_steps" in options.given or options.save_strategy == "no":
         _default(options, eval_strategy="steps")  # validation data is there to be used, saved or not
+    needs_best = options.load_best_model_at_end or options.early_stop_interval
     _default(
         options,
         eval_strategy=options.save_strategy,
         eval_steps=options.save_steps,
-        metric_for_best_model={"grpo": "reward", "ppo": None}.get(options.method, "loss"),
+        metric_for_best_model={"grpo": "reward", "ppo": "reward" if needs_best else None}.get(options.method, "loss"),
     )
 
 
-def adapter_config(folder: str) -> dict[str, Any]:
+def adapter_config(folder: str, flag: str = "--adapters") -> dict[str, Any]:
     path = Path(folder, "adapter_config.json")
     if not path.is_file():
         if Path(folder, "config.json").is_file():
-            raise UserError(f"--adapters {folder} holds a whole model. Pass it as --model.")
-        raise UserError(f"--adapters {folder} has no adapter_config.json. Give a LoRA run's checkpoint-N folder.")
+            raise UserError(f"{flag} {folder} holds a whole model. Pass it as {flag.replace('adapters', 'model')}.")
+        raise UserError(f"{flag} {folder} has no adapter_config.json. Give a LoRA run's checkpoint-N folder.")
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:

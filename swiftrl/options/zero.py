@@ -25,7 +25,10 @@ def check_zero(options: Options) -> None:
     _check_agreement(config, options)
     for key in OTHER_PARALLELISM:
         require(key not in config, f"--deepspeed: `{key}` is not supported. Remove it; ZeRO-3 shards a large model.")
-    replaced = {"optimizer": "optim optim_args vit_lr aligner_lr lorap_lr_ratio", "scheduler": "lr_scheduler_kwargs"}
+    replaced = {
+        "optimizer": "optim optim_args vit_lr aligner_lr lorap_lr_ratio critic_learning_rate",
+        "scheduler": "lr_scheduler_kwargs",
+    }
     for block, names in replaced.items():
         for flag in sorted(options.given & set(names.split())) if block in config else ():
             raise UserError(f"--deepspeed has its own `{block}`, which would override --{flag}. Remove one of them.")
@@ -80,7 +83,7 @@ def zero_config(options: Options) -> dict[str, Any]:
     if stage == 3:
         zero.pop("stage3_gather_fp16_weights_on_model_save", None)
         zero["stage3_gather_16bit_weights_on_model_save"] = True  # checkpoints hold whole weights
-        if options.method == "grpo":
+        if options.has_sampler:
             zero["stage3_prefetch_bucket_size"] = 0  # it follows the last pass, and the next is of another kind
         if options.zero_hpz_partition_size:
             zero["zero_hpz_partition_size"] = options.zero_hpz_partition_size

@@ -15,6 +15,7 @@ from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention import KEYWORD, NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import PackedRow, pack
 from swiftrl.packing.media import items_of, padded_inputs, positions
+from swiftrl.packing.reader import KEYWORD as READER
 
 
 @dataclass(frozen=True, order=True)
@@ -89,7 +90,7 @@ def _keep_predictors(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _unpack(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    if isinstance(attention := kwargs.get(KEYWORD), RowAttention):
+    if isinstance(attention := kwargs.get(KEYWORD), RowAttention) and READER not in kwargs:
         scored = attention.row.scored
         for name, values in list(output.items()):
             if isinstance(values, Tensor) and values.ndim == 2:

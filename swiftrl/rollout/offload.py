@@ -1,8 +1,8 @@
-"""Lending the trainer's GPU memory to the engine: --offload_model and --offload_optimizer."""
+"""Freeing GPU memory for a while: the trainer's for the engine, and a frozen model's between its uses."""
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -49,11 +49,33 @@ def parked(tensors: Iterable[Tensor], device: torch.device, clock: PhaseClock, c
                 gc.collect()
             torch.cuda.empty_cache()
         yield
-    except torch.OutOfMemoryError:
-        copies.clear()  # there is no room to put them back, and the run ends
+    except (torch.OutOfMemoryError, GeneratorExit):
+        copies.clear()  # the run ends, and there may be no room to put them back
         raise
     finally:
         with clock.phase("offload"):
             for storage, copy in copies:
                 storage.resize_(len(copy))
                 storage.copy_(copy.untyped_storage())
+
+
+class Resting:
+    """Frozen models that stay on the CPU between their uses."""
+
+    def __init__(self, device: torch.device, clock: PhaseClock) -> None:
+        self.device, self.clock = device, clock
+        self._parked: dict[Any, ExitStack] = {}
+
+    def add(self, model: Any) -> None:
+        self._parked[model] = ExitStack()
+        self._parked[model].enter_context(parked(model_tensors([model]), self.device, self.clock, collect=False))
+
+    @contextmanager
+    def awake(self, *models: Any) -> Iterator[None]:
+        """Models that do not rest may be named too."""
+        woken = [model for model in models if model in self._parked]
+        for model in woken:
+            self._parked.pop(model).close()
+        yield
+        for model in woken:
+            self.add(model)

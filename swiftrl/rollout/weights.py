@@ -57,7 +57,8 @@ class Weights:
         parts = Parts(model)
         for entry in self.entries if adapters_apart else ():
             # vLLM passes over a vision tower's adapters, so those are merged in any case.
-            if len(entry.merged) == 1 and is_plain_lora(entry.merged[0]) and parts.of(entry.name) == "llm":
+            alone = len(entry.merged) == 1 and is_plain_lora(entry.merged[0]) and "default" in entry.merged[0].r
+            if alone and parts.of(entry.name) == "llm":
                 entry.apart = entry.merged.pop()
         trained = {entry.fused_with for entry in self.entries if any(p.requires_grad for p in entry.needs)}
         self._changing = {entry for entry in self.entries if entry.fused_with in trained}

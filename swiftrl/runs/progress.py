@@ -18,6 +18,8 @@ SHOWN = {
     "rewards/margins": "margin",
     "completions/mean_length": "length",
     "kl": "kl",
+    "critic/explained_variance": "explained",
+    "ptx_loss": "ptx_loss",
     "grad_norm": "grad_norm",
 }
 
@@ -54,7 +56,7 @@ class Progress(TrainerCallback):
 
 def _line(logs: dict[str, Any], step: int, steps: int) -> str:
     prefix = "eval_" if "eval_loss" in logs else ""
-    # GRPO's loss is near zero by construction, and only misleads.
+    # With rewards, the loss is near zero by construction, and only misleads.
     names = [name for name in SHOWN if prefix + name in logs and (name != "loss" or prefix + "reward" not in logs)]
     words = [f"{'eval' if prefix else 'step'} {step:>{len(str(steps))}}/{steps}"]
     words += [f"{SHOWN[name]} {logs[prefix + name]:#.3g}".removesuffix(".") for name in names]

@@ -1,1 +1,1 @@
-"""Thin subclasses of TRL's trainers. TRL keeps the losses; these decide what goes into each forward pass."""
+"""Thin subclasses of TRL's trainers. They decide what goes into each pass, and add the losses that TRL lacks."""

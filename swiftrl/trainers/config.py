@@ -23,8 +23,7 @@ SAME_NAME = """
     greater_is_better load_best_model_at_end router_aux_loss_coef
 """
 SAME_NAME_IN_GRPO = """
-    beta num_generations num_generations_eval steps_per_generation num_iterations epsilon epsilon_high
-    max_completion_length temperature reward_weights
+    num_generations_eval num_iterations epsilon epsilon_high delta max_completion_length temperature reward_weights
 """
 
 
@@ -73,7 +72,7 @@ def _config(options: Options) -> Any:
         # TRL loads full tuning's reference model with these.
         "model_init_kwargs": {"dtype": options.torch_dtype, "device_map": None, **hub_arguments(options)},
     }
-    if options.method == "sft":
+    if options.method not in ("dpo", "kto", "grpo", "ppo"):
         return SFTConfig(
             **common,
             loss_type="dft" if options.enable_dft_loss else "nll",
@@ -82,29 +81,61 @@ def _config(options: Options) -> Any:
         )
     # Dropout is already off everywhere but in the adapters, where the user may have asked for it.
     common["disable_dropout"] = False
-    if options.method == "dpo":
-        return DPOConfig(
-            **common,
-            beta=options.beta,
-            loss_type=options.loss_type,
-            label_smoothing=0.0,
-            f_divergence_type="reverse_kl",
-            max_length=None,
-        )
-    return GRPOConfig(
+    return _rollout_config(options, common) if options.has_rewards else _dpo_config(options, common)
+
+
+def _dpo_config(options: Options, common: dict[str, Any]) -> Any:
+    if options.method == "kto":  # it takes the reference from DPO's trainer, and no loss
+        return DPOConfig(**common, max_length=None)
+    terms = list(zip(options.loss_type, options.loss_weights or [1.0] * len(options.loss_type), strict=True))
+    doubt = options.label_smoothing
+    for place, (name, weight) in enumerate(list(terms)):
+        if name == "sigmoid" and doubt:
+            # TRL's sigmoid loss ignores smoothing. The smoothed one is this sum of two that it has.
+            terms[place] = (name, weight * 2 * (1 - doubt))
+            terms.append(("robust", -weight * (1 - 2 * doubt)))
+    terms += [("sft", options.rpo_alpha)] if options.rpo_alpha else []
+    return DPOConfig(
+        **common,
+        beta=options.beta,
+        loss_type=[name for name, _ in terms],
+        loss_weights=[weight for _, weight in terms],
+        label_smoothing=doubt,
+        ld_alpha=options.ld_alpha,
+        f_divergence_type="reverse_kl",
+        use_weighting=False,
+        discopop_tau=0.05,
+        max_length=None,
+    )
+
+
+def _rollout_config(options: Options, common: dict[str, Any]) -> Any:
+    grpo, scale = options.method == "grpo", options.scale_rewards
+    rescaled = options.advantage_estimator == "reinforce_plus_plus" and scale == "batch"  # by the trainer
+    factor = 2 if options.num_generations == 1 else 1  # TRL refuses groups of one, which a critic allows
+    config = GRPOConfig(
         **common,
         **_copied(options, SAME_NAME_IN_GRPO),
-        loss_type=options.loss_type[0],
+        beta=0.0 if options.names_reference else options.kl_weight,  # with which TRL sets up its own
+        num_generations=factor * options.num_generations,
+        steps_per_generation=factor * options.steps_per_generation,
+        loss_type=options.loss_type[0] if grpo else "bnpo",  # the mean over a piece's tokens
         shuffle_dataset=options.dataset_shuffle and options.train_dataloader_shuffle and not options.streaming,
-        scale_rewards="group",
-        multi_objective_aggregation="sum_then_normalize",
-        importance_sampling_level="token",
-        mask_truncated_completions=False,
-        top_entropy_quantile=1.0,
+        scale_rewards="none" if rescaled or scale == "gdpo" else scale,
+        multi_objective_aggregation="normalize_then_sum" if scale == "gdpo" else "sum_then_normalize",
+        importance_sampling_level="sequence" if grpo and options.importance_sampling_level == "sequence" else "token",
+        top_entropy_quantile=options.top_entropy_quantile if grpo else 1.0,
+        off_policy_mask_threshold=options.off_policy_sequence_mask_delta,
+        sapo_temperature_pos=options.tau_pos,
+        sapo_temperature_neg=options.tau_neg,
+        mask_truncated_completions=False,  # it would take a stop word for truncation
         entropy_coef=0.0,
         use_bias_correction_kl=False,
         vllm_importance_sampling_correction=False,
     )
+    for name in ("num_generations", "steps_per_generation", "generation_batch_size"):
+        setattr(config, name, getattr(options, name))
+    return config
 
 
 def _copied(options: Options, names: str) -> dict[str, Any]:

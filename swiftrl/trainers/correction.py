@@ -12,7 +12,7 @@ MOST_LOG_RATIO = 20.0
 def importance_weights(log_ratio: Tensor, mask: Tensor, mode: str, cap: float) -> tuple[Tensor, Tensor]:
     """Each token's weight, and whether the cap touched it. A completion's ratio is its tokens' geometric mean."""
     per_token = log_ratio.exp()
-    ratio = per_token if mode.startswith("token") else _row_mean(log_ratio, mask).exp()[:, None].expand_as(per_token)
+    ratio = per_token if mode.startswith("token") else row_mean(log_ratio, mask).exp()[:, None].expand_as(per_token)
     over = ratio > cap
     return ratio.clamp(max=cap) if mode.endswith("truncate") else per_token.masked_fill(over, 0.0), over
 
@@ -31,7 +31,7 @@ def token_measures(log_ratio: Tensor) -> dict[str, Tensor]:
 
 
 def completion_measures(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    ours, theirs = -_row_mean(trainer, mask), -_row_mean(sampler, mask)
+    ours, theirs = -row_mean(trainer, mask), -row_mean(sampler, mask)
     return {
         "training_ppl": ours.exp(),
         "rollout_ppl": theirs.exp(),
@@ -41,5 +41,5 @@ def completion_measures(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[
     }
 
 
-def _row_mean(values: Tensor, mask: Tensor) -> Tensor:
+def row_mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)

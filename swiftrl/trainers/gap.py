@@ -1,13 +1,12 @@
 """Comparing the trainer with the engine that sampled, at every pass: metrics, a warning, and the correction."""
 
-import torch
-from accelerate.utils import reduce
 from torch import Tensor
 
 from swiftrl.console import notice
 from swiftrl.options.options import Options
 from swiftrl.runs.meter import Meter
 from swiftrl.trainers import correction
+from swiftrl.trainers.measures import add_means
 
 GAP = "sampler/log_prob_gap"
 UPDATE_KEPT = "sampler/update_kept"
@@ -16,7 +15,8 @@ PREFIX = "rollout_correction/"
 
 class Gap:
     def __init__(self, options: Options) -> None:
-        self.options, self.mode = options, options.rollout_importance_sampling_mode
+        self.options = options
+        self.mode = options.rollout_importance_sampling_mode if options.has_rewards else None
         self._warned: set[str] = set()
 
     def corrected(self, log_probs: Tensor, batch: dict[str, Tensor], meter: Meter, stale: bool) -> Tensor:
@@ -27,13 +27,16 @@ class Gap:
         measures = {GAP: log_ratio.abs()}
         if self.mode or self.options.log_rollout_offpolicy_metrics:
             measures |= _prefixed(correction.token_measures(log_ratio))
-            _add_means(meter, _prefixed(correction.completion_measures(trainer, sampler, mask)), mask.any(dim=1))
+            add_means(meter, _prefixed(correction.completion_measures(trainer, sampler, mask)), mask.any(dim=1))
         if self.mode:
             cap = self.options.rollout_importance_sampling_threshold
             weights, over = correction.importance_weights(log_ratio, mask, self.mode, cap)
             measures |= _prefixed({"is_weight_mean": weights, "clipped_frac": over, "is_weight_square": weights**2})
-            log_probs = correction.weighted(log_probs, weights / log_ratio.exp() if stale else weights)
-        _add_means(meter, measures, mask)
+            if stale:  # the loss has a ratio of its own, whose place the weight takes
+                by_token = self.options.importance_sampling_level == "token" or self.options.method != "grpo"
+                weights = weights / (log_ratio if by_token else correction.row_mean(log_ratio, mask)[:, None]).exp()
+            log_probs = correction.weighted(log_probs, weights)
+        add_means(meter, measures, mask)
         return log_probs
 
     def review(self, logs: dict[str, float]) -> None:
@@ -44,8 +47,9 @@ class Gap:
         options = self.options
         if logs.get(GAP, 0.0) > (0.3 if options.async_generate else 0.1) and GAP not in self._warned:
             self._warned.add(GAP)
+            can_correct = options.has_rewards and not self.mode
             cures = ["a lower --learning_rate"] * options.async_generate
-            cures += ["--rollout_importance_sampling_mode token_truncate, which corrects for it"] * (not self.mode)
+            cures += ["--rollout_importance_sampling_mode token_truncate, which corrects for it"] * can_correct
             cures += ["the built-in sampler, to see whether vLLM is the cause"] if options.engine else []
             notice(
                 f"the sampler's log-probabilities are {logs[GAP]:.2g} a token from the trainer's, so the samples are "
@@ -62,10 +66,3 @@ class Gap:
 
 def _prefixed(measures: dict[str, Tensor]) -> dict[str, Tensor]:
     return {PREFIX + name: values for name, values in measures.items()}
-
-
-def _add_means(meter: Meter, measures: dict[str, Tensor], mask: Tensor) -> None:
-    """Over what `mask` marks on all ranks."""
-    sums = [mask.sum(), *(values.float().masked_fill(mask == 0, 0).sum() for values in measures.values())]
-    count, *totals = reduce(torch.stack(sums).float(), "sum").tolist()
-    meter.add({name: total / max(1, count) for name, total in zip(measures, totals, strict=True)}, count)

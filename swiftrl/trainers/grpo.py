@@ -1,256 +1,128 @@
-"""GRPO. TRL computes advantages and the loss; sampling, scoring and the cutting of batches are ours."""
+"""GRPO and its family. TRL computes the advantages within groups, and every loss."""
 
-import pickle
 import random
-from collections.abc import Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 import torch
-from accelerate.utils import gather
 from torch import Tensor
-from trl import GRPOTrainer
 
-from swiftrl import ranks
+from swiftrl.console import notice
 from swiftrl.data.encode import Example
-from swiftrl.model.merged import Rounding
-from swiftrl.model.parts import placeholder_ids
-from swiftrl.model.shards import require_finite
-from swiftrl.model.source import UNLIMITED, ModelSource
 from swiftrl.options.options import Options
-from swiftrl.packing.cuts import Shape
-from swiftrl.rewards.scorer import Scorer
-from swiftrl.rewards.styles import Sample
-from swiftrl.rollout.engine import Completion, Request, Sampling
-from swiftrl.rollout.vllm.remote import Servers
-from swiftrl.runs.completions import CompletionLog
 from swiftrl.trainers import groups
-from swiftrl.trainers.engines import build_engine
-from swiftrl.trainers.gap import UPDATE_KEPT, Gap
-from swiftrl.trainers.lookahead import Lookahead
-from swiftrl.trainers.pieces import PieceTrainer, media_of
+from swiftrl.trainers.batches import Batch
+from swiftrl.trainers.correction import row_mean
+from swiftrl.trainers.dead_groups import Watch, refilled
+from swiftrl.trainers.measures import add_means
+from swiftrl.trainers.rollouts import RolloutTrainer
 
 
-@dataclass
-class Rollout:
-    """What our overrides hand to each other while TRL works through one batch of prompts."""
+class GrpoTrainer(RolloutTrainer):
+    def __init__(self, options: Options, **arguments: Any) -> None:
+        super().__init__(options, **arguments)
+        self._kl_in_reward = options.kl_in_reward and options.beta > 0
+        self.beta = 0.0 if self._kl_in_reward else options.beta
+        self._watch = Watch(self.reward_func_names, options.reward_weights, options.num_generations)
+        self._step_tokens, self._has_run_short = 0.0, False
 
-    prompts: list[Example]
-    completions: list[Completion] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    scores: Tensor = field(default_factory=lambda: torch.empty(0))  # [completions of all ranks, rewards]
-    passes: int = 0  # by the old policy and the reference
+    def roll_out(self, prompts: list[Example], *attempt: int) -> list[Example]:
+        examples = super().roll_out(prompts, *attempt)
+        if attempt or not (self.options.dynamic_sample and self.model.training):
+            return examples
 
+        def dead(examples: list[Example]) -> Tensor:
+            return self._dead(self.gathered([example["scores"] for example in examples]))
 
-class GrpoTrainer(PieceTrainer, GRPOTrainer):
-    def __init__(
-        self,
-        options: Options,
-        source: ModelSource,
-        scorer: Scorer,
-        completion_log: CompletionLog | None,
-        servers: Servers,
-        **arguments: Any,
-    ) -> None:
-        super().__init__(options, reward_funcs=[reward.function for reward in scorer.rewards], **arguments)
-        self.reward_func_names = [reward.label for reward in scorer.rewards]
-        self.source, self.scorer, self.completion_log = source, scorer, completion_log
-        if completion_log:
-            self.add_callback(completion_log)
-        self.sampling = Sampling(
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            stop_ids=tuple(source.stop_ids),
-            stop_words=tuple(options.stop_words),
-            banned_ids=tuple(placeholder_ids(source.config)),
+        drawn = groups.total_rewards(self.gathered([example["scores"] for example in examples]), self.reward_weights)
+        filled, rounds = refilled(
+            examples,
+            lambda attempt: self.roll_out(self._other_prompts(len(prompts), attempt), attempt),
+            dead,
+            self.options.max_resample_times,
         )
-        self.servers, self.gap, self.rounding = servers, Gap(options), Rounding()
-        self._period = options.steps_per_generation * options.num_iterations  # micro-steps a rollout
-        self._lookahead = Lookahead(self._period if options.async_generate else 0)
-        self._ahead: Future[list[Completion]] | None = None  # the next rollout, if it is being sampled already
-        self._buffer: list[Example] = []
-        self._micro_step = 0
+        self.meter.add({"dynamic_sample/rounds": rounds, "dynamic_sample/first_reward": drawn.nanmean().item()}, 1)
+        if not filled and not self._has_run_short:
+            self._has_run_short = True
+            notice(
+                f"--dynamic_sample found too few groups with unequal rewards in {rounds} further rollouts, so this "
+                "step trains on the first, as later such steps will. Raise --max_resample_times."
+            )
+        return filled or examples
 
-    def settle(self) -> None:
-        super().settle()
-        self.engine: Any = build_engine(self, self.servers, self.rounding)
-        self.rounding.take()  # the self-check's
+    def _other_prompts(self, count: int, attempt: int) -> list[Example]:
+        """They follow from the step alone, so they leave the place in the data as it is."""
+        size, first = self.group_size, self.accelerator.process_index * count
+        draws = random.Random(repr((self.args.seed, self._micro_step // self._period, attempt)))
+        rows = draws.sample(range(len(self.train_dataset)), self.options.generation_batch_size // size)
+        with self.clock.phase("data"):
+            prompts = [self.train_dataset[rows[place // size]] for place in range(first, first + count)]
+            return self.received(self.data_collator(prompts))
 
-    def close(self) -> None:
-        if self.options.engine == "colocate":
-            ranks.meet()
-            self.engine.close()
-        super().close()
+    def _dead(self, scores: Tensor) -> Tensor:
+        if self.options.scale_rewards != "gdpo":
+            return groups.dead_completions(groups.total_rewards(scores, self.reward_weights), self.group_size)
+        columns = (scores * self.reward_weights.to(scores.device)).T.contiguous()
+        return torch.stack([groups.dead_completions(column, self.group_size) for column in columns]).all(dim=0)
 
-    def fetch(self, batches: Iterator[Any], count: int) -> list[Any]:
-        return self._lookahead.take(batches, count)
+    def learn_from(self, examples: list[Example], scores: Tensor) -> None:
+        options, dead = self.options, self._dead(scores)
+        if self.model.training:
+            self._watch.see(scores, dead)
+        kept = [not (options.overlong_filter and example["sample"].truncated) for example in examples]
+        # With no other term in the loss, and no mean that it is part of, a dead group adds exactly nothing.
+        counts = options.beta > 0 or self.aux_loss_enabled or options.micro_batch_term
+        for example, is_kept, is_dead in zip(examples, kept, self.mine(dead).tolist(), strict=True):
+            example["live"] = self._kl_in_reward or (is_kept and bool(counts or not is_dead))
+        self.add_log_probs(examples, needs_old=self._kl_in_reward)
 
-    def shape(self, example: Example) -> Shape:
-        return Shape.of(
-            example["prompt_ids"], len(example["completion_ids"]), live=example["live"], media=example["media"]
-        )
-
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
-        self._piece_media = media_of([example["media"] for example in examples])  # TRL's loss would not pass it on
-        return groups.collate(examples, self.source.tokenizer.pad_token_id)
-
-    def examples(self, batch: list[Example]) -> list[Example]:
-        """The loader repeats a rollout's prompts for each of its micro-steps. Unlike TRL, keep its groups together."""
-        if not self.model.training:
-            return self._roll_out(batch)
-        parts, size = self.args.steps_per_generation, self.args.per_device_train_batch_size
-        if not self._buffer:  # a resumed run starts part of the way in
-            self._micro_step = self.state.global_step * self.args.gradient_accumulation_steps
-        self._lookahead.advance()
-        if not self._buffer or self._micro_step % self._period == 0:
-            self._buffer = self._roll_out(batch)
-        start = self._micro_step % parts * size
-        self._micro_step += 1
-        return self._buffer[start : start + size]
-
-    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        self._piece = inputs
-        return super().compute_loss(model, inputs, *args, **kwargs)
-
-    def review(self, logs: dict[str, float]) -> None:
-        self.gap.review(logs)
-
-    @property
-    def _group_size(self) -> int:
-        return int(self.num_generations if self.model.training else self.num_generations_eval)
-
-    @property
-    def _stale(self) -> bool:
-        """Whether the loss's ratio is taken against the sampler, which may be a rollout behind."""
-        return self.options.async_generate and self.model.training
-
-    def _roll_out(self, prompts: list[Example]) -> list[Example]:
-        self._rollout = rollout = Rollout(prompts)
-        batch = self._generate_and_score_completions(prompts)
-        if self._stale:
-            batch["old_per_token_logps"] = batch["sampling_per_token_logps"]
-        first = self.accelerator.process_index * len(prompts)
-        mine = slice(first, first + len(prompts))
-        rewards = groups.total_rewards(rollout.scores, self.reward_weights)
-        dead = groups.dead_completions(rewards, self._group_size)
+        weights = self.reward_weights
+        if self._kl_in_reward:  # to TRL it is one more reward
+            drifts = [example["old_per_token_logps"] - example["ref_per_token_logps"] for example in examples]
+            add_means(self.meter, {"kl": torch.cat(drifts).to(scores.device)})
+            kl = self.gathered([drift.sum().item() for drift in drifts]).masked_fill(
+                scores.isnan().all(dim=1), torch.nan
+            )
+            scores, weights = (
+                torch.cat([scores, kl[:, None]], dim=1),
+                torch.cat([weights, torch.tensor([-options.beta])]),
+            )
+            dead = groups.dead_completions(groups.total_rewards(scores, weights), self.group_size)
         # Equal rewards leave TRL a rounding error over its epsilon, not zero.
-        batch["advantages"] = batch["advantages"].masked_fill(dead[mine], 0.0)
+        advantages = self.gathered(self.measure(examples, scores, weights).tolist()).masked_fill(dead, 0.0)
+        advantages = self._estimated(advantages, groups.total_rewards(scores, weights))
 
-        truncated = gather(rewards.new_tensor([completion.truncated for completion in rollout.completions]))
-        metrics = {name: value for name, value in self.take_trl_metrics().items() if "terminated" not in name}
-        metrics |= groups.reward_metrics(rewards, dead, self._group_size)
-        metrics["completions/clipped_ratio"] = truncated.mean().item()  # TRL counts a stop word as clipping
-        if (kept := self.rounding.take()) is not None:
-            metrics[UPDATE_KEPT] = kept
-        self.meters[self.mode].add(metrics, len(rewards))
-        if self.completion_log:
-            self.completion_log.add(self._records(rollout, rewards[mine], rollout.scores[mine], batch), self.mode)
-        # With no other term in the loss, a dead group's gradient is exactly zero.
-        examples = groups.split(batch, live=(~dead[mine] | (self.beta != 0 or self.aux_loss_enabled)).tolist())
-        return [example | {"media": prompt.get("media")} for example, prompt in zip(examples, prompts, strict=True)]
+        tokens = sum(len(example["completion_ids"]) for example, is_kept in zip(examples, kept, strict=True) if is_kept)
+        tokens = int(self.gathered([tokens]).sum())
+        for example, advantage, is_kept in zip(examples, self.mine(advantages), kept, strict=True):
+            example.update(advantages=advantage.reshape(1).clone(), rollout_tokens=tokens)
+            example["live"] &= is_kept
 
-    def _records(
-        self, rollout: Rollout, rewards: Tensor, scores: Tensor, batch: dict[str, Tensor]
-    ) -> list[dict[str, Any]]:
-        return [
-            {
-                "prompt": self.source.readable(rollout.prompts[index]["prompt"]),
-                **({"media": getattr(rollout.prompts[index]["media"], "labels", [])} if self.vision else {}),
-                "question": sample.row.messages[-1]["content"],
-                "completion": sample.text,
-                **dict(zip(self.reward_func_names, scores[index].tolist(), strict=True)),
-                "reward": rewards[index].item(),
-                "advantages": batch["advantages"][index].item(),
-                **({"solution": sample.value("solution")} if "solution" in self.scorer.columns else {}),
-            }
-            for index, sample in enumerate(rollout.samples)
-        ]
+    def _estimated(self, advantages: Tensor, rewards: Tensor) -> Tensor:
+        estimator = self.options.advantage_estimator
+        if estimator == "rloo":
+            return groups.leave_one_out(advantages, rewards, self.group_size)
+        if estimator == "reinforce_plus_plus" and self.options.scale_rewards == "batch":
+            return groups.batch_scaled(advantages, rewards)
+        return advantages
 
-    def _requests(self, prompts: list[Example], step: int) -> list[Request]:
-        """Seeds follow from the run, the step and the prompt, so samples do not depend on how a batch is split."""
-        first = self.accelerator.process_index * len(prompts)
-        reach = min(self.source.context_size, (self.options.engine and self.options.vllm_max_model_len) or UNLIMITED)
-        requests = []
-        for group, run in groupby(enumerate(prompts, first), key=lambda item: item[0] // self._group_size):
-            (place, prompt), *others = run  # a group may straddle two ranks
-            # Every evaluation draws the same numbers, which makes before and after comparable.
-            occasion = (step, group) if self.model.training else "eval"
-            media = prompt.get("media")
-            identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
-            seed = random.Random(repr((self.args.seed, occasion, identity))).getrandbits(31)
-            seed += place % self._group_size
-            room = min(self.max_completion_length, reach - len(prompt["prompt"]))
-            requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
-        return requests
+    def step_examples(self, batches: list[list[Example]]) -> list[Example]:
+        """TRL's dapo and cispo divide by a rollout's tokens, in proportion to the part of it that a step is."""
+        examples = super().step_examples(batches)
+        self._step_tokens = fmean(example["rollout_tokens"] for example in examples) * len(batches)
+        return examples
 
-    def _sample_ahead(self) -> None:
-        """An epoch's first rollout, and a resumed run's, are sampled when they are needed."""
-        distance = self._period - self._micro_step % self._period
-        step = (self._micro_step + distance) // self.args.gradient_accumulation_steps
-        if step < self.state.max_steps and (prompts := self._lookahead.peek(distance)):
-            self._ahead = self.engine.submit(self._requests(prompts, step), self.sampling)
+    def collate(self, examples: list[Example]) -> Batch:
+        return super().collate(examples) | {"num_items_in_batch": torch.tensor(self._step_tokens)}
 
-    # TRL calls the methods below from `_generate_and_score_completions` and from its loss.
+    def piece_weight(self, share: float) -> float:
+        return 1.0 if self.loss_type in ("dapo", "cispo") else share  # theirs is a sum already
 
-    def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return prompts, None, {}
-
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[list[list[int]], list[list[float]], None]:
-        step = self.state.global_step
-        require_finite(self.model, step)
-        with self.clock.phase("generate"), self.accelerator.autocast():
-            if self._stale and self._ahead:
-                completions, self._ahead = self._ahead.result(), None
-            else:
-                completions = self.engine.generate(self._requests(self._rollout.prompts, step), self.sampling)
-            if self._stale:
-                self._sample_ahead()
-        self._rollout.completions = completions
-        self.wait_for_ranks()
-        return [c.token_ids for c in completions], [c.log_probs for c in completions], None
-
-    def _calculate_rewards(self, inputs: list[Example], *args: Any) -> Tensor:
-        rollout = self._rollout
-        for prompt, completion in zip(inputs, rollout.completions, strict=True):
-            ids = completion.token_ids
-            # Other special tokens stay: some models' <think> is one, and rewards look for it.
-            text = self.source.tokenizer.decode(ids[:-1] if ids[-1] in self.sampling.stop_ids else ids)
-            rollout.samples.append(
-                Sample(pickle.loads(prompt["row"]), prompt["prefix"] + text, ids, completion.truncated)
-            )
-        with self.clock.phase("reward"), torch.no_grad():
-            scores = torch.tensor(self.scorer.score(rollout.samples, self.state), device=self.args.device)
-        self.wait_for_ranks()
-        rollout.scores = gather(scores.T.contiguous())
-        return rollout.scores
-
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, ids: Tensor, mask: Tensor, completion_width: int, batch_size: int | None = None, **kwargs: Any
-    ) -> tuple[Tensor, Any, Any]:
-        score = super()._get_per_token_logps_and_entropies
-        if batch_size is None:  # the loss is scoring one piece
-            log_probs, entropies, balance = score(
-                partial(model, **self._piece_media), ids, mask, completion_width, **kwargs
-            )
-            return self.gap.corrected(log_probs, self._piece, self.meters[self.mode], self._stale), entropies, balance
-        self._rollout.passes += 1
-        if self._stale and self._rollout.passes == 1 and self.args.gradient_accumulation_steps % self._period:
-            return torch.empty(0), None, None  # TRL asks for the old policy's first, and the sampler's take their place
-        # The reference or old policy scores the whole rollout. TRL would cut it through the groups.
-        pairs = zip(self._rollout.prompts, self._rollout.completions, strict=True)
-        shown = [prompt.get("media") for prompt in self._rollout.prompts]
-        order, pieces, _ = self.plan([Shape.of(p["prompt"], len(c.token_ids), media=p.get("media")) for p, c in pairs])
-        log_probs = torch.zeros(len(ids), completion_width, device=ids.device)
-        with self.clock.phase("reference"):
-            for piece in pieces:
-                rows = order[piece]
-                call = partial(model, **media_of([shown[row] for row in rows]))
-                log_probs[rows] = score(call, ids[rows], mask[rows], completion_width, **kwargs)[0]
-        self.wait_for_ranks()
-        return log_probs, None, None
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        log_probs, *others = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        if log_probs is not None and self.options.importance_sampling_level == "sequence_token":
+            # TRL reads these next. Each token's ratio is then its completion's, and its gradient is its own.
+            now, piece = log_probs.detach(), self._piece
+            drift = row_mean(now - piece.get("old_per_token_logps", now), piece["completion_mask"])
+            piece["old_per_token_logps"] = now - drift[:, None]
+        return log_probs, *others

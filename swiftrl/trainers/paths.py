@@ -16,25 +16,33 @@ from swiftrl.packing.selfcheck import compute_dtype, plain_probes, safest_needed
 
 def install_packing(trainer: Any) -> Packing:
     options, vision, zero, accelerator = trainer.options, trainer.vision, trainer.zero, trainer.accelerator
-    packers = [Packer(causal_lm(model)) for model in trainer.scored_models]
-    policy = packers[0].model
-    picture = vision.attach([packer.model for packer in packers], options, zero) if vision else None
-    if vision and Parts(policy).training() != {"llm"} and accelerator.ddp_handler:
-        # A pass of plain text leaves the vision parts without gradients, and DDP would wait for those.
-        accelerator.ddp_handler.find_unused_parameters = True
-    if zero:
-        zero.warm_up(plain_probes(policy, picture))
+    models = list(map(causal_lm, trainer.scored_models))
+    policy, packers = models[0], list(map(Packer, models))
+    picture = vision.attach(models, trainer.strangers, options, zero) if vision else None
+    if accelerator.ddp_handler and any(_may_idle(model, bool(vision)) for model in models):
+        accelerator.ddp_handler.find_unused_parameters = True  # or DDP would wait for their gradients
+    for model, engine in zip(models, trainer.engines, strict=True) if zero else ():
+        zero.warm_up(engine, plain_probes(model, picture))
     # Only where the Tower encodes the media can ranks with different ones keep in step.
     slowest = replace(PADDED, features=bool(zero and picture))
     with accelerator.autocast():
         wanted = Packing(True, options.share_prefix, has_varlen(policy.device, compute_dtype(policy)), bool(picture))
         wanted = wanted if options.padding_free else slowest
-        verdict = safest_needed(packers[0], wanted, getattr(trainer, "temperature", 1.0), picture)
-    # Ranks must cut alike, so the most cautious one decides.
-    packing, reason = min(gather_object([verdict]), key=lambda verdict: verdict[0])
+        distinct = [packer for packer in packers if packer.model in (policy, *trainer.strangers)]
+        verdicts = [safest_needed(packer, wanted, trainer.head_temperature, picture) for packer in distinct]
+    # Ranks and models must cut alike, so the most cautious one decides.
+    packing, reason = min(gather_object(verdicts), key=lambda verdict: verdict[0])
     require(packing >= slowest, f"this model's pictures cannot be trained under DeepSpeed: {reason}. Leave that out.")
     if reason:
         notice(f'this model cannot take the path "{wanted}": {reason}. Falling back to "{packing}".')
     for packer in packers:
         packer.use(packing)
     return packing
+
+
+def _may_idle(model: Any, sees: bool) -> bool:
+    """Whether a pass may leave trained weights unused: the vision parts on plain text, or a scorer's language head."""
+    if sees and Parts(model).training() - {"llm"}:
+        return True
+    head = set(model.get_output_embeddings().parameters()) - set(model.get_input_embeddings().parameters())
+    return hasattr(model, "score") and any(parameter.requires_grad for parameter in head)

@@ -1,32 +1,36 @@
-"""What the three trainers share: an optimizer step's examples are collected, cut into pieces and trained on.
+"""What all trainers share: an optimizer step's examples are collected, cut into pieces and trained on.
 
-The loader's micro-batches only say how large a pass may be. A piece's loss is TRL's mean over that piece, weighted
+The loader's micro-batches only say how large a pass may be. A piece's loss is the mean over that piece, weighted
 by its share of the global batch, so the update does not depend on the cuts.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import Trainer
-from trl.trainer.utils import identity, pad
+from trl.models.utils import prepare_deepspeed
+from trl.trainer.utils import add_fused_lm_head, identity
 
 from swiftrl import ranks
-from swiftrl.data.encode import IGNORED, Example
+from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
-from swiftrl.data.media.inputs import Media
 from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
 from swiftrl.packing.balance import balanced
 from swiftrl.packing.cuts import Shape, cut, grouped_order
+from swiftrl.packing.media import items_of
+from swiftrl.rollout.offload import Resting
 from swiftrl.runs.meter import Meter
 from swiftrl.runs.timing import Timing
+from swiftrl.trainers.batches import Batch
+from swiftrl.trainers.measures import add_means
 from swiftrl.trainers.paths import install_packing
-from swiftrl.trainers.rates import set_rates
+from swiftrl.trainers.rates import rates_of, set_rates
 from swiftrl.trainers.vision import Vision
 from swiftrl.trainers.zero import Zero
 
@@ -39,20 +43,20 @@ class PieceTrainer(Trainer):
         self.options, self.vision = options, vision
         # Loaders hand over plain examples. They are collated once the pieces are known.
         self.data_collator = vision.loader if vision else identity
-        for parameter in () if options.deepspeed else self.model.parameters():
-            if parameter.requires_grad and parameter.dtype == torch.float16:
-                parameter.data = parameter.data.float()  # the loss scaler cannot unscale float16 gradients
+        self.widen(self.model)
         self.timing = Timing(options, self.args.device)
         self.clock = self.timing.clock
         self.meters = {"train": Meter(), "eval": Meter()}
         self.add_callback(self.timing)
         self.zero: Zero | None = None
-        self._waiting: list[Example] = []
+        self.strangers: list[Any] = []  # the scored models that did not start from the policy's weights
+        self.resting = Resting(self.args.device, self.clock)
+        self._waiting: list[list[Example]] = []
 
     def settle(self) -> None:
         """Run the self-checks, and choose the paths. Under DeepSpeed the model cannot run until training begins."""
         if self.options.deepspeed:
-            self.zero = Zero(self.model_wrapped, self.scored_models[1:])
+            self.zero = Zero(self.model_wrapped, self.model)
         self.packing = install_packing(self)
 
     def close(self) -> None:
@@ -60,20 +64,59 @@ class PieceTrainer(Trainer):
         if torch.distributed.is_initialized():
             self.accelerator.end_training()
 
+    def widen(self, model: Any) -> None:
+        for parameter in () if self.options.deepspeed else model.parameters():
+            if parameter.requires_grad and parameter.dtype == torch.float16:
+                parameter.data = parameter.data.float()  # the loss scaler cannot unscale float16 gradients
+
+    def adopt(self, model: Any) -> Any:
+        """A frozen model, ready to be scored as the policy is."""
+        add_fused_lm_head(model, self.head_temperature)
+        self.strangers.append(model)
+        if self.options.deepspeed:
+            return prepare_deepspeed(model, self.accelerator)
+        return self.accelerator.prepare_model(model, evaluation_mode=True)
+
+    @property
+    def head_temperature(self) -> float:
+        return self.options.temperature if self.options.has_rewards else 1.0
+
     @property
     def scored_models(self) -> list[Any]:
-        """The policy, then any reference model."""
+        """The policy, then the other models that read its rows."""
         return [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
+
+    @property
+    def engines(self) -> list[Any]:
+        """What calls each of those through DeepSpeed."""
+        return [self.model_wrapped, *self.scored_models[1:]]
+
+    @property
+    def policy(self) -> Any:
+        """What to call for a pass without gradients."""
+        return self.model
+
+    @property
+    def pad_id(self) -> int:
+        return int(self.processing_class.pad_token_id)
+
+    @property
+    def meter(self) -> Meter:
+        return self.meters[self.mode]
 
     def shape(self, example: Example) -> Shape:
         raise NotImplementedError
 
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
+    def collate(self, examples: list[Example]) -> Batch:
         raise NotImplementedError
 
     def examples(self, batch: list[Example]) -> list[Example]:
         """What to train on, given a batch from the loader."""
         return [example for item in batch for example in item.get("pack", [item])]
+
+    def step_examples(self, batches: list[list[Example]]) -> list[Example]:
+        """A trainer's chance to complete the examples, once it has all of a step's micro-batches."""
+        return [example for batch in batches for example in batch]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         self.timing.begin_step()
@@ -85,19 +128,27 @@ class PieceTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: list[Example], num_items_in_batch: Any = None) -> Tensor:
         model.train()
-        self._waiting += self._received(inputs)
+        self._waiting.append(self.examples(self.received(inputs)))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        examples, self._waiting = self._waiting, []
+        batches, self._waiting = self._waiting, []
+        examples = self.step_examples(batches)
         self.wait_for_ranks()
+        sizes = list(map(len, batches)) if self.options.micro_batch_term else None
         with self.clock.phase("train"):
-            return self._run_pieces(model, self._balanced(examples))
+            loss = self.run_pieces(model, examples if sizes else self._balanced(examples), sizes)
+        if self.zero:
+            with self.clock.phase("optimizer"):
+                self.zero.step()
+        return loss
 
     def prediction_step(
         self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None, None]:
         with torch.no_grad():
-            return self._run_pieces(model, self._received(inputs)), None, None
+            examples = self.step_examples([self.examples(self.received(inputs))])
+            sizes = [len(examples)] if self.options.micro_batch_term else None
+            return self.run_pieces(model, examples, sizes), None, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -118,8 +169,11 @@ class PieceTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
-        set_rates(optimizer, causal_lm(self.model), self.options, bool(self.vision))
+        set_rates(optimizer, self.learning_rates(), self.options.learning_rate)
         return optimizer
+
+    def learning_rates(self) -> dict[Any, float]:
+        return rates_of(causal_lm(self.model), self.options, bool(self.vision), self.options.learning_rate)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not self.zero or self.zero.shards_weights:
@@ -141,51 +195,78 @@ class PieceTrainer(Trainer):
             measured["token_acc"] = measured.pop("mean_token_accuracy")
         return measured
 
-    def plan(self, shapes: Sequence[Shape]) -> tuple[list[int], list[slice], list[list[Shape]]]:
-        """The order of this rank's examples, the pieces of that order, and every rank's shapes in its own order."""
+    def plan(
+        self, shapes: Sequence[Shape], sizes: list[int] | None = None
+    ) -> tuple[list[int], list[slice], list[list[Shape]]]:
+        """The order of this rank's examples, the pieces of that order, and every rank's shapes in its own order.
+
+        With `sizes`, the pieces are the loader's micro-batches.
+        """
+        if sizes:
+            pieces = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+            return list(range(len(shapes))), pieces, gather_object([list(shapes)])
         options, training = self.options, self.model.training
         batch_size = options.per_device_train_batch_size if training else options.per_device_eval_batch_size
         limit = options.max_tokens_per_micro_batch
         if options.packing and training and not limit:
             limit = batch_size * (options.packing_length or 0) or None
-        order = list(range(len(shapes))) if self._as_loaded else grouped_order(shapes)
+        order = grouped_order(shapes)
         hands = gather_object([[shapes[index] for index in order]])
-        return order, cut(hands, self.packing, batch_size, None if self._as_loaded else limit), hands
+        return order, cut(hands, self.packing, batch_size, limit), hands
 
-    @property
-    def _as_loaded(self) -> bool:
-        """Load balancing is defined over a micro-batch, so those stay as the loader made them."""
-        return self.aux_loss_enabled and not self.options.packing
+    def scored(self, examples: list[Example], score: Callable[[Batch], Iterable[Any]]) -> list[Any]:
+        """What `score` gives for each example, in passes without gradients. A dead example may get None."""
+        order, pieces, _ = self.plan(list(map(self.shape, examples)))
+        results: dict[int, Any] = {}
+        with self.clock.phase("reference"), torch.no_grad(), self.accelerator.autocast():
+            for piece in pieces:
+                batch = self._prepare_input(self.collate([examples[index] for index in order[piece]]))
+                results.update(zip(order[piece], score(batch), strict=True))
+        self.wait_for_ranks()
+        return [results.get(index) for index in range(len(examples))]
 
-    def _received(self, batch: list[Example]) -> list[Example]:
+    def received(self, batch: list[Example]) -> list[Example]:
         if self.vision:
             self.vision.skips.add(skip for item in batch for row in item.get("pack", [item]) for skip in row["skips"])
-        return self.examples(batch)
+        return batch
 
     def _balanced(self, examples: list[Example]) -> list[Example]:
         if not ranks.several() or self.aux_loss_enabled:
             return examples
         return ranks.redeal(examples, balanced(gather_object([list(map(self.shape, examples))]), self.packing))
 
-    def _run_pieces(self, model: Any, examples: list[Example]) -> Tensor:
-        order, pieces, hands = self.plan([self.shape(example) for example in examples])
+    def run_pieces(self, model: Any, examples: list[Example], sizes: list[int] | None, final: bool = True) -> Tensor:
+        """Their loss, and in training its gradients. Unless these are the step's `final` ones, more must follow."""
+        order, pieces, hands = self.plan(list(map(self.shape, examples)), sizes)
         self.timing.tokens += sum(shape.tokens for shapes in hands for shape in shapes)
         # Ranks average their gradients, so each weighs its pieces against the mean rank.
-        units_a_rank = sum(shape.units for shapes in hands for shape in shapes) / len(hands)
+        units_a_rank = max(1, sum(shape.units for shapes in hands for shape in shapes)) / len(hands)
         self.current_gradient_accumulation_steps = 1  # GRPO's loss divides by it
         total = torch.zeros((), device=self.args.device)
         for piece in pieces:
             share = sum(shape.units for shape in hands[self.accelerator.process_index][piece]) / units_a_rank
             batch = self._prepare_input(self.collate([examples[index] for index in order[piece]]))
-            total += self._run_piece(model, batch, share, last=piece is pieces[-1])
+            total += self._run_piece(model, batch, self.piece_weight(share), last=final and piece is pieces[-1])
             live_units = sum(shape.units for shapes in hands for shape in shapes[piece] if shape.live)
-            self.meters[self.mode].add(self.take_trl_metrics(), live_units)
-        if self.zero and self.model.training:
-            with self.clock.phase("optimizer"):
-                self.zero.step()
+            self.meter.add(self.take_trl_metrics(), live_units)
+            for item in items_of(batch.get(MEDIA, ())):
+                item.kept.clear()  # or the device would hold a whole step's features
         return total
 
-    def _run_piece(self, model: Any, batch: dict[str, Any], share: float, last: bool) -> Tensor:
+    def forward(self, model: Any, batch: Batch) -> tuple[Any, Tensor | float]:
+        """For a loss of our own: the tokens' scores, and the term that balances a mixture's experts."""
+        routed = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        with self.accelerator.autocast():
+            output = model(**batch, **routed, fused_lm_head=True)
+        if not routed:
+            return output, 0.0
+        add_means(self.meter, {"aux_loss": output.aux_loss})
+        return output, self.options.router_aux_loss_coef * output.aux_loss
+
+    def piece_weight(self, share: float) -> float:
+        return share
+
+    def _run_piece(self, model: Any, batch: Batch, share: float, last: bool) -> Tensor:
         with nullcontext() if last or self.zero else self.accelerator.no_sync(model):
             # TRL's losses gather their metrics straight after the forward pass.
             with causal_lm(self.model).register_forward_hook(self.wait_for_ranks):
@@ -201,27 +282,3 @@ class PieceTrainer(Trainer):
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL would write a README into the run folder at every save."""
-
-
-def first_target(labels: list[int]) -> int:
-    return next((index for index, label in enumerate(labels) if label != IGNORED), len(labels))
-
-
-def shared_prompt(ids: list[int], labels: list[int], media: Media | None) -> list[int]:
-    """What other rows could share: all before the first target, unless media come after that."""
-    start = first_target(labels)
-    return [] if media and media.end > start else ids[:start]
-
-
-def media_of(shown: list[Media | None]) -> dict[str, Any]:
-    return {MEDIA: shown} if any(shown) else {}
-
-
-def labelled_batch(rows: list[tuple[list[int], list[int]]], pad_id: int) -> dict[str, Any]:
-    """Rows of ids and labels, padded on the right."""
-    ids = [torch.tensor(row) for row, _ in rows]
-    return {
-        "input_ids": pad(ids, pad_id),
-        "attention_mask": pad([torch.ones_like(row) for row in ids]),
-        "labels": pad([torch.tensor(labels) for _, labels in rows], IGNORED),
-    }

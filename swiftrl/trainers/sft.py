@@ -6,21 +6,19 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from trl import SFTTrainer
-from trl.trainer.utils import pad
 
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.model.load import causal_lm
 from swiftrl.packing.cuts import Shape
-from swiftrl.trainers.pieces import PieceTrainer, labelled_batch, media_of, shared_prompt
+from swiftrl.trainers.batches import Batch, row_batch, row_shape
+from swiftrl.trainers.pieces import PieceTrainer
 
 FILLER = {"input_ids": [0, 0], "labels": [IGNORED, IGNORED], "weights": []}
 
 
 class SftTrainer(PieceTrainer, SFTTrainer):
     def shape(self, example: Example) -> Shape:
-        ids, labels = example["input_ids"], example["labels"]
-        prompt, units = shared_prompt(ids, labels, example.get("media")), len(labels) - labels.count(IGNORED)
-        return Shape.of(prompt, len(ids) - len(prompt), units=units, live=units > 0, media=example.get("media"))
+        return row_shape(example)
 
     def examples(self, batch: list[Example]) -> list[Example]:
         examples = super().examples(batch)
@@ -29,11 +27,8 @@ class SftTrainer(PieceTrainer, SFTTrainer):
         # Packs hold unequal numbers of rows, and ranks must have equally many.
         return examples + [FILLER] * (max(gather_object([len(examples)])) - len(examples))
 
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
-        batch = labelled_batch([(e["input_ids"], e["labels"]) for e in examples], self.processing_class.pad_token_id)
-        if any(example["weights"] for example in examples):
-            batch["weights"] = pad([torch.tensor(e["weights"] or [1.0] * len(e["labels"])) for e in examples])
-        return batch | media_of([example.get("media") for example in examples])
+    def collate(self, examples: list[Example]) -> Batch:
+        return row_batch(examples, self.pad_id)
 
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         weights, rows_right = inputs.pop("weights", None), []
@@ -52,5 +47,5 @@ class SftTrainer(PieceTrainer, SFTTrainer):
             right, rows = self.accelerator.reduce(
                 torch.stack([rows_right[0].sum(), torch.ones_like(rows_right[0]).sum()]), "sum"
             )
-            self.meters[self.mode].add({"seq_acc": (right / rows).item()}, rows.item())
+            self.meter.add({"seq_acc": (right / rows).item()}, rows.item())
         return loss

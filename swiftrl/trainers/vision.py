@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from swiftrl.data.media.inputs import Prompt
-from swiftrl.model.parts import Parts
+from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.model.tower import Company, Tower, checkpoint_apart
 from swiftrl.options.options import Options
 from swiftrl.runs.late_skips import LateSkips
@@ -17,13 +17,18 @@ class Vision:
     skips: LateSkips
     picture: Prompt | None  # for the self-checks; None if the data is all text
 
-    def attach(self, models: list[Any], options: Options, zero: Zero | None) -> Prompt | None:
-        """Hook the policy, which is first, and any reference model. A frozen part is the same in both."""
-        parts = Parts(models[0])
+    def attach(self, models: list[Any], strangers: list[Any], options: Options, zero: Zero | None) -> Prompt | None:
+        """Hook the policy, which is first, and the other models. A frozen part is the same in it and its reference."""
         media = self.picture and self.picture.media
         company = Company(media.items[0], zero.needs_all_ranks) if zero and media else None
+        # Another adapter in the policy's layers may make other features.
+        reuse = options.method != "sft" and options.ref_adapters in ([], options.adapters)
         for model in models:
-            Tower(model, parts.training(), options.method != "sft", company)
-        if parts.tower and options.vit_gradient_checkpointing not in (None, options.gradient_checkpointing):
-            checkpoint_apart(parts.tower, bool(options.vit_gradient_checkpointing))
+            if not placeholder_ids(model.config):
+                continue
+            kin = model if model in strangers else models[0]
+            Tower(model, Parts(kin).training(), reuse, company, id(kin))
+            tower = Parts(model).tower if model is kin else None
+            if tower and options.vit_gradient_checkpointing not in (None, options.gradient_checkpointing):
+                checkpoint_apart(tower, bool(options.vit_gradient_checkpointing))
         return self.picture

@@ -13,6 +13,8 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.model import shards
 from swiftrl.options.options import Options
 from swiftrl.options.zero import check_zero, zero_config
+from swiftrl.rewards.models import to_device
+from swiftrl.rewards.signature import accepted
 
 
 def deepspeed_settings(options: Options) -> dict[str, Any]:
@@ -44,12 +46,10 @@ def join_ranks() -> None:
 class Zero:
     """A trainer's DeepSpeed engine, which exists once training begins."""
 
-    def __init__(self, engine: Any, frozen: list[Any]) -> None:
-        """`frozen` has the engines of further models that are scored as the policy is."""
-        self.engine = engine
+    def __init__(self, engine: Any, policy: Any) -> None:
+        self.engine, self.policy = engine, policy
         self.shards_weights = engine.zero_optimization_stage() == 3
         self._whole = False
-        self._engines = [engine, *frozen]
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         """Pieces are not DeepSpeed's micro-batches, so it is told which is the last, and divides by nothing."""
@@ -67,18 +67,17 @@ class Zero:
         """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
         return (self.shards_weights and not self._whole) or (trained and torch.is_grad_enabled())
 
-    def warm_up(self, calls: list[dict[str, Any]]) -> None:
+    def warm_up(self, engine: Callable[..., Any], calls: list[dict[str, Any]]) -> None:
         """Only within its engine's call does ZeRO-3 learn of weights that are read from outside their layer."""
-        for engine in self._engines * self.shards_weights:
-            with torch.no_grad():
-                for inputs in calls:
-                    engine(**inputs)
+        with torch.no_grad():
+            for inputs in calls * self.shards_weights:
+                engine(**inputs)
 
     @contextmanager
     def whole(self) -> Iterator[None]:
         """Whole weights on every rank, and no hooks, so that each rank may go its own way."""
         self.engine.empty_partition_cache()
-        with shards.gathered(self.engine.parameters()):
+        with shards.gathered(self.policy.parameters()):
             remove_hooks(self.engine)
             self._whole = True
             try:
@@ -91,17 +90,17 @@ class Zero:
 class ShardedScoring:
     """A reward-model plugin on a sharded model. It may call the model as often as it likes on each rank."""
 
-    def __init__(self, plugin: Callable[..., Any], model: Any) -> None:
-        self.plugin, self.model = plugin, model
+    def __init__(self, plugin: Callable[..., Any], model: Any, probe: dict[str, Any]) -> None:
+        self.plugin, self.model, self.probe = plugin, model, probe
 
     def shard(self, accelerator: Any) -> None:
         self.engine = prepare_deepspeed(self.model, accelerator)
         with torch.no_grad():
-            self._idle_pass()
+            self.engine(**to_device(self.probe, self.engine.device))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, **kwargs: Any) -> Any:
         with self.model.register_forward_pre_hook(lambda *_: ranks.announce_pass(), prepend=True):
-            scores = self.plugin(*args, **kwargs)
+            scores = self.plugin(**accepted(self.plugin, kwargs, 0))
         ranks.keep_company(self._idle_pass)
         return scores
 

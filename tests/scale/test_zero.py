@@ -4,7 +4,6 @@ import json
 import shlex
 
 import pytest
-import transformers as hf
 
 from tests import tiny, tiny_vision
 from tests.running import argv, assert_close, on_ranks, weights
@@ -34,7 +33,10 @@ def compare(tmp_path):
 
         tried = [(index, layout) for index, case in enumerate(cases) for layout in case[-1]]
         ranks, _ = on_ranks(outcome, [words(*cases[index][:-1], layout) for index, layout in tried], tmp_path)
-        alone = [outcome(words(*case[:4], 2 * case[4], case[5])) for case in cases]
+        alone = []
+        for *start, size, steps, _ in cases:
+            own_batches = start[0] in ("orpo", "cpo")  # their NLL is the mean of a rank's micro-batch
+            alone.append(outcome(words(*start, *((size, 2 * steps) if own_batches else (2 * size, steps)))))
         for (index, layout), got in zip(tried, ranks[0], strict=True):
             assert_same_outcome(got, alone[index], (cases[index][0], cases[index][3], layout))
         return [(cases[index], layout, *both) for (index, layout), *both in zip(tried, *ranks, strict=True)]
@@ -73,9 +75,7 @@ def test_text(compare, model_folder, rows):
 
 
 def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
-    judge = tmp_path / "judge"
-    hf.AutoModelForSequenceClassification.from_config(hf.Qwen2Config(**tiny.SIZES, num_labels=1)).save_pretrained(judge)
-    tiny.tokenizer().save_pretrained(judge)
+    judge = tiny.classifier(tmp_path / "judge")
     tiny.model("llama", lora=True).save_pretrained(tmp_path / "adapter")
     continued = f"--adapters {tmp_path}/adapter --beta 1"  # or the loss would be all but zero, and mostly rounding
     results = compare(
@@ -123,6 +123,49 @@ def test_vision(compare, tmp_path, monkeypatch):
     )
 
 
+def test_the_other_methods(compare, model_folder, rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
+    llama, qwen, full = model_folder(), model_folder("qwen2"), "--tuner_type full"
+    judge = tiny.classifier(tmp_path / "judge", words=tiny.other_tokenizer())
+    tiny_vision.save("qwen2_5_vl", seeing := tmp_path / "seeing")
+    shown = tiny_vision.write_rows(tmp_path / "data", [tiny_vision.ROWS[index] for index in (0, 3, 2, 2, 4, 2, 1, 5)])
+    seeing_judge = outcome(argv("rm", seeing, shown, TRAINING)).folder / "checkpoint-3"
+    ppo = f"--num_ppo_epochs 2 --ptx_dataset {rows} --ptx_coef 0.5 --critic_learning_rate 0.05"
+    checked = f"--gradient_checkpointing true --val_dataset {rows}#4 --eval_steps 2"
+    roles = f"{ppo} {full} --reward_model {judge} --offload_ref_model true --offload_reward_model true"
+    synced = f"{full} --sync_ref_model true --ref_model_sync_steps 1 --beta 0.5"
+    dynamic = "--loss_type dapo --dynamic_sample true --reward_funcs half_dead --max_resample_times 6"
+    results = compare(
+        [
+            ("ppo", model_folder("glm4"), rows, roles, 2, 1, [ZERO3]),
+            ("ppo", llama, rows, f"{ppo} {checked} --num_generations 2", 2, 2, [DDP, ZERO2, ZERO3_OFFLOAD]),
+            (
+                "ppo",
+                seeing,
+                shown,
+                f"--num_ppo_epochs 1 --reward_model {seeing_judge} --freeze_vit false",
+                2,
+                1,
+                [ZERO3],
+            ),
+            ("kto", llama, rows, f"{full} --ref_model {qwen}", 1, 2, [ZERO3]),
+            ("orpo", llama, rows, "", 2, 1, [ZERO3]),
+            ("cpo", qwen, rows, full, 2, 1, [ZERO3]),
+            ("simpo", llama, rows, "--cpo_alpha 0", 2, 1, [ZERO3]),
+            ("rm", qwen, rows, f"{full} {checked}", 2, 1, [DDP, ZERO3]),
+            ("rm", seeing, shown, "", 2, 1, [ZERO3]),
+            ("dpo", llama, rows, f"{full} --precompute_ref_log_probs true", 2, 1, [ZERO3]),
+            ("gkd", qwen, rows, f"{full} --teacher_model {llama} --sft_alpha 0.5 --lmbda 0.6", 1, 2, [ZERO3]),
+            ("grpo", llama, rows, f"{dynamic} {synced}", 6, 1, [ZERO3]),
+        ]
+    )
+    for case, layout, first, _ in results:
+        if layout == ZERO3 and full in case[3]:
+            halves = [(whole + 1) // 2 for whole in first.bytes_whole]
+            assert first.bytes_held == halves, case
+    assert len(results[0][2].bytes_held) == 4  # PPO's actor, reference, critic and reward model
+
+
 def resumed(words):
     whole = outcome(words)
     return whole, outcome([*words, "--resume_from_checkpoint", str(whole.folder / "checkpoint-2")])
@@ -131,6 +174,7 @@ def resumed(words):
 def test_resuming(model_folder, rows, tmp_path):
     batch = f"{TRAINING} --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
     cases = [("grpo", ZERO3), ("dpo", f"{ZERO3} --tuner_type full"), ("sft", ZERO2)]
+    cases += [("ppo", f"{layout} --num_ppo_epochs 2") for layout in (ZERO2, ZERO3)]
     (results, _), _ = on_ranks(resumed, [argv(m, model_folder(), rows, f"{batch} {f}") for m, f in cases], tmp_path)
     for whole, second in results:
         assert_close(second.logged("loss"), whole.logged("loss"))

@@ -13,20 +13,29 @@ from tests.running import argv, assert_same_steps, build, record
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "hybrid"]
 ROWS = tiny.rows(8)
 BATCH = "--per_device_train_batch_size 4 --gradient_accumulation_steps 2"
+COMMON = {
+    "output_dir": "stock", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 1,
+    "learning_rate": 0.02, "lr_scheduler_type": "constant", "adam_epsilon": 1.0, "adam_beta2": 0.95,
+    "weight_decay": 0.1, "max_grad_norm": 0.0, "bf16": False, "use_cpu": True, "logging_steps": 1,
+    "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "train_sampling_strategy": "sequential",
+}  # fmt: skip
 
 
 def prompt_text(row):
     return f"<|im_start|>user\n{row['messages'][0]['content']}<|im_end|>\n<|im_start|>assistant\n"
 
 
+def text_pairs():
+    replies = [(row["messages"][1]["content"], row["rejected_response"]) for row in ROWS]
+    return [
+        {"prompt": prompt_text(row), "chosen": f"{chosen}<|im_end|>", "rejected": f"{rejected}<|im_end|>"}
+        for row, (chosen, rejected) in zip(ROWS, replies, strict=True)
+    ]
+
+
 def stock(method, folder, lora, sampled=None, reward=checksum, **config):
     """Built from the rows' text, so that it shares no code with swiftrl."""
-    common = {
-        "output_dir": "stock", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 1,
-        "learning_rate": 0.02, "lr_scheduler_type": "constant", "adam_epsilon": 1.0, "adam_beta2": 0.95,
-        "weight_decay": 0.1, "max_grad_norm": 0.0, "bf16": False, "use_cpu": True, "logging_steps": 1,
-        "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "train_sampling_strategy": "sequential",
-    } | config  # fmt: skip
+    common = COMMON | config
     parts = {
         "model": AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
         "processing_class": AutoTokenizer.from_pretrained(folder),
@@ -40,16 +49,8 @@ def stock(method, folder, lora, sampled=None, reward=checksum, **config):
         args = trl.SFTConfig(**common, loss_type="nll", completion_only_loss=True)
         return trl.SFTTrainer(args=args, train_dataset=Dataset.from_list(data), **parts)
     if method == "dpo":
-        data = [
-            {
-                "prompt": prompt_text(r),
-                "chosen": r["messages"][1]["content"] + end,
-                "rejected": r["rejected_response"] + end,
-            }
-            for r in ROWS
-        ]
-        args = trl.DPOConfig(**{"beta": 0.1} | common, loss_type=["sigmoid"])
-        return trl.DPOTrainer(args=args, train_dataset=Dataset.from_list(data), **parts)
+        args = trl.DPOConfig(**{"beta": 0.1, "loss_type": ["sigmoid"]} | common)
+        return trl.DPOTrainer(args=args, train_dataset=Dataset.from_list(text_pairs()), **parts)
 
     def replay(prompts, trainer):
         ids = [trainer.processing_class(prompt)["input_ids"] for prompt in prompts]
@@ -60,9 +61,9 @@ def stock(method, folder, lora, sampled=None, reward=checksum, **config):
         return reward(texts, solution) if reward is half_dead else reward(texts)
 
     args = trl.GRPOConfig(
-        **{"beta": 0.04} | common, num_generations=4, max_completion_length=10, temperature=0.9, loss_type="grpo",
-        use_bias_correction_kl=False, vllm_importance_sampling_correction=False, scale_rewards="group",
-        shuffle_dataset=False,
+        **{"beta": 0.04, "loss_type": "grpo", "scale_rewards": "group"} | common, num_generations=4,
+        max_completion_length=10, temperature=0.9, use_bias_correction_kl=False, shuffle_dataset=False,
+        vllm_importance_sampling_correction=False,
     )  # fmt: skip
     data = Dataset.from_list([{"prompt": prompt_text(row), "solution": row["solution"]} for row in ROWS])
     return trl.GRPOTrainer(args=args, train_dataset=data, reward_funcs=rewards, rollout_func=replay, **parts)

@@ -15,7 +15,8 @@ def test_missing_scores_are_left_out_of_sums_and_statistics():
     dead = groups.dead_completions(rewards, 3)
     assert dead.tolist() == [False] * 3 + [True] * 6
     assert groups.reward_metrics(rewards, dead, 3) == pytest.approx(
-        {"reward_std": 1.5 / math.sqrt(2) / 3, "frac_reward_zero_std": 2 / 3, "frac_reward_missing": 4 / 9}
+        {"reward": rewards[~rewards.isnan()].mean().item()}
+        | {"reward_std": 1.5 / math.sqrt(2) / 3, "frac_reward_zero_std": 2 / 3, "frac_reward_missing": 4 / 9}
     )
 
 

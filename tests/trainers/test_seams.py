@@ -5,6 +5,7 @@ import inspect
 import deepspeed
 import pytest
 import torch
+import transformers.utils.hub
 import trl
 import trl.models.utils
 from transformers import Trainer, core_model_loading
@@ -12,7 +13,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 METHODS = [
     (Trainer, "_prepare_input", ["data"]),
-    (Trainer, "_save", ["output_dir"]),
+    (Trainer, "_save", ["output_dir", "state_dict"]),
+    (Trainer, "_prepare_for_training", []),
+    (trl.DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),
     (trl.SFTTrainer, "_send_telemetry", []),
     (trl.DPOTrainer, "_prepare_dataset", ["dataset"]),
     (trl.GRPOTrainer, "_generate_and_score_completions", ["inputs"]),
@@ -38,6 +41,10 @@ ATTRIBUTES = [
     (trl.GRPOTrainer, "self._metrics"),
     (trl.GRPOTrainer, "self.current_gradient_accumulation_steps"),
     (trl.GRPOTrainer, "self.reward_func_names"),
+    (trl.GRPOTrainer, 'inputs.get("old_per_token_logps")'),
+    (trl.GRPOTrainer, 'inputs["num_items_in_batch"]'),
+    (trl.DPOTrainer, "self.precompute_ref_logps"),
+    (transformers.utils.hub, "_raise_exceptions_for_missing_entries"),
     *((trainer, "fused_lm_head=True") for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer)),
 ]
 

@@ -43,7 +43,7 @@ def watched(words):
             _watch_engine(engine.llm, seen)
         return engine
 
-    with mock.patch("swiftrl.trainers.grpo.build_engine", build_and_watch):
+    with mock.patch("swiftrl.trainers.sampling.build_engine", build_and_watch):
         trainer = build(words)
         trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
     seen.folder, seen.logs = Path(trainer.args.output_dir), trainer.state.log_history

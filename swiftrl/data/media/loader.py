@@ -52,6 +52,8 @@ class MediaLoader:
                 return example | {"media": media, "rejected_media": rejected, "skips": skips}
             except Unreadable as problem:
                 skips.append(problem.skip)
+                if not self.spares:
+                    raise UserError(f"{problem.skip.place}: {problem.skip.reason}. Check the file.") from None
                 # Every copy of the row, on any rank, draws the same spare.
                 example = self.spares[random.Random(repr(skips)).randrange(len(self.spares))]
         raise UserError(

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swiftrl.data.media.grounding import Grounding
+from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.media.plans import Plan, Planner
 from swiftrl.data.media.processing import Processing
 from swiftrl.data.media.tags import ANY_MARK, KINDS, MARKS, kinds_in, with_marks
 from swiftrl.data.rows import BadRow, Message, Row, Unfit
-from swiftrl.errors import require
+from swiftrl.errors import UserError, require
 from swiftrl.options.environment import media_numbers
 from swiftrl.options.options import Options
 
@@ -54,6 +55,14 @@ class Scenes:
     @property
     def fingerprint(self) -> object:
         return self.planner, self.grounding, self.processing.processor.to_json_string()
+
+    def probe(self, with_clip: bool) -> Prompt:
+        """A small picture of noise, and perhaps a clip."""
+        side = self.planner.side or 28
+        try:
+            return self.processing.probe((4 * side, 2 * side), with_clip)
+        except BadRow as problem:
+            raise UserError(f"{problem}. Check --processor_kwargs.") from None
 
     def plans(self, row: Row) -> dict[str, list[Plan]]:
         planner = self.planner.for_row(row.fields.get("chat_template_kwargs", {}))

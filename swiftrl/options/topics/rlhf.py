@@ -14,43 +14,69 @@ LOSSES = {
     "simpo": ("simpo",),
     "kto": ("kto",),
 }
-OTHER_LOSSES = tuple(sorted({loss for losses in LOSSES.values() for loss in losses} - {"sigmoid", "grpo"}))
+UNBUILT_LOSSES = ("fipo", "real")
+BUILT_LOSSES = tuple(dict.fromkeys(loss for losses in LOSSES.values() for loss in losses if loss not in UNBUILT_LOSSES))
+METHODS = ("dpo", "kto", "orpo", "simpo", "cpo", "rm", "grpo", "ppo", "gkd")
 
 
 @topic
 class MethodFlags:
     """Method"""
 
-    rlhf_type: str = flag(
-        "dpo", "The method.", choices=("dpo", "grpo"), unbuilt=("kto", "orpo", "simpo", "cpo", "rm", "ppo", "gkd")
-    )
+    rlhf_type: str = flag("dpo", "The method; docs/methods.md compares them.", choices=METHODS)
     beta: float = flag(
-        DERIVED, "Strength of the pull toward the starting policy. Default: 0.1 for DPO, 0.04 for GRPO.", least=0
+        DERIVED,
+        "Strength of the pull toward the reference; ORPO: weight of the odds ratio; GKD: 0 is the forward KL, 1 the "
+        "reverse. Default: 0.04 for GRPO, 2 for SimPO, 0.5 for GKD, else 0.1.",
+        least=0,
     )
     loss_type: list[str] = flag(
-        DERIVED, "The loss. Default: sigmoid for DPO, grpo for GRPO.", choices=("sigmoid", "grpo"), unbuilt=OTHER_LOSSES
+        DERIVED,
+        "The loss; DPO sums several. Default: sigmoid for DPO and CPO, else the method's name.",
+        choices=BUILT_LOSSES,
+        unbuilt=UNBUILT_LOSSES,
     )
 
 
 @topic
-class GrpoFlags:
-    """GRPO"""
+class ReferenceFlags:
+    """The reference: DPO, KTO, GRPO and PPO"""
 
-    num_generations: int = flag(8, "Completions sampled for each prompt: the size of a group.", least=2)
+    ref_model: str | None = flag(None, "The reference model. Default: the policy as it starts.")
+    ref_adapters: list[str] = flag([], "The reference's adapter. Default: that of --adapters, without --ref_model.")
+    precompute_ref_log_probs: bool = flag(False, "DPO: score all pairs before training, and free the reference.")
+    offload_ref_model: bool = flag(False, "GRPO and PPO: keep a separate reference on the CPU between uses.")
+    sync_ref_model: bool = flag(False, "Move the reference toward the policy now and then. It needs full tuning.")
+    ref_model_sync_steps: int = flag(512, "Steps between those moves.", least=1)
+    ref_model_mixup_alpha: float = flag(0.6, "How far each goes.", least=0, most=1)
+
+
+@topic
+class RolloutFlags:
+    """Rollouts: GRPO and PPO"""
+
+    num_generations: int = flag(DERIVED, "Completions for each prompt: a group. Default: 8; 1 for PPO.", least=1)
     num_generations_eval: int = flag(DERIVED, "The same, in evaluation. Default: --num_generations.", least=1)
     steps_per_generation: int = flag(
-        DERIVED, "Micro-batches sampled at once. Default: --gradient_accumulation_steps.", least=1
+        DERIVED, "Micro-batches sampled at once. Default: those of one step, times PPO's --num_mini_batches.", least=1
     )
     generation_batch_size: int = flag(DERIVED, "The same, as completions over all devices.", least=1)
-    num_iterations: int = flag(1, "Times to train on each rollout.", least=1)
-    epsilon: float = flag(0.2, "The probability ratio is clipped below at 1 - epsilon.", least=0)
-    epsilon_high: float = flag(DERIVED, "It is clipped above at 1 + epsilon_high. Default: --epsilon.", least=0)
+    num_iterations: int = flag(1, "Times to train on each rollout. PPO calls it --num_ppo_epochs.", least=1)
+    epsilon: float = flag(0.2, "The probability ratio is clipped below at 1 - epsilon. PPO: --cliprange.", least=0)
+    epsilon_high: float = flag(
+        DERIVED, "It is clipped above at 1 + this; in cispo, at this. Default: --epsilon; 5 for cispo.", least=0
+    )
+    delta: float | None = flag(None, "A cap on the ratio that holds for negative advantages too.", above=0)
+    overlong_filter: bool = flag(False, "Do not learn from completions that ran out of tokens.")
+    off_policy_sequence_mask_delta: float | None = flag(
+        None, "Drop a bad completion once its mean log-probability has fallen this far below the sampler's."
+    )
     log_completions: bool = flag(False, "Write completions.jsonl at each log, and show replies after evaluations.")
 
 
 @topic
 class SamplingFlags:
-    """GRPO: sampling"""
+    """Sampling: GRPO, PPO and GKD"""
 
     max_completion_length: int = flag(512, "Most tokens in a completion.", least=1)
     max_new_tokens: int | None = flag(None, "The same, and it wins over --max_completion_length.", least=1)
@@ -68,14 +94,16 @@ class SamplingFlags:
 
 @topic
 class RewardFlags:
-    """GRPO: rewards"""
+    """Rewards: GRPO and PPO"""
 
     reward_funcs: list[str] = flag(
         [],
         "Rewards to sum: accuracy, format, cosine, repetition, soft_overlong, react_format, toolbench, math, "
         "a name that a plugin registers, or FILE.py:function.",
     )
-    reward_model: list[str] = flag([], "Sequence classifiers whose first logit is a further reward.")
+    reward_model: list[str] = flag([], "Further rewards: checkpoints of --rlhf_type rm, or sequence classifiers.")
+    reward_adapters: list[str] = flag([], "For each of them, a LoRA adapter.")
+    offload_reward_model: bool = flag(False, "Keep them on the CPU between uses.")
     reward_model_plugin: list[str] = flag([], "For each of them, the rm_plugins entry that calls it.")
     reward_weights: list[float] = flag([], "One weight for each reward, then for each reward model. Default: all 1.")
     cosine_min_len_value_correct: float = flag(1.0, "cosine: the value of a correct completion of no length.")

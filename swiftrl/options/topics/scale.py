@@ -84,7 +84,7 @@ class VllmFlags:
 
 @topic
 class CorrectionFlags:
-    """GRPO: the gap between sampler and trainer"""
+    """The gap between sampler and trainer: GRPO and PPO"""
 
     rollout_importance_sampling_mode: str | None = flag(
         DERIVED,

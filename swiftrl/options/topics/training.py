@@ -15,9 +15,7 @@ SCHEDULES = (
 class TrainingFlags:
     """Training"""
 
-    per_device_train_batch_size: int = flag(
-        1, "Rows (DPO: pairs; GRPO: completions) in a device's micro-batch.", least=1
-    )
+    per_device_train_batch_size: int = flag(1, "Rows, pairs or completions in a device's micro-batch.", least=1)
     gradient_accumulation_steps: int = flag(
         DERIVED, "Micro-batches in an optimizer step. Default: enough for a global batch of 16; 1 for GRPO.", least=1
     )
@@ -45,7 +43,7 @@ class TrainingFlags:
     )
     train_dataloader_shuffle: bool = flag(True, "Visit the rows in a new order each epoch.")
     group_by_length: bool = flag(False, "SFT: put rows of similar length in one step.")
-    dataloader_drop_last: bool = flag(DERIVED, "Drop an epoch's last, smaller batch. Default: false; true for GRPO.")
+    dataloader_drop_last: bool = flag(DERIVED, "Drop an epoch's last, smaller batch. Default: true for GRPO and PPO.")
     resume_from_checkpoint: str | None = flag(
         None, "A checkpoint folder whose weights, optimizer and place in the data to resume from, in a new run folder."
     )
@@ -132,7 +130,7 @@ class OutputFlags:
     eval_delay: float = flag(0, "Steps or epochs to wait before the first evaluation.", least=0)
     eval_on_start: bool = flag(False, "Also evaluate before the first step.")
     per_device_eval_batch_size: int = flag(
-        DERIVED, "Rows in a device's evaluation batch. Default: 1; one group for GRPO.", least=1
+        DERIVED, "Rows in a device's evaluation batch. Default: 1; one group for GRPO and PPO.", least=1
     )
     metric_for_best_model: str | None = flag(DERIVED, "What makes a checkpoint best. Default: loss; reward for GRPO.")
     greater_is_better: bool | None = flag(None, "For that metric. Default: true, unless its name ends in loss.")

@@ -1,0 +1,104 @@
+"""The models that a run has beside its policy. All are checked before any weights load."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from swiftrl.console import notice
+from swiftrl.errors import UserError, located, require
+from swiftrl.model.roles import Role
+from swiftrl.model.scorers import stored_head
+from swiftrl.model.source import ModelSource
+from swiftrl.model.tuner import lora_config, skeleton
+from swiftrl.options.options import Options
+from swiftrl.options.zero import zero_stage
+from swiftrl.rewards import rm_plugins
+from swiftrl.rewards.build import Reward
+from swiftrl.rewards.judges import Judge
+from swiftrl.rewards.styles import REWARD_MODEL
+from swiftrl.trainers.zero import ShardedScoring
+
+
+@dataclass(frozen=True)
+class Cast:
+    judges: list[Judge]
+    reference: Role | None
+    teacher: Role | None
+    critic: Role | None
+
+    def load(self, options: Options, base: Any) -> dict[str, Any]:
+        """All but the judges, as a trainer's arguments. `base` is the policy, before it gets adapters."""
+        frozen = {"reference": self.reference, "teacher": self.teacher}
+        models = {name: role.frozen() for name, role in frozen.items() if role}
+        if self.critic:
+            models["critic"] = self.critic.critic(base if self.critic.shares_base(options) else None)
+        return models
+
+    def rewards(self, options: Options, device: torch.device) -> tuple[list[Reward], list[Any]]:
+        """The judges as rewards, and their models."""
+        rewards, models = [], [judge.load(device) for judge in self.judges]
+        plugins = options.reward_model_plugin or ["default"] * len(models)
+        labels = [judge.label for judge in self.judges]
+        for judge, model, plugin in zip(self.judges, models, plugins, strict=False):
+            try:
+                score = rm_plugins[plugin](model=model, template=judge.template)
+            except Exception as error:
+                raise UserError(f"the reward-model plugin {plugin} could not be created: {located(error)}") from None
+            score = ShardedScoring(score, model, judge.probe) if zero_stage(options) == 3 else score
+            label = judge.label if labels.count(judge.label) == 1 else f"{judge.label}_{len(rewards)}"
+            rewards.append(Reward(judge.name, label, score, REWARD_MODEL))
+        return rewards, models
+
+    def lines(self, options: Options) -> list[str]:
+        """For the plan."""
+        lines = [f"Anchor   {self.reference.name} is the reference"] if self.reference else []
+        lines += [f"Teacher  {self.teacher.name}"] if self.teacher else []
+        lines += [f"Reward   {next(iter(judge.adapters), judge.name)}" for judge in self.judges]
+        if self.critic:
+            lines.append(
+                f"Critic   from {self.critic.name}" + ", on the policy's base" * self.critic.shares_base(options)
+            )
+        return lines
+
+
+def open_cast(options: Options, policy: ModelSource, has_media: bool) -> Cast:
+    def reader(flag: str, name: str, adapters: list[str]) -> Role:
+        """A model that reads the policy's own token ids."""
+        role = Role.open(flag, name, adapters, options)
+        reason = role.mismatch(policy, has_media)
+        require(not reason, f"{flag} {role.name} {reason} than --model. Give a model of the same family.")
+        return role
+
+    names = options.reward_model * options.has_rewards
+    judges = [Judge(name, options.reward_adapters[place : place + 1], options) for place, name in enumerate(names)]
+    for judge in judges:
+        if has_media and not judge.sees:
+            notice(f"--reward_model {judge.name} takes only text, so it scores replies without their pictures.")
+    reference = teacher = critic = None
+    if options.names_reference:
+        reference = reader("--ref_model", options.ref_model or options.model, options.ref_adapters)
+    if options.method == "gkd":
+        teacher = reader("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
+    if options.method == "ppo":
+        named = options.critic_model and reader("--critic_model", options.critic_model, [])
+        critic = named or _judge_as_critic(options, judges, policy, has_media)
+        critic = critic or Role(
+            "--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config))
+        )
+        lora_config(critic.options, critic.source, skeleton(critic.options, critic.source))
+    return Cast(judges, reference, teacher, critic)
+
+
+def _judge_as_critic(options: Options, judges: list[Judge], policy: ModelSource, has_media: bool) -> Role | None:
+    """As in ms-swift, a reward model starts the critic. It must be the only one, and read the policy's tokens."""
+    if len(judges) != 1:
+        return None
+    (judge,) = judges
+    try:
+        role = Role.open("--critic_model", judge.base, judge.adapters, options)
+    except UserError:  # it is no language model
+        return None
+    has_head = any(stored_head(path) is not None for path in (*judge.adapters, judge.path))
+    return role if has_head and not role.mismatch(policy, has_media) else None

@@ -1,0 +1,81 @@
+"""The data sets that a trainer gets."""
+
+from dataclasses import replace
+from typing import Any
+
+from swiftrl.commands.summary import data_line
+from swiftrl.console import notice
+from swiftrl.data.encode import Encoder
+from swiftrl.data.rows import MEDIA
+from swiftrl.data.splits import Splits, read_splits, tally_of
+from swiftrl.data.tokenised import packed, streamed, tokenise
+from swiftrl.errors import require
+from swiftrl.options.options import Options
+
+
+def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Any, str]:
+    """The training set, the validation set or None, the training rows that were checked, and a line about them."""
+    train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
+    validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
+    options.packing = options.packing and not (options.has_rewards or options.method == "gkd")
+    if options.packing:
+        options.packing_length = options.packing_length or options.max_length
+        require(options.packing_length, "--packing needs a size, and the model states none. Add --max_length.")
+    capacity = options.packing_length if options.packing else None
+    if options.streaming:
+        train_set = streamed(splits, encoder, options, capacity)
+    else:
+        train_set = packed(train, capacity, options.data_seed) if capacity else train.dataset
+    if options.method == "kto":
+        _notice_imbalance(options, list(train.dataset["label"]))
+    _check_size(options, len(train.dataset if options.streaming else train_set))
+    return (
+        train_set,
+        validation and validation.dataset,
+        train.dataset,
+        data_line(options, train, train_set, validation, splits.skipped),
+    )
+
+
+def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Any:
+    """Those of --ptx_dataset, shuffled, or None. Rows that are left out are listed with the run's own."""
+    if options.method != "ppo" or not (options.ptx_dataset and options.ptx_coef):
+        return None
+    own = replace(
+        options, command="sft", given=frozenset(), dataset=options.ptx_dataset, val_dataset=[], split_dataset_ratio=0,
+        val_size=0, streaming=False, columns={}, system=None, max_samples=None, model_name=[], model_author=[],
+    )  # fmt: skip
+    read = read_splits(own)
+    place = tally_of(read.train).first_with(*MEDIA)
+    require(not place, f"{place} has media, and --ptx_dataset takes only text. Leave out such rows.")
+    rows = tokenise(read.train, replace(encoder, loss_scale="default", truncation="split"), own, read.skipped, True)
+    splits.skipped.rows_read |= read.skipped.rows_read
+    splits.skipped.add(read.skipped)
+    return rows.dataset
+
+
+def _check_size(options: Options, rows: int) -> None:
+    if options.has_rewards:
+        needed = options.generation_batch_size // options.num_generations
+        require(
+            rows >= needed,
+            f"a rollout takes {needed} prompts, and the data has {rows}. Use a smaller batch, or repeat the rows "
+            f"with --dataset NAME#{needed}.",
+        )
+    elif options.dataloader_drop_last:
+        require(
+            rows >= options.per_device_train_batch_size * options.world_size,
+            f"--dataloader_drop_last true would drop all {rows} rows. Leave it out, or use a smaller batch.",
+        )
+
+
+def _notice_imbalance(options: Options, labels: list[bool]) -> None:
+    """KTO's authors advise weights under which both kinds of row count about equally."""
+    good, bad = sum(labels), len(labels) - sum(labels)
+    if not good or not bad:
+        notice(f"every row is labelled {'true' if good else 'false'}. KTO works best with both kinds.")
+    elif not bad / 2 <= good * options.desirable_weight / (options.undesirable_weight or 1e-9) <= 2 * bad:
+        notice(
+            f"{good:,} rows are desirable and {bad:,} are not. To balance them, use --desirable_weight "
+            f"{bad / good:.2g} --undesirable_weight 1."
+        )

@@ -1,0 +1,83 @@
+"""The models beside the policy. Each is opened and checked first, and its weights load later."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model
+from transformers import set_seed
+
+from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.scorers import add_score_head
+from swiftrl.model.source import ModelSource, open_model
+from swiftrl.model.tuner import lora_config, skeleton
+from swiftrl.options.options import Options
+from swiftrl.options.resolve import adapter_config
+from swiftrl.options.zero import zero_stage
+
+
+def base_and_adapters(name: str, adapters: Sequence[str]) -> tuple[str, list[str]]:
+    """An adapter's folder may stand for the model, since it names its base."""
+    if Path(name, "adapter_config.json").is_file() and not adapters:
+        return adapter_config(name).get("base_model_name_or_path") or name, [name]
+    return name, list(adapters)
+
+
+@dataclass(frozen=True)
+class Role:
+    flag: str
+    options: Options  # as if this were the model of the run
+    source: ModelSource
+
+    @classmethod
+    def open(cls, flag: str, name: str, adapters: Sequence[str], run: Options, needs_template: bool = False) -> "Role":
+        name, adapters = base_and_adapters(name, adapters)
+        options = replace(
+            run, model=name, adapters=adapters, model_revision=run.model_revision if name == run.model else None,
+            chat_template=None, agent_template=None, enable_thinking=None, processor_kwargs={},
+        )  # fmt: skip
+        return cls(flag, options, open_model(options, needs_template, flag))
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.options.adapters), self.options.model)
+
+    def mismatch(self, policy: ModelSource, has_media: bool) -> str | None:
+        """Why it cannot read the policy's rows."""
+        own, theirs = self.source.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
+        # Sister models add tokens of their own at the end.
+        alike = own.items() <= theirs.items() or theirs.items() <= own.items()
+        sizes = [source.config.get_text_config().vocab_size for source in (self.source, policy)]
+        if not alike or sizes[0] < min(max(theirs.values()) + 1, sizes[1]):
+            return "has another vocabulary"
+        kinds = {(config.model_type, *placeholder_ids(config)) for config in (self.source.config, policy.config)}
+        return "takes pictures in another way" if has_media and len(kinds) > 1 else None
+
+    def frozen(self, scores: bool = False) -> Any:
+        options = replace(self.options, tuner_type="lora", quant_method=None, lora_dropout=0.0)
+        model = load_base(options, self.source, self.flag)
+        model = add_score_head(model, options, self.source, spread=0.0) if scores else model
+        return causal_lm(with_adapter(model, options, self._adapter_flag)).eval().requires_grad_(False)
+
+    def shares_base(self, run: Options) -> bool:
+        return run.tuner_type == "lora" and Path(self.options.model).resolve() == Path(run.model).resolve()
+
+    def critic(self, base: Any | None) -> Any:
+        """With `base`, it has layers and adapters of its own around those very weights."""
+        options = replace(self.options, tuner_type="lora") if self.options.adapters else self.options
+        if base is None:
+            model = load_base(options, self.source, self.flag)
+        else:
+            model = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
+        model = add_score_head(model, options, self.source, spread=0.0)
+        if config := lora_config(options, self.source, skeleton(options, self.source), scores=True):
+            set_seed(options.seed)
+            return get_peft_model(model, config, autocast_adapter_dtype=zero_stage(options) != 3)
+        return with_adapter(model, options, self._adapter_flag)
+
+    @property
+    def _adapter_flag(self) -> str:
+        return self.flag.replace("model", "adapters")

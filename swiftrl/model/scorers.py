@@ -1,0 +1,55 @@
+"""Reward models and critics: a language model with a `score` head, named as in transformers' classifiers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+
+HEAD = "score.weight"
+
+
+def stored_head(path: str, revision: str | None = None) -> Tensor | None:
+    """The trained head of a checkpoint or an adapter, read without the other weights."""
+
+    def find(name: str) -> str | None:
+        return cached_file(path, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+    if Path(path, "adapter_config.json").is_file():
+        file, key = find("adapter_model.safetensors"), f"base_model.model.{HEAD}"
+    elif index := find("model.safetensors.index.json"):
+        shard = json.loads(Path(index).read_bytes())["weight_map"].get(HEAD)
+        file, key = shard and find(shard), HEAD
+    else:
+        file, key = find("model.safetensors"), HEAD
+    if not file:
+        return None
+    with safe_open(file, "pt") as tensors:
+        return tensors.get_tensor(key)[:1] if key in set(tensors.keys()) else None
+
+
+def add_score_head(model: Any, options: Options, source: ModelSource, spread: float) -> Any:
+    """Unless the checkpoint has a head, it starts at random values of this spread."""
+    embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()
+    # Only the self-check needs logits, so the language head gives up its memory.
+    output.weight = embeddings.weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True
+    model.config.num_labels = 1
+    model.config.get_text_config().pad_token_id = source.tokenizer.pad_token_id
+    weight = stored_head(source.path, options.model_revision)
+    if weight is None:
+        weight = spread * torch.randn(1, output.in_features, generator=torch.Generator().manual_seed(options.seed))
+    model.score = nn.Linear(output.in_features, 1, bias=False, device="meta")
+    model.score.weight = nn.Parameter(weight.to(model.device, getattr(torch, str(options.torch_dtype))))
+    return model
+
+
+def last_tokens(ids: Tensor, pad_id: int) -> Tensor:
+    """Where each row's reward is read. As in transformers, that is the last token that is not the pad token."""
+    return (torch.arange(ids.size(1), device=ids.device) * (ids != pad_id)).argmax(dim=1)

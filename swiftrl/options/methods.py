@@ -1,0 +1,140 @@
+"""Checks across the flags of `swiftrl rlhf`."""
+
+from swiftrl.errors import require
+from swiftrl.options.options import Options
+from swiftrl.options.topics.rlhf import LOSSES
+
+
+def check_method(options: Options) -> None:
+    method = options.method
+    _check_loss(options)
+    _check_reference(options)
+    for name in ("enable_dft_loss", "label_smoothing_factor", "neftune_noise_alpha", "new_special_tokens"):
+        require(not getattr(options, name), f"--{name} is for sft. Leave it out.")
+    for name in ("ref_adapters", "teacher_adapters"):
+        require(len(getattr(options, name)) <= 1, f"--{name} takes one folder. Give one.")
+    require(
+        not (options.router_aux_loss_coef and method in ("rm", "gkd")),
+        f"--router_aux_loss_coef is not applied in {method}. Leave it out.",
+    )
+    if options.has_sampler:
+        require(options.temperature > 0, "at --temperature 0 nothing is explored. Use a value above 0.")
+        require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")
+    if options.has_rewards:
+        _check_rewards(options)
+    if own := {"kto": _check_kto, "grpo": _check_grpo, "ppo": _check_ppo, "gkd": _check_gkd}.get(method):
+        own(options)
+
+
+def _check_loss(options: Options) -> None:
+    method, losses, chosen = options.method, LOSSES.get(options.method, ()), options.loss_type
+    require(
+        set(chosen) <= set(losses) and (method == "dpo" or len(chosen) <= 1),
+        f"--loss_type {' '.join(chosen)} is not a loss of {method}. "
+        + (f"Use one of: {', '.join(losses)}." if losses else "Leave it out."),
+    )
+    require(
+        not options.loss_weights or len(options.loss_weights) == len(chosen),
+        "--loss_weights needs one value for each --loss_type.",
+    )
+    require(
+        method not in ("dpo", "kto", "cpo", "simpo") or options.beta > 0,
+        f"{method.upper()} learns no preference with --beta 0. Use a value above 0, such as 0.1.",
+    )
+    require(options.label_smoothing < 0.5, "--label_smoothing 0.5 or more erases the preferences. Use less.")
+    require(
+        not (method == "dpo" and options.rpo_alpha and "sft" in chosen),
+        "--rpo_alpha and --loss_type sft add the same term. Keep one.",
+    )
+
+
+def _check_reference(options: Options) -> None:
+    method = options.method
+    if not options.has_reference:
+        why = f"with --{'kl_coef' if method == 'ppo' else 'beta'} 0" if options.has_rewards else f"in {method}"
+        for name in ("ref_model", "sync_ref_model", *["ref_adapters"] * (options.ref_adapters != options.adapters)):
+            require(not getattr(options, name), f"--{name}: there is no reference {why}. Leave it out.")
+        return
+    if not options.ref_model:  # it is the model with its adapters off, which these would no longer be
+        require(options.lora_bias == "none", "--lora_bias all would train the reference model too. Leave it out.")
+        require(
+            options.init_weights in ("true", "gaussian", "orthogonal"),
+            f"with --init_weights {options.init_weights} the reference would not be the starting policy. Leave it out.",
+        )
+    require(
+        not options.sync_ref_model or (options.tuner_type == "full" and not options.ref_adapters),
+        "--sync_ref_model moves whole weights. Use --tuner_type full without --ref_adapters, or leave it out.",
+    )
+    for name in ("sync_ref_model", "streaming") if options.precompute_ref_log_probs and method == "dpo" else ():
+        require(not getattr(options, name), f"--precompute_ref_log_probs cannot know what --{name} brings. Keep one.")
+
+
+def _check_rewards(options: Options) -> None:
+    rewards = options.reward_funcs + options.reward_model
+    require(
+        rewards or (options.method == "grpo" and (options.teacher_model or options.teacher_model_server)),
+        f"{options.method.upper()} needs a reward. Add --reward_model, or --reward_funcs such as `accuracy`.",
+    )
+    require(
+        len(options.reward_weights) == len(rewards),
+        f"--reward_weights has {len(options.reward_weights)} values for {len(rewards)} rewards "
+        f"({' '.join(rewards)}). Give one for each.",
+    )
+    for name in ("reward_model_plugin", "reward_adapters"):
+        require(
+            len(getattr(options, name)) in (0, len(options.reward_model)),
+            f"--{name} needs one name for each --reward_model.",
+        )
+    require(
+        options.delta is None or options.delta > 1 + options.epsilon_high or {"cispo", "sapo"} & {*options.loss_type},
+        f"--delta must be above 1 + --epsilon_high, {1 + options.epsilon_high:g}, or it would cap every update.",
+    )
+
+
+def _check_kto(options: Options) -> None:
+    require(
+        options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size > 1,
+        "KTO's KL pairs each prompt with another row's reply, and a step has one row. Use a larger batch.",
+    )
+    require(options.desirable_weight or options.undesirable_weight, "both of KTO's weights are 0. Raise one.")
+
+
+def _check_grpo(options: Options) -> None:
+    require(options.num_generations > 1, "--num_generations must be at least 2 in GRPO, which compares completions.")
+    require(options.top_entropy_quantile > 0, "--top_entropy_quantile 0 would leave no token to learn. Try 0.2.")
+    require(
+        options.scale_rewards != "gdpo" or (options.advantage_estimator == "grpo" and not options.kl_in_reward),
+        "--scale_rewards gdpo is an estimator of its own. Leave out --advantage_estimator and --kl_in_reward.",
+    )
+    require(
+        "cispo" not in options.loss_type or options.epsilon_high >= 1,
+        "in cispo --epsilon_high is the cap on the ratio itself, and below 1 would cut every token. Try 5.",
+    )
+    for name in ("streaming", "async_generate") if options.dynamic_sample else ():
+        require(
+            not getattr(options, name),
+            f"--dynamic_sample draws further prompts on demand, which --{name} rules out. Keep one.",
+        )
+
+
+def _check_ppo(options: Options) -> None:
+    require(
+        options.ptx_dataset or "ptx_coef" not in options.given or not options.ptx_coef,
+        "--ptx_coef needs --ptx_dataset.",
+    )
+    steps = options.num_mini_batches * options.gradient_accumulation_steps
+    require(
+        "num_mini_batches" not in options.given or options.steps_per_generation == steps,
+        f"--num_mini_batches makes a rollout {steps} micro-batches, and --steps_per_generation or "
+        f"--generation_batch_size makes it {options.steps_per_generation}. Keep one.",
+    )
+
+
+def _check_gkd(options: Options) -> None:
+    require(
+        options.teacher_model or options.teacher_adapters or options.teacher_model_server,
+        "GKD needs a teacher. Add --teacher_model.",
+    )
+    require(options.beta <= 1, "in GKD --beta runs from 0, the forward KL, to 1, the reverse KL. Use a value between.")
+    require(options.temperature > 0, "GKD divides logits by --temperature. Use a value above 0.")
+    require(not options.async_generate, "--async_generate is for GRPO and PPO. Leave it out.")

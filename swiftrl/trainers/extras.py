@@ -1,0 +1,46 @@
+"""Weights beside the policy's that change during a run, and so belong in its checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from transformers import TrainerCallback
+
+from swiftrl.errors import require
+from swiftrl.model import shards
+from swiftrl.rollout.offload import Resting
+
+FILE = "weights.safetensors"  # in a folder of its own, where nothing takes it for the policy's weights or an adapter
+
+
+class Extras(TrainerCallback):
+    def __init__(self, name: str, model: Any, parameters: dict[str, Any], resting: Resting, start: str | None) -> None:
+        """`start` is the checkpoint to restore them from."""
+        self.name, self.model, self.parameters, self.resting, self.start = name, model, parameters, resting, start
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not self.start:
+            return
+        with self.resting.awake(self.model), safe_open(Path(self.start, self.name, FILE), "pt") as stored:
+            require(
+                set(stored.keys()) == self.parameters.keys(),
+                f"the {self.name} in {self.start} has other layers than this run's. Resume with the same flags.",
+            )
+            for name, parameter in self.parameters.items():
+                with shards.gathered([parameter], to_change=True), torch.no_grad():
+                    parameter.copy_(stored.get_tensor(name))
+
+    def on_save(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
+        if args.save_only_model:
+            return
+        tensors = {}
+        with self.resting.awake(self.model):
+            for name, parameter in self.parameters.items():
+                with shards.gathered([parameter]):
+                    tensors |= {name: parameter.detach().to("cpu", copy=True)} if args.should_save else {}
+        if args.should_save:
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}", self.name)
+            folder.mkdir(exist_ok=True)
+            save_file(tensors, folder / FILE)

@@ -1,0 +1,56 @@
+"""Training a reward model on pairs, for text and vision alike."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
+from trl import SFTTrainer
+
+from swiftrl.data.encode import IGNORED, Example
+from swiftrl.model.load import causal_lm
+from swiftrl.model.scorers import last_tokens
+from swiftrl.options.options import Options
+from swiftrl.packing.cuts import Shape
+from swiftrl.packing.reader import allow_readers, in_rows, reading_scores
+from swiftrl.trainers import losses
+from swiftrl.trainers.batches import Batch, first_target, pair_shape, row_batch, sides
+from swiftrl.trainers.measures import add_means, pair_measures
+from swiftrl.trainers.pieces import PieceTrainer
+
+
+class RewardTrainer(PieceTrainer, SFTTrainer):
+    def __init__(self, options: Options, **arguments: Any) -> None:
+        super().__init__(options, **arguments)
+        allow_readers(causal_lm(self.model))
+        if options.tuner_type == "lora":
+            self.model.peft_config["default"].task_type = "SEQ_CLS"  # what PEFT is to load it as
+
+    def shape(self, example: Example) -> Shape:
+        return pair_shape(example)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        """A pass keeps the states that predict a target. So each reply is all targets, and one more follows it."""
+        rows = []
+        for row in sides(examples):
+            ids, start = [*row["input_ids"], self.pad_id], first_target(row["labels"])
+            rows.append(row | {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]})
+        return row_batch(rows, self.pad_id) | {"margin": torch.tensor([example["margin"] for example in examples])}
+
+    def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        margin = inputs.pop("margin")
+        with self.accelerator.autocast():
+            scores = model(**inputs, **reading_scores(causal_lm(self.model)))
+        scores = in_rows(scores, inputs["labels"][:, 1:] != IGNORED)
+        chosen, rejected = scores.gather(1, last_tokens(inputs["input_ids"], self.pad_id)[:, None])[:, 0].chunk(2)
+        add_means(self.meter, pair_measures(chosen, rejected))
+        return losses.ranking(chosen, rejected, margin, self.options.center_rewards_coefficient or 0.0).mean()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        config = self.model.config
+        classifier = not self.vision and self.options.tuner_type == "full" and CLASSIFIERS.get(config.model_type)
+        if classifier and self.args.should_save:
+            config.architectures = [classifier]  # its weights have those very names
+            config.save_pretrained(Path(output_dir or self.args.output_dir))

@@ -1,0 +1,82 @@
+"""What the trainers that sample share: an engine, and requests whose seeds do not depend on the layout."""
+
+import random
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from swiftrl import ranks
+from swiftrl.data.encode import Example
+from swiftrl.model.merged import Rounding
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.shards import require_finite
+from swiftrl.model.source import UNLIMITED, ModelSource
+from swiftrl.options.options import Options
+from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.vllm.remote import Servers
+from swiftrl.trainers.engines import build_engine
+from swiftrl.trainers.gap import UPDATE_KEPT, Gap
+from swiftrl.trainers.pieces import PieceTrainer
+
+
+class SamplingTrainer(PieceTrainer):
+    def __init__(self, options: Options, source: ModelSource, servers: Servers, **arguments: Any) -> None:
+        super().__init__(options, **arguments)
+        self.source, self.servers, self.gap, self.rounding = source, servers, Gap(options), Rounding()
+        self.sampling = Sampling(
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            stop_ids=tuple(source.stop_ids),
+            stop_words=tuple(options.stop_words),
+            banned_ids=tuple(placeholder_ids(source.config)),
+        )
+
+    def settle(self) -> None:
+        super().settle()
+        self.put_to_rest()  # first, so that vLLM finds that memory free
+        if self.options.has_sampler:
+            self.engine: Any = build_engine(self, self.servers, self.rounding)
+            self.rounding.take()  # the self-check's
+
+    def put_to_rest(self) -> None:
+        """Offload the frozen models that the flags name."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        if self.options.engine == "colocate":
+            ranks.meet()
+            self.engine.close()
+        super().close()
+
+    def review(self, logs: dict[str, float]) -> None:
+        self.gap.review(logs)
+
+    def requests(self, prompts: Iterable[tuple[int, Example]], group_size: int, *occasion: int) -> list[Request]:
+        """Each prompt comes with its place among all ranks'. A seed follows from the run, the occasion and those."""
+        options, requests = self.options, []
+        reach = min(self.source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
+        for group, run in groupby(prompts, key=lambda item: item[0] // group_size):
+            (place, prompt), *others = run  # a group may straddle two ranks
+            # Every evaluation draws the same numbers, which makes before and after comparable.
+            when = (*occasion, group) if self.model.training else "eval"
+            media = prompt.get("media")
+            identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
+            seed = random.Random(repr((self.args.seed, when, identity))).getrandbits(31) + place % group_size
+            room = min(options.max_completion_length, reach - len(prompt["prompt"]))
+            requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
+        return requests
+
+    def generate(self, requests: list[Request]) -> list[Completion]:
+        require_finite(self.model, self.state.global_step)
+        with self.clock.phase("generate"), self.accelerator.autocast():
+            completions = self.sample(requests)
+        if (kept := self.rounding.take()) is not None:
+            self.meter.add({UPDATE_KEPT: kept}, 1)
+        self.wait_for_ranks()
+        return completions
+
+    def sample(self, requests: list[Request]) -> list[Completion]:
+        return list(self.engine.generate(requests, self.sampling))
