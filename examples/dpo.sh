@@ -8,7 +8,6 @@ swiftrl rlhf --rlhf_type dpo \
     --model HuggingFaceTB/SmolLM2-135M-Instruct \
     --dataset "$data/train.jsonl" \
     --val_dataset "$data/val.jsonl" \
-    --beta 0.1 \
     --per_device_train_batch_size 8 \
     --per_device_eval_batch_size 20 \
     --num_train_epochs 1 \

@@ -151,3 +151,11 @@ def logged(folder, name):
 
 def weights(checkpoint):
     return load_file(next(checkpoint.glob("*model.safetensors")))
+
+
+def recipe(name, flags, **variables):
+    """Run a script of examples/, with further flags."""
+    command = ["bash", ROOT / "examples" / name, *shlex.split(flags)]
+    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done

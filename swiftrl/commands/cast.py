@@ -11,7 +11,6 @@ from swiftrl.errors import UserError, located, require
 from swiftrl.model.roles import Role
 from swiftrl.model.scorers import stored_head
 from swiftrl.model.source import ModelSource
-from swiftrl.model.tuner import lora_config, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
 from swiftrl.rewards import rm_plugins
@@ -38,7 +37,8 @@ class Cast:
 
     def rewards(self, options: Options, device: torch.device) -> tuple[list[Reward], list[Any]]:
         """The judges as rewards, and their models."""
-        rewards, models = [], [judge.load(device) for judge in self.judges]
+        rewards: list[Reward] = []
+        models = [judge.load(device) for judge in self.judges]
         plugins = options.reward_model_plugin or ["default"] * len(models)
         labels = [judge.label for judge in self.judges]
         for judge, model, plugin in zip(self.judges, models, plugins, strict=False):
@@ -82,12 +82,9 @@ def open_cast(options: Options, policy: ModelSource, has_media: bool) -> Cast:
     if options.method == "gkd":
         teacher = reader("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
     if options.method == "ppo":
-        named = options.critic_model and reader("--critic_model", options.critic_model, [])
-        critic = named or _judge_as_critic(options, judges, policy, has_media)
-        critic = critic or Role(
-            "--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config))
-        )
-        lora_config(critic.options, critic.source, skeleton(critic.options, critic.source))
+        named = reader("--critic_model", options.critic_model, []) if options.critic_model else None
+        itself = Role("--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config)))
+        critic = (named or _judge_as_critic(options, judges, policy, has_media) or itself).as_critic()
     return Cast(judges, reference, teacher, critic)
 
 

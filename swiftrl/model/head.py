@@ -30,11 +30,12 @@ class Head:
         with shards.gathered([self.weight, self.bias]):
             extra = size - len(self.weight)
             bias = self.weight.new_zeros(len(self.weight)) if self.bias is None and extra > 0 else self.bias
-            return replace(
-                self,
-                weight=pad(self.weight.detach(), (0, 0, 0, extra)),
-                bias=None if bias is None else pad(bias.detach(), (0, extra), value=NEVER),
-            )
+            weight = pad(self.weight.detach(), (0, 0, 0, extra))
+            bias = None if bias is None else pad(bias.detach(), (0, extra), value=NEVER)
+            for tensor in (weight, bias) if shards.is_sharded(self.weight) else ():
+                if tensor is not None:  # under ZeRO-3 the kernels ask each weight whether it is whole
+                    vars(tensor)["ds_status"] = vars(self.weight)["ds_status"]
+        return replace(self, weight=weight, bias=bias)
 
     def log_probs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         return ChunkedLogProbFunction.apply(

@@ -31,6 +31,7 @@ class Role:
     flag: str
     options: Options  # as if this were the model of the run
     source: ModelSource
+    peft_config: Any = None
 
     @classmethod
     def open(cls, flag: str, name: str, adapters: Sequence[str], run: Options, needs_template: bool = False) -> "Role":
@@ -65,17 +66,23 @@ class Role:
     def shares_base(self, run: Options) -> bool:
         return run.tuner_type == "lora" and Path(self.options.model).resolve() == Path(run.model).resolve()
 
+    def as_critic(self) -> "Role":
+        """With its new adapters' config, if it is to get any. ZeRO-3 must not be set up yet."""
+        options = replace(self.options, tuner_type="lora") if self.options.adapters else self.options
+        config = lora_config(options, self.source, skeleton(options, self.source), scores=True)
+        return replace(self, options=options, peft_config=config)
+
     def critic(self, base: Any | None) -> Any:
         """With `base`, it has layers and adapters of its own around those very weights."""
-        options = replace(self.options, tuner_type="lora") if self.options.adapters else self.options
+        options = self.options
         if base is None:
             model = load_base(options, self.source, self.flag)
         else:
             model = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
         model = add_score_head(model, options, self.source, spread=0.0)
-        if config := lora_config(options, self.source, skeleton(options, self.source), scores=True):
+        if self.peft_config:
             set_seed(options.seed)
-            return get_peft_model(model, config, autocast_adapter_dtype=zero_stage(options) != 3)
+            return get_peft_model(model, self.peft_config, autocast_adapter_dtype=zero_stage(options) != 3)
         return with_adapter(model, options, self._adapter_flag)
 
     @property

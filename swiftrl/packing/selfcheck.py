@@ -95,7 +95,7 @@ def plain_probes(model: Any, picture: Prompt | None) -> list[dict[str, Any]]:
     row = (picture.ids.to(model.device) if picture else probe_tokens(model, 4))[None]
     mask = torch.ones_like(row)
     inputs = {"input_ids": row, "attention_mask": mask, "use_cache": False}
-    inputs |= plain_inputs(model, [picture and picture.media], mask, features=True)
+    inputs |= plain_inputs(model, [picture.media if picture else None], mask, features=True)
     return [inputs | {"labels": row, "fused_lm_head": True}, inputs]
 
 

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from swiftrl.data.encode import Encoder, Example
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import MARKS
 from swiftrl.data.rows import SEEN, Row
 from swiftrl.data.tools import for_template
@@ -67,7 +68,7 @@ class SeeingTemplate(JudgeTemplate):
         *prompt, reply = row["messages"]
         messages = [*prompt, reply | {"content": self._tags.sub("", reply["content"])}]  # a reply shows no picture
         fields = {name: row[name] for name in (*SEEN, "objects", "tools") if row.get(name)}
-        return self.encoder.rated(Row(row.get("dataset", ""), 0, {}, messages, fields=fields))
+        return self.encoder.rated(with_found_paths(Row(row.get("dataset", ""), 0, {}, messages, fields=fields)))
 
     def data_collator(self, rows: list[Example], **kwargs: Any) -> dict[str, Any]:
         return super().data_collator(rows) | {MEDIA: [row["media"] for row in self.loader(rows)]}

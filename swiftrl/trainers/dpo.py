@@ -72,7 +72,8 @@ class DpoTrainer(PieceTrainer, DPOTrainer):
 
         rank, world = self.accelerator.process_index, self.options.world_size
         size = self.options.per_device_train_batch_size * self.options.gradient_accumulation_steps
-        known, hidden = {}, None if is_first_rank() and not self.options.disable_tqdm else True
+        known: dict[int, list[float]] = {}
+        hidden = None if is_first_rank() and not self.options.disable_tqdm else True
         self.model.eval()
         for rows in filter(None, (self.train_dataset, self.eval_dataset)):
             for start in trange(

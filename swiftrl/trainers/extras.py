@@ -35,7 +35,7 @@ class Extras(TrainerCallback):
     def on_save(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
         if args.save_only_model:
             return
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         with self.resting.awake(self.model):
             for name, parameter in self.parameters.items():
                 with shards.gathered([parameter]):

@@ -58,7 +58,8 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
         self.meter.add({"on_policy": float(sampled)}, 1)
         if not sampled:
             return examples
-        rank, world, places, first = self.accelerator.process_index, self.options.world_size, [], 0
+        rank, world, first = self.accelerator.process_index, self.options.world_size, 0
+        places: list[int] = []  # in the step, as one process would have loaded it
         for batch in batches:
             places += range(first + rank * len(batch), first + (rank + 1) * len(batch))
             first += world * len(batch)

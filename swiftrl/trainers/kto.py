@@ -27,7 +27,7 @@ class KtoTrainer(DpoTrainer):
         """A row gets the reply before it in its micro-batch, over all ranks; a row that is alone, that in its step."""
         hands = gather_object([[list(map(_reply, batch)) for batch in batches]])
         before = hands[-1][-1][-1] if len(batches) > 1 else self._latest.get(self.mode, hands[-1][-1][-1])
-        paired = []
+        paired: list[Example] = []
         for batch, parts in zip(batches, zip(*hands, strict=True), strict=True):
             replies, first = [reply for part in parts for reply in part], self.accelerator.process_index * len(batch)
             others = [replies[place - 1] for place in range(first, first + len(batch))] if replies[1:] else [before]

@@ -24,6 +24,8 @@ from swiftrl.trainers.rollouts import RolloutTrainer
 
 
 class PpoTrainer(RolloutTrainer):
+    model: Any
+
     def __init__(self, options: Options, critic: Any, ptx_rows: Any, **arguments: Any) -> None:
         super().__init__(options, **arguments)
         self.pair, self.ptx_rows = ActorCritic(self.model, critic), ptx_rows

@@ -32,6 +32,8 @@ from swiftrl.trainers.zero import ShardedScoring
 class RolloutTrainer(SamplingTrainer, GRPOTrainer):
     """A subclass defines `learn_from`."""
 
+    reward_weights: Tensor
+
     def __init__(
         self,
         options: Options,

@@ -48,11 +48,11 @@ def test_on_the_datas_replies(beta, student, teacher, flags, model_folder):
 
 def test_on_the_students_samples_from_prompts_alone(model_folder):
     """The teacher has an adapter, and a vocabulary that is padded further."""
-    wider = tiny.model("qwen2")
+    wider = tiny.model("mistral")
     wider.resize_token_embeddings(tiny.VOCABULARY + 8)
     wider.save_pretrained("teacher")
     tiny.tokenizer().save_pretrained("teacher")
-    tiny.model("qwen2", lora=True).save_pretrained("adapter")
+    tiny.model("mistral", lora=True).save_pretrained("adapter")
     prompts = [{"messages": row["messages"][:1]} for row in ROWS]
     seen = observe("gkd", model_folder(), "--teacher_model teacher --teacher_adapters adapter --lmbda 1", prompts)
     policy, rows = seen.policy(), [(prompt, completion.token_ids) for prompt, completion in seen.rollouts[0]]

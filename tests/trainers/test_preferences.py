@@ -197,7 +197,8 @@ def test_kto(size, tuner, model_folder):
             for pair, row in zip(text_pairs(), ROWS, strict=True)
         ]
         arguments = trl.KTOConfig(**COMMON, beta=0.05, desirable_weight=0.7, undesirable_weight=1.3)
-        data = Dataset.from_list(rows)
+        shuffled = list(Dataset.from_dict({"place": range(8)}).shuffle(seed=42)["place"])  # as TRL will shuffle them
+        data = Dataset.from_list([rows[shuffled.index(place)] for place in range(8)])
         theirs = trl.KTOTrainer(
             load(model_folder()), reference, arguments, train_dataset=data, processing_class=tiny.tokenizer()
         )

@@ -4,12 +4,13 @@ import re
 import shlex
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from safetensors.torch import save_file
 
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_GRPO
-from tests.running import logged, on_ranks, swiftrl, weights
+from tests.running import logged, on_ranks, recipe, swiftrl, weights
 from tests.scale.test_zero import ZERO3
 from tests.with_vllm.watching import assert_engine_follows, watched, words
 
@@ -148,6 +149,30 @@ def test_a_3x_vision_command_trains_as_written(tmp_path):
     trained = weights(folder / "checkpoint-3")
     assert all(weight.any() for name, weight in trained.items() if "lora_B" in name)
     assert any("visual" in name for name in trained)
+
+
+def test_gspo_on_verls_data_and_reward(model_folder):
+    rows = [
+        {
+            "data_source": "sums",
+            "prompt": tiny.chat("one two three " * 60 if index == 3 else f"{index} and one"),
+            "reward_model": {"style": "rule", "ground_truth": str(index % 10)},
+            "extra_info": {"index": index},
+        }
+        for index in range(40)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "train.parquet")
+    smaller = "--per_device_train_batch_size 10 --gradient_accumulation_steps 2 --generation_batch_size 160"
+    flags = f"--model {model_folder('qwen2', wide=True)} {smaller} --max_length 60 --max_completion_length 24"
+    flags += " --max_steps 4 --logging_steps 1 --learning_rate 1e-3"
+    done = recipe("methods/gspo.sh", flags, TRAIN="train.parquet", NPROC_PER_NODE="2")
+    assert (
+        "1 x it is longer than --max_length 60" in done.stdout and "tensor parallel 2, adapters merged" in done.stdout
+    )
+    (folder,) = Path("output/gspo").iterdir()
+    assert 0 < logged(folder, "rewards/compute_score/mean")[0] < 1
+    assert logged(folder, "clip_ratio/region_mean")[0] == 0 < max(logged(folder, "clip_ratio/region_mean"))
+    assert max(logged(folder, "sampler/log_prob_gap")) < 1e-4
 
 
 @pytest.mark.gpu

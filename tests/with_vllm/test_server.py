@@ -15,9 +15,9 @@ from swiftrl.cli import main
 from swiftrl.errors import UserError
 from swiftrl.rollout.vllm.client import PROTOCOL, PROTOCOL_HEADER, Client
 from tests import tiny, tiny_vision
-from tests.running import build, environment, free_port, on_ranks
+from tests.running import argv, build, environment, free_port, on_ranks
 from tests.scale.test_zero import ZERO3
-from tests.with_vllm.watching import assert_engine_follows, watched, words
+from tests.with_vllm.watching import STEPS, assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm
 KEY = "a-key-for-this-test"
@@ -104,6 +104,18 @@ def test_overlap_is_one_rollout_stale_and_takes_its_ratio_against_the_sampler(li
     assert max(row.get("eval_sampler/log_prob_gap", 0) for row in logs) < 1e-4  # evaluation is never stale
     gaps = [row["sampler/log_prob_gap"] for row in logs if "loss" in row]
     assert gaps[0] < 1e-4 and min(gaps[1:]) > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [("ppo", "--num_ppo_epochs 1"), ("ppo", "--num_ppo_epochs 1 --tuner_type full"), ("gkd", "--lmbda 1")],
+)
+def test_ppo_and_gkd_sample_from_the_current_policy(method, flags, server, line, model_folder):
+    teacher = f"--teacher_model {model_folder()}" * (method == "gkd")
+    flags += f" {STEPS} {server.flags} {teacher} --gradient_accumulation_steps 1 --learning_rate 0.05"
+    seen = watched(argv(method, model_folder("qwen2", wide=True), "rows.jsonl", flags))
+    assert len(seen.syncs) == 4 and max(seen.logged("sampler/log_prob_gap")) < 1e-4 < min(seen.logged("grad_norm"))
+    assert not any("score" in name for sent in seen.syncs for name in sent)
 
 
 def test_every_route_but_health_needs_the_key(server):

@@ -90,7 +90,7 @@ class Colocated:
         for index, job in enumerate(work):
             prompt = jobs.engine_input(job, self.llm.renderer)
             engine.add_request(str(index), prompt, jobs.parameters(job, sampling), lora_request=adapter)
-        outputs = {}
+        outputs: dict[str, Any] = {}
         while engine.has_unfinished_requests():
             outputs |= {output.request_id: output for output in engine.step() if output.finished}
         completions = [reply for index in range(len(work)) for reply in jobs.completions(outputs[str(index)])]
@@ -127,7 +127,7 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
     from vllm import LLM
 
     rows = max(options.generation_batch_size // options.world_size, options.per_device_eval_batch_size)
-    defaults = {
+    defaults: dict[str, Any] = {
         "model": folder,
         "load_format": "dummy",
         "dtype": "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype,

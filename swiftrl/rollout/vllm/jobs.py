@@ -81,7 +81,7 @@ def from_bytes(content: bytes) -> tuple[list[Job], Sampling]:
     plain = json.loads(tensors["json"].numpy().tobytes())
 
     def shown(item: dict[str, Any]) -> Shown:
-        return Shown(**item | {"inputs": {name: tensors[f"{item['key']}/{name}"] for name in item["inputs"]}})
+        return replace(Shown(**item), inputs={name: tensors[f"{item['key']}/{name}"] for name in item["inputs"]})
 
     jobs = [Job(**job | {"shown": list(map(shown, job["shown"]))}) for job in plain["jobs"]]
     return jobs, Sampling(**plain["sampling"])
