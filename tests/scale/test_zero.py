@@ -36,9 +36,12 @@ def compare(tmp_path):
         alone = []
         for *start, size, steps, _ in cases:
             own_batches = start[0] in ("orpo", "cpo")  # their NLL is the mean of a rank's micro-batch
-            alone.append(outcome(words(*start, *((size, 2 * steps) if own_batches else (2 * size, steps)))))
+            batch = (size, 2 * steps) if own_batches else (2 * size, steps)
+            # PPO whitens over an evaluation batch, which spans the ranks.
+            alone.append(outcome(words(*start, *batch, "--per_device_eval_batch_size 4" * (start[0] == "ppo"))))
         for (index, layout), got in zip(tried, ranks[0], strict=True):
             assert_same_outcome(got, alone[index], (cases[index][0], cases[index][3], layout))
+            assert got.bytes_whole == alone[index].bytes_held
         return [(cases[index], layout, *both) for (index, layout), *both in zip(tried, *ranks, strict=True)]
 
     return compare
@@ -161,8 +164,7 @@ def test_the_other_methods(compare, model_folder, rows, tmp_path, monkeypatch):
     )
     for case, layout, first, _ in results:
         if layout == ZERO3 and full in case[3]:
-            halves = [(whole + 1) // 2 for whole in first.bytes_whole]
-            assert first.bytes_held == halves, case
+            assert [2 * held for held in first.bytes_held] == first.bytes_whole, case
     assert len(results[0][2].bytes_held) == 4  # PPO's actor, reference, critic and reward model
 
 
