@@ -9,7 +9,6 @@ import torch
 from swiftrl.console import notice
 from swiftrl.errors import UserError, located, require
 from swiftrl.model.roles import Role
-from swiftrl.model.scorers import stored_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
@@ -69,6 +68,10 @@ def open_cast(options: Options, policy: ModelSource, has_media: bool) -> Cast:
         role = Role.open(flag, name, adapters, options)
         reason = role.mismatch(policy, has_media)
         require(not reason, f"{flag} {role.name} {reason} than --model. Give a model of the same family.")
+        require(
+            flag == "--critic_model" or not role.is_scorer,
+            f"{flag} {role.name} is a reward model. Give a language model.",
+        )
         return role
 
     names = options.reward_model * options.has_rewards
@@ -97,5 +100,4 @@ def _judge_as_critic(options: Options, judges: list[Judge], policy: ModelSource,
         role = Role.open("--critic_model", judge.base, judge.adapters, options)
     except UserError:  # it is no language model
         return None
-    has_head = any(stored_head(path) is not None for path in (*judge.adapters, judge.path))
-    return role if has_head and not role.mismatch(policy, has_media) else None
+    return role if role.is_scorer and not role.mismatch(policy, has_media) else None

@@ -94,10 +94,10 @@ def for_method(row: Row, method: str) -> Row:
 
 def _with_margin(row: Row) -> Row:
     name = next((name for name in row.columns if name.lower() == "margin"), None)
-    if name is None or row.columns[name] in (None, ""):
+    if name is None:
         return row
     try:
-        margin = float(row.columns[name])
+        margin = float(row.columns[name] or 0)
     except (TypeError, ValueError):
         margin = math.nan
     if not abs(margin) < 1e30:

@@ -19,8 +19,8 @@ from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
 
 
-def load_base(options: Options, source: ModelSource, flag: str = "--model") -> Any:
-    """The model without adapters."""
+def load_base(options: Options, source: ModelSource, flag: str = "--model", scores: bool = False) -> Any:
+    """The model without adapters. One that `scores` needs no language head."""
     config = source.config.get_text_config()
     if options.command == "rlhf" and hasattr(config, "attention_dropout"):
         config.attention_dropout = 0.0
@@ -39,7 +39,9 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model") -> A
             **hub_arguments(options),
         )
     if flag != "--model":
-        require_loaded(flag, options.model, [name for name in report["missing_keys"] if "lm_head" not in name])
+        require_loaded(
+            flag, options.model, [name for name in report["missing_keys"] if not scores or "lm_head" not in name]
+        )
     if shards.is_sharded(next(model.parameters())):
         # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
         model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]

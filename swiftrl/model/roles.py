@@ -11,7 +11,7 @@ from transformers import set_seed
 
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import placeholder_ids
-from swiftrl.model.scorers import add_score_head
+from swiftrl.model.scorers import add_score_head, stored_head
 from swiftrl.model.source import ModelSource, open_model
 from swiftrl.model.tuner import lora_config, skeleton
 from swiftrl.options.options import Options
@@ -46,6 +46,11 @@ class Role:
     def name(self) -> str:
         return next(iter(self.options.adapters), self.options.model)
 
+    @property
+    def is_scorer(self) -> bool:
+        paths = [(self.source.path, self.options.model_revision), *((path, None) for path in self.options.adapters)]
+        return any(stored_head(*path) is not None for path in paths)
+
     def mismatch(self, policy: ModelSource, has_media: bool) -> str | None:
         """Why it cannot read the policy's rows."""
         own, theirs = self.source.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
@@ -59,12 +64,14 @@ class Role:
 
     def frozen(self, scores: bool = False) -> Any:
         options = replace(self.options, tuner_type="lora", quant_method=None, lora_dropout=0.0)
-        model = load_base(options, self.source, self.flag)
+        model = load_base(options, self.source, self.flag, scores)
         model = add_score_head(model, options, self.source, spread=0.0) if scores else model
         return causal_lm(with_adapter(model, options, self._adapter_flag)).eval().requires_grad_(False)
 
     def shares_base(self, run: Options) -> bool:
-        return run.tuner_type == "lora" and Path(self.options.model).resolve() == Path(run.model).resolve()
+        """Not if tuning changes those weights, or if they are 8-bit, whose scales go to the first layer to run."""
+        untouched = run.tuner_type == "lora" and run.keeps_base and run.quant_bits != 8
+        return untouched and Path(self.options.model).resolve() == Path(run.model).resolve()
 
     def as_critic(self) -> "Role":
         """With its new adapters' config, if it is to get any. ZeRO-3 must not be set up yet."""
@@ -76,7 +83,7 @@ class Role:
         """With `base`, it has layers and adapters of its own around those very weights."""
         options = self.options
         if base is None:
-            model = load_base(options, self.source, self.flag)
+            model = load_base(options, self.source, self.flag, scores=True)
         else:
             model = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
         model = add_score_head(model, options, self.source, spread=0.0)

@@ -58,7 +58,7 @@ def _check_reference(options: Options) -> None:
     if not options.ref_model:  # it is the model with its adapters off, which these would no longer be
         require(options.lora_bias == "none", "--lora_bias all would train the reference model too. Leave it out.")
         require(
-            options.init_weights in ("true", "gaussian", "orthogonal"),
+            options.keeps_base,
             f"with --init_weights {options.init_weights} the reference would not be the starting policy. Leave it out.",
         )
     require(

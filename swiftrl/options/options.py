@@ -73,6 +73,11 @@ class Options(
         return bool(self.ref_model or (self.ref_adapters and self.tuner_type == "full"))
 
     @property
+    def keeps_base(self) -> bool:
+        """Whether the model is as it started once its new adapters are switched off."""
+        return self.lora_bias == "none" and self.init_weights in ("true", "gaussian", "orthogonal")
+
+    @property
     def kl_weight(self) -> float:
         return self.kl_coef if self.method == "ppo" else self.beta
 

@@ -69,7 +69,7 @@ def _check_resumable(folder: Path, options: Options) -> None:
     )
     for name in ["critic"] * (options.method == "ppo") + ["reference"] * options.sync_ref_model:
         require(
-            (folder / name).is_dir(),
+            (folder / name / "weights.safetensors").is_file(),
             f"--resume_from_checkpoint {folder} holds no {name}. Resume it with the flags that made it, {afresh}",
         )
     if shards := len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))):

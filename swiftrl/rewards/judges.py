@@ -30,6 +30,7 @@ from swiftrl.options.zero import zero_stage
 from swiftrl.packing.media import padded_inputs
 
 FLAG = "--reward_model"
+BATCH_TOKENS = 4096
 LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -39,6 +40,7 @@ class JudgeTemplate:
     def __init__(self, tokenizer: Any, context_size: int | None) -> None:
         self.tokenizer = tokenizer
         self.max_length = context_size
+        self.batch_tokens = 0  # with padding; 0 is a row at a time
 
     def encode(self, row: dict[str, Any], **kwargs: Any) -> Example:
         ids = self.tokenizer.apply_chat_template(
@@ -104,6 +106,10 @@ class Judge:
             if self.role and self.sees
             else JudgeTemplate(tokenizer, getattr(self.config, "max_position_embeddings", None))
         )
+        # Otherwise the model might read a padded row's reward from its padding.
+        pads_alike = self.config.get_text_config().pad_token_id == tokenizer.pad_token_id
+        if self.role or (pads_alike and not hasattr(self.config, "auto_map")):
+            self.template.batch_tokens = BATCH_TOKENS
 
     def load(self, device: Any) -> Any:
         if not self.role:

@@ -1,6 +1,6 @@
 """Reward-model plugins: how a loaded model turns conversations into scores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -21,9 +21,21 @@ class DefaultRMPlugin:
         self.template = template
 
     def __call__(self, inputs: list[dict[str, Any]], **kwargs: Any) -> Any:
-        # A row at a time: no padding is computed, and memory does not grow with the rollout.
-        batches = (self.template.data_collator([self.template.encode(row)]) for row in inputs)
-        return [self.model(**to_device(batch, self.model.device)).logits[0, 0].item() for batch in batches]
+        rows = list(map(self.template.encode, inputs))
+        scores: dict[int, float] = {}
+        for places in _batches([len(row["input_ids"]) for row in rows], getattr(self.template, "batch_tokens", 0)):
+            batch = to_device(self.template.data_collator([rows[place] for place in places]), self.model.device)
+            scores.update(zip(places, self.model(**batch).logits[:, 0].tolist(), strict=True))
+        return [scores[place] for place in range(len(rows))]
+
+
+def _batches(lengths: list[int], most_tokens: int) -> Iterator[list[int]]:
+    """Rows of like length, so that little is padding. Under ZeRO-3 each batch gathers the whole model."""
+    waiting = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+    while waiting:
+        size = max(1, most_tokens // lengths[waiting[0]])
+        yield waiting[:size]
+        waiting = waiting[size:]
 
 
 rm_plugins: dict[str, Any] = {"default": DefaultRMPlugin}

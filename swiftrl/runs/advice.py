@@ -45,7 +45,7 @@ def _cures(options: Options) -> Iterator[tuple[tuple[str, ...], float, str]]:
         (not options.streaming, ("data",), 0.9, f"--dataloader_num_workers {2 * options.dataloader_num_workers or 2}"),
         (colocated and dropped, handover, 0.8, dropped + IF_IT_FITS),
         (options.engine and sharded, handover, 0.5, lighter),
-        (options.engine and merging, handover, 0.6, "--vllm_enable_lora true"),
+        (options.engine and merging and gpu, handover, 0.6, "--vllm_enable_lora true"),
         (built_in and gpu, ("generate",), 0.6, "--use_vllm true"),
         (built_in and lockstep, ("generate",), 0.8, "--ds3_gather_for_generation true" + IF_IT_FITS),
         (built_in and not options.sampler_merge_weights, ("generate",), 0.3, "--sampler_merge_weights true"),

@@ -32,15 +32,13 @@ class Extras(TrainerCallback):
                 with shards.gathered([parameter], to_change=True), torch.no_grad():
                     parameter.copy_(stored.get_tensor(name))
 
-    def on_save(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
-        if args.save_only_model:
-            return
+    def save(self, checkpoint: Path, writes: bool) -> None:
+        """Every rank must call it."""
         tensors: dict[str, torch.Tensor] = {}
         with self.resting.awake(self.model):
             for name, parameter in self.parameters.items():
                 with shards.gathered([parameter]):
-                    tensors |= {name: parameter.detach().to("cpu", copy=True)} if args.should_save else {}
-        if args.should_save:
-            folder = Path(args.output_dir, f"checkpoint-{state.global_step}", self.name)
-            folder.mkdir(exist_ok=True)
-            save_file(tensors, folder / FILE)
+                    tensors |= {name: parameter.detach().to("cpu", copy=True)} if writes else {}
+        if writes:
+            (checkpoint / self.name).mkdir(exist_ok=True)
+            save_file(tensors, checkpoint / self.name / FILE)

@@ -51,7 +51,7 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
         return row_batch(examples, self.pad_id) | extras
 
     def step_examples(self, batches: list[list[Example]]) -> list[Example]:
-        """Whether a step samples follows from its number. Evaluation uses the data's replies, if it has any."""
+        """Whether a step samples follows from its number. Evaluation samples only if every step does."""
         examples, step = super().step_examples(batches), self.state.global_step
         drawn = self.model.training and random.Random(repr((self.args.seed, step))).random() < self.options.lmbda
         sampled = drawn or "prompt" in examples[0]

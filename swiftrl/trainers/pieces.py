@@ -7,6 +7,7 @@ by its share of the global batch, so the update does not depend on the cuts.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, islice, pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from swiftrl.rollout.offload import Resting
 from swiftrl.runs.meter import Meter
 from swiftrl.runs.timing import Timing
 from swiftrl.trainers.batches import Batch
+from swiftrl.trainers.extras import Extras
 from swiftrl.trainers.measures import add_means
 from swiftrl.trainers.paths import install_packing
 from swiftrl.trainers.rates import rates_of, set_rates
@@ -182,6 +184,10 @@ class PieceTrainer(Trainer):
             self._save(output_dir)  # accelerate would clone each tensor first, and so store a tied head twice
         if self.vision and self.args.should_save:
             self.vision.loader.processing.processor.save_pretrained(output_dir or self.args.output_dir)
+        if output_dir and _internal_call and not self.args.save_only_model:  # before older checkpoints are pruned
+            for extras in self.callback_handler.callbacks:
+                if isinstance(extras, Extras):
+                    extras.save(Path(output_dir), self.args.should_save)
 
     @property
     def mode(self) -> str:

@@ -73,6 +73,7 @@ class PpoTrainer(RolloutTrainer):
 
     def learn_from(self, examples: list[Example], scores: Tensor) -> None:
         options, device = self.options, self.args.device
+        self.critic.train(self.model.training)  # transformers switches only its own model to evaluation
         final = self.mine(groups.total_rewards(scores, self.reward_weights))
         truncated = torch.tensor([example["sample"].truncated for example in examples])
         final = final - (options.missing_eos_penalty or 0.0) * truncated

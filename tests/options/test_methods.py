@@ -93,6 +93,8 @@ def test_a_flag_with_nothing_to_do_says_so_once(line, capsys):
         ("ppo", "--critic_model stranger", "has another vocabulary"),
         ("gkd", "--teacher_model stranger", "has another vocabulary"),
         ("dpo", "--ref_model stranger", "has another vocabulary"),
+        ("gkd", "--teacher_model kin", "is a reward model"),
+        ("dpo", "--ref_model untied", "has no trained lm_head.weight"),
         ("dpo", "--ref_adapters {llama}", "Pass it as --ref_model"),
         ("grpo", "--teacher_model {llama}", "use --rlhf_type gkd"),
     ],
@@ -104,8 +106,10 @@ def test_wrong_data_and_models(method, flags, message, model_folder, capsys):
     tiny.write_jsonl(Path("prompts.jsonl"), [{"messages": row["messages"][:1]} for row in rows])
     tiny.write_jsonl(Path("margins.jsonl"), [row | {"margin": "0,5"} for row in rows])
     tiny.classifier("stranger", words=tiny.other_tokenizer())
-    AutoModel.from_pretrained(model_folder()).save_pretrained("headless")
-    tiny.tokenizer().save_pretrained("headless")
+    tiny.classifier("kin")
+    for name, family in (("headless", "llama"), ("untied", "qwen3")):
+        AutoModel.from_pretrained(model_folder(family)).save_pretrained(name)
+        tiny.tokenizer().save_pretrained(name)
     adapter = tiny.model("llama", lora=True)
     adapter.peft_config["default"].base_model_name_or_path = model_folder()
     adapter.save_pretrained("adapter")

@@ -134,7 +134,13 @@ def test_where_the_critic_starts(model_folder, capsys):
     model, shared = critic(f"--reward_model {stranger}")
     assert model.config.model_type == "llama" and not head(model).any() and shared
     assert "on the policy's base" in capsys.readouterr().out
-    assert not critic("--tuner_type full")[1]
+    for flags in (
+        "--tuner_type full",
+        "--quant_bits 8",
+        "--init_weights pissa --kl_coef 0",
+        "--lora_bias all --kl_coef 0",
+    ):
+        assert not critic(flags)[1]
 
     scorer = observe("rm", model_folder(), "--save_strategy steps").trainer
     model, shared = critic(f"--reward_model {scorer.args.output_dir}/checkpoint-1")
@@ -158,3 +164,9 @@ def test_the_critic_is_saved_and_resumed(flags, model_folder):
     assert all(map(torch.equal, resumed.pair.parameters(), whole.pair.parameters()))
     assert not any("critic" in name or "score" in name for name in weights(Path(checkpoint)))
     assert min(row["time/offload"] for row in whole.state.log_history if "critic/value" in row) > 0
+
+
+def test_evaluation_has_no_dropout_in_the_critic(model_folder):
+    trainer = observe("ppo", model_folder(), "--lora_dropout 0.5 --val_dataset rows.jsonl#2").trainer
+    first, second = (trainer.evaluate()["eval_critic/value"] for _ in range(2))
+    assert first == second
