@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 from transformers import Trainer
 from trl.models.utils import prepare_deepspeed
@@ -226,10 +226,14 @@ class PieceTrainer(Trainer):
         results: dict[int, Any] = {}
         with self.clock.phase("reference"), torch.no_grad(), self.accelerator.autocast():
             for piece in pieces:
-                batch = self._prepare_input(self.collate([examples[index] for index in order[piece]]))
+                batch = self._batch(examples, order[piece])
                 results.update(zip(order[piece], score(batch), strict=True))
         self.wait_for_ranks()
         return [results.get(index) for index in range(len(examples))]
+
+    def _batch(self, examples: list[Example], places: list[int]) -> Batch:
+        """Under DeepSpeed, transformers' own move would round stored log-probabilities to half precision."""
+        return dict(send_to_device(self.collate([examples[place] for place in places]), self.args.device))
 
     def received(self, batch: list[Example]) -> list[Example]:
         if self.vision:
@@ -251,7 +255,7 @@ class PieceTrainer(Trainer):
         total = torch.zeros((), device=self.args.device)
         for piece in pieces:
             share = sum(shape.units for shape in hands[self.accelerator.process_index][piece]) / units_a_rank
-            batch = self._prepare_input(self.collate([examples[index] for index in order[piece]]))
+            batch = self._batch(examples, order[piece])
             total += self._run_piece(model, batch, self.piece_weight(share), last=final and piece is pieces[-1])
             live_units = sum(shape.units for shapes in hands for shape in shapes[piece] if shape.live)
             self.meter.add(self.take_trl_metrics(), live_units)

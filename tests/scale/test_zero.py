@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from tests import tiny, tiny_vision
-from tests.running import argv, assert_close, on_ranks, weights
+from tests.running import argv, assert_close, build, on_ranks, weights
 from tests.scale.outcomes import TRAINING, assert_same_outcome, outcome
 
 # Without the threshold, a tiny model's weights would all count as too small to shard.
@@ -37,8 +37,9 @@ def compare(tmp_path):
         for *start, size, steps, _ in cases:
             own_batches = start[0] in ("orpo", "cpo")  # their NLL is the mean of a rank's micro-batch
             batch = (size, 2 * steps) if own_batches else (2 * size, steps)
-            # PPO whitens over an evaluation batch, which spans the ranks.
-            alone.append(outcome(words(*start, *batch, "--per_device_eval_batch_size 4" * (start[0] == "ppo"))))
+            # An evaluation batch spans the ranks. PPO whitens over it, and SFT's loss is the mean of its tokens.
+            both = {"ppo": "--per_device_eval_batch_size 4", "sft": "--per_device_eval_batch_size 2"}
+            alone.append(outcome(words(*start, *batch, both.get(start[0], ""))))
         for (index, layout), got in zip(tried, ranks[0], strict=True):
             assert_same_outcome(got, alone[index], (cases[index][0], cases[index][3], layout))
             assert got.bytes_whole == alone[index].bytes_held
@@ -182,3 +183,23 @@ def test_resuming(model_folder, rows, tmp_path):
         assert_close(second.logged("loss"), whole.logged("loss"))
         assert all(second.final[name].equal(weight) for name, weight in whole.final.items())
         assert not all(whole.final[n].equal(w) for n, w in weights(whole.folder / "checkpoint-2").items())
+
+
+def logs_of(words):
+    trainer = build(words)
+    trainer.train()
+    return trainer.state.log_history
+
+
+def test_half_precision_leaves_stored_log_probabilities_whole(model_folder, rows, tmp_path):
+    """The policy does not move, so it must equal the old policy and the reference that scored the same passes."""
+    still = f"{ZERO2} --torch_dtype bfloat16 --learning_rate 0 --max_steps 2 --gradient_accumulation_steps 1"
+    cases = [
+        ("grpo", "--per_device_train_batch_size 4 --num_iterations 2 --epsilon 1e-4"),
+        ("dpo", "--per_device_train_batch_size 1 --precompute_ref_log_probs true"),
+    ]
+    ((grpo, dpo),), _ = on_ranks(
+        logs_of, [argv(m, model_folder(), rows, f"{still} {f}") for m, f in cases], tmp_path, 1
+    )
+    assert grpo[1]["clip_ratio/region_mean"] == grpo[1]["kl"] == 0
+    assert abs(dpo[0]["rewards/chosen"]) + abs(dpo[0]["rewards/rejected"]) < 1e-5

@@ -12,7 +12,6 @@ from transformers import Trainer, core_model_loading
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 METHODS = [
-    (Trainer, "_prepare_input", ["data"]),
     (Trainer, "_save", ["output_dir", "state_dict"]),
     (Trainer, "_prepare_for_training", []),
     (trl.DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),
