@@ -40,7 +40,15 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int:
     """Commands are imported once chosen, which keeps --help and --print_config quick."""
-    if words[:1] == ["train"] and words[1:] and not {"-h", "--help"} & set(words):
+    has_work = words[1:] and not {"-h", "--help"} & set(words)
+    if words[:1] == ["plan"] and has_work:
+        quieten_libraries()
+        from swiftrl.commands.plan import plan
+
+        return plan(words[1:])
+    if words[:1] == ["plan"]:
+        words = ["plan", "--help"]
+    if words[:1] == ["train"] and has_work:
         from swiftrl.commands.llama_factory import equivalent_words
 
         words = equivalent_words(words[1:])

@@ -8,10 +8,11 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 
-from swiftrl.commands.cast import open_cast
+from swiftrl.commands.cast import Cast, open_cast
 from swiftrl.commands.datasets import pretraining_rows, training_sets
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
+from swiftrl.commands.forecast import Forecast, explaining_memory, surveyed
 from swiftrl.commands.summary import print_plan
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.media.inputs import Prompt
@@ -26,9 +27,12 @@ from swiftrl.model.scorers import add_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
+from swiftrl.planning.hardware import GIB
+from swiftrl.planning.plan import measures
 from swiftrl.rewards.build import build_rewards
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rollout.vllm.remote import connect
+from swiftrl.runs.advice import TITLES
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder, new_run_path
 from swiftrl.runs.late_skips import LateSkips
@@ -59,11 +63,13 @@ class Run:
     splits: Splits
     folder: RunFolder
     trainer: PieceTrainer
+    forecast: Forecast | None
 
     def train(self) -> None:
         options, trainer = self.options, self.trainer
         try:
-            trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
+            with explaining_memory(self.forecast, self._doing):
+                trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
         finally:
             if options.streaming and self.splits.skipped:
                 self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")
@@ -80,6 +86,16 @@ class Run:
         else:
             say(f"Checkpoint: {last.resolve()}")
         trainer.close()
+
+    def _doing(self) -> str:
+        clock, step = self.trainer.clock, self.trainer.state.global_step
+        if not self.trainer.model.training:
+            return f"the evaluation after step {step}"
+        return (
+            f"{TITLES[clock.current]}, at step {step + 1}"
+            if clock.current
+            else f"the work between steps {step} and {step + 1}"
+        )
 
 
 class _Start(TrainerCallback):
@@ -105,43 +121,58 @@ def assemble(options: Options, splits: Splits) -> Run:
     picture = _probe(options, source, splits)
     scorer = _scorer(options, source, splits) if options.has_rewards else None
     cast = open_cast(options, source, has_media=bool(picture))
+    job = surveyed(options, source)
     config = trl_config(options)  # which also starts the process group, if there are several ranks
     ptx_rows = pretraining_rows(options, splits, encoder)
-    train_set, eval_set, spares, counts = training_sets(options, splits, encoder)
-
+    train_set, eval_set, checked, counts = training_sets(options, splits, encoder)
     if options.engine == "colocate":
         options.vllm_max_model_len = context_needed(options, source, [train_set, eval_set])
 
     folder = _run_folder(options, splits)
     config.output_dir = str(folder.path)
     say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *cast.lines(options)]))
-    base = load_base(options, source)
-    if options.method == "rm":
-        add_score_head(base, options, source, spread=0.02)
+    forecast = Forecast.of(job, source, checked) if job else None
+    if forecast:
+        forecast.announce()
+        folder.append("plan.json", [measures(forecast.given)], "w")
+        options.planned_share = forecast.given.memory.share or options.planned_share
+
     arguments: dict[str, Any] = {
-        **cast.load(options, base),
         "args": config,
-        "model": with_adapter(base, options),
         "peft_config": peft_config,
         "processing_class": source.tokenizer,
         "train_dataset": train_set,
         "eval_dataset": eval_set,
-        "callbacks": _callbacks(options, folder),
+        "callbacks": _callbacks(options, folder, forecast),
     }
     if source.scenes:
         from swiftrl.data.media.loader import MediaLoader
 
         skips = LateSkips(folder, splits.skipped)
         arguments["callbacks"].append(skips)
-        arguments["vision"] = Vision(MediaLoader(source.scenes.processing, spares), skips, picture)
+        arguments["vision"] = Vision(MediaLoader(source.scenes.processing, checked.dataset), skips, picture)
     if issubclass(TRAINERS[options.method], SamplingTrainer):
         arguments |= {"source": source, "servers": servers}
     if scorer:
-        rewards, arguments["judges"] = cast.rewards(options, config.device)
-        scorer.rewards += rewards
         arguments |= {"scorer": scorer, "completion_log": CompletionLog(folder) if options.log_completions else None}
     if options.method == "ppo":
         arguments["ptx_rows"] = ptx_rows
+    with explaining_memory(forecast, lambda: "loading the models"):
+        return Run(options, splits, folder, _trainer(options, source, cast, folder, arguments), forecast)
+
+
+def _trainer(
+    options: Options, source: ModelSource, cast: Cast, folder: RunFolder, arguments: dict[str, Any]
+) -> PieceTrainer:
+    """Here the weights load."""
+    base = load_base(options, source)
+    if options.method == "rm":
+        add_score_head(base, options, source, spread=0.02)
+    arguments |= cast.load(options, base)
+    arguments["model"] = with_adapter(base, options)
+    if options.has_rewards:
+        rewards, arguments["judges"] = cast.rewards(options, arguments["args"].device)
+        arguments["scorer"].rewards += rewards
     trainer = TRAINERS[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
@@ -150,7 +181,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         trainer.callback_handler.callbacks.insert(0, start)
     else:
         start.on_train_begin()
-    return Run(options, splits, folder, trainer)
+    return trainer
 
 
 def _check_tuning(options: Options, source: ModelSource) -> Any:
@@ -197,9 +228,10 @@ def _run_folder(options: Options, splits: Splits) -> RunFolder:
     return folder
 
 
-def _callbacks(options: Options, folder: RunFolder) -> list[Any]:
+def _callbacks(options: Options, folder: RunFolder, forecast: Forecast | None) -> list[Any]:
     # transformers' own reporters take their settings from the environment.
     settings = {"TENSORBOARD_LOGGING_DIR": options.logging_dir, "SWANLAB_PROJECT": options.swanlab_project}
     os.environ.update({name: value for name, value in settings.items() if value})
     stopping = [EarlyStoppingCallback(options.early_stop_interval)] if options.early_stop_interval else []
-    return [Recorder(folder), Progress(with_bar=not options.disable_tqdm), *stopping]
+    planned = round(forecast.given.memory.peak / GIB, 2) if forecast else None
+    return [Recorder(folder, planned), Progress(not options.disable_tqdm, planned), *stopping]

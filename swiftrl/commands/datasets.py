@@ -8,12 +8,12 @@ from swiftrl.console import notice
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, read_splits, tally_of
-from swiftrl.data.tokenised import packed, streamed, tokenise
+from swiftrl.data.tokenised import Tokenised, packed, streamed, tokenise
 from swiftrl.errors import require
 from swiftrl.options.options import Options
 
 
-def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Any, str]:
+def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Tokenised, str]:
     """The training set, the validation set or None, the training rows that were checked, and a line about them."""
     train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
@@ -32,7 +32,7 @@ def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[A
     return (
         train_set,
         validation and validation.dataset,
-        train.dataset,
+        train,
         data_line(options, train, train_set, validation, splits.skipped),
     )
 

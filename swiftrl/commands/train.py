@@ -1,5 +1,7 @@
 """`sft`, `pt` and `rlhf`. Cheap checks come first: heavy imports wait for the files, and weights for everything."""
 
+import os
+
 from swiftrl.commands.launch import relaunch
 from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, tally_of
@@ -11,6 +13,14 @@ from swiftrl.rewards.build import check_names
 
 
 def run(options: Options, words: list[str]) -> int:
+    if options.auto_parallel and environment.RELAUNCHED in os.environ:
+        options.chosen = os.environ.get(environment.CHOSEN, "")
+    elif options.auto_parallel:
+        check_ready(options)
+        from swiftrl.commands.plan import auto_parallel
+
+        options, words = auto_parallel(options, words)
+        os.environ[environment.CHOSEN] = options.chosen
     # DeepSpeed and a colocated vLLM need a process group even for one rank.
     if (options.world_size > 1 or options.deepspeed or options.engine == "colocate") and not environment.is_launched():
         check_ready(options)

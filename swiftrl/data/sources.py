@@ -74,6 +74,15 @@ def find_source(spec: str, options: Options) -> Source:
     return Source(spec, name, parts, int(count) if count else meta.rows)
 
 
+def is_local(spec: str, options: Options) -> bool:
+    """Whether it can be read without a download."""
+    parsed = SPEC.fullmatch(spec)
+    if os.path.exists(spec) or not parsed:
+        return os.path.exists(spec)
+    meta, exact = _look_up(parsed[2], options)
+    return not parsed[1] and Path(meta.dataset_path or parsed[2] if exact else parsed[2]).expanduser().exists()
+
+
 def _look_up(name: str, options: Options) -> tuple[DatasetMeta, bool]:
     """What is known of a name, and whether it is the very name that was registered."""
     if options.dataset_dir and "/" not in name and kind_of(Path(name)) not in KINDS:

@@ -20,15 +20,7 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         notice(f"using one of {count} GPUs. To use all, set NPROC_PER_NODE={count}.")
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
-    if options.torch_dtype is None:
-        options.torch_dtype = _native_dtype(options, str(stored_dtype).removeprefix("torch."))
-    resolve_mixed_precision(options)
-    if options.use_cpu and (options.fp16 or options.torch_dtype == "float16"):
-        raise UserError("float16 training needs a GPU. Use --torch_dtype float32 or bfloat16, without --fp16.")
-    if options.fp16 and options.torch_dtype == "bfloat16":
-        raise UserError("--fp16 true cannot train bfloat16 weights. Use --torch_dtype float16, or leave out --fp16.")
-    if options.bf16 and not options.use_cpu and not _computes_bfloat16(cpu=False):
-        raise UserError("this GPU has no bfloat16. Use --torch_dtype float16, without --bf16.")
+    settle_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))
     if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
         options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader
     if "dataloader_num_workers" in options.given and options.dataloader_num_workers > environment.cores():
@@ -40,15 +32,27 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
         options.use_liger_kernel = False
 
 
-def _native_dtype(options: Options, stored: str) -> str:
+def settle_precision(options: Options, stored_dtype: torch.dtype | None, has_bfloat16: bool) -> None:
+    if options.torch_dtype is None:
+        options.torch_dtype = _native_dtype(options, str(stored_dtype).removeprefix("torch."), has_bfloat16)
+    resolve_mixed_precision(options)
+    if options.use_cpu and (options.fp16 or options.torch_dtype == "float16"):
+        raise UserError("float16 training needs a GPU. Use --torch_dtype float32 or bfloat16, without --fp16.")
+    if options.fp16 and options.torch_dtype == "bfloat16":
+        raise UserError("--fp16 true cannot train bfloat16 weights. Use --torch_dtype float16, or leave out --fp16.")
+    if options.bf16 and not options.use_cpu and not has_bfloat16:
+        raise UserError("this GPU has no bfloat16. Use --torch_dtype float16, without --bf16.")
+
+
+def _native_dtype(options: Options, stored: str, has_bfloat16: bool) -> str:
     if stored not in ("bfloat16", "float16"):
         return "float32"
-    if (stored == "bfloat16" or options.bf16) and not options.fp16 and _computes_bfloat16(options.use_cpu):
+    if (stored == "bfloat16" or options.bf16) and not options.fp16 and has_bfloat16:
         return "bfloat16"
     return "float32" if options.use_cpu else "float16"
 
 
-def _computes_bfloat16(cpu: bool) -> bool:
+def computes_bfloat16(cpu: bool) -> bool:
     if not cpu:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()

@@ -44,8 +44,12 @@ class ModelSource:
     scenes: "Scenes | None" = None  # a vision-language model's
 
     @property
+    def sees(self) -> bool:
+        return hasattr(self.config, "vision_config") or bool(self.scenes)
+
+    @property
     def auto_class(self) -> Any:
-        return AutoModelForImageTextToText if self.scenes else AutoModelForCausalLM
+        return AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
 
     def readable(self, ids: list[int]) -> str:
         """As text, with one placeholder for each run of them."""
@@ -95,13 +99,22 @@ def locate(name: str, options: Options, revision: str | None = None) -> str:
         raise UserError(f"ModelScope did not give {bare}. Check the id.\n  {first_line(error)}") from None
 
 
-def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
+def open_config(options: Options, flag: str = "--model", scores: bool = False) -> ModelSource:
+    """Without its tokenizer. One that `scores` need be no language model."""
     if Path(options.model, "adapter_config.json").is_file():
         raise UserError(f"--model {options.model} holds a LoRA adapter. Pass it as --adapters.")
     with opening(flag, options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))
-        sees = _sees(options.model, config)
+    if not scores:
+        _sees(options.model, config)
+    return ModelSource(path, config, None, None, [])
+
+
+def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
+    bare = open_config(options, flag)
+    path, config, sees = bare.path, bare.config, _sees(options.model, bare.config)
+    with opening(flag, options.model):
         # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
         needed = "processor_config.json" if sees else "tokenizer.json"
         folder = next((folder for folder in options.adapters if Path(folder, needed).is_file()), path)

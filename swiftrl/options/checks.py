@@ -15,9 +15,10 @@ from swiftrl.options.options import Options
 from swiftrl.options.zero import check_zero
 
 
-def check(options: Options) -> None:
+def check(options: Options, planning: bool = False) -> None:
     if options.command == "rollout":
         return notice_idle_flags(options)
+    require(options.dataset or planning, "--dataset is missing. Give a file, a folder or a hub id.")
     _check_data(options)
     if options.command == "data":
         return
@@ -34,7 +35,6 @@ def check(options: Options) -> None:
 
 
 def _check_data(options: Options) -> None:
-    require(options.dataset, "--dataset is missing. Give a file, a folder or a hub id.")
     require(
         all(isinstance(name, str) for name in options.columns.values()),
         """--columns maps names to names, as in '{"answer": "solution"}'.""",

@@ -9,6 +9,7 @@ from typing import Any
 from swiftrl.errors import UserError, require
 
 RELAUNCHED = "SWIFTRL_RELAUNCHED"  # for the ranks that swiftrl itself starts: a folder that they share
+CHOSEN = "SWIFTRL_CHOSEN"  # for those ranks too: the flags that --auto_parallel chose
 API_KEY = "VLLM_API_KEY"  # of `swiftrl rollout`, for the server and its trainer
 MEDIA = """
     MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS
@@ -37,6 +38,10 @@ def is_launched() -> bool:
 
 def world_size() -> int:
     return count("WORLD_SIZE") if is_launched() else count("NPROC_PER_NODE") * count("NNODES")
+
+
+def ranks_a_node() -> int:
+    return count("LOCAL_WORLD_SIZE" if is_launched() else "NPROC_PER_NODE")
 
 
 def media_settings() -> dict[str, str]:

@@ -8,6 +8,7 @@ from swiftrl.options.flag import Flag, flags_of
 from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
 from swiftrl.options.topics.model import ModelFlags, SourceFlags, TunerFlags
+from swiftrl.options.topics.planning import AutoFlags, PlanFlags
 from swiftrl.options.topics.rlhf import MethodFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
 from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
@@ -16,7 +17,7 @@ from swiftrl.options.topics.vision import VisionFlags
 
 COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
-    OutputFlags, CheckingFlags,
+    AutoFlags, OutputFlags, CheckingFlags,
 )  # fmt: skip
 RLHF = (
     PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, VllmFlags,
@@ -43,13 +44,15 @@ class Options(
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
     OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
-    PartialResumeFlags, FurtherMethodFlags,
+    AutoFlags, PlanFlags, PartialResumeFlags, FurtherMethodFlags,
 ):  # fmt: skip
     """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
 
     command: str = "sft"
     given: frozenset[str] = frozenset()  # the flags that the user set
     config_file: str | None = None
+    chosen: str = ""  # the flags that --auto_parallel added
+    planned_share: float = 0.4  # of a GPU, for a colocated vLLM that is given none
 
     @property
     def method(self) -> str:
@@ -123,4 +126,6 @@ class Options(
         values = {name: getattr(self, name) for name in flags_in(*TOPICS[self.command]) if name not in UNRECORDED}
         if "loss_type" in values and len(self.loss_type) < 2:  # as ms-swift writes it
             values["loss_type"] = next(iter(self.loss_type), None)
+        if self.auto_parallel:
+            values["auto_parallel_flags"] = self.chosen
         return {"command": self.command, **values, "world_size": self.world_size, "env": environment.media_settings()}

@@ -12,15 +12,18 @@ from swiftrl.options.flag import DERIVED, Flag, flags_of
 from swiftrl.options.options import TOPICS, Options, flags_in
 from swiftrl.options.resolve import resolve
 from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
+from swiftrl.options.topics.planning import PlanFlags
 
 SUMMARIES = {
     "sft": "Supervised fine-tuning on conversations.",
     "pt": "Continued pre-training: sft on plain text, learning every token.",
     "rlhf": "Learn from preferences, rewards or a teacher, or train a reward model.",
+    "plan": "Say whether a training command fits, where its memory and time go, and which layout is fastest.",
     "rollout": "Start a vLLM server that samples for --vllm_mode server.",
     "data": "Show what training would see of a data set. It takes any training command's flags.",
     "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
 }
+ARGUMENTS = {"train": "CONFIG.yaml [key=value ...]", "plan": "sft|pt|rlhf|train ..."}
 SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
 SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox"}
 
@@ -30,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(argv: list[str]) -> Options:
+def parse(argv: list[str], planning: bool = False) -> Options:
     """A command line as resolved and checked options. Only config files are opened."""
     command, *words = argv or ["--help"]
     if command not in TOPICS:
@@ -52,8 +55,19 @@ def parse(argv: list[str]) -> Options:
         raise UserError("\n".join(problems))
     options = Options(command=command, given=frozenset(values), config_file=config_file, **values)
     resolve(options)
-    check(options)
+    check(options, planning)
     return options
+
+
+def split_hardware(words: list[str]) -> tuple[Options, list[str]]:
+    """What `swiftrl plan` is told of the hardware, and the command to plan, whose defaults depend on that."""
+    flags = flags_in(PlanFlags) | {"use_cpu": flags_in(*TOPICS["sft"])["use_cpu"]}
+    parser = Parser(prog="swiftrl plan", allow_abbrev=False, add_help=False)
+    for name, flag in flags.items():
+        alone: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, **alone)
+    namespace, rest = parser.parse_known_args(list(map(_with_underscores, words)))
+    return Options(**{name: flags[name].read(text) for name, text in vars(namespace).items()}), rest
 
 
 def build_parser(chosen: str | None = None) -> Parser:
@@ -62,13 +76,15 @@ def build_parser(chosen: str | None = None) -> Parser:
     parser.add_argument("--version", action="version", version=f"swiftrl {__version__}")
     commands = parser.add_subparsers(required=True, title="commands", metavar="COMMAND")
     for name, summary in SUMMARIES.items():
-        arguments = "CONFIG.yaml [key=value ...]" if name == "train" else "[CONFIG.yaml]"
+        arguments = ARGUMENTS.get(name, "[CONFIG.yaml]")
         command = commands.add_parser(
             name, prog=f"swiftrl {name}", help=summary, description=summary, allow_abbrev=False,
             usage=f"swiftrl {name} {arguments} [--flag VALUE ...]",
         )  # fmt: skip
         if name == "train":
             command.add_argument("config", help="The YAML or JSON file. Each key=value, then each flag, overrides it.")
+        elif name == "plan":
+            _add_topic(command.add_argument_group(PlanFlags.__doc__), PlanFlags, name)
         elif name == chosen:
             command.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags. Flags override it.")
             for topic in TOPICS[name]:

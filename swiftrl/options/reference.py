@@ -4,18 +4,20 @@ from swiftrl.options import foreign
 from swiftrl.options.flag import flags_of
 from swiftrl.options.options import TOPICS
 from swiftrl.options.parser import describe
+from swiftrl.options.topics.planning import PlanFlags
 
 INTRODUCTION = """# Flags
 
 Generated from the options by `make docs`. [Commands and config files](commands.md) has the syntax.
-`swiftrl data` takes every flag of `sft` and `rlhf`; `pt` takes those of `sft`.
+`swiftrl data` and `swiftrl plan` take every flag of `sft` and `rlhf`; `pt` takes those of `sft`.
 """
 
 
 def markdown() -> str:
     parts = [INTRODUCTION]
-    for topic in dict.fromkeys(TOPICS["data"] + TOPICS["rollout"]):
-        commands = [name for name in ("sft", "rlhf", "rollout") if topic in TOPICS[name]] or ["data"]
+    for topic in dict.fromkeys((*TOPICS["data"], PlanFlags, *TOPICS["rollout"])):
+        commands = [name for name in ("sft", "rlhf", "rollout") if topic in TOPICS[name]]
+        commands = commands or ["plan" if topic is PlanFlags else "data"]
         rows = [
             (", ".join(f"`--{name}`" for name in (flag.name, *flag.spec.aliases)), describe(flag))
             for flag in flags_of(topic)

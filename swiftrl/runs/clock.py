@@ -14,6 +14,7 @@ class PhaseClock:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._open: list[str] = []
         self._since = 0.0
+        self.failed_in: str | None = None  # the innermost phase that an exception left
 
     def start(self, name: str) -> None:
         self._charge()
@@ -28,8 +29,15 @@ class PhaseClock:
         self.start(name)
         try:
             yield
+        except Exception:
+            self.failed_in = self.failed_in or name
+            raise
         finally:
             self.stop()
+
+    @property
+    def current(self) -> str | None:
+        return self.failed_in or next(reversed(self._open), None)
 
     def take(self) -> dict[str, float]:
         """Seconds by phase since the last call."""

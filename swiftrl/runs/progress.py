@@ -25,8 +25,8 @@ SHOWN = {
 
 
 class Progress(TrainerCallback):
-    def __init__(self, with_bar: bool) -> None:
-        self.with_bar = with_bar
+    def __init__(self, with_bar: bool, planned_gib: float | None) -> None:
+        self.with_bar, self.planned_gib = with_bar, planned_gib
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # In a file or a pipe a bar is only noise, and the step lines tell the same.
@@ -45,7 +45,8 @@ class Progress(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.close()
         took, memory = duration(state.log_history[-1]["train_runtime"]), peak_memory_gib(args.device)
-        say(f"\nTrained to step {state.global_step} in {took}; peak memory {memory} GiB.")
+        planned = f", against {self.planned_gib} planned" if self.planned_gib else ""
+        say(f"\nTrained to step {state.global_step} in {took}; peak memory {memory} GiB{planned}.")
         if evaluations := [row for row in state.log_history if "eval_loss" in row]:
             name = next(name for name in SHOWN if f"eval_{name}" in evaluations[-1])
             ends = {

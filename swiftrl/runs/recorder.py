@@ -12,8 +12,8 @@ from swiftrl.runs.folder import RunFolder
 
 
 class Recorder(TrainerCallback):
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, planned_gib: float | None) -> None:
+        self.folder, self.planned_gib = folder, planned_gib
         self.last_checkpoint: str | None = None
         self._started, self._first_step = time.perf_counter(), 0
 
@@ -49,6 +49,7 @@ class Recorder(TrainerCallback):
             "global_step": state.global_step,
             "log_history": state.log_history,
             "memory": peak_memory_gib(args.device),
+            "planned_memory": self.planned_gib,
         }
         self.folder.append("logging.jsonl", [closing])
 

@@ -25,7 +25,7 @@ class EngineFlags:
     """vLLM: the engine"""
 
     vllm_gpu_memory_utilization: float | None = flag(
-        None, "Its share of each GPU's memory. Default: colocated, part of what is free; 0.9 in a server.",
+        None, "Its share of each GPU's memory. Default: colocated, what the plan gives it; 0.9 in a server.",
         above=0, most=1, aliases=("gpu_memory_utilization",),
     )  # fmt: skip
     vllm_max_model_len: int | None = flag(

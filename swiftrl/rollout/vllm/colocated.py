@@ -13,10 +13,8 @@ import torch
 import torch.distributed as dist
 
 from swiftrl.errors import UserError, first_line
-from swiftrl.model import shards
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
-from swiftrl.options.zero import offloads, zero_stage
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.holdings import Holdings
@@ -137,7 +135,8 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
         "seed": options.seed,
     }
     if not options.use_cpu:
-        defaults["gpu_memory_utilization"] = _spare_share(options, weights.model)
+        free, total = torch.cuda.mem_get_info()  # another program may hold some
+        defaults["gpu_memory_utilization"] = min(options.planned_share, 0.95 * free / total)
     try:
         with _keeping_random_state():
             return LLM(**engine_arguments(options, defaults, weights.adapter_rank))
@@ -147,15 +146,6 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
             "vLLM did not start. Mend what it names, with the --vllm_* flags, or leave out --use_vllm. "
             f"LOG_LEVEL=DEBUG shows its log.\n  {details}"
         ) from None
-
-
-def _spare_share(options: Options, model: Any) -> float:
-    """Of what is free once the optimizer exists: most if vLLM sleeps while training runs, and half if not."""
-    free, total = torch.cuda.mem_get_info()
-    trained = sum(shards.size(p) for p in model.parameters() if p.requires_grad)
-    elsewhere = options.offload_optimizer or offloads(options, "optimizer")
-    moments = 0 if elsewhere else 8 * trained / (options.world_size if zero_stage(options) else 1)
-    return round(max(0.05, (free - moments) / total * (0.8 if options.sleep_level else 0.5)), 2)
 
 
 @contextmanager

@@ -1,0 +1,106 @@
+"""What every run says of its memory: an estimate before the weights load, and an explanation if it runs out."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+import torch
+
+from swiftrl.console import is_debugging, is_first_rank, notice, say
+from swiftrl.data.tokenised import Tokenised
+from swiftrl.errors import UserError, first_line
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.source import ModelSource
+from swiftrl.options import environment
+from swiftrl.options.options import Options
+from swiftrl.options.topics.scale import ZERO_PRESETS
+from swiftrl.planning import flags
+from swiftrl.planning.hardware import GIB, Cluster, detected
+from swiftrl.planning.job import Job
+from swiftrl.planning.layout import KNOBS, PLAIN, Layout
+from swiftrl.planning.lengths import sampled
+from swiftrl.planning.report import in_one_line
+from swiftrl.planning.search import BATCH, Estimate, estimate, fastest, ranked
+from swiftrl.planning.survey import survey
+
+WORTH_SAYING = 0.15  # of a step
+LEANER = 0.75  # of the peak that did not fit
+SMALLER = "shorter rows, LoRA, quantisation or more cards; `swiftrl plan` says which would do"
+
+
+def adjustable(options: Options) -> set[str]:
+    """The knobs that could be turned with what is installed here."""
+    fixed = {knob for knob, package in (("deepspeed", "deepspeed"), ("use_vllm", "vllm")) if not find_spec(package)}
+    if options.deepspeed not in (None, *ZERO_PRESETS):  # the file may state the batch
+        fixed |= {"deepspeed", *BATCH}
+    return set(KNOBS) - fixed - ({"use_vllm"} if options.vllm_mode == "server" else set())
+
+
+def surveyed(options: Options, source: ModelSource) -> Job | None:
+    """A model that cannot be built without weights can still be trained."""
+    try:
+        return survey(options, source)
+    except Exception as error:
+        if is_debugging():
+            raise
+        notice(f"this run's memory cannot be estimated: {first_line(error)}")
+        return None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    job: Job
+    cluster: Cluster
+    given: Estimate
+
+    @classmethod
+    def of(cls, job: Job, source: ModelSource, rows: Tokenised) -> "Forecast":
+        options, ranks = job.options, environment.ranks_a_node()
+        lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
+        job = replace(job, lengths=lengths)
+        cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
+        return cls(job, cluster, estimate(job, Layout.of(options), cluster))
+
+    def announce(self) -> None:
+        given, options = self.given, self.job.options
+        say(f"Memory   {in_one_line(given.memory, self.cluster)}")
+        thrifty = given.layout.differences(PLAIN).keys() & options.given - BATCH - {"use_vllm"}
+        if not is_first_rank() or (given.fits and not thrifty):
+            return
+        free = adjustable(options) & thrifty if given.fits else adjustable(options)
+        best = fastest(self.job, given.layout, self.cluster, free)
+        cure = flags.changes(best.layout, given.layout)
+        if not given.fits:
+            notice(f"this run may not fit: {given.memory.obstacle}. Try {cure if best.fits else SMALLER}.")
+        elif best.seconds <= (1 - WORTH_SAYING) * given.seconds:
+            saved, peak = 1 - best.seconds / given.seconds, best.memory.peak / GIB
+            notice(f"memory allows {cure}: about {peak:.1f} GiB, and an estimated {saved:.0%} less time.")
+
+    def advice(self) -> str:
+        """For a run that did not fit, whatever was estimated."""
+        given = self.given
+        fitting = [e for e in ranked(self.job, given.layout, self.cluster, adjustable(self.job.options)) if e.fits]
+        wanted = max(LEANER * given.memory.peak, min((found.memory.peak for found in fitting), default=0))
+        found = next((e for e in fitting if e.memory.peak <= wanted and e.memory.peak < given.memory.peak), None)
+        lines = [f"The plan was {in_one_line(given.memory, self.cluster)}."]
+        if given.fits:
+            lines.append("That should have fitted, so look for another program that holds memory there.")
+        if not found:
+            return "\n".join([*lines, f"No layout needs less. Try {SMALLER}."])
+        cure = flags.changes(found.layout, given.layout)
+        return "\n".join([*lines, f"Try {cure}, which needs about {found.memory.peak / GIB:.1f} GiB."])
+
+
+@contextmanager
+def explaining_memory(forecast: Forecast | None, doing: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(s in str(error) for s in signs):
+            raise
+        rank = f"rank {os.environ['RANK']} ran " if "RANK" in os.environ else ""
+        advice = forecast.advice() if forecast else f"Try --gradient_checkpointing true, a smaller batch, {SMALLER}."
+        raise UserError(f"{rank}out of memory in {doing()}.\n{advice}\n  {first_line(error)}") from None

@@ -1,0 +1,128 @@
+"""`swiftrl plan`, and --auto_parallel."""
+
+import io
+import json
+import os
+import shlex
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+
+from swiftrl.commands.encoding import open_encoder
+from swiftrl.commands.forecast import adjustable
+from swiftrl.commands.llama_factory import equivalent_words
+from swiftrl.console import notice, printable, say
+from swiftrl.data.sources import is_local
+from swiftrl.data.splits import read_splits
+from swiftrl.data.tokenised import tokenise
+from swiftrl.errors import UserError, require
+from swiftrl.model.device import computes_bfloat16, settle_precision
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.source import ModelSource, open_config
+from swiftrl.options import environment
+from swiftrl.options.options import Options
+from swiftrl.options.parser import parse, split_hardware
+from swiftrl.planning import flags
+from swiftrl.planning.cures import cures
+from swiftrl.planning.hardware import Cluster, cluster_of, detected
+from swiftrl.planning.job import Job
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.lengths import Lengths, sampled
+from swiftrl.planning.plan import make_plan, runners_up
+from swiftrl.planning.report import report
+from swiftrl.planning.search import ranked
+from swiftrl.planning.survey import survey
+from swiftrl.plugins.loader import load_plugins
+
+MOST_ROWS = 10_000  # of each data set, for `plan`
+
+
+def plan(words: list[str]) -> int:
+    hardware, words = split_hardware(words)
+    require(
+        words[:1] in (["sft"], ["pt"], ["rlhf"], ["train"]) and words[1:],
+        "plan takes a training command, as in `swiftrl plan sft --model MODEL --gpus 8xA100`.",
+    )
+    cluster = cluster_of(hardware)
+    with redirect_stdout(sys.stderr):
+        options = _options_on(cluster, words)
+        job, source = _job(options, cluster, MOST_ROWS)
+    given = Layout.of(options, servers=max(1, cluster.devices - options.world_size))
+    made = make_plan(job, source, given, cluster)
+    print(json.dumps(made.as_dict(), indent=2) if hardware.json else printable(report(made)))
+    return 0
+
+
+def auto_parallel(options: Options, words: list[str]) -> tuple[Options, list[str]]:
+    """The run's options and command line, with the fastest values that fit for the flags that were left unset."""
+    cluster = detected(options.use_cpu, options.world_size // environment.ranks_a_node())
+    cluster = replace(cluster, per_node=environment.ranks_a_node())
+    job, source = _job(replace(options), cluster, None)
+    given, free = Layout.of(options), adjustable(options) - options.given
+    best, *others = ranked(job, given, cluster, free)
+    if not best.fits:
+        raise UserError(
+            f"no layout fits {cluster}: even in the leanest, {best.memory.obstacle}. Any one of these would fit:\n"
+            + "\n".join(f"  {cure}" for cure in cures(job, source, given, cluster, free))
+        )
+    chosen = flags.as_text({name: v for name, v in flags.settings(best, given, cluster).items() if name in free})
+    say(f"Layout   {chosen or 'as given'}")
+    for found, why in runners_up(best, others):
+        say(f"         not {flags.changes(found.layout, best.layout)}, which {why.replace('as fast', 'is as fast')}")
+    words = words + shlex.split(chosen)
+    with redirect_stderr(io.StringIO()):  # the notices about flags have been given
+        return replace(parse(words), chosen=chosen), words
+
+
+def _options_on(cluster: Cluster, words: list[str]) -> Options:
+    """Without NPROC_PER_NODE the command is taken to use every card, or half of them beside a server."""
+    asked = os.environ.get("NPROC_PER_NODE") and environment.count("NPROC_PER_NODE")
+    require(
+        (asked or 0) <= cluster.per_node,
+        f"NPROC_PER_NODE={asked} is more than a node's {cluster.per_node} cards. Lower it, or name others with --gpus.",
+    )
+    os.environ.pop("LOCAL_RANK", None)
+    os.environ.update(NPROC_PER_NODE=str(asked or cluster.per_node), NNODES=str(cluster.nodes))
+    words = (equivalent_words(words[1:]) if words[0] == "train" else words) + ["--use_cpu", str(cluster.is_cpu)]
+    options = parse(words, planning=True)
+    if options.engine == "server" and not asked and not cluster.is_cpu:
+        halved = "NNODES" if cluster.nodes > 1 else "NPROC_PER_NODE"
+        os.environ[halved] = str(max(1, environment.count(halved) // 2))
+        with redirect_stderr(io.StringIO()):
+            options = parse(words, planning=True)
+    return options
+
+
+def _job(options: Options, cluster: Cluster, most_rows: int | None) -> tuple[Job, ModelSource]:
+    source = open_config(options)
+    options.use_cpu = cluster.is_cpu
+    has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.card.capability >= 8
+    settle_precision(options, source.config.dtype, has_bfloat16)
+    job = survey(options, source)
+    try:
+        return replace(job, lengths=_lengths(job, most_rows)), source
+    except UserError as error:
+        if not most_rows:  # the run would stop on it too
+            raise
+        notice(f"planning for the flags' limits, not for the data: {printable(str(error)).splitlines()[0]}")
+        return job, source
+
+
+def _lengths(job: Job, most_rows: int | None) -> Lengths:
+    """A plan downloads nothing, and reads only the first rows. Where rows remain unread, one may be at the limit."""
+    options = replace(job.options, val_dataset=[], split_dataset_ratio=0, val_size=0)
+    if not options.dataset:
+        return job.lengths
+    load_plugins([file for file in options.external_plugins if os.path.isfile(file) or not most_rows])
+    for spec in options.dataset if most_rows else ():
+        require(is_local(spec, options), f"{spec} is not on this machine.")
+    options.max_samples = min(filter(None, [options.max_samples, most_rows]), default=None)
+    with redirect_stderr(io.StringIO()):  # the run gives the notices about its data
+        splits = read_splits(options)
+        source, encoder = open_encoder(options, splits)
+        rows = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
+    lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
+    unread = options.streaming or any(part.file.tally.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)
+    if unread and job.options.max_length:
+        return Lengths(lengths.typical, job.lengths.longest, job.lengths.origin)
+    return replace(lengths, origin="in the data's first rows") if unread else lengths

@@ -1,0 +1,120 @@
+"""The bytes that a pass needs beyond the models' states: activations, logits and the built-in sampler's cache."""
+
+import math
+
+from trl.kernels.chunked_divergence import TOKEN_CHUNK_SIZE, VOCAB_CHUNK_SIZE
+
+from swiftrl.planning.job import Job, Pass, mean_pass, zero_of
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.sizes import Sizes
+from swiftrl.planning.states import Parts, gathered, passing_gradients, trained_models
+from swiftrl.rewards.judges import BATCH_TOKENS
+from swiftrl.rollout.decoders import FIRST_CAPACITY, PREFILL_TOKENS
+
+# The float32 copies of a tile that TRL's head holds on a CPU, where it has no kernel that works in place.
+TILES_FORWARD, TILES_BACKWARD, TILES_DIVERGENCE = 4.25, 7.25, 9
+SCORE_BYTES = 12  # for each query, key and head, where attention is computed by hand
+
+
+def scoring_parts(job: Job, sizes: Sizes, piece: Pass, role: str, cpu: bool) -> Parts:
+    """A pass without gradients."""
+    if role.startswith("reward"):
+        prompt = job.lengths.longest.prompt
+        row = prompt + job.reply(prompt)
+        return {"activations": max(row, min(BATCH_TOKENS, row * job.rollout)) * sizes.language.scoring_peak}
+    layers = max(piece.tokens * sizes.language.scoring_peak + _scores(sizes, piece), _tower_peak(sizes, piece))
+    logits = _logits(job, sizes, piece, cpu, TILES_FORWARD) if role == "reference" else 0
+    return (
+        {"logits": logits, "activations": _last_states(job, sizes, piece)}
+        if logits > layers
+        else {"activations": layers}
+    )
+
+
+def training_moments(job: Job, layout: Layout, piece: Pass, cpu: bool) -> list[Parts]:
+    """The candidates for a training pass's peak: in the head, in the last layer, and once all gradients are there."""
+    policy, models, checkpointing = job.policy, trained_models(job), layout.gradient_checkpointing
+    kept = sum(_kept(job, sizes, piece, checkpointing) + sizes.casts * (not layout.deepspeed) for sizes in models)
+    layer = max(_layer_peak(job, sizes, piece, checkpointing) for sizes in models)
+    first, last = passing_gradients(job, layout, mean_pass(job, layout)[1])
+    whole = sum(gathered(job, layout, sizes, trains=True) for sizes in models)
+    head = policy.vocabulary * policy.hidden * policy.head_trains  # TRL sums its gradient in float32
+    tiles = TILES_DIVERGENCE if job.options.method == "gkd" else TILES_BACKWARD
+    logits = _logits(job, policy, piece, cpu, tiles) + 4 * piece.scored * policy.hidden
+    return [
+        {"activations": kept + _last_states(job, policy, piece), "logits": logits, "gradients": first + 4 * head,
+         "gathered": whole},
+        {"activations": kept + layer, "gradients": first + head * job.itemsize, "gathered": whole},
+        {"gradients": last + 2 * head * job.itemsize, "gathered": gathered(job, layout, policy, trains=False)},
+        {"activations": _tower_peak(policy, piece) + kept * policy.tower_trains, "gradients": first},
+    ]  # fmt: skip
+
+
+def sampling_parts(job: Job, layout: Layout, cpu: bool) -> Parts:
+    policy, zero, prompt = job.policy, zero_of(job, layout.deepspeed), job.lengths.longest.prompt
+    rows = job.rollout // layout.ranks
+    prompts = math.ceil(rows / job.group)
+    sharded = bool(zero and zero.stage == 3)
+    lockstep = sharded and not layout.ds3_gather_for_generation
+    copied = policy.linear if cpu and job.packing.share_prefix else policy.adapted * (not job.options.quant_method)
+    whole = gathered(job, layout, policy, trains=False) if lockstep else policy.parameters * job.itemsize * sharded
+    prefill = prompt * (min(prompts, max(1, PREFILL_TOKENS // prompt)) if job.packing.share_prefix else prompts)
+    pictures = Pass(0, 0, 0, 0, job.lengths.longest.pictures)
+    return {
+        "gathered": whole,
+        "merged copy": copied * job.itemsize * (layout.sampler_merge_weights and not lockstep),
+        "KV cache": sampler_cache_bytes(job, prompts, prompt, rows, job.reply(prompt)),
+        "activations": max(prefill * policy.language.scoring_peak, _tower_peak(policy, pictures)),
+        "logits": 24 * rows * policy.vocabulary,
+    }
+
+
+def sampler_cache_bytes(job: Job, prompts: int, prompt: int, rows: int, reply: int) -> int:
+    stack = job.policy.language
+    if not job.packing.share_prefix:
+        return rows * (prompt + reply - 1) * (stack.keys + stack.values) * job.itemsize
+    capacity = FIRST_CAPACITY << max(0, math.ceil(math.log2(max(1, reply - 1) / FIRST_CAPACITY)))
+    return (prompts * prompt + rows * capacity) * (4 * stack.keys + job.itemsize * stack.values)
+
+
+def _kept(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> float:
+    """From the forward pass until the backward pass."""
+    stack, patches = sizes.language, piece.pictures * sizes.patches * sizes.tower_trains
+    apart = job.options.vit_gradient_checkpointing
+    tower = patches * (sizes.tower.states if (checkpointing if apart is None else apart) else sizes.tower.saved)
+    if checkpointing:
+        return tower + piece.tokens * stack.states
+    own = piece.tokens * stack.saved + _borrowed(job, sizes, piece) + sizes.layers * _scores(sizes, piece)
+    return tower + own
+
+
+def _layer_peak(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> float:
+    stack = sizes.language
+    again = piece.tokens * stack.layer_saved + _borrowed(job, sizes, piece) / sizes.layers + _scores(sizes, piece)
+    return piece.tokens * (stack.training_peak - stack.layer_saved) + _scores(sizes, piece) + again * checkpointing
+
+
+def _borrowed(job: Job, sizes: Sizes, piece: Pass) -> float:
+    return max(0, piece.borrowed - piece.scored) * (sizes.language.keys + sizes.language.values) * job.itemsize
+
+
+def _scores(sizes: Sizes, piece: Pass) -> float:
+    return 2 * piece.pairs * sizes.heads * SCORE_BYTES * sizes.caps_attention
+
+
+def _tower_peak(sizes: Sizes, piece: Pass) -> float:
+    return (
+        piece.pictures * sizes.patches * (sizes.tower.training_peak if sizes.tower_trains else sizes.tower.scoring_peak)
+    )
+
+
+def _last_states(job: Job, sizes: Sizes, piece: Pass) -> float:
+    return sizes.hidden * (piece.tokens * (4 + job.itemsize) + piece.scored * job.itemsize)
+
+
+def _logits(job: Job, sizes: Sizes, piece: Pass, cpu: bool, tiles: float) -> float:
+    if job.options.label_smoothing_factor:
+        return piece.tokens * sizes.vocabulary * (job.itemsize + 12)
+    rows, teaches = min(piece.scored, TOKEN_CHUNK_SIZE), job.options.method == "gkd"
+    buffers = rows * VOCAB_CHUNK_SIZE * (8 if teaches else job.itemsize) * bool(sizes.vocabulary)
+    return buffers + cpu * rows * min(sizes.vocabulary, VOCAB_CHUNK_SIZE) * 4 * tiles

@@ -1,0 +1,165 @@
+"""The devices that a plan is for: named, given as numbers, or found here. No torch."""
+
+import math
+import os
+import re
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from swiftrl.errors import UserError, require
+from swiftrl.options import environment
+from swiftrl.options.options import Options
+
+GIB = 2**30
+PCIE = 12.0  # GB/s that a collective reaches without NVLink
+MOST_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    gib: float
+    tflops: float  # dense, in half precision
+    tflops_float32: float
+    bandwidth: float  # of its memory, in GB/s
+    link: float  # GB/s that a collective reaches inside a node
+    capability: float
+
+
+# The makers' figures; memory is what the driver reports. A bare name means the first of its kind.
+CARDS = [
+    Card("T4-16GB", 14.7, 65, 8, 320, PCIE, 7.5),
+    Card("V100-32GB", 31.7, 125, 15, 900, 110, 7.0),
+    Card("V100-16GB", 15.7, 125, 15, 900, 110, 7.0),
+    Card("RTX3090-24GB", 23.6, 71, 35, 936, PCIE, 8.6),
+    Card("RTX4090-24GB", 23.6, 165, 82, 1008, PCIE, 8.9),
+    Card("RTX5090-32GB", 31.3, 209, 104, 1792, 2 * PCIE, 12.0),
+    Card("A10-24GB", 22.0, 125, 31, 600, PCIE, 8.6),
+    Card("L4-24GB", 22.0, 121, 30, 300, PCIE, 8.9),
+    Card("A40-48GB", 44.4, 150, 37, 696, PCIE, 8.6),
+    Card("A6000-48GB", 47.4, 155, 38, 768, PCIE, 8.6),
+    Card("L20-48GB", 44.4, 119, 60, 864, PCIE, 8.9),
+    Card("L40S-48GB", 44.4, 362, 91, 864, PCIE, 8.9),
+    Card("A100-80GB", 79.2, 312, 19, 2039, 220, 8.0),
+    Card("A100-40GB", 39.4, 312, 19, 1555, 220, 8.0),
+    Card("A800-80GB", 79.2, 312, 19, 2039, 150, 8.0),
+    Card("H20-96GB", 95.0, 148, 44, 4000, 330, 9.0),
+    Card("H100-80GB", 79.2, 989, 67, 3350, 330, 9.0),
+    Card("H800-80GB", 79.2, 989, 67, 3350, 160, 9.0),
+    Card("H200-141GB", 139.8, 989, 67, 4800, 330, 9.0),
+    Card("B200-180GB", 178.3, 2250, 75, 7700, 650, 10.0),
+]
+UNKNOWN = Card("GPU", 0, 312, 19, 2039, PCIE, 8.0)  # an A100's speed
+CORE = Card("CPU", 0, 0.2, 0.1, 20, 1.5, 0)  # one core, and ranks that talk over loopback
+SPEC = re.compile(r"(?:(\d{1,6})x)?(?:([a-z]+\d+[a-z]?|\d{4}|cpu)(?:-|$))?(?:(\d{1,4}(?:\.\d+)?)gi?b?)?(-pcie)?")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    card: Card
+    per_node: int
+    nodes: int
+    host_gib: float  # a node's
+    network: float = 25.0  # GB/s that a collective reaches across nodes
+
+    @property
+    def devices(self) -> int:
+        return self.per_node * self.nodes
+
+    @property
+    def is_cpu(self) -> bool:
+        return not self.card.capability
+
+    def of_size(self, devices: int) -> "Cluster":
+        """The same cards, each with as much of the host's memory."""
+        per_node = min(devices, max(self.per_node, MOST_A_NODE))
+        host = self.host_gib * max(1, per_node / self.per_node)
+        return replace(self, per_node=per_node, nodes=math.ceil(devices / per_node), host_gib=host)
+
+    def __str__(self) -> str:
+        nodes = f"{self.nodes} nodes of " * (self.nodes > 1)
+        link = f", {'NVLink' if self.card.link > 4 * PCIE else 'PCIe'}" * (self.per_node > 1 and not self.is_cpu)
+        return f"{nodes}{self.per_node} x {self.card.name}{link}"
+
+
+def cluster_of(options: Options) -> Cluster:
+    """What the flags of `swiftrl plan` describe, with the rest taken from this machine."""
+    nodes = options.nodes or environment.count("NNODES")
+    cluster = _named(options.gpus, nodes) if options.gpus else detected(options.use_cpu, nodes)
+    numbers = {"tflops": options.gpu_tflops, "bandwidth": options.gpu_bandwidth, "link": options.link_bandwidth}
+    card = replace(cluster.card, **{name: value for name, value in numbers.items() if value})  # type: ignore[arg-type]
+    host, network = options.host_memory or cluster.host_gib, options.network_bandwidth or cluster.network
+    return replace(cluster, card=card, host_gib=host, network=network)
+
+
+def _named(text: str, nodes: int) -> Cluster:
+    parsed = SPEC.fullmatch(text.lower().replace(" ", ""))
+    count, name, gib, pcie = parsed.groups() if parsed else [None] * 4
+    if name == "cpu":
+        return _cpu(int(count or 1) or 1, nodes)
+    card = _known(name, float(gib or 0)) if name else UNKNOWN
+    if not card or not (name or float(gib or 0)) or (count and not int(count)):
+        raise UserError(
+            f"--gpus {text} is not understood. Give a count and a card, such as 8xV100-16GB, or a count and a size, "
+            f"such as 2x48GB.\nKnown cards: {' '.join(card.name for card in CARDS)}."
+        )
+    if gib and not card.name.endswith(f"-{float(gib):g}GB"):
+        card = replace(card, name=f"{card.name.partition('-')[0]}-{float(gib):g}GB", gib=0.98 * float(gib))
+    per_node = int(count or environment.count("NPROC_PER_NODE"))
+    if per_node > 2 * MOST_A_NODE:
+        require(nodes == 1, f"with --nodes, --gpus counts one node's cards, and {per_node} is too many. Give fewer.")
+        require(per_node % MOST_A_NODE == 0, f"{per_node} cards fill no nodes of 8. Give one node's, and --nodes.")
+        per_node, nodes = MOST_A_NODE, per_node // MOST_A_NODE
+    return Cluster(replace(card, link=PCIE) if pcie else card, per_node, nodes, per_node * max(64, 2 * card.gib))
+
+
+def _known(name: str, gib: float) -> Card | None:
+    kind = [card for card in CARDS if card.name.lower().partition("-")[0] in (name, f"rtx{name}")]
+    return min(kind, key=lambda card: abs(card.gib - gib) if gib else 0, default=None)
+
+
+def detected(use_cpu: bool, nodes: int) -> Cluster:
+    """By nvidia-smi, since asking torch would start CUDA before the visible cards are settled."""
+    query = "--query-gpu=index,uuid,name,memory.total,compute_cap"
+    rows = [] if use_cpu else [line.split(", ") for line in _smi(query, "--format=csv,noheader,nounits")]
+    rows = [row for row in rows if len(row) == 5 and row[3].isdecimal()]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        wanted = [name for name in visible.replace(" ", "").split(",") if name]
+        rows = [row for row in rows if any(name == row[0] or row[1].startswith(name) for name in wanted)]
+    if not rows:
+        return _cpu(environment.ranks_a_node(), nodes)
+    _, _, name, mib, capability = min(rows, key=lambda row: int(row[3]))
+    card = like(name, int(mib) / 1024, float(capability))
+    nvlink = any(re.search(r"\bNV\d+", line) for line in _smi("topo", "-m") if line.startswith(f"GPU{rows[0][0]}"))
+    return Cluster(replace(card, link=max(card.link, 50) if nvlink else PCIE), len(rows), nodes, _host_gib())
+
+
+def like(name: str, gib: float, capability: float) -> Card:
+    """A card as its driver describes it, with the speed of the nearest known one."""
+    known = next(filter(None, (_known(word, gib) for word in re.split(r"[ -]", name.lower()))), UNKNOWN)
+    return replace(known, name=name.removeprefix("NVIDIA "), gib=gib, capability=capability)
+
+
+def _smi(*arguments: str) -> list[str]:
+    try:
+        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return done.stdout.splitlines()
+
+
+def _cpu(ranks: int, nodes: int) -> Cluster:
+    cores, host = environment.cores() / ranks, _host_gib()
+    speeds = CORE.tflops * cores, CORE.tflops_float32 * cores, CORE.bandwidth * min(cores, 8)
+    return Cluster(Card("CPU", host / ranks, *speeds, CORE.link, 0), ranks, nodes, host, CORE.link)
+
+
+def _host_gib() -> float:
+    """A container may have less than its machine."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits) / GIB

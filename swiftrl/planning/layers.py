@@ -1,0 +1,110 @@
+"""What a token costs in a model's layers. One layer of each kind is run without weights, forward and backward."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from swiftrl.packing.attention import NAME, SegmentAttention, attention_inputs
+from swiftrl.packing.layout import Segment
+from swiftrl.planning.dry import DryRun, hollow_out
+
+TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Sums over the layers, for one token. Memory is in bytes."""
+
+    states: float = 0  # the layers' inputs, which is all that checkpointing keeps
+    saved: float = 0  # for the backward pass
+    flops: float = 0  # of the forward pass, without attention
+    trained_flops: float = 0  # the part of that whose weights train
+    traffic: float = 0
+    calls: float = 0  # of kernels, in a forward pass of any length
+    keys: int = 0  # numbers in the cache
+    values: int = 0
+    attention: int = 0  # products for a query and a key
+    # These are the largest layer's, not sums.
+    scoring_peak: float = 0
+    training_peak: float = 0
+    layer_saved: float = 0
+
+
+def stacked(layers: Iterable[Stack]) -> Stack:
+    columns = list(zip(*map(astuple, layers), strict=True))
+    return Stack(*map(sum, columns[:-3]), *map(max, columns[-3:]))
+
+
+def layers_of(module: Any) -> list[Any]:
+    """The layers that checkpointing knows, or else the members of the largest list."""
+    if known := [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]:
+        return known
+    return list(max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=len, default=[module]))
+
+
+def traced(decoder: Any, compute: torch.dtype) -> Stack:
+    """`decoder` is on the meta device, and is of no use afterwards."""
+    hollow_out(decoder)
+    decoder.set_attn_implementation(NAME)
+    attend, widths = SegmentAttention([Segment(TOKENS)], varlen=False), [0, 0, 0]
+    kinds: dict[Any, tuple[Stack, Any]] = {}
+    layers: list[Stack] = []
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, *others: Any) -> Tensor:
+        widths[:] = key[0, :, 0].numel(), value[0, :, 0].numel(), query.size(1) * (key.size(3) + value.size(3))
+        return attend(query, key, value, scale, None, 0.0)
+
+    def run(layer: Any, forward: Callable[..., Any], state: Tensor, *args: Any, **kwargs: Any) -> Any:
+        kind = type(layer), *((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
+        if kind not in kinds:
+            widths[:] = 0, 0, 0
+            kinds[kind] = _measured(layer, lambda x: forward(x, *args, **kwargs), state, widths)
+        layers.append(kinds[kind][0])
+        return kinds[kind][1]
+
+    for layer in layers_of(decoder):
+        layer.forward = partial(run, layer, layer.forward)
+    ids = torch.zeros(1, TOKENS, dtype=torch.long)
+    autocast = torch.autocast("cpu", compute, enabled=compute != torch.float32)
+    with torch.random.fork_rng([]), torch.no_grad(), autocast, DryRun():
+        decoder.train()(input_ids=ids, use_cache=False, **attention_inputs(attention, ids.device))
+    return stacked(layers)
+
+
+def _measured(layer: Any, forward: Callable[[Tensor], Any], state: Tensor, widths: list[int]) -> tuple[Stack, Any]:
+    with DryRun() as scoring:
+        output = forward(state)
+    with torch.enable_grad(), DryRun() as training:
+        result = tree_leaves(forward(state := state.detach().requires_grad_()))[0]
+        saved = training.live
+        torch.autograd.grad(result, state, torch.ones_like(result))
+    flops = scoring.flops / TOKENS
+    costs = state.nbytes / TOKENS, saved / TOKENS, flops, flops * _trained_share(layer), scoring.traffic / TOKENS
+    peaks = ((size + state.nbytes) / TOKENS for size in (scoring.peak, training.peak))
+    return Stack(*costs, scoring.calls, *widths, *peaks, saved / TOKENS), output  # type: ignore[call-arg]
+
+
+def guessed(module: Any, compute: torch.dtype) -> Stack:
+    """From the widths of the linear layers alone: for vision towers, and for what cannot run without weights."""
+    layers = []
+    for layer in layers_of(module):
+        matrices = [(name, p) for name, p in layer.named_parameters() if p.ndim == 2]
+        own = [p for name, p in matrices if "lora_" not in name] or [torch.empty(0, 0)]
+        width, size = max(min(p.shape) for p in own), compute.itemsize
+        adapted = sum(p.size(1) for name, p in matrices if "lora_A" in name)
+        saved = size * (2 * width + 1.5 * sum(len(p) for p in own) + adapted * (size < 4))
+        flops = 2.0 * sum(p.numel() for _, p in matrices)
+        costs = width * size, saved, flops, flops * _trained_share(layer), 4 * saved, 6 * len(matrices)
+        layers.append(Stack(*costs, width, width, 2 * width, 0.7 * saved, 1.4 * saved, saved))
+    return stacked(layers)
+
+
+def _trained_share(layer: Any) -> float:
+    sizes = [(p.numel(), p.requires_grad) for p in layer.parameters()]
+    return sum(size for size, trains in sizes if trains) / max(1, sum(size for size, _ in sizes))

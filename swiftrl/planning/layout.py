@@ -1,0 +1,49 @@
+"""The choices that change a run's time and memory, and not what it learns."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from swiftrl.options.options import Options
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All but the first two are flags. Each default is the one that saves no memory."""
+
+    ranks: int
+    servers: int = 0  # GPUs that only sample
+    per_device_train_batch_size: int = 1
+    gradient_accumulation_steps: int = 1
+    max_tokens_per_micro_batch: int | None = None
+    gradient_checkpointing: bool = False
+    deepspeed: str | None = None
+    zero_hpz_partition_size: int | None = None
+    offload_ref_model: bool = False
+    offload_reward_model: bool = False
+    offload_teacher_model: bool = False
+    ds3_gather_for_generation: bool = True
+    sampler_merge_weights: bool = True
+    use_vllm: bool = False
+    vllm_tensor_parallel_size: int = 1
+    vllm_gpu_memory_utilization: float | None = None  # None is what the rest leaves
+    sleep_level: int = 0
+    offload_optimizer: bool = False
+    offload_model: bool = False
+    move_model_batches: int | None = None
+
+    @classmethod
+    def of(cls, options: Options, servers: int = 1) -> "Layout":
+        values: dict[str, Any] = {name: getattr(options, name) for name in KNOBS}
+        values["use_vllm"] = bool(options.engine)
+        return cls(options.world_size, servers * (options.engine == "server"), **values)
+
+    @property
+    def colocated(self) -> bool:
+        return self.use_vllm and not self.servers
+
+    def differences(self, other: "Layout") -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != getattr(other, name)}
+
+
+KNOBS = tuple(field.name for field in fields(Layout))[2:]
+PLAIN = Layout(1)

@@ -1,0 +1,157 @@
+"""The memory model: the bytes on one device in each phase of a step. docs/planning.md has its assumptions."""
+
+import math
+from dataclasses import dataclass
+
+from swiftrl.planning.activations import Parts, sampling_parts, scoring_parts, training_moments
+from swiftrl.planning.hardware import GIB, Cluster
+from swiftrl.planning.job import Job, largest_pass, zero_of
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.states import gathered, held, trained_states, update_bytes
+
+MARGIN = 0.1  # of a device, for the allocator's waste and for what the model misses
+RUNTIME = 1 * GIB  # CUDA's context and NCCL's buffers, or on a CPU the libraries
+PROCESS = 3 * GIB  # of the host's memory, for each rank on a GPU
+GRAPHS = GIB // 2  # vLLM's
+ENGINE_TOKENS = 8192  # in one of vLLM's passes
+MOST_SHARE = 0.9
+SHARE_STEP = 0.001  # a share is rounded down to this
+RESTING = {"reference": "offload_ref_model", "teacher": "offload_teacher_model", "reward": "offload_reward_model"}
+
+
+@dataclass(frozen=True)
+class Memory:
+    phases: dict[str, Parts]
+    host: float  # on a node
+    share: float | None  # vLLM's, of a device
+    cached_tokens: float  # that its cache has room for
+    obstacle: str | None  # why it does not fit
+
+    @property
+    def fullest(self) -> str:
+        return max(self.phases, key=lambda phase: sum(self.phases[phase].values()))
+
+    @property
+    def peak(self) -> float:
+        return sum(self.phases[self.fullest].values())
+
+
+def usable(cluster: Cluster) -> float:
+    return (1 - MARGIN) * cluster.card.gib * GIB
+
+
+def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
+    phases, host = _trainer(job, layout, cluster)
+    share, tokens, obstacle = None, 0.0, None
+    if layout.use_vllm and job.options.has_sampler:
+        share, tokens, obstacle = _add_engine(job, layout, cluster, phases)
+        if layout.colocated and layout.sleep_level == 1:
+            host += job.policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
+    totals = {phase: sum(parts.values()) for phase, parts in phases.items()}
+    fullest = max(totals, key=totals.__getitem__)
+    zero = zero_of(job, layout.deepspeed)
+    saving = job.policy.parameters * job.itemsize if zero and zero.stage == 3 else 0  # whole, on the first rank
+    host = min(layout.ranks, cluster.per_node) * (totals[fullest] if cluster.is_cpu else host + PROCESS) + saving
+    if totals[fullest] > usable(cluster) + 1:
+        obstacle = f"{fullest} needs {totals[fullest] / GIB:,.1f} GiB"
+    elif host > cluster.host_gib * GIB:
+        obstacle = f"the host needs {host / GIB:,.0f} GiB"
+    return Memory(phases, host, share, tokens, obstacle)
+
+
+def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Parts], float]:
+    """The phases without vLLM, and the bytes that a rank keeps on the host."""
+    options, piece, cpu = job.options, largest_pass(job, layout), cluster.is_cpu
+    always, host = trained_states(job, layout, cpu)
+    always["runtime"] = RUNTIME
+    awake: Parts = {}
+    for role, sizes in job.frozen.items():
+        awake[role], away = held(job, layout, sizes, cpu)
+        rests = getattr(layout, RESTING[role.split()[0]]) and not cpu
+        always[role], host = awake[role] * (not rests), host + away + awake[role] * rests
+    if options.method == "dpo" and options.precompute_ref_log_probs and "reference" in always:
+        always["reference"] = 0
+
+    phases: dict[str, Parts] = {}
+    if options.has_sampler and layout.use_vllm:
+        lent = layout.colocated and not cpu
+        parked = ["optimizer", "gradients"] * (lent and layout.offload_optimizer)
+        phases["sync"] = _joined(always | dict.fromkeys(parked, 0), _sync_parts(job, layout))
+        parked += ["weights", "reference", "critic", "teacher"] * (lent and layout.offload_model)
+        phases["generation"] = {name: size for name, size in always.items() if name not in parked}
+        host += sum(always.get(name, 0) for name in parked)
+    elif options.has_sampler:
+        phases["generation"] = _joined(always, sampling_parts(job, layout, cpu))
+
+    scorers = job.frozen | ({"reference": job.policy} if options.has_reference and "reference" not in awake else {})
+    scorings = [
+        _joined(
+            always | {name: size for name, size in awake.items() if name.split()[0] == role.split()[0]},
+            scoring_parts(job, sizes, piece, role, cpu),
+            {"gathered": gathered(job, layout, sizes, trains=False)},
+        )
+        for role, sizes in scorers.items()
+    ]
+    if scorings:
+        phases["reference"] = _largest(scorings)
+    moments = [*training_moments(job, layout, piece, cpu), update_bytes(job, layout, cpu)]
+    phases["training"] = _joined(always, _largest(moments))
+    return phases, host
+
+
+def _sync_parts(job: Job, layout: Layout) -> Parts:
+    policy, zero = job.policy, zero_of(job, layout.deepspeed)
+    layers = math.ceil(policy.layers / (layout.move_model_batches or policy.layers))
+    whole = max(layers * policy.largest_layer, policy.vocabulary * policy.hidden) * job.itemsize
+    merging = policy.largest_layer * (job.itemsize + 4) if policy.adapted else 0
+    return {"gathered": (whole if zero and zero.stage == 3 else 0) + merging}
+
+
+def _add_engine(
+    job: Job, layout: Layout, cluster: Cluster, phases: dict[str, Parts]
+) -> tuple[float, float, str | None]:
+    """Returns vLLM's share, the tokens that it can cache, and any obstacle."""
+    policy, width, total = job.policy, layout.vllm_tensor_parallel_size, cluster.card.gib * GIB
+    token = cache_token_bytes(job, width)
+    rows = job.rollout * width / (layout.servers or layout.ranks)
+    prompt = job.lengths.longest.prompt
+    weights = policy.parameters * job.itemsize / width
+    work = GRAPHS + ENGINE_TOKENS * policy.language.scoring_peak / width + 12 * min(rows, 1024) * policy.vocabulary
+    least = token * ((job.options.engine and job.options.vllm_max_model_len) or prompt + job.reply(prompt))
+    wanted = max(2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt)))
+
+    if layout.servers:
+        phases["server"] = {"runtime": RUNTIME}
+    sleeps = layout.sleep_level and not cluster.is_cpu
+    shared = ["server"] if layout.servers else ["generation"] if sleeps else list(phases)
+    room = min(MOST_SHARE * total, usable(cluster) - max(sum(phases[phase].values()) for phase in shared))
+    cache = max(1.2 * least + SHARE_STEP * total, min(wanted, room - weights - work))
+    if cluster.is_cpu:
+        work, cache = 0, GIB
+    elif layout.vllm_gpu_memory_utilization and not layout.servers:
+        cache = layout.vllm_gpu_memory_utilization * total - weights - work
+    for phase in shared:
+        phases[phase] |= {"vLLM": weights + work, "KV cache": max(0, cache)}
+    if sleeps and not layout.servers:
+        for phase in phases.keys() - {"generation"}:
+            phases[phase]["vLLM"] = GRAPHS + weights * (phase == "sync")
+    obstacle = "vLLM's share leaves no room for one row's cache" if cache < least else None
+    return round((weights + work + cache + 1) / total // SHARE_STEP * SHARE_STEP, 3), cache / (token or 1), obstacle
+
+
+def cache_token_bytes(job: Job, width: int) -> float:
+    """On each of an engine's devices. Key heads are copied once there are fewer of them than devices."""
+    stack = job.policy.language
+    return (stack.keys + stack.values) * job.itemsize / min(width, job.policy.key_heads)
+
+
+def _joined(*groups: Parts) -> Parts:
+    joined: Parts = {}
+    for parts in groups:
+        for name, size in parts.items():
+            joined[name] = joined.get(name, 0) + size
+    return joined
+
+
+def _largest(moments: list[Parts]) -> Parts:
+    return max(moments, key=lambda parts: sum(parts.values()))

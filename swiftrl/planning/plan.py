@@ -1,0 +1,97 @@
+"""The answer to "what should I run?": the best layout, the user's own, and why the nearest others lost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from swiftrl.model.source import ModelSource
+from swiftrl.planning import flags
+from swiftrl.planning.cures import cures, fewest_cards
+from swiftrl.planning.hardware import GIB, Cluster
+from swiftrl.planning.job import Job
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.memory import usable
+from swiftrl.planning.search import BATCH, EVERYTHING, Estimate, estimate, ranked
+
+RUNNERS_UP = 3  # of each kind: slower, and too large
+MINOR = {*BATCH, "max_tokens_per_micro_batch", "move_model_batches", "vllm_gpu_memory_utilization"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    cluster: Cluster
+    best: Estimate  # or the leanest, if nothing fits
+    given: Estimate
+    runners_up: list[tuple[Estimate, str]]
+    cards: tuple[int, int] | None  # the fewest that would do, and the global batch on them
+    cures: list[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        """docs/planning.md describes it."""
+
+        def record(found: Estimate) -> dict[str, Any]:
+            return {
+                **measures(found),
+                "flags": flags.as_text(flags.settings(found, self.given.layout, self.cluster)),
+                "env": flags.variables(found.layout, self.cluster),
+                "rollout_command": flags.rollout_command(self.job, found.layout, self.cluster),
+            }
+
+        return {
+            **record(self.best),
+            "hardware": str(self.cluster),
+            "usable_gib": round(usable(self.cluster) / GIB, 3),
+            "fewest_cards": self.cards and self.cards[0],
+            "cures": self.cures,
+            "given": record(self.given),
+            "runners_up": [record(found) | {"lost_because": why} for found, why in self.runners_up],
+        }
+
+
+def measures(found: Estimate) -> dict[str, Any]:
+    memory = found.memory
+    return {
+        "fits": found.fits,
+        "obstacle": memory.obstacle,
+        "peak_gib": round(memory.peak / GIB, 3),
+        "host_gib": round(memory.host / GIB, 3),
+        "memory_gib": {
+            phase: {name: round(size / GIB, 3) for name, size in parts.items() if size}
+            for phase, parts in memory.phases.items()
+        },
+        "step_seconds": found.seconds,
+        "phase_seconds": {phase: float(f"{seconds:.3g}") for phase, seconds in found.phases.items()},
+    }
+
+
+def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) -> Plan:
+    best, *others = ranked(job, given, cluster)
+    return Plan(
+        job, cluster, best, estimate(job, given, cluster), runners_up(best, others) if best.fits else [],
+        fewest_cards(job, given, cluster), [] if best.fits else cures(job, source, given, cluster, EVERYTHING),
+    )  # fmt: skip
+
+
+def runners_up(best: Estimate, others: list[Estimate]) -> list[tuple[Estimate, str]]:
+    """The next fastest, then the faster ones that came nearest to fitting. Each is for other knobs."""
+    slower = [found for found in others if found.fits]
+    larger = [found for found in others if not found.fits and found.seconds < best.seconds]
+    chosen: list[tuple[Estimate, str]] = []
+    for candidates in (slower, larger):
+        seen: list[set[str]] = []
+        for found in candidates:
+            turned = found.layout.differences(best.layout).keys() - MINOR or {"passes"}
+            if len(seen) < RUNNERS_UP and not any(earlier <= turned for earlier in seen):
+                seen.append(turned)
+                chosen.append((found, why_lost(found, best)))
+    return chosen
+
+
+def why_lost(found: Estimate, best: Estimate) -> str:
+    if not found.fits:
+        return f"does not fit: {found.memory.obstacle}"
+    if found.seconds <= best.seconds:
+        return "as fast, and less simple"
+    phase = max(found.phases, key=lambda phase: found.phases[phase] - best.phases.get(phase, 0))
+    more = found.seconds / best.seconds - 1
+    return f"takes {f'{more:.0%}' if more >= 0.01 else 'under 1%'} longer, most of that in {phase}"

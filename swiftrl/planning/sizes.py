@@ -1,0 +1,155 @@
+"""A model as numbers, read from the real one on the meta device."""
+
+import copy
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from swiftrl.model.load import causal_lm
+from swiftrl.model.merged import is_plain_lora
+from swiftrl.model.parts import Parts
+from swiftrl.model.source import UNLIMITED, ModelSource
+from swiftrl.model.tuner import freeze, lora_config
+from swiftrl.options.options import Options
+from swiftrl.packing.selfcheck import PACKABLE_LAYERS
+from swiftrl.planning.layers import Stack, guessed, layers_of, stacked, traced
+
+BLOCK = 64  # 4-bit weights to a scale
+
+
+@dataclass(frozen=True)
+class Sizes:
+    parameters: int
+    trained: int
+    weight_bytes: int
+    trained_bytes: int
+    casts: int  # bytes of the copies that mixed precision makes
+    adapted: int  # parameters of the weights that have adapters
+    linear: int  # and of the language model's linear layers
+    largest_layer: int
+    tensors: int
+    layers: int
+    vocabulary: int
+    hidden: int
+    heads: int
+    key_heads: int
+    context: int
+    head_trains: bool
+    packs: bool  # whether its rows can be packed
+    caps_attention: bool  # so that every score is stored
+    language: Stack
+    tower: Stack  # for one patch
+    tower_trains: bool
+    patches: float  # to one of the language model's tokens
+    patch_pixels: int
+
+
+def compute_dtype(options: Options) -> torch.dtype:
+    return (
+        torch.bfloat16 if options.bf16 else torch.float16 if options.fp16 else getattr(torch, str(options.torch_dtype))
+    )
+
+
+def measure(options: Options, source: ModelSource, trains: bool = True, scores: bool = False) -> Sizes:
+    """`options` say how it is loaded and tuned. One that `scores` has a score head in its language head's place."""
+    model, compute = _weightless(options, source, trains, scores), compute_dtype(options)
+    text, vision = source.config.get_text_config(), getattr(source.config, "vision_config", None)
+    weights = list(model.parameters())
+    trained = [weight for weight in weights if weight.requires_grad]
+    parts = Parts(model) if source.sees else None
+    decoder, head = model.get_decoder() if parts else model.base_model, model.get_output_embeddings()
+    linear = [m for m in (*decoder.modules(), head) if isinstance(m, nn.Linear)]
+    quantised = _quantised(decoder) if options.quant_method and trains else set()
+    heads, caps = getattr(text, "num_attention_heads", 1), bool(getattr(text, "attn_logit_softcapping", None))
+    return Sizes(
+        parameters=sum(weight.numel() for weight in weights),
+        trained=sum(weight.numel() for weight in trained),
+        weight_bytes=sum(_quantised_bytes(w, options) if w in quantised else w.nbytes for w in weights),
+        trained_bytes=sum(weight.nbytes for weight in trained),
+        casts=sum(m.weight.numel() * compute.itemsize for m in linear[:-1] if m.weight.dtype != compute),
+        adapted=sum(m.base_layer.weight.numel() for m in model.modules() if is_plain_lora(m)),
+        linear=sum(m.weight.numel() for m in linear),
+        largest_layer=max(sum(p.numel() for p in layer.parameters()) for layer in layers_of(decoder)),
+        tensors=len(weights),
+        layers=len(layers_of(decoder)),
+        vocabulary=0 if scores else len(head.weight),
+        hidden=model.get_input_embeddings().weight.size(1),
+        heads=heads,
+        key_heads=getattr(text, "num_key_value_heads", None) or heads,
+        context=getattr(text, "max_position_embeddings", None) or UNLIMITED,
+        head_trains=not scores and any(weight.requires_grad for weight in head.parameters()),
+        packs=set(getattr(text, "layer_types", None) or ()) <= PACKABLE_LAYERS and not caps,
+        caps_attention=caps,
+        tower=guessed(parts.tower, compute) if parts and parts.tower else stacked([Stack()]),
+        tower_trains=bool(parts and "vit" in parts.training()),
+        patches=_patches(source.config),
+        patch_pixels=size**2 if isinstance(size := getattr(vision, "patch_size", 0), int) else 14**2,
+        language=_language(decoder, compute),  # last, since it takes the model apart
+    )
+
+
+def _weightless(options: Options, source: ModelSource, trains: bool, scores: bool) -> Any:
+    config, dtype = copy.deepcopy(source.config), getattr(torch, str(options.torch_dtype))
+    for name in ("attn_logit_softcapping", "output_router_logits"):
+        if getattr(config.get_text_config(), name, None):
+            setattr(config.get_text_config(), name, None)
+    settings = {"dtype": dtype, "experts_implementation": "eager", "trust_remote_code": options.trust_remote_code}
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        if scores and not trains and not source.sees:
+            config.num_labels = 1
+            return AutoModelForSequenceClassification.from_config(config, **settings).requires_grad_(False)
+        model = source.auto_class.from_config(config, **settings)
+        adapters = lora_config(options, source, model, scores) if trains else None
+        if scores:
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+            model.score = nn.Linear(model.get_input_embeddings().weight.size(1), 1, bias=False, dtype=dtype)
+        if options.adapters:
+            adapters = PeftConfig.from_pretrained(options.adapters[0])
+            adapters.inference_mode, adapters.task_type = False, "CAUSAL_LM"
+        if adapters:
+            adapters.init_lora_weights = True  # the others would read the weights
+            model = causal_lm(get_peft_model(model, adapters))
+        elif trains:
+            freeze(options, source, model)
+    for weight in model.parameters() if trains else ():
+        if weight.requires_grad and weight.dtype == torch.float16:
+            weight.data = weight.data.float()
+        elif weight.requires_grad and options.quant_method and options.bf16:  # as TRL does
+            weight.data = weight.data.bfloat16()
+    return model if trains else model.requires_grad_(False)
+
+
+def _language(decoder: Any, compute: torch.dtype) -> Stack:
+    rough = guessed(decoder, compute)
+    try:
+        return traced(decoder, compute)
+    except Exception:  # a layer may need its real weights, or a kernel that is not here
+        return rough
+
+
+def _quantised(decoder: Any) -> set[Any]:
+    layers = [m for n, m in decoder.named_modules() if isinstance(m, nn.Linear) and "lora_" not in n]
+    return {layer.weight for layer in layers if not layer.weight.requires_grad}
+
+
+def _quantised_bytes(weight: Any, options: Options) -> int:
+    """bitsandbytes' format, with its scales."""
+    if options.quant_bits == 8:
+        return int(weight.numel() + 4 * len(weight))
+    blocks = math.ceil(weight.numel() / BLOCK)
+    scales = blocks + 4 * math.ceil(blocks / 256) if options.bnb_4bit_use_double_quant else 4 * blocks
+    return math.ceil(weight.numel() / 2) + scales
+
+
+def _patches(config: Any) -> float:
+    vision = getattr(config, "vision_config", None)
+    if tokens := getattr(config, "mm_tokens_per_image", None):
+        return float((config.vision_config.image_size / config.vision_config.patch_size) ** 2 / tokens)
+    side = getattr(vision, "spatial_merge_size", None) or getattr(config, "scale_factor", None)
+    return float(side or 1 / getattr(config, "downsample_ratio", 1)) ** 2

@@ -1,0 +1,107 @@
+"""The bytes of weights, gradients and optimizer state on one rank, with and without ZeRO."""
+
+from swiftrl.options.options import Options
+from swiftrl.planning.job import Job, zero_of
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.sizes import Sizes
+
+Parts = dict[str, float]  # bytes, by what they are for
+
+
+def trained_models(job: Job) -> list[Sizes]:
+    return [job.policy, job.critic] if job.critic else [job.policy]
+
+
+def trained_count(job: Job) -> int:
+    return job.policy.trained + (job.critic.trained if job.critic else 0)
+
+
+def gradient_bytes(job: Job, layout: Layout) -> int:
+    """Whole. DeepSpeed holds every weight in the precision that it computes in."""
+    return trained_count(job) * job.itemsize if layout.deepspeed else sum(s.trained_bytes for s in trained_models(job))
+
+
+def held(job: Job, layout: Layout, sizes: Sizes, cpu: bool) -> tuple[float, float]:
+    """A model's weights on the device, and on the host."""
+    if not (zero := zero_of(job, layout.deepspeed)):
+        return sizes.weight_bytes, 0
+    if job.options.quant_method:
+        return sizes.weight_bytes - sizes.trained_bytes + sizes.trained * job.itemsize, 0
+    whole = sizes.parameters * job.itemsize
+    if zero.stage < 3:
+        return whole, 0
+    second = whole / group if (group := layout.zero_hpz_partition_size or 1) > 1 else 0
+    return (second, whole / layout.ranks) if zero.offloads_weights and not cpu else (second + whole / layout.ranks, 0)
+
+
+def gathered(job: Job, layout: Layout, sizes: Sizes, trains: bool) -> float:
+    """What ZeRO-3 holds whole in a pass: the head, two layers, and the last ones if the backward pass is near."""
+    if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
+        return 0
+    whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, zero.kept * trains)
+    return min(sizes.parameters, whole) * job.itemsize
+
+
+def moment_bytes(options: Options, itemsize: float) -> float:
+    """The optimizer's state for one parameter of this size."""
+    name = options.optim
+    moments = (
+        0 if name in ("sgd", "adafactor") else 1 if any(kind in name for kind in ("lion", "rmsprop", "adagrad")) else 2
+    )
+    moments += "ademamix" in name
+    return moments * (1 if "8bit" in name or "bnb" in name else 0.5 if "4bit" in name else itemsize)
+
+
+def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[Parts, float]:
+    """What stays from step to step: on the device by part, and on the host."""
+    zero, count, gradients = zero_of(job, layout.deepspeed), trained_count(job), gradient_bytes(job, layout)
+    weights, host = held(job, layout, job.policy, cpu)
+    parts = {"weights": weights}
+    if job.options.adapters and job.options.has_reference and "reference" not in job.frozen:
+        parts["reference"] = job.policy.trained_bytes
+    if job.critic:
+        own = job.critic.trained / job.critic.parameters if job.critic_shares_base else 1
+        here, away = held(job, layout, job.critic, cpu)
+        parts["critic"], host = here * own if zero or own == 1 else job.critic.trained_bytes, host + away * own
+    if not zero:
+        buckets = gradients if layout.ranks > 1 else 0  # DDP's
+        return parts | {"gradients": buckets, "optimizer": count * moment_bytes(job.options, gradients / count)}, host
+    shard = count / layout.ranks if zero.stage else count
+    master = 4 if zero.stage or job.itemsize < 4 else 0
+    optimizer, partition = shard * (master + moment_bytes(job.options, 4)), shard * job.itemsize * (zero.stage == 3)
+    if zero.offloads_optimizer and zero.stage:
+        optimizer += 4 * shard  # it keeps float32 gradients too
+        if not cpu:
+            return parts, host + optimizer + partition
+    return parts | {
+        "gradients": partition + zero.bucket * job.itemsize * (zero.stage == 3),
+        "optimizer": optimizer,
+    }, host
+
+
+def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, float]:
+    """Gradients beyond those that stay, as a step's last backward pass begins and as it ends."""
+    zero, whole = zero_of(job, layout.deepspeed), gradient_bytes(job, layout)
+    if not zero or not zero.stage:
+        return whole * (passes > 1), whole
+    if zero.stage == 3:
+        return 0, 0
+    bucket, shard = zero.bucket * job.itemsize, 0 if zero.offloads_optimizer else whole / layout.ranks
+    if zero.stage == 1:
+        return whole * (passes > 1), whole + bucket
+    return bucket + shard * (passes > 1), bucket + shard * (1 + (passes > 1))
+
+
+def update_bytes(job: Job, layout: Layout, cpu: bool) -> Parts:
+    """What the optimizer's step adds."""
+    zero, whole, count = zero_of(job, layout.deepspeed), gradient_bytes(job, layout), trained_count(job)
+    if not zero:
+        return {"gradients": whole * (1 if "fused" in job.options.optim or cpu else 2)}
+    if not zero.stage:
+        return {"gradients": 2 * whole + 4 * count * (job.itemsize < 4)}
+    if zero.offloads_optimizer and not cpu:
+        return {}
+    shard = count / layout.ranks
+    if zero.stage == 3:
+        return {"gradients": min(shard, zero.group) * (4 + job.itemsize * (job.itemsize < 4))}
+    return {"gradients": shard * (4 + job.itemsize + job.itemsize * (job.itemsize < 4))}
