@@ -3,7 +3,7 @@
     python planning.py [--only WORD ...]
 
 It needs DeepSpeed and an idle machine. Tensor memory is the most bytes that the first rank's tensors hold between two
-operations, in the first two steps. A step's time is the least of the three steps that follow.
+operations, in the first three steps. A step's time is the least of the next three.
 """
 
 import argparse
@@ -48,22 +48,25 @@ FITTED = [
     (("sft", "qwen3", 20, 100, 1, FULL), [KEEP]),
     (("dpo", "qwen3", 300, 20, 1, FULL), [""]),
     (("sft", "qwen3", 100, 10, 2, FULL), ["", *(f"{ZERO}{stage}" for stage in "123"), f"{ZERO}3 {ONE_BY_ONE}"]),
-    (("grpo", "llama", 200, 24, 2, ""), [KEEP, f"{ZERO}3", f"{ZERO}3 --ds3_gather_for_generation false"]),
-    (("ppo", "llama", 100, 16, 1, FULL), [KEEP]),
+    (("grpo", "llama", 200, 8, 2, ""), [KEEP, f"{ZERO}3", f"{ZERO}3 --ds3_gather_for_generation false"]),
+    (("ppo", "llama", 100, 16, 1, f"{FULL} --num_ppo_epochs 1"), [KEEP]),
 ]
 HELD_OUT = [
-    (("sft", SMOL, 150, 20, 1, ""), ["", KEEP, ONE_BY_ONE]),
-    (("dpo", SMOL, 100, 10, 1, FULL), [""]),
+    (("sft", SMOL, 80, 10, 1, ""), ["", KEEP, ONE_BY_ONE]),
+    (("dpo", SMOL, 40, 10, 1, FULL), [""]),
     (("kto", "gemma3", 500, 10, 1, ""), [KEEP]),
     (("rm", "moe", 300, 100, 1, FULL), [KEEP]),
     (("gkd", "gemma3", 100, 40, 1, "--lmbda 0 --teacher_model qwen3"), [""]),
-    (("grpo", "qwen3", 800, 32, 1, f"{FULL} --beta 0"), ["", KEEP]),
+    (("grpo", "qwen3", 600, 16, 1, f"{FULL} --beta 0"), ["", KEEP]),
     (("simpo", "moe", 200, 10, 2, FULL), [KEEP, f"{ZERO}2", f"{ZERO}3"]),
-    (("ppo", "gemma3", 60, 16, 2, ""), [KEEP, f"{ZERO}3", f"{ZERO}3 --ds3_gather_for_generation false"]),
+    (
+        ("ppo", "gemma3", 60, 8, 2, "--num_ppo_epochs 1"),
+        [KEEP, f"{ZERO}3", f"{ZERO}3 --ds3_gather_for_generation false"],
+    ),
     (("sft", SEEING, 20, 10, 1, "--per_device_train_batch_size 1 --max_pixels 262144"), [""]),
 ]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "red", "blue", "tree", "one", "two", "three"]
-TRACKED, TIMED = 2, 3
+TRACKED, TIMED = 3, 3  # ZeRO-3 settles in its third step
 
 
 class Tracking(hf.TrainerCallback):

@@ -45,8 +45,8 @@ def plan(words: list[str]) -> int:
     )
     cluster = cluster_of(hardware)
     with redirect_stdout(sys.stderr):
-        options = _options_on(cluster, words)
-        job, source = _job(options, cluster, MOST_ROWS)
+        options = options_on(cluster, words)
+        job, source = job_on(cluster, options, MOST_ROWS)
     given = Layout.of(options, servers=max(1, cluster.devices - options.world_size))
     made = make_plan(job, source, given, cluster)
     print(json.dumps(made.as_dict(), indent=2) if hardware.json else printable(report(made)))
@@ -57,7 +57,7 @@ def auto_parallel(options: Options, words: list[str]) -> tuple[Options, list[str
     """The run's options and command line, with the fastest values that fit for the flags that were left unset."""
     cluster = detected(options.use_cpu, options.world_size // environment.ranks_a_node())
     cluster = replace(cluster, per_node=environment.ranks_a_node())
-    job, source = _job(replace(options), cluster, None)
+    job, source = job_on(cluster, replace(options), None)
     given, free = Layout.of(options), adjustable(options) - options.given
     best, *others = ranked(job, given, cluster, free)
     if not best.fits:
@@ -74,7 +74,7 @@ def auto_parallel(options: Options, words: list[str]) -> tuple[Options, list[str
         return replace(parse(words), chosen=chosen), words
 
 
-def _options_on(cluster: Cluster, words: list[str]) -> Options:
+def options_on(cluster: Cluster, words: list[str]) -> Options:
     """Without NPROC_PER_NODE the command is taken to use every card, or half of them beside a server."""
     asked = os.environ.get("NPROC_PER_NODE") and environment.count("NPROC_PER_NODE")
     require(
@@ -93,7 +93,7 @@ def _options_on(cluster: Cluster, words: list[str]) -> Options:
     return options
 
 
-def _job(options: Options, cluster: Cluster, most_rows: int | None) -> tuple[Job, ModelSource]:
+def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[Job, ModelSource]:
     source = open_config(options)
     options.use_cpu = cluster.is_cpu
     has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.card.capability >= 8

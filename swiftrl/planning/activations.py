@@ -36,16 +36,20 @@ def training_moments(job: Job, layout: Layout, piece: Pass, cpu: bool) -> list[P
     policy, models, checkpointing = job.policy, trained_models(job), layout.gradient_checkpointing
     kept = sum(_kept(job, sizes, piece, checkpointing) + sizes.casts * (not layout.deepspeed) for sizes in models)
     layer = max(_layer_peak(job, sizes, piece, checkpointing) for sizes in models)
-    first, last = passing_gradients(job, layout, mean_pass(job, layout)[1])
+    passes = mean_pass(job, layout)[1]
+    first, last = passing_gradients(job, layout, passes)
     whole = sum(gathered(job, layout, sizes, trains=True) for sizes in models)
     head = policy.vocabulary * policy.hidden * policy.head_trains  # TRL sums its gradient in float32
+    # The embeddings' gradient comes last and whole, before it is added to a tied head's, an earlier pass's or a shard.
+    zero = zero_of(job, layout.deepspeed)
+    unsummed = policy.tied + (passes > 1 or bool(zero and zero.stage > 1))
     tiles = TILES_DIVERGENCE if job.options.method == "gkd" else TILES_BACKWARD
     logits = _logits(job, policy, piece, cpu, tiles) + 4 * piece.scored * policy.hidden
     return [
         {"activations": kept + _last_states(job, policy, piece), "logits": logits, "gradients": first + 4 * head,
          "gathered": whole},
         {"activations": kept + layer, "gradients": first + head * job.itemsize, "gathered": whole},
-        {"gradients": last + 2 * head * job.itemsize, "gathered": gathered(job, layout, policy, trains=False)},
+        {"gradients": last + unsummed * head * job.itemsize, "gathered": gathered(job, layout, policy, trains=False)},
         {"activations": _tower_peak(policy, piece) + kept * policy.tower_trains, "gradients": first},
     ]  # fmt: skip
 

@@ -17,6 +17,7 @@ EFFICIENCY = 0.6  # of the maker's figures for products and for memory
 CALL = 12e-6  # seconds of Python for each kernel
 HOOK = 250e-6  # and for each weight that ZeRO-3 gathers or reduces
 LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
+CPU_LATENCY = 2e-3  # between CPU ranks
 HOST_LINK = 12e9  # bytes a second, to or from a GPU
 HOST_UPDATE = 0.5e9  # parameters a second that a rank's share of the host's cores updates
 ENGINE_STEP = 3e-3  # vLLM's least for a token
@@ -66,7 +67,7 @@ def _machine(job: Job, layout: Layout, cluster: Cluster) -> Machine:
     card, spans = cluster.card, layout.ranks > cluster.per_node
     tflops = card.tflops if job.itemsize < 4 else card.tflops / 2 if job.options.tf32 else card.tflops_float32
     across = min(card.link, cluster.network) if spans else card.link
-    latency = LATENCY * (5 if spans or cluster.is_cpu else 1)
+    latency = CPU_LATENCY if cluster.is_cpu and layout.ranks > 1 else LATENCY * (5 if spans else 1)
     rates = tflops * 1e12 * EFFICIENCY, card.bandwidth * 1e9 * EFFICIENCY, card.link * 1e9, across * 1e9
     return Machine(*rates, latency, cluster.is_cpu)
 
@@ -132,6 +133,7 @@ def _reduce(job: Job, layout: Layout, machine: Machine, passes: float) -> float:
     hooks = whole / machine.bandwidth + job.policy.tensors * HOOK / 4
     if zero.stage == 3:
         return passes * (once + hooks)
+    hooks += machine.cpu * 5 * zero.bucket * job.itemsize / machine.bandwidth  # a CPU maps the bucket anew each time
     return (2 * once + hooks) * (passes if zero.stage == 2 else 1) + once * bool(zero.stage)
 
 

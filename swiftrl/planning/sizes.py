@@ -41,6 +41,7 @@ class Sizes:
     key_heads: int
     context: int
     head_trains: bool
+    tied: bool
     packs: bool  # whether its rows can be packed
     caps_attention: bool  # so that every score is stored
     language: Stack
@@ -84,6 +85,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         key_heads=getattr(text, "num_key_value_heads", None) or heads,
         context=getattr(text, "max_position_embeddings", None) or UNLIMITED,
         head_trains=not scores and any(weight.requires_grad for weight in head.parameters()),
+        tied=head is not None and head.weight is model.get_input_embeddings().weight,
         packs=set(getattr(text, "layer_types", None) or ()) <= PACKABLE_LAYERS and not caps,
         caps_attention=caps,
         tower=guessed(parts.tower, compute) if parts and parts.tower else stacked([Stack()]),

@@ -67,7 +67,7 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[Parts, float]:
         buckets = gradients if layout.ranks > 1 else 0  # DDP's
         return parts | {"gradients": buckets, "optimizer": count * moment_bytes(job.options, gradients / count)}, host
     shard = count / layout.ranks if zero.stage else count
-    master = 4 if zero.stage or job.itemsize < 4 else 0
+    master = 4 if job.itemsize < 4 or zero.stage in (1, 2) or zero.offloads_optimizer else 0
     optimizer, partition = shard * (master + moment_bytes(job.options, 4)), shard * job.itemsize * (zero.stage == 3)
     if zero.offloads_optimizer and zero.stage:
         optimizer += 4 * shard  # it keeps float32 gradients too

@@ -27,7 +27,7 @@ def test_a_grpo_run_as_its_own_process(words, tmp_path):
     assert folder.name.startswith("v0-")
     assert {path.name for path in folder.iterdir()} == {
         "args.json", "logging.jsonl", "completions.jsonl", "val_dataset.jsonl", "runs", "checkpoint-2", "checkpoint-3",
-        "last-checkpoint",
+        "last-checkpoint", "plan.json",
     }  # fmt: skip
     args = json.loads((folder / "args.json").read_text())
     assert (args["format_version"], args["rlhf_type"], args["torch_dtype"], args["max_length"]) == (

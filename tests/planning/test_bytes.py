@@ -1,0 +1,141 @@
+"""The bytes that the plan calls exact, against the tensors of real runs."""
+
+import shlex
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from swiftrl.commands.assemble import assemble
+from swiftrl.commands.train import prepare
+from swiftrl.model.source import open_config
+from swiftrl.options.parser import parse
+from swiftrl.planning import sizes, states
+from swiftrl.planning.activations import sampler_cache_bytes
+from swiftrl.planning.dry import TensorBytes
+from swiftrl.planning.layers import TOKENS
+from swiftrl.planning.memory import cache_token_bytes
+from swiftrl.planning.survey import survey
+from swiftrl.rollout.decoders import SharedDecoder
+from tests import tiny, tiny_vision
+from tests.running import argv, on_ranks
+
+FULL = "--tuner_type full"
+STEP = "--max_steps 1 --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
+
+
+def total(tensors):
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+
+
+def trained(words):
+    """The run, and the bytes of its gradients."""
+    options = parse(words)
+    run, gradients = assemble(options, prepare(options)), []
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            weights = [p for model in run.trainer.scored_models for p in model.parameters()]
+            gradients.append(total(p.grad for p in weights if p.grad is not None))
+
+    run.trainer.add_callback(Watch())
+    run.trainer.train()
+    return run, gradients[0]
+
+
+def moments(optimizer):
+    return total(value for state in optimizer.state.values() for name, value in state.items() if name != "step")
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "flags"),
+    [
+        ("sft", "llama", FULL),
+        ("sft", "gpt2", "--lora_rank 3"),
+        ("sft", "qwen3", "--torch_dtype bfloat16 --modules_to_save lm_head"),
+        ("sft", "gemma3", f"{FULL} --torch_dtype bfloat16 --trainable_layers 1"),
+        ("dpo", "moe", FULL),
+        ("rm", "qwen2", FULL),
+        ("ppo", "qwen2", FULL),
+        ("ppo", "llama", ""),
+        ("sft", "vision", "--freeze_vit false"),
+    ],
+)
+def test_weights_gradients_and_optimizer(method, family, flags, model_folder, tmp_path):
+    if family == "vision":
+        tiny_vision.save("qwen2_5_vl", model := tmp_path / "seeing")
+        tiny_vision.noise(32, 32, 0).save("a.png")
+        rows = [row | {"images": ["a.png"]} for row in tiny.rows(8)]
+    else:
+        model, rows = model_folder(family), tiny.rows(8)
+    run, gradients = trained(argv(method, model, tiny.write_jsonl(tmp_path / "rows.jsonl", rows), f"{STEP} {flags}"))
+    job, layout, trainer = run.forecast.job, run.forecast.given.layout, run.trainer
+    parts = run.forecast.given.memory.phases["training"]
+    assert parts["weights"] == total(trainer.model.parameters())
+    held = total(p for model in trainer.scored_models for p in model.parameters())
+    assert sum(parts.get(name, 0) for name in ("weights", "reference", "critic")) == held
+    assert states.gradient_bytes(job, layout) == gradients
+    assert parts["optimizer"] == moments(trainer.optimizer)
+
+
+def sharded(words):
+    run, _ = trained(words)
+    zero, parts = run.trainer.model_wrapped.optimizer, run.forecast.given.memory.phases["training"]
+    weights = [getattr(p, "ds_tensor", p) for p in run.trainer.model.parameters()]
+    storages = {weight.untyped_storage().data_ptr() for weight in weights}
+    masters = [p for group in zero.optimizer.param_groups for p in group["params"]] or zero.fp32_partitioned_groups_flat
+    own = total(p for p in masters if p.untyped_storage().data_ptr() not in storages)
+    return (parts["weights"], parts["optimizer"]), (total(weights), own + moments(zero.optimizer))
+
+
+def test_shards(model_folder, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
+    layouts = [f"zero{stage} --torch_dtype {dtype}" for stage in "23" for dtype in ("float32", "bfloat16")]
+    cases = [argv("sft", model_folder("qwen2"), rows, f"{STEP} {FULL} --deepspeed {layout}") for layout in layouts]
+    for results in on_ranks(sharded, cases, tmp_path)[0]:
+        for planned, held in results:
+            assert planned == held
+
+
+def job_of(folder, flags=""):
+    options = parse(shlex.split(f"sft --model {folder} --dataset d --torch_dtype float32 {flags}"))
+    return survey(options, open_config(options))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "moe", "glm4", "gpt2", "hybrid"])
+def test_the_cache_is_as_large_as_transformers_own(family, model_folder):
+    cache = tiny.model(family)(torch.ones(1, 7, dtype=torch.long), use_cache=True).past_key_values
+    held = total(
+        x for layer in cache.layers if getattr(layer, "keys", None) is not None for x in (layer.keys, layer.values)
+    )
+    assert 7 * cache_token_bytes(job_of(model_folder(family)), width=1) == held
+
+
+def test_the_samplers_cache(model_folder, tmp_path, monkeypatch):
+    seen, step = [], SharedDecoder.step
+
+    def watched(decoder, tokens):
+        logits = step(decoder, tokens)
+        seen.append(total(tensor for layer in decoder.layers for tensor in vars(layer).values()))
+        return logits
+
+    monkeypatch.setattr(SharedDecoder, "step", watched)
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"query": "the cat"}, {"query": "the dog"}])
+    flags = f"{STEP} --per_device_train_batch_size 8 --max_completion_length 40 --stop_words never"
+    job = trained(argv("grpo", model_folder(), rows, flags))[0].forecast.job
+    assert max(seen) == sampler_cache_bytes(job, 2, job.lengths.longest.prompt, 8, 40)
+
+
+@pytest.mark.parametrize("family", sorted(tiny.CONFIGS))
+def test_every_family_is_traced(family, model_folder, monkeypatch):
+    monkeypatch.setattr(sizes, "guessed", lambda *_: None)
+    assert job_of(model_folder(family)).policy.language
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+def test_traced_activations_are_those_that_autograd_keeps(family, model_folder):
+    model = tiny.model(family).base_model
+    with TensorBytes() as tracker:
+        output = model(torch.ones(1, TOKENS, dtype=torch.long), use_cache=False)
+    planned = TOKENS * job_of(model_folder(family), FULL + " --lora_dropout 0").policy.language.saved
+    assert output.last_hidden_state.requires_grad and 0.8 * tracker.live < planned <= tracker.live

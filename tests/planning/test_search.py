@@ -1,0 +1,117 @@
+"""The search, on models of published sizes."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from swiftrl.planning import flags
+from swiftrl.planning.cures import fewest_cards
+from swiftrl.planning.hardware import GIB
+from swiftrl.planning.layout import KNOBS
+from swiftrl.planning.search import EVERYTHING, estimate, fastest, layouts
+
+SEEING = """rlhf --rlhf_type grpo --model @Qwen2.5-VL-3B --lora_rank 16 --freeze_vit false --freeze_aligner false
+    --reward_funcs accuracy --max_length 2048 --max_completion_length 1024 --per_device_train_batch_size 2
+    --num_generations 4 --deepspeed zero3_offload --use_vllm true --vllm_gpu_memory_utilization 0.5 --max_pixels 200704
+    --vllm_max_model_len 2048 --vllm_tensor_parallel_size 2 --sleep_level 1 --offload_model true
+    --offload_optimizer true --move_model_batches 16"""
+PPO = "rlhf --rlhf_type ppo --tuner_type full"
+
+
+def test_knobs_that_memory_does_not_need_are_dropped(planned):
+    for gpus, checkpointing in (("2xA100-80GB", False), ("2xRTX4090", True)):
+        job, given, cluster = planned(f"{SEEING} --gpus {gpus}")
+        best = fastest(job, given, cluster, EVERYTHING)
+        layout = best.layout
+        assert best.fits and best.seconds < 0.8 * estimate(job, given, cluster).seconds
+        assert not (layout.deepspeed or layout.sleep_level or layout.offload_model or layout.offload_optimizer)
+        assert layout.gradient_checkpointing == checkpointing
+
+
+def test_dpo_on_long_rows_fits_16_gb_and_logits_do_not_grow(planned):
+    line = "rlhf --rlhf_type dpo --model @Qwen2.5-0.5B --tuner_type full --gpus 8xV100-16GB --deepspeed zero3_offload"
+    short, long = (estimate(*planned(f"{line} --max_length {length}")) for length in (4096, 8192))
+    assert short.fits and long.fits and short.memory.peak < long.memory.peak < 8 * GIB
+
+
+def test_four_models_get_a_number_of_cards(planned):
+    line = f"{PPO} --model @GLM-4-9B --reward_model @Reward-350M --max_length 256 --max_completion_length 256"
+    job, given, cluster = planned(f"{line} --gpus 1xV100-16GB --per_device_train_batch_size 32")
+    assert not fastest(job, given, cluster, EVERYTHING).fits
+    cards, batch = fewest_cards(job, given, cluster)
+    assert batch == 32
+    for count, fits in ((cards, True), (cards // 2, False)):
+        larger = cluster.of_size(count)
+        start = replace(given, ranks=count, per_device_train_batch_size=32 // count)
+        assert fastest(job, start, larger, KNOBS).fits == fits
+
+
+def test_training_and_generation_get_layouts_of_their_own(planned):
+    line = f"{PPO} --model @Qwen2.5-3B --reward_funcs accuracy --max_length 2048 --max_completion_length 2048"
+    line += " --num_generations 8 --per_device_train_batch_size 4 --gradient_accumulation_steps 16"
+    job, given, cluster = planned(f"{line} --gpus 8xA100-80GB --nodes 2")
+    best = fastest(job, given, cluster, EVERYTHING)
+    assert best.fits and best.layout.deepspeed and best.layout.use_vllm
+    tried = layouts(job, given, cluster, EVERYTHING)
+    assert {layout.servers for layout in tried} == {0, 8}
+    assert {layout.zero_hpz_partition_size for layout in tried} == {None, 8}
+
+
+def command(rng):
+    method = rng.choice(["sft", "dpo", "kto", "orpo", "simpo", "rm", "grpo", "grpo", "ppo", "gkd"])
+    model = rng.choice(["Qwen2.5-0.5B", "Qwen2.5-7B", "Qwen2.5-VL-3B"])
+    words = ["sft" if method == "sft" else f"rlhf --rlhf_type {method}", f"--model @{model}"]
+    words += [f"--tuner_type {rng.choice(['lora', 'full'])} --max_length {rng.choice([512, 3000])}"]
+    words += [f"--per_device_train_batch_size {rng.choice([2, 4])} --gradient_accumulation_steps {rng.choice([2, 6])}"]
+    words += [rng.choice(["", "--deepspeed zero2", "--deepspeed zero3_offload", "--gradient_checkpointing false"])]
+    if method in ("grpo", "ppo"):
+        words += ["--reward_funcs accuracy --num_generations 4"]
+        words += [rng.choice(["", "--use_vllm true --sleep_level 2", "--steps_per_generation 12", "--val_size 8"])]
+    return " ".join(words + [f"--teacher_model @{model}"] * (method == "gkd"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_properties(seed, planned):
+    rng, fitted = random.Random(seed), 0
+    for _ in range(5):
+        line = f"{command(rng)} --gpus {rng.choice([1, 2, 4, 6])}x{rng.choice(['RTX4090', 'A100-40GB', 'H100'])}"
+        line += f" --nodes {rng.choice([1, 1, 2])}"
+        job, given, cluster = planned(line)
+        best = fastest(job, given, cluster, EVERYTHING)
+        roomier = replace(cluster, card=replace(cluster.card, gib=cluster.card.gib * rng.uniform(1.05, 3)))
+        if not best.fits:
+            continue
+        fitted += 1
+        better = fastest(job, given, roomier, EVERYTHING)
+        assert better.fits and better.seconds <= best.seconds, line
+
+        # Pasted after the command, its flags pass every check, and give that layout and the same work.
+        layout, pasted = best.layout, flags.as_text(flags.settings(best, given, cluster))
+        variables = {"NNODES": 1} | flags.variables(layout, cluster)
+        again, read, _ = planned(f"{line} {pasted} --nodes {variables.pop('NNODES')}", **variables)
+        assert (again.batch, again.rollout, again.group) == (job.batch, job.rollout, job.group), line
+        assert again.lengths == job.lengths
+        width = layout.vllm_tensor_parallel_size
+        assert job.policy.heads % width == 0 and width <= cluster.per_node
+        if layout.servers:
+            read = replace(read, servers=layout.servers, vllm_tensor_parallel_size=width)
+        assert replace(read, vllm_gpu_memory_utilization=None) == layout, line
+        assert estimate(again, read, cluster).fits, line
+        if job.options.micro_batch_term:
+            assert layout.per_device_train_batch_size == given.per_device_train_batch_size
+    assert fitted
+
+
+def test_a_large_model_on_many_cards(planned):
+    line = "rlhf --rlhf_type grpo --model @Qwen2.5-72B --tuner_type full --reward_funcs accuracy --max_length 2048"
+    job, given, cluster = planned(f"{line} --gpus 512xH100 --per_device_train_batch_size 8")
+    best = fastest(job, given, cluster, EVERYTHING)
+    assert (cluster.nodes, round(job.policy.parameters / 1e8)) == (64, 727)
+    assert best.fits and "zero3" in best.layout.deepspeed and best.layout.vllm_tensor_parallel_size >= 4
+
+
+def test_a_mixture_computes_only_its_active_experts(planned):
+    policy = planned("sft --model @Qwen3-30B-A3B --tuner_type full --gpus 8xH100")[0].policy
+    active = policy.language.flops / 2 + 2 * policy.vocabulary * policy.hidden
+    assert (round(policy.parameters / 1e8), round(active / 1e8)) == (305, 34)
