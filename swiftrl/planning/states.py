@@ -38,7 +38,9 @@ def gathered(job: Job, layout: Layout, sizes: Sizes, trains: bool) -> float:
     """What ZeRO-3 holds whole in a pass: the head, two layers, and the last ones if the backward pass is near."""
     if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
         return 0
-    whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, zero.kept * trains)
+    # It keeps layers only if each step runs them in the same order, which sampling on shards rules out.
+    repeats = layout.ds3_gather_for_generation or layout.use_vllm or not job.options.has_sampler
+    whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, zero.kept * trains * repeats)
     return min(sizes.parameters, whole) * job.itemsize
 
 
