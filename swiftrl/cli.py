@@ -7,31 +7,41 @@ import sys
 import traceback
 from contextlib import nullcontext, redirect_stderr
 
-from swiftrl.commands.failures import Failure, end_with_launcher, leave
-from swiftrl.console import printable, quieten_libraries
-from swiftrl.errors import UserError
+from swiftrl.commands.failures import Failure, leave, lookout
+from swiftrl.console import printable, quieten_libraries, say
+from swiftrl.errors import Stopped, UserError
 from swiftrl.options.environment import RELAUNCHED, is_launched
 from swiftrl.options.parser import parse
+from swiftrl.redact import redacted
 
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding cannot
     if RELAUNCHED in os.environ:
-        end_with_launcher()
+        lookout.start()
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except UserError as error:
         failure = Failure(2, f"swiftrl: error: {printable(str(error))}")
+    except Stopped as stopped:
+        if not stopped.code:
+            say(str(stopped))
+            return 0
+        failure = Failure(stopped.code, f"swiftrl: {printable(str(stopped))}")
     except KeyboardInterrupt:
         failure = Failure(130, "swiftrl: interrupted")
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Exception:
-        if not is_launched():
+    except Exception as error:
+        rank, text = os.environ.get("RANK", 0), traceback.format_exc().rstrip()
+        if not is_launched() and redacted(text) == text:
             raise
-        failure = Failure(1, f"swiftrl: rank {os.environ.get('RANK', 0)} failed.\n{traceback.format_exc().rstrip()}")
+        failure = Failure(1, f"swiftrl: rank {rank} failed.\n{text}")
+        if is_launched() and "Timed out waiting" in str(error):
+            failure = Failure(1, f"swiftrl: rank {rank} waited longer than --ddp_timeout for another.")
+    failure = Failure(failure.code, redacted(failure.text))
     if is_launched():
         leave(failure)
     print(failure.text, file=sys.stderr, flush=True)
@@ -69,4 +79,4 @@ def _run(words: list[str]) -> int:
         serve(options)
     from swiftrl.commands.train import run
 
-    return run(options, words)
+    return run(options)

@@ -7,6 +7,8 @@ import sys
 import warnings
 from typing import TextIO
 
+from swiftrl.redact import redacted
+
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -21,7 +23,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
     if is_first_rank():
         stream = stream or sys.stdout
-        tqdm.write(text, file=stream)
+        tqdm.write(redacted(text), file=stream)
         stream.flush()
 
 

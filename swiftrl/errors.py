@@ -6,6 +6,8 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 
+OURS = os.path.dirname(__file__) + os.sep
+
 
 class UserError(Exception):
     """Its message names the cause, then the cure."""
@@ -30,9 +32,16 @@ def first_line(error: BaseException) -> str:
 
 def located(error: BaseException) -> str:
     """An error from a user's plugin, with the deepest line of their own code that it passed through."""
-    ours = os.path.dirname(__file__) + os.sep
-    libraries = (ours, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    libraries = (OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     if not frames:
         return first_line(error)
     return f"{first_line(error)}\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+
+
+class Stopped(Exception):
+    """A run ends early, and in good order. Its message says why, and how to go on."""
+
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(text)
+        self.code = code

@@ -11,12 +11,16 @@ def several() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
-def on_any_rank(true_here: bool) -> bool:
+def highest(value: int) -> int:
     if not several():
-        return true_here
-    flag = torch.tensor([int(true_here)], device="cpu" if dist.get_backend() == "gloo" else "cuda")
-    dist.all_reduce(flag, dist.ReduceOp.MAX)
-    return bool(flag)
+        return value
+    values = torch.tensor([value], device="cpu" if dist.get_backend() == "gloo" else "cuda")
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return int(values)
+
+
+def on_any_rank(true_here: bool) -> bool:
+    return bool(highest(int(true_here)))
 
 
 def meet() -> None:

@@ -41,11 +41,15 @@ def argv(method, model, data, flags=""):
 
 
 def build(words):
+    return assembled(words).trainer
+
+
+def assembled(words):
     # What an earlier run under DeepSpeed leaves behind in this process.
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
     unset_hf_deepspeed_config()
     options = parse(words)
-    return assemble(options, prepare(options)).trainer
+    return assemble(options, prepare(options))
 
 
 @dataclass

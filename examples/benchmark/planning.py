@@ -42,14 +42,18 @@ RANDOM = {  # with random weights, and SmolLM2's tokenizer
 }
 FULL, KEEP, ZERO = "--tuner_type full", "--gradient_checkpointing false", "--deepspeed zero"
 ONE_BY_ONE = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"
+LOCKSTEP = f"{ZERO}3 --ds3_gather_for_generation false"
+PICTURES = '--per_device_train_batch_size 1 --processor_kwargs {"size":{"longest_edge":%d}}'
 # A job is a method, a model, the words of a prompt and of a reply, the ranks and flags; then its layouts.
 FITTED = [
     (("sft", "llama", 400, 20, 1, ""), ["", KEEP]),
     (("sft", "qwen3", 20, 100, 1, FULL), [KEEP]),
     (("dpo", "qwen3", 300, 20, 1, FULL), [""]),
     (("sft", "qwen3", 100, 10, 2, FULL), ["", *(f"{ZERO}{stage}" for stage in "123"), f"{ZERO}3 {ONE_BY_ONE}"]),
-    (("grpo", "llama", 200, 8, 2, ""), [KEEP, f"{ZERO}3", f"{ZERO}3 --ds3_gather_for_generation false"]),
+    (("grpo", "llama", 200, 8, 2, ""), [KEEP, f"{ZERO}3", LOCKSTEP]),
     (("ppo", "llama", 100, 16, 1, f"{FULL} --num_ppo_epochs 1"), [KEEP]),
+    (("ppo", "gemma3", 60, 8, 2, "--num_ppo_epochs 1"), [f"{ZERO}3", LOCKSTEP]),
+    (("sft", SEEING, 20, 10, 1, PICTURES % 1024), [""]),
 ]
 HELD_OUT = [
     (("sft", SMOL, 80, 10, 1, ""), ["", KEEP, ONE_BY_ONE]),
@@ -59,11 +63,9 @@ HELD_OUT = [
     (("gkd", "gemma3", 100, 40, 1, "--lmbda 0 --teacher_model qwen3"), [""]),
     (("grpo", "qwen3", 600, 16, 1, f"{FULL} --beta 0"), ["", KEEP]),
     (("simpo", "moe", 200, 10, 2, FULL), [KEEP, f"{ZERO}2", f"{ZERO}3"]),
-    (
-        ("ppo", "gemma3", 60, 8, 2, "--num_ppo_epochs 1"),
-        [KEEP, f"{ZERO}3", f"{ZERO}3 --ds3_gather_for_generation false"],
-    ),
-    (("sft", SEEING, 20, 10, 1, "--per_device_train_batch_size 1 --max_pixels 262144"), [""]),
+    (("grpo", "gemma3", 100, 8, 2, FULL), [KEEP, f"{ZERO}3", LOCKSTEP]),
+    (("dpo", "llama", 200, 10, 2, ""), [f"{ZERO}3"]),
+    (("dpo", SEEING, 20, 10, 1, f"{PICTURES % 512} --freeze_vit false"), ["", KEEP]),
 ]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "red", "blue", "tree", "one", "two", "three"]
 TRACKED, TIMED = 3, 3  # ZeRO-3 settles in its third step

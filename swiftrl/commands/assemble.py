@@ -1,22 +1,21 @@
 """From checked options and rows to a run that is ready to go."""
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
 from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 
 from swiftrl.commands.cast import Cast, open_cast
 from swiftrl.commands.datasets import pretraining_rows, training_sets
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
+from swiftrl.commands.folders import run_folder
 from swiftrl.commands.forecast import Forecast, explaining_memory, surveyed
+from swiftrl.commands.run import Run
 from swiftrl.commands.summary import print_plan
-from swiftrl.console import is_first_rank, notice, say
+from swiftrl.console import notice, say
 from swiftrl.data.media.inputs import Prompt
-from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.errors import require
@@ -27,14 +26,15 @@ from swiftrl.model.scorers import add_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
+from swiftrl.options.zero import zero_stage
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.plan import measures
-from swiftrl.rewards.build import build_rewards
+from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.worker import InTrainer
 from swiftrl.rollout.vllm.remote import connect
-from swiftrl.runs.advice import TITLES
 from swiftrl.runs.completions import CompletionLog
-from swiftrl.runs.folder import RunFolder, new_run_path
+from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.late_skips import LateSkips
 from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
@@ -48,6 +48,7 @@ from swiftrl.trainers.pieces import PieceTrainer
 from swiftrl.trainers.ppo import PpoTrainer
 from swiftrl.trainers.rm import RewardTrainer
 from swiftrl.trainers.sampling import SamplingTrainer
+from swiftrl.trainers.scoring import Scoring
 from swiftrl.trainers.sft import SftTrainer
 from swiftrl.trainers.vision import Vision
 
@@ -55,47 +56,6 @@ TRAINERS: dict[str, type[PieceTrainer]] = {
     "sft": SftTrainer, "dpo": DpoTrainer, "kto": KtoTrainer, "orpo": ContrastTrainer, "simpo": ContrastTrainer,
     "cpo": ContrastTrainer, "rm": RewardTrainer, "grpo": GrpoTrainer, "ppo": PpoTrainer, "gkd": GkdTrainer,
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Run:
-    options: Options
-    splits: Splits
-    folder: RunFolder
-    trainer: PieceTrainer
-    forecast: Forecast | None
-
-    def train(self) -> None:
-        options, trainer = self.options, self.trainer
-        try:
-            with explaining_memory(self.forecast, self._doing):
-                trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
-        finally:
-            if options.streaming and self.splits.skipped:
-                self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")
-                notice(f"{len(self.splits.skipped):,} rows were skipped:\n{self.splits.skipped.reasons()}")
-        last, best = self.folder.path / "last-checkpoint", trainer.state.best_model_checkpoint
-        if options.create_checkpoint_symlink and last.exists():
-            self.folder.link("last", last.resolve())
-            self.folder.link("best", Path(best or last.resolve()))
-        if options.save_final_model:
-            trainer.save_model()
-            say(f"Weights: {self.folder.path}")
-        elif options.save_strategy == "no":
-            say("No checkpoint was saved, as --save_strategy no asks.")
-        else:
-            say(f"Checkpoint: {last.resolve()}")
-        trainer.close()
-
-    def _doing(self) -> str:
-        clock, step = self.trainer.clock, self.trainer.state.global_step
-        if not self.trainer.model.training:
-            return f"the evaluation after step {step}"
-        return (
-            f"{TITLES[clock.current]}, at step {step + 1}"
-            if clock.current
-            else f"the work between steps {step} and {step + 1}"
-        )
 
 
 class _Start(TrainerCallback):
@@ -119,7 +79,7 @@ def assemble(options: Options, splits: Splits) -> Run:
     check_engine(options, source, servers)
     peft_config = _check_tuning(options, source)
     picture = _probe(options, source, splits)
-    scorer = _scorer(options, source, splits) if options.has_rewards else None
+    pool = Pool.of(options, source.tokenizer, _columns(splits)) if options.has_rewards else None
     cast = open_cast(options, source, has_media=bool(picture))
     job = surveyed(options, source)
     config = trl_config(options)  # which also starts the process group, if there are several ranks
@@ -128,9 +88,12 @@ def assemble(options: Options, splits: Splits) -> Run:
     if options.engine == "colocate":
         options.vllm_max_model_len = context_needed(options, source, [train_set, eval_set])
 
-    folder = _run_folder(options, splits)
+    options.data_fingerprint = checked.fingerprint
+    folder = run_folder(options, splits)
     config.output_dir = str(folder.path)
     say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *cast.lines(options)]))
+    if options.resume_from_checkpoint:
+        say(f"Resume   from {options.resume_from_checkpoint}")
     forecast = Forecast.of(job, source, checked) if job else None
     if forecast:
         forecast.announce()
@@ -153,26 +116,34 @@ def assemble(options: Options, splits: Splits) -> Run:
         arguments["vision"] = Vision(MediaLoader(source.scenes.processing, checked.dataset), skips, picture)
     if issubclass(TRAINERS[options.method], SamplingTrainer):
         arguments |= {"source": source, "servers": servers}
-    if scorer:
-        arguments |= {"scorer": scorer, "completion_log": CompletionLog(folder) if options.log_completions else None}
+    if pool:
+        arguments["completion_log"] = CompletionLog(folder) if options.log_completions else None
+        arguments["has_solutions"] = any("solution" in names for names in _columns(splits).values())
     if options.method == "ppo":
         arguments["ptx_rows"] = ptx_rows
     with explaining_memory(forecast, lambda: "loading the models"):
-        return Run(options, splits, folder, _trainer(options, source, cast, folder, arguments), forecast)
+        arguments |= _models(options, source, cast)
+        if pool:
+            rewards, arguments["judges"] = cast.rewards(options, config.device)
+            # Under ZeRO-3 every rank must call a reward model equally often.
+            models = Pool([InTrainer(Scorer(rewards, _columns(splits)))], pool.skips, isolates=zero_stage(options) != 3)
+            arguments |= {"scoring": Scoring(pool, models), "plugins": [reward.function for reward in rewards]}
+        return Run(options, splits, folder, _trainer(options, source, folder, arguments), forecast)
 
 
-def _trainer(
-    options: Options, source: ModelSource, cast: Cast, folder: RunFolder, arguments: dict[str, Any]
-) -> PieceTrainer:
-    """Here the weights load."""
-    base = load_base(options, source)
+def _models(options: Options, source: ModelSource, cast: Cast) -> dict[str, Any]:
+    """Here the weights load. Only from_pretrained knows a whole checkpoint's names, which may not be the model's."""
+    start = options.resume_from_checkpoint
+    resumes = start and options.tuner_type == "full" and (options.resume_only_model or not options.deepspeed)
+    weights = replace(source, path=str(start)) if resumes else source
+    base = load_base(options, weights)
+    base.config._name_or_path = base.name_or_path = source.path  # from where TRL loads the reference
     if options.method == "rm":
-        add_score_head(base, options, source, spread=0.02)
-    arguments |= cast.load(options, base)
-    arguments["model"] = with_adapter(base, options)
-    if options.has_rewards:
-        rewards, arguments["judges"] = cast.rewards(options, arguments["args"].device)
-        arguments["scorer"].rewards += rewards
+        add_score_head(base, options, weights, spread=0.02)
+    return {**cast.load(options, base), "model": with_adapter(base, options)}
+
+
+def _trainer(options: Options, source: ModelSource, folder: RunFolder, arguments: dict[str, Any]) -> PieceTrainer:
     trainer = TRAINERS[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
@@ -212,20 +183,9 @@ def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | No
     return source.scenes.probe(with_clip=options.streaming or "videos" in tally.traits)
 
 
-def _scorer(options: Options, source: ModelSource, splits: Splits) -> Scorer:
+def _columns(splits: Splits) -> dict[str, set[str]]:
     named = {"--dataset": splits.train, "the validation data": splits.validation}
-    columns = {name: tally_of(selections).columns for name, selections in named.items() if selections}
-    return Scorer(build_rewards(options, source.tokenizer), columns)
-
-
-def _run_folder(options: Options, splits: Splits) -> RunFolder:
-    folder = RunFolder(broadcast_object_list([new_run_path(options) if is_first_rank() else Path()])[0])
-    if splits.skipped:
-        folder.append("skipped_rows.jsonl", splits.skipped.records(), "w")
-    if splits.validation and not options.val_dataset:
-        rows = (row for selection in splits.validation for row in selection.rows())
-        folder.append("val_dataset.jsonl", (with_found_paths(row).as_record() for row in rows), "w")
-    return folder
+    return {name: tally_of(selections).columns for name, selections in named.items() if selections}
 
 
 def _callbacks(options: Options, folder: RunFolder, forecast: Forecast | None) -> list[Any]:

@@ -5,6 +5,8 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -55,12 +57,32 @@ def first_failure(folder: Path, exit_codes: dict[int, int]) -> Failure:
     return Failure(1, f"swiftrl: rank {rank} ended with exit code {exit_codes[rank]}.")
 
 
-def end_with_launcher() -> None:
-    """A launcher that is killed outright cannot end its ranks."""
+def whereabouts(folder: Path) -> str:
+    """What each of this node's ranks was last doing, a line each."""
+    notes = sorted((int(note.name.partition("-")[2]), note.read_text()) for note in folder.glob("doing-*"))
+    return "".join(f"\n  rank {rank} was in {doing}" for rank, doing in notes if doing)
 
-    def watch(launcher: int) -> None:
-        while os.getppid() == launcher:
+
+class Lookout:
+    """A rank's thread that notes where it is, and ends it once another has failed or the launcher has been killed.
+
+    A rank takes SIGTERM as a request to finish its step, which it could not do without the others.
+    """
+
+    def __init__(self) -> None:
+        self.doing: Callable[[], str] | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, args=(os.getppid(), Path(os.environ[RELAUNCHED])), daemon=True).start()
+
+    def _watch(self, launcher: int, folder: Path) -> None:
+        noted = ""
+        while os.getppid() == launcher and not any(folder.glob("failed-*")):
+            with suppress(OSError, RuntimeError):
+                if (doing := self.doing) and (now := doing()) != noted:
+                    (folder / f"doing-{os.environ.get('RANK', 0)}").write_text(noted := now)
             time.sleep(1)
         os._exit(1)
 
-    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+
+lookout = Lookout()

@@ -13,9 +13,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from swiftrl.commands.failures import Failure, first_failure
+from swiftrl.commands.failures import Failure, first_failure, whereabouts
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
+from swiftrl.runs.signals import handling
 
 FAILED = "swiftrl/failed"  # a key of the nodes' store
 GRACE = 10  # seconds for this node to end by itself, once the first node is gone
@@ -26,7 +27,7 @@ def relaunch(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    settings = _settings()
+    settings, passing = _settings() | {"signals_to_handle": "SIGHUP,SIGQUIT"}, _PassingOn()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, environment.cores() // environment.count("NPROC_PER_NODE"))))
     for name in ("multiprocessing.api", "agent.server.api", "rendezvous"):
         logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
@@ -34,12 +35,19 @@ def relaunch(words: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="swiftrl-") as folder:
         os.environ[environment.RELAUNCHED] = folder
         try:
-            run.main([*(f"--{name}={value}" for name, value in settings.items()), "-m", "--", "swiftrl", *words])
+            with handling(passing):
+                run.main([*(f"--{name}={value}" for name, value in settings.items()), "-m", "--", "swiftrl", *words])
             return 0
         except ChildFailedError as ended:
             failure = first_failure(Path(folder), {rank: child.exitcode for rank, child in ended.failures.items()})
+            if failure.code == 1 and passing.number and not any(Path(folder).glob("failed-*")):
+                failure = Failure(128 + passing.number, "swiftrl: interrupted")
+            elif failure.code == 1:
+                failure = Failure(1, failure.text + whereabouts(Path(folder)))
         except SignalException as stopped:
-            failure = (nodes and nodes.failure) or Failure(128 + stopped.sigval, "swiftrl: interrupted")
+            failure = (nodes and nodes.failure) or Failure(
+                128 + (passing.number or stopped.sigval), "swiftrl: interrupted"
+            )
         except DistError as error:
             raise UserError(
                 f"the ranks cannot meet at {settings['master_addr']}:{settings['master_port']}. "
@@ -51,6 +59,24 @@ def relaunch(words: list[str]) -> int:
     failure = nodes.share(failure) if nodes else failure
     print(failure.text, file=sys.stderr, flush=True)
     return failure.code
+
+
+class _PassingOn:
+    """A handler. torchrun's own would kill the ranks after 30 s, in the middle of their step or their save."""
+
+    def __init__(self) -> None:
+        self.number = 0
+
+    def __call__(self, number: int, frame: Any) -> None:
+        import psutil
+        from torch.distributed.elastic.multiprocessing import SignalException
+
+        insists, self.number = self.number and number == signal.SIGINT, number
+        if insists or not (ranks := psutil.Process().children()):
+            raise SignalException("interrupted", sigval=signal.SIGKILL)
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(number)
 
 
 def _settings() -> dict[str, str]:
@@ -114,4 +140,4 @@ class _Nodes:
             failure = Failure(1, f"swiftrl: the first node, {self.host}, is gone.")
         self.failure = failure
         if self.running:
-            os.kill(os.getpid(), signal.SIGTERM)  # on which torchrun ends this node's ranks
+            os.kill(os.getpid(), signal.SIGHUP)  # on which torchrun ends this node's ranks

@@ -8,6 +8,7 @@ from itertools import takewhile
 from swiftrl.console import say
 from swiftrl.options import environment
 from swiftrl.options.llama_factory import translate
+from swiftrl.redact import redacted_settings
 
 
 def equivalent_words(arguments: list[str]) -> list[str]:
@@ -23,7 +24,7 @@ def equivalent_words(arguments: list[str]) -> list[str]:
     line = " ".join(
         [*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), "swiftrl", shlex.join(words)]
     )
-    say(f"The same as:\n{line}\n", sys.stderr if only_printing else None)
+    say(f"The same as:\n{redacted_settings(line)}\n", sys.stderr if only_printing else None)
     return words
 
 

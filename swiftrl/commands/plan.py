@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import shlex
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
@@ -53,8 +52,8 @@ def plan(words: list[str]) -> int:
     return 0
 
 
-def auto_parallel(options: Options, words: list[str]) -> tuple[Options, list[str]]:
-    """The run's options and command line, with the fastest values that fit for the flags that were left unset."""
+def auto_parallel(options: Options) -> str:
+    """The fastest values that fit, for the flags that were left unset."""
     cluster = detected(options.use_cpu, options.world_size // environment.ranks_a_node())
     cluster = replace(cluster, per_node=environment.ranks_a_node())
     job, source = job_on(cluster, replace(options), None)
@@ -69,9 +68,7 @@ def auto_parallel(options: Options, words: list[str]) -> tuple[Options, list[str
     say(f"Layout   {chosen or 'as given'}")
     for found, why in runners_up(best, others):
         say(f"         not {flags.changes(found.layout, best.layout)}, which {why.replace('as fast', 'is as fast')}")
-    words = words + shlex.split(chosen)
-    with redirect_stderr(io.StringIO()):  # the notices about flags have been given
-        return replace(parse(words), chosen=chosen), words
+    return chosen
 
 
 def options_on(cluster: Cluster, words: list[str]) -> Options:

@@ -1,30 +1,33 @@
 """`sft`, `pt` and `rlhf`. Cheap checks come first: heavy imports wait for the files, and weights for everything."""
 
+import io
 import os
+import re
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
 
 from swiftrl.commands.launch import relaunch
 from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, tally_of
 from swiftrl.options import environment
 from swiftrl.options.options import Options
+from swiftrl.options.parser import parse
 from swiftrl.options.readiness import check_ready
+from swiftrl.planning.layout import KNOBS
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
+from swiftrl.runs.checkpoints import read_record
+from swiftrl.runs.resume import check_resumable, find_resumption
 
 
-def run(options: Options, words: list[str]) -> int:
-    if options.auto_parallel and environment.RELAUNCHED in os.environ:
-        options.chosen = os.environ.get(environment.CHOSEN, "")
-    elif options.auto_parallel:
-        check_ready(options)
-        from swiftrl.commands.plan import auto_parallel
-
-        options, words = auto_parallel(options, words)
-        os.environ[environment.CHOSEN] = options.chosen
+def run(options: Options) -> int:
+    if options.auto_parallel:
+        options = _with_layout(options)
     # DeepSpeed and a colocated vLLM need a process group even for one rank.
     if (options.world_size > 1 or options.deepspeed or options.engine == "colocate") and not environment.is_launched():
-        check_ready(options)
-        return relaunch(words)
+        _check(options)
+        return relaunch(list(options.words))
     splits = prepare(options)
 
     from swiftrl.commands.assemble import assemble
@@ -35,10 +38,36 @@ def run(options: Options, words: list[str]) -> int:
 
 def prepare(options: Options) -> Splits:
     """All that can be done without torch."""
-    check_ready(options)
+    _check(options)
     load_plugins(options.external_plugins)
     if options.has_rewards:
         check_names(options)
     splits = read_splits(options)
     check_media(tally_of(splits.train + splits.validation).first_with("audios"), None, True)
     return splits
+
+
+def _check(options: Options) -> None:
+    check_ready(options)
+    find_resumption(options)
+    check_resumable(options)
+
+
+def _with_layout(options: Options) -> Options:
+    """A resumed run keeps the layout that it had, since its optimizer is stored that way."""
+    if environment.RELAUNCHED in os.environ:
+        return replace(options, chosen=os.environ.get(environment.CHOSEN, ""))
+    check_ready(options)
+    with redirect_stderr(io.StringIO()):
+        find_resumption(resumed := replace(options))
+    stored = read_record(Path(resumed.resume_from_checkpoint, "args.json")) if resumed.resume_from_checkpoint else {}
+    pairs = re.findall(r"--(\w+) ([\w.]+)", str(stored.get("auto_parallel_flags")))
+    if pairs and stored.get("world_size") == options.world_size and not options.resume_only_model:
+        chosen = " ".join(f"--{name} {value}" for name, value in pairs if name in set(KNOBS) - options.given)
+    else:
+        from swiftrl.commands.plan import auto_parallel
+
+        chosen = auto_parallel(options)
+    os.environ[environment.CHOSEN] = chosen
+    with redirect_stderr(io.StringIO()):  # the notices about flags have been given
+        return replace(parse([*options.words, *chosen.split()]), chosen=chosen)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import random
+import zlib
+from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -36,7 +38,7 @@ def _schema(method: str, with_media: bool) -> Any:
         own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
     own |= {"kto": {"label": pyarrow.bool_()}, "rm": {"margin": pyarrow.float32()}}.get(method, {})
     media = ["media", *["rejected_media"] * (method in PAIR_METHODS)] * with_media
-    return pyarrow.schema(own | dict.fromkeys(media, pyarrow.large_binary()))
+    return pyarrow.schema(own | {"place": pyarrow.string()} | dict.fromkeys(media, pyarrow.large_binary()))
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,16 @@ class Tokenised:
     dataset: Any
     sizes: Any  # each example's tokens
     truncated: int  # rows
+    fingerprint: str  # of the examples in their order, wherever their files lie
 
 
 def tokenise(
     selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool
 ) -> Tokenised:
     tables: list[Any] = []
-    orders, sizes, truncated = [], [], 0
+    orders, sizes, digests, truncated = [], [], [], 0
     for selection in selections:
-        path, (rows, tokens, cut, skips) = _stored(selection, encoder, options)
+        path, (rows, tokens, checksums, cut, skips) = _stored(selection, encoder, options)
         indices = numpy.array(selection.indices)
         if encoder.scenes and options.world_size > 1 and options.command != "data":
             indices, skips = _agreed(indices, rows, skips)
@@ -65,6 +68,7 @@ def tokenise(
             orders.append(order + sum(len(table) for table in tables))
             tables.append(datasets.Dataset.from_file(str(path)))
             sizes.append(tokens[order])
+            digests.append(checksums[order])
             truncated += cut
     skipped.check()
     require(
@@ -77,7 +81,8 @@ def tokenise(
     order = numpy.concatenate(orders)
     mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
     dataset = datasets.concatenate_datasets(tables).select(order[mixed], keep_in_memory=True)
-    return Tokenised(dataset, numpy.concatenate(sizes)[mixed], truncated)
+    digest = hashlib.sha256(numpy.concatenate(digests)[mixed].tobytes()).hexdigest()[:12]
+    return Tokenised(dataset, numpy.concatenate(sizes)[mixed], truncated, f"{len(order)} rows, {digest}")
 
 
 def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]]:
@@ -92,15 +97,15 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[A
     schema = _schema(options.row_kind, bool(encoder.scenes))
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
 
-    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[tuple[int, int, bool]], list[Skip]]:
+    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[tuple[int, int, int, bool]], list[Skip]]:
         skips: list[Skip] = []
-        pairs = [(index, example) for index, row in chunk for example in _examples(row, encoder, options, skips)]
-        facts = [(index, example["tokens"], example["truncated"]) for index, example in pairs]
-        return pyarrow.RecordBatch.from_pylist([example for _, example in pairs], schema), facts, skips
+        made = [(index, row, example) for index, row in chunk for example in _examples(row, encoder, options, skips)]
+        facts = [(index, e["tokens"], _checksum(row, e), e["truncated"]) for index, row, e in made]
+        return pyarrow.RecordBatch.from_pylist([example for *_, example in made], schema), facts, skips
 
-    def write(stream: BinaryIO) -> tuple[Any, Any, int, list[Skip]]:
+    def write(stream: BinaryIO) -> tuple[Any, Any, Any, int, list[Skip]]:
         facts, skips, total = (
-            [numpy.empty((0, 3), dtype=int)],
+            [numpy.empty((0, 4), dtype=int)],
             [],
             min(len(selection.indices), selection.file.tally.kept),
         )
@@ -109,14 +114,21 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[A
                 job, selection.distinct_rows(), options.dataset_num_proc, "Tokenising", total, size
             ):
                 writer.write_batch(batch)
-                facts.append(numpy.array(more, dtype=int).reshape(-1, 3))
+                facts.append(numpy.array(more, dtype=int).reshape(-1, 4))
                 skips += bad
-        rows, tokens, cut = numpy.concatenate(facts).T
-        return rows, tokens, int(cut.sum()), skips
+        rows, tokens, checksums, cut = numpy.concatenate(facts).T
+        return rows, tokens, checksums, int(cut.sum()), skips
 
     key = _cache_key(selection, encoder) if options.load_from_cache_file else None
     # A server that failed may answer next time.
     return stored(key, write, options.load_from_cache_file, lambda r: not any(URL.match(s.path or "") for s in r[-1]))
+
+
+def _checksum(row: Row, example: Example) -> int:
+    """Of its tokens, and of the columns that a reward or a loss may read."""
+    columns = {name: value for name, value in row.columns.items() if name not in MEDIA}
+    ids = array("i", [*(example.get("prompt") or example["input_ids"]), *example.get("rejected_ids", ())])
+    return zlib.crc32(ids, zlib.crc32(json.dumps(columns, default=lambda _: None, skipkeys=True).encode()))
 
 
 def _cache_key(selection: Selection, encoder: Encoder) -> object:
@@ -136,7 +148,7 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
 
 def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -> list[Example]:
     try:
-        return encoder.encode(row, options.row_kind)
+        return [e | {"place": f"{row.file}:{row.line}"} for e in encoder.encode(row, options.row_kind)]
     except BadRow as problem:
         skips.append(Skip.of(row.file, row.line, problem))
         return []

@@ -49,7 +49,7 @@ def require_finite(model: Any, step: int) -> None:
     for name, weight in trained.items() if not _all_finite(trained.values()) else ():
         if not _all_finite([weight]):
             raise UserError(
-                f"after step {step}, {name} holds values that are not finite, so nothing can be sampled. "
+                f"after step {step}, {name} holds values that are not finite, so nothing is sampled or saved. "
                 "Resume from an earlier checkpoint with a lower --learning_rate, and check the rewards' range."
             )
 

@@ -2,10 +2,12 @@
 
 import copy
 import re
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 from swiftrl.errors import UserError, did_you_mean, require
 from swiftrl.model import shards
@@ -45,7 +47,7 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
     elif options.target_modules != ["all-linear"]:
         targets = _endings("target_modules", options.target_modules, adaptable)
     parameters = dict(model.named_parameters())
-    return LoraConfig(
+    config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
@@ -59,6 +61,22 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
         init_lora_weights={"true": True, "false": False}.get(options.init_weights, options.init_weights),
         revision=options.model_revision,
     )
+    if config.lora_dropout and _adapts_bare_weights(model, config):
+        require(
+            "lora_dropout" not in options.given,
+            "adapters on experts and on --target_parameters take no dropout. Use --lora_dropout 0.",
+        )
+        config.lora_dropout = options.lora_dropout = 0.0
+    return config
+
+
+def _adapts_bare_weights(model: Any, config: Any) -> bool:
+    """PEFT adds a mixture's experts to the targets by rules of its own, so it is asked."""
+    if not config.target_parameters and all(weight.ndim != 3 for weight in model.parameters()):
+        return False
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        tried = get_peft_model(copy.deepcopy(model), replace(config, lora_dropout=0.0, init_lora_weights=True))
+    return any(hasattr(module, "parameter_name") for module in tried.modules())
 
 
 def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:

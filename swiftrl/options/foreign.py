@@ -87,7 +87,7 @@ UNSUPPORTED = {
     "Use --model or --adapters.": "ckpt_dir lora_modules",
     "Use --num_train_epochs.": "max_epochs",
     "Use --max_tokens_per_micro_batch.": "auto_find_batch_size",
-    "Upload a checkpoint with `hf upload`; for private models, set HF_TOKEN.": "push_to_hub hub_*",
+    "Upload a checkpoint with `hf upload`.": "push_to_hub hub_*",
     "Use swanlab's own SWANLAB_* variables.": "swanlab_*",
     "Leave it out.": (
         "tools_prompt callbacks enable_jit_checkpoint use_flash_ckpt download_mode packing_strategy do_train "

@@ -6,7 +6,7 @@ from swiftrl.console import notice
 from swiftrl.options import environment
 from swiftrl.options.options import Options, flags_in
 from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags
-from swiftrl.options.topics.rlhf import RewardFlags, RolloutFlags, SamplingFlags
+from swiftrl.options.topics.rlhf import PoolFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, VllmFlags
 from swiftrl.options.topics.vision import VisionFlags
 from swiftrl.options.zero import zero_stage
@@ -71,6 +71,11 @@ def notice_idle_flags(options: Options) -> None:
     idle(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
     idle(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")
     idle(not options.streaming, "shuffle_buffer_size", "without --streaming")
+    idle(
+        not options.resume_from_checkpoint,
+        switched_on(options, "resume_only_model ignore_data_skip"),
+        "without resuming",
+    )
     idle(options.max_steps > 0, "num_train_epochs", "with --max_steps")
     idle(options.lr_scheduler_type == "constant", "warmup_ratio warmup_steps", "with a constant schedule")
     _notice_idle_scale_flags(options)
@@ -95,6 +100,7 @@ def _notice_idle_method_flags(options: Options) -> None:
         (not options.sync_ref_model, "ref_model_sync_steps ref_model_mixup_alpha", "without --sync_ref_model"),
         (not (options.has_reference and own_reference), "offload_ref_model", "without a separate reference model"),
         (not options.reward_model, "offload_reward_model", "without --reward_model"),
+        (not options.reward_funcs, "reward_timeout reward_num_workers reward_concurrency", "on reward models"),
         (not options.beta, switched_on(options, "kl_in_reward"), "with --beta 0"),
         (True, "local_rollout_forward_batch_size", "here: scoring passes are cut as training's are"),
         (True, "num_sample_generations", "here: --log_completions true shows samples"),
@@ -108,7 +114,7 @@ def _users() -> dict[str, str]:
     """The methods that read each flag."""
     topics = {
         "grpo ppo gkd": (SamplingFlags, VllmFlags, EngineFlags),
-        "grpo ppo": (RolloutFlags, RewardFlags, CorrectionFlags),
+        "grpo ppo": (RolloutFlags, RewardFlags, PoolFlags, CorrectionFlags),
         "grpo": (GrpoFlags,),
         "ppo": (PpoFlags,),
         "gkd": (GkdFlags,),

@@ -80,6 +80,10 @@ def _check_rewards(options: Options) -> None:
         f"--reward_weights has {len(options.reward_weights)} values for {len(rewards)} rewards "
         f"({' '.join(rewards)}). Give one for each.",
     )
+    require(
+        options.reward_timeout or not options.reward_num_workers,
+        "--reward_timeout 0 runs rewards in the trainer, and --reward_num_workers outside it. Keep one.",
+    )
     for name in ("reward_model_plugin", "reward_adapters"):
         require(
             len(getattr(options, name)) in (0, len(options.reward_model)),

@@ -9,30 +9,31 @@ from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
 from swiftrl.options.topics.model import ModelFlags, SourceFlags, TunerFlags
 from swiftrl.options.topics.planning import AutoFlags, PlanFlags
-from swiftrl.options.topics.rlhf import MethodFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
+from swiftrl.options.topics.rlhf import MethodFlags, PoolFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
 from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
-from swiftrl.options.topics.unbuilt import FurtherMethodFlags, PartialResumeFlags
+from swiftrl.options.topics.unbuilt import FurtherMethodFlags
 from swiftrl.options.topics.vision import VisionFlags
+from swiftrl.redact import redacted_values
 
 COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
     AutoFlags, OutputFlags, CheckingFlags,
 )  # fmt: skip
 RLHF = (
-    PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, VllmFlags,
-    EngineFlags, CorrectionFlags,
+    PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, PoolFlags,
+    VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
-UNBUILT = (PartialResumeFlags, FurtherMethodFlags)
+UNBUILT = (FurtherMethodFlags,)
 TOPICS: dict[str, tuple[type, ...]] = {
-    "sft": (*COMMON, PartialResumeFlags),
-    "pt": (*COMMON, PartialResumeFlags),
+    "sft": COMMON,
+    "pt": COMMON,
     "rlhf": (MethodFlags, *COMMON, *RLHF, *UNBUILT),
     "rollout": (SourceFlags, ServerFlags, EngineFlags, CheckingFlags),
     # It takes every flag of training, so that such a command can be previewed by changing one word.
     "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, *UNBUILT),
 }
-UNRECORDED = ("print_config", "api_key")
+UNRECORDED = ("print_config", "api_key", "hub_token")
 
 
 def flags_in(*topics: type) -> dict[str, Flag]:
@@ -44,15 +45,18 @@ class Options(
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
     OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
-    AutoFlags, PlanFlags, PartialResumeFlags, FurtherMethodFlags,
+    AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags,
 ):  # fmt: skip
     """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
 
     command: str = "sft"
     given: frozenset[str] = frozenset()  # the flags that the user set
     config_file: str | None = None
+    words: tuple[str, ...] = ()  # the command line
     chosen: str = ""  # the flags that --auto_parallel added
     planned_share: float = 0.4  # of a GPU, for a colocated vLLM that is given none
+    continued_run: str | None = None  # the run folder that `--resume_from_checkpoint auto` found
+    data_fingerprint: str | None = None
 
     @property
     def method(self) -> str:
@@ -128,4 +132,5 @@ class Options(
             values["loss_type"] = next(iter(self.loss_type), None)
         if self.auto_parallel:
             values["auto_parallel_flags"] = self.chosen
+        values = redacted_values(values)
         return {"command": self.command, **values, "world_size": self.world_size, "env": environment.media_settings()}

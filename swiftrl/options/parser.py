@@ -53,7 +53,7 @@ def parse(argv: list[str], planning: bool = False) -> Options:
             problems.append(str(problem))
     if problems := sorted(problems) + foreign.problems(extra, command, flags, values.get("ignore_args_error", False)):
         raise UserError("\n".join(problems))
-    options = Options(command=command, given=frozenset(values), config_file=config_file, **values)
+    options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **values)
     resolve(options)
     check(options, planning)
     return options

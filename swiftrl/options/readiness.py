@@ -2,16 +2,14 @@
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 
 from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import TOPICS, UNBUILT, Options, flags_in
 from swiftrl.options.resolve import adapter_config
-from swiftrl.options.zero import zero_config, zero_stage
+from swiftrl.options.zero import zero_config
 
 WITHOUT_IT = {
-    "PartialResumeFlags": "the optimizer is resumed too",
     "FurtherMethodFlags": "a teacher is loaded here, sharded as the student is, and compared on every token",
 }
 
@@ -50,35 +48,6 @@ def check_ready(options: Options) -> None:
         options.method == "rm" or all(adapter_config(f).get("task_type") != "SEQ_CLS" for f in options.adapters),
         "--adapters holds a reward model. Pass it as --reward_model, or continue it with --rlhf_type rm.",
     )
-    if options.resume_from_checkpoint:
-        _check_resumable(Path(options.resume_from_checkpoint), options)
-
-
-def _check_resumable(folder: Path, options: Options) -> None:
-    sharded, whole = any(folder.glob("global_step*")), (folder / "optimizer.pt").is_file()
-    afresh = "or start from its weights with --adapters or --model."
-    require(
-        (folder / "trainer_state.json").is_file() and (sharded or whole),
-        f"--resume_from_checkpoint {folder} has no trainer_state.json and optimizer.pt. Give a checkpoint-N "
-        f"folder saved without --save_only_model, {afresh}",
-    )
-    require(
-        sharded == bool(options.deepspeed),
-        f"--resume_from_checkpoint {folder} was saved {'with' if sharded else 'without'} --deepspeed. "
-        f"Resume it in the same way, {afresh}",
-    )
-    for name in ["critic"] * (options.method == "ppo") + ["reference"] * options.sync_ref_model:
-        require(
-            (folder / name / "weights.safetensors").is_file(),
-            f"--resume_from_checkpoint {folder} holds no {name}. Resume it with the flags that made it, {afresh}",
-        )
-    if shards := len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))):
-        stage_3 = any(folder.glob("global_step*/zero_pp_rank_*_model_states.pt"))
-        require(
-            (shards == options.world_size or options.save_on_each_node) and stage_3 == (zero_stage(options) == 3),
-            f"--resume_from_checkpoint {folder} is sharded over {shards} ranks, by ZeRO-{3 if stage_3 else '1 or 2'}. "
-            f"Resume it in the same way, {afresh}",
-        )
 
 
 def require_package(package: str, needed_by: str) -> None:

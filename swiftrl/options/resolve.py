@@ -51,6 +51,10 @@ def _resolve_model(options: Options) -> None:
     if options.model is DERIVED and options.command != "data" and not (options.adapters and options.print_config):
         raise UserError("--model is missing. Give a Hugging Face id or a folder.")
     _default(options, model=None, use_hf=BOOLEANS.get(os.environ.get("USE_HF", "").lower(), True))
+    if options.hub_token:
+        environment.export(
+            {"HF_TOKEN" if options.use_hf else "MODELSCOPE_API_TOKEN": options.hub_token}, "--hub_token", True
+        )
     _default(
         options,
         output_dir=f"output/{Path(options.model or '').name}",

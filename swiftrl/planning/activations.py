@@ -38,7 +38,9 @@ def training_moments(job: Job, layout: Layout, piece: Pass, cpu: bool) -> list[P
     layer = max(_layer_peak(job, sizes, piece, checkpointing) for sizes in models)
     passes = mean_pass(job, layout)[1]
     first, last = passing_gradients(job, layout, passes)
-    whole = sum(gathered(job, layout, sizes, trains=True) for sizes in models)
+    whole = sum(
+        gathered(job, layout, sizes, trains=True) for sizes in (models[:1] if job.critic_shares_base else models)
+    )
     head = policy.vocabulary * policy.hidden * policy.head_trains  # TRL sums its gradient in float32
     # The embeddings' gradient comes last and whole, before it is added to a tied head's, an earlier pass's or a shard.
     zero = zero_of(job, layout.deepspeed)

@@ -101,7 +101,7 @@ def guessed(module: Any, compute: torch.dtype) -> Stack:
         saved = size * (2 * width + 1.5 * sum(len(p) for p in own) + adapted * (size < 4))
         flops = 2.0 * sum(p.numel() for _, p in matrices)
         costs = width * size, saved, flops, flops * _trained_share(layer), 4 * saved, 6 * len(matrices)
-        layers.append(Stack(*costs, width, width, 2 * width, 0.7 * saved, 1.4 * saved, saved))
+        layers.append(Stack(*costs, width, width, 2 * width, saved, 1.4 * saved, saved))
     return stacked(layers)
 
 

@@ -64,10 +64,14 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[Parts, float]:
     if job.critic:
         own = job.critic.trained / job.critic.parameters if job.critic_shares_base else 1
         here, away = held(job, layout, job.critic, cpu)
-        parts["critic"], host = here * own if zero or own == 1 else job.critic.trained_bytes, host + away * own
+        apart = job.critic.trained_bytes + job.critic.hidden * job.itemsize  # PEFT keeps the head as it was, too
+        parts["critic"], host = here * own if zero or own == 1 else apart, host + away * own
     if not zero:
         buckets = gradients if layout.ranks > 1 else 0  # DDP's
-        return parts | {"gradients": buckets, "optimizer": count * moment_bytes(job.options, gradients / count)}, host
+        return parts | {
+            "gradients": buckets,
+            "optimizer": round(count * moment_bytes(job.options, gradients / count)),
+        }, host
     shard = count / layout.ranks if zero.stage else count
     master = 4 if job.itemsize < 4 or zero.stage in (1, 2) or zero.offloads_optimizer else 0
     optimizer, partition = shard * (master + moment_bytes(job.options, 4)), shard * job.itemsize * (zero.stage == 3)

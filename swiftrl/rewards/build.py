@@ -58,6 +58,11 @@ def build_rewards(options: Options, tokenizer: Any) -> list[Reward]:
     return [r if labels.count(r.label) == 1 and r.label.isidentifier() else replace(r, label=r.key) for r in rewards]
 
 
+def wants_tokenizer(options: Options) -> bool:
+    entries = (orms[key] if key in orms else _from_file(key) for key in options.reward_funcs)
+    return any(callable(entry) and "tokenizer" in inspect.signature(entry).parameters for entry in entries)
+
+
 def _from_file(key: str) -> Callable[..., Any]:
     file, _, name = key.rpartition(":")
     names = vars(load_plugin(file, "--reward_funcs"))

@@ -1,23 +1,36 @@
 """Calling the rewards on a batch of completions, and checking what they return."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import math
 import numbers
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import traceback
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from swiftrl.errors import UserError, did_you_mean, located
+from swiftrl.errors import OURS, UserError, did_you_mean, located
 from swiftrl.rewards.build import Reward
 from swiftrl.rewards.signature import required
-from swiftrl.rewards.styles import Sample
+from swiftrl.rewards.styles import REWARD_MODEL, Sample
+
+
+class RewardError(UserError):
+    """`kind` is raised, hung, died or returned. `sample` is the place of the completion at fault, if that is known."""
+
+    def __init__(self, text: str, kind: str, details: str = "", sample: int | None = None) -> None:
+        super().__init__(text)
+        self.kind, self.details, self.sample = kind, details, sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RewardError, (str(self), self.kind, self.details, self.sample)
 
 
 class Scorer:
-    def __init__(self, rewards: list[Reward], columns: Mapping[str, set[str]]) -> None:
+    def __init__(self, rewards: list[Reward], columns: Mapping[str, set[str]], concurrency: int = 32) -> None:
         """`columns` has the columns of the training data and of any validation data, under those data's names."""
+        self.concurrency = concurrency
         self.rewards = rewards
         self.columns = {name: name for names in columns.values() for name in names}  # keyword: column
         for reward in rewards:
@@ -40,43 +53,84 @@ class Scorer:
                     "or give the parameter a default."
                 )
 
-    def score(self, samples: Sequence[Sample], trainer_state: Any = None) -> list[list[float]]:
-        """One list a reward, with NaN where the reward gave a completion no score."""
-        results = []
-        for reward in self.rewards:
+    @property
+    def calls(self) -> list[list[int]]:
+        """The places of the rewards that are called at once: each plain one alone, and the async ones together."""
+        waiting = [place for place, reward in enumerate(self.rewards) if _is_async(reward.function)]
+        return [[place] for place in range(len(self.rewards)) if place not in waiting] + [waiting] * bool(waiting)
+
+    def score(
+        self, samples: Sequence[Sample], trainer_state: Any = None, places: Sequence[int] | None = None
+    ) -> list[list[float]]:
+        """One list for each reward, or for those at `places`, with NaN where it gave a completion no score."""
+        rewards, results = self.rewards if places is None else [self.rewards[place] for place in places], []
+        for reward in rewards:
             # Copied for each reward and completion, so that no change that one makes is seen by another.
             own = [copy.deepcopy(sample) for sample in samples]
             columns = {keyword: [s.value(column) for s in own] for keyword, column in self.columns.items()}
-            with _blaming(reward):
+            with _blaming(reward, samples):
                 results.append(reward.style.call(reward.function, own, columns, trainer_state))
-        if any(inspect.isawaitable(result) for result in results):
-            results = self._loop.run(self._await_all(results))
-        return [_checked(reward, result, len(samples)) for reward, result in zip(self.rewards, results, strict=True)]
+        if any(inspect.isawaitable(result) or _is_awaitables(result) for result in results):
+            results = self._loop.run(self._await_all(rewards, results, samples))
+        return [_checked(reward, result, len(samples)) for reward, result in zip(rewards, results, strict=True)]
 
-    async def _await_all(self, results: list[Any]) -> list[Any]:
+    async def _await_all(self, rewards: list[Reward], results: list[Any], samples: Sequence[Sample]) -> list[Any]:
+        """All run to their end, so that none is still under way in the next call."""
+        room = asyncio.Semaphore(self.concurrency)
+
         async def finish(reward: Reward, result: Any) -> Any:
-            with _blaming(reward):
-                return await result if isinstance(result, Awaitable) else result
+            if _is_awaitables(result):
+                return await together(finish(reward, each) for each in result)
+            async with room:
+                with _blaming(reward, samples):
+                    return await result if inspect.isawaitable(result) else result
 
-        return await asyncio.gather(*map(finish, self.rewards, results))
+        async def together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+            for error in (outcome for outcome in outcomes if isinstance(outcome, BaseException)):
+                raise error
+            return outcomes
+
+        return await together(map(finish, rewards, results))
 
 
-@contextmanager
-def _blaming(reward: Reward) -> Iterator[None]:
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _is_awaitables(result: Any) -> bool:
+    return isinstance(result, list) and any(map(inspect.isawaitable, result))
+
+
+@contextlib.contextmanager
+def _blaming(reward: Reward, samples: Sequence[Sample]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        raise UserError(
+    except (Exception, SystemExit) as error:
+        if reward.style is REWARD_MODEL and type(error).__name__ == "OutOfMemoryError":
+            raise  # the trainer explains that
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(OURS)]
+        frames = [frame for frame in frames if frame.filename != contextlib.__file__]
+        details = "".join(traceback.format_list(frames[-12:]) + traceback.format_exception_only(error)).rstrip()
+        raise RewardError(
             f"the reward {reward.key} raised {located(error)}\n"
-            "Mend it, or return None for a completion that it cannot score."
-        ) from None
+            "Mend it, or return None for a completion that it cannot score.",
+            "raised", details, _at_fault(error, samples),
+        ) from None  # fmt: skip
+
+
+def _at_fault(error: BaseException, samples: Sequence[Sample]) -> int | None:
+    """The completion that the failing code was holding in a variable."""
+    places = {sample.text: place for place, sample in reversed(list(enumerate(samples))) if sample.text}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    texts = (value for frame in reversed(frames) for value in frame.f_locals.values() if type(value) is str)
+    return next((places[text] for text in texts if text in places), None)
 
 
 def _checked(reward: Reward, result: Any, count: int) -> list[float]:
     def refuse(what: str) -> UserError:
-        return UserError(
-            f"the reward {reward.key} returned {what}. It must return a list with a number or None for each completion."
-        )
+        cure = "It must return a list with a number or None for each completion."
+        return RewardError(f"the reward {reward.key} returned {what}. {cure}", "returned")
 
     values = result.tolist() if hasattr(result, "tolist") else result  # arrays and tensors
     if not isinstance(values, list | tuple):

@@ -1,6 +1,5 @@
 """The three ways in which reward functions expect to be called: ms-swift's, TRL's and verl's."""
 
-import asyncio
 import inspect
 import uuid
 from collections.abc import Callable, Sequence
@@ -93,14 +92,14 @@ def _call_verl(function: Function, samples: Sequence[Sample], columns: Lists, st
             "extra_info": structured(sample.value("extra_info")) or {},
         }
 
-    def scores(results: list[Any]) -> list[Any]:
-        return [result.get("score", result) if isinstance(result, dict) else result for result in results]
+    def score(result: Any) -> Any:
+        return result.get("score", result) if isinstance(result, dict) else result
 
-    async def awaited(results: list[Any]) -> list[Any]:
-        return scores(await asyncio.gather(*results))
+    async def awaited(result: Any) -> Any:
+        return score(await result)
 
     results = [function(**accepted(function, arguments(sample), 0)) for sample in samples]
-    return awaited(results) if inspect.iscoroutinefunction(function) else scores(results)
+    return [awaited(result) if inspect.isawaitable(result) else score(result) for result in results]
 
 
 def _supplied_by_verl(columns: set[str]) -> set[str]:

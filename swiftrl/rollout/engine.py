@@ -1,6 +1,6 @@
 """What the trainer asks of an engine. It speaks in token ids, never in text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,6 +28,7 @@ class Request:
     max_tokens: int
     seed: int
     media: Media | None = None
+    finished: Callable[[list["Completion"]], None] | None = None  # an engine may call it before the others finish
 
 
 @dataclass(frozen=True)

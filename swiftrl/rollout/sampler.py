@@ -50,6 +50,10 @@ class Sampler:
         log_probs: list[list[float]] = [[] for _ in owners]
         stopped = [False] * len(owners)
         live = list(range(len(owners)))
+
+        def completion(row: int) -> Completion:
+            return Completion(ids[row], log_probs[row], not stopped[row])
+
         with self._decoder(len(owners)) as decoder:
             logits = decoder.start(
                 [Prompt(ids, request.media) for ids, request in zip(prompts, requests, strict=True)],
@@ -63,6 +67,10 @@ class Sampler:
                     log_probs[row].append(score)
                     stopped[row] = self._stops(ids[row], sampling)
                 order = _without_holes([not stopped[row] and step + 1 < limits[row] for row in live])
+                if len(order) < len(live):
+                    for owner in sorted({owners[row] for row in live} - {owners[live[place]] for place in order}):
+                        if finished := requests[owner].finished:
+                            finished([completion(row) for row in range(len(owners)) if owners[row] == owner])
                 if not order:
                     break
                 if len(order) < len(live):
@@ -70,7 +78,7 @@ class Sampler:
                     tokens, history, draws = tokens[rows], history[rows], draws[rows]
                     decoder.keep(rows)
                 logits = decoder.step(tokens)
-        return [Completion(ids[row], log_probs[row], not stopped[row]) for row in range(len(owners))]
+        return list(map(completion, range(len(owners))))
 
     def self_check(self, picture: Prompt | None = None) -> str | None:
         """Compare decoding with the plain model. If that means leaving the shared store, return the reason."""

@@ -5,8 +5,8 @@ import json
 import math
 import os
 import re
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,9 +16,11 @@ from swiftrl import __version__
 from swiftrl.console import is_first_rank, notice
 from swiftrl.errors import UserError
 from swiftrl.options.options import Options
+from swiftrl.redact import redacted, redacted_settings
 
 FORMAT_VERSION = 1
-LOGS = ("logging.jsonl", "completions.jsonl", "skipped_rows.jsonl", "val_dataset.jsonl")
+LOGS = ("logging.jsonl", "completions.jsonl", "skipped_rows.jsonl", "skipped_steps.jsonl", "val_dataset.jsonl")
+FINISHED = "finished"  # an empty file, written last of all
 
 
 def new_run_path(options: Options) -> Path:
@@ -33,6 +35,7 @@ def new_run_path(options: Options) -> Path:
                     f"{root} holds weights that this run could overwrite. "
                     "Give another --output_dir, or add --overwrite_output_dir true."
                 )
+            (root / FINISHED).unlink(missing_ok=True)
             for name in () if options.resume_from_checkpoint else LOGS:
                 if (root / name).exists():
                     (root / name).replace(root / f"{name}.old")
@@ -55,25 +58,50 @@ class RunFolder:
 
     path: Path
 
-    def write_args(self, options: Options) -> None:
+    def args_text(self, options: Options) -> str:
         record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, **options.as_dict()}
-        record["output_dir"] = str(self.path)
-        if is_first_rank():
-            (self.path / "args.json").write_text(json.dumps(record, indent=2, ensure_ascii=False), encoding="utf-8")
-            if options.config_file and not (copy := self.path / Path(options.config_file).name).exists():
-                shutil.copy(Path(options.config_file).expanduser(), copy)
+        record |= {"output_dir": str(self.path), "data_fingerprint": options.data_fingerprint}
+        return json.dumps(record, indent=2, ensure_ascii=False)
+
+    def write_args(self, options: Options) -> None:
+        self.replace("args.json", [self.args_text(options)])
+        if options.config_file and not (self.path / (name := Path(options.config_file).name)).exists():
+            data = Path(options.config_file).expanduser().read_bytes()
+            self.replace(name, [redacted_settings(data.decode(json.detect_encoding(data), "replace"))])
 
     def append(self, name: str, records: Iterable[dict[str, Any]], mode: str = "a") -> None:
-        if is_first_rank():
-            with (self.path / name).open(mode, encoding="utf-8") as stream:
-                stream.writelines(map(json_line, records))
+        self._write(name, map(json_line, records), mode)
 
-    def finish_checkpoint(self, step: int) -> Path:
-        checkpoint = self.path / f"checkpoint-{step}"
+    def replace(self, name: str, lines: Iterable[str]) -> None:
+        """The file is the old one or the new one, whenever the run is killed."""
+        self._write(f".{name}", lines, "w")
         if is_first_rank():
-            shutil.copy(self.path / "args.json", checkpoint)
-        self.link("last-checkpoint", checkpoint)
-        return checkpoint
+            (self.path / f".{name}").replace(self.path / name)
+
+    def cut_logs(self, step: int) -> None:
+        """Back to what they held at that step. A closing row goes too, and a line that was cut short."""
+
+        def kept(lines: Iterable[str]) -> Iterator[str]:
+            for line in lines:
+                with suppress(ValueError, LookupError, TypeError, AttributeError):
+                    if line.endswith("\n") and _step_of(json.loads(line)) <= step:
+                        yield line
+
+        for name in ("logging.jsonl", "completions.jsonl", "skipped_steps.jsonl"):
+            if is_first_rank() and (self.path / name).exists():
+                with (self.path / name).open(encoding="utf-8", errors="replace") as lines:
+                    self.replace(name, kept(lines))
+
+    def _write(self, name: str, lines: Iterable[str], mode: str) -> None:
+        try:
+            if is_first_rank():
+                with (self.path / name).open(mode, encoding="utf-8") as stream:
+                    stream.writelines(lines)
+        except OSError as error:
+            raise UserError(
+                f"{self.path / name} cannot be written: {error.strerror}. Make room, then go on with "
+                "--resume_from_checkpoint auto."
+            ) from None
 
     def link(self, name: str, checkpoint: Path) -> None:
         if is_first_rank():
@@ -84,13 +112,20 @@ class RunFolder:
                 notice(f"{self.path / name} could not be made: {error.strerror}.")
 
 
+def _step_of(record: dict[str, Any]) -> float:
+    if "train_runtime" in record:
+        return math.inf
+    step = record.get("global_step/max_steps") or record["step"]
+    return int(step[0] if isinstance(step, list) else str(step).partition("/")[0])
+
+
 def json_line(record: dict[str, Any]) -> str:
     """Parquet can hold what JSON cannot: bytes are written in base64, and dates and decimals as text."""
 
     def as_text(value: Any) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
-    return json.dumps(_finite(record), ensure_ascii=False, default=as_text) + "\n"
+    return redacted(json.dumps(_finite(record), ensure_ascii=False, default=as_text)) + "\n"
 
 
 def _finite(value: Any) -> Any:

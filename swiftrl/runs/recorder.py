@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from swiftrl.runs.checkpoints import checkpoints_in, step_of
 from swiftrl.runs.folder import RunFolder
 
 
 class Recorder(TrainerCallback):
     def __init__(self, folder: RunFolder, planned_gib: float | None) -> None:
         self.folder, self.planned_gib = folder, planned_gib
-        self.last_checkpoint: str | None = None
         self._started, self._first_step = time.perf_counter(), 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -38,12 +38,10 @@ class Recorder(TrainerCallback):
         }
         self.folder.append("logging.jsonl", [logs | progress])
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.last_checkpoint = str(self.folder.finish_checkpoint(state.global_step))
-
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        last = [path for path in checkpoints_in(self.folder.path) if step_of(path) <= state.global_step]
         closing = {
-            "last_model_checkpoint": self.last_checkpoint,
+            "last_model_checkpoint": str(last[-1]) if last else None,
             "best_model_checkpoint": state.best_model_checkpoint,
             "best_metric": state.best_metric,
             "global_step": state.global_step,

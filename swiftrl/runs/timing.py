@@ -44,15 +44,15 @@ class Timing(TrainerCallback):
         self.clock = PhaseClock(self._now)
         self.tokens = 0  # of the step that is running, on all ranks
         self._since_log, self._run = Tally(), Tally()
-        self._steps, self._running = 0, False
+        self._steps, self.is_stepping = 0, False
         self._gpu: Utilisation | None = None
         self._busy: list[float] = []
 
     def begin_step(self) -> None:
-        if not self._running:
+        if not self.is_stepping:
             self.clock.start("other")
         self.clock.take()
-        self._running, self.tokens = True, 0
+        self.is_stepping, self.tokens = True, 0
         if self._gpu:
             self._gpu.take()
 
@@ -76,7 +76,7 @@ class Timing(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
         self.clock.stop()
-        seconds, self._running, self._steps = self.clock.take(), False, self._steps + 1
+        seconds, self.is_stepping, self._steps = self.clock.take(), False, self._steps + 1
         if self._steps == 2:
             self._run = Tally()
         for tally in (self._since_log, self._run):

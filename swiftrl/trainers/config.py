@@ -16,7 +16,7 @@ SAME_NAME = """
     per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs max_steps
     learning_rate lr_scheduler_type weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm seed data_seed
     bf16 fp16 use_cpu dataloader_num_workers dataloader_drop_last logging_steps save_strategy save_steps
-    save_total_limit save_only_model eval_strategy eval_steps eval_on_start trust_remote_code
+    save_only_model eval_strategy eval_steps trust_remote_code
     lr_scheduler_kwargs optim optim_args full_determinism tf32 neftune_noise_alpha label_smoothing_factor
     ignore_data_skip use_liger_kernel liger_kernel_config torch_empty_cache_steps ddp_timeout ddp_bucket_cap_mb
     ddp_find_unused_parameters logging_strategy logging_first_step run_name save_on_each_node eval_delay
@@ -61,6 +61,8 @@ def _config(options: Options) -> Any:
         "dataloader_prefetch_factor": options.dataloader_prefetch_factor if workers else None,
         "report_to": [name for name in options.report_to if name != "none"],
         "metric_for_best_model": None if options.eval_strategy == "no" else options.metric_for_best_model,
+        "eval_on_start": options.eval_on_start and not options.continued_run,
+        "restore_callback_states_from_checkpoint": True,  # early stopping's count
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
         "log_level_replica": "passive",

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import TrainerCallback
 
+from swiftrl.console import notice
 from swiftrl.errors import require
 from swiftrl.model import shards
 from swiftrl.rollout.offload import Resting
@@ -15,18 +15,18 @@ from swiftrl.rollout.offload import Resting
 FILE = "weights.safetensors"  # in a folder of its own, where nothing takes it for the policy's weights or an adapter
 
 
-class Extras(TrainerCallback):
-    def __init__(self, name: str, model: Any, parameters: dict[str, Any], resting: Resting, start: str | None) -> None:
-        """`start` is the checkpoint to restore them from."""
-        self.name, self.model, self.parameters, self.resting, self.start = name, model, parameters, resting, start
+class Extras:
+    def __init__(self, name: str, model: Any, parameters: dict[str, Any], resting: Resting) -> None:
+        self.name, self.model, self.parameters, self.resting = name, model, parameters, resting
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if not self.start:
-            return
-        with self.resting.awake(self.model), safe_open(Path(self.start, self.name, FILE), "pt") as stored:
+    def restore(self, checkpoint: Path) -> None:
+        """Before there is an optimizer, which may keep copies."""
+        if not (file := checkpoint / self.name / FILE).is_file():
+            return notice(f"{checkpoint} holds no {self.name}, so that starts afresh.")
+        with self.resting.awake(self.model), safe_open(file, "pt") as stored:
             require(
                 set(stored.keys()) == self.parameters.keys(),
-                f"the {self.name} in {self.start} has other layers than this run's. Resume with the same flags.",
+                f"the {self.name} in {checkpoint} has other layers than this run's. Resume with the same flags.",
             )
             for name, parameter in self.parameters.items():
                 with shards.gathered([parameter], to_change=True), torch.no_grad():

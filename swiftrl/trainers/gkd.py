@@ -73,6 +73,7 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
                 "labels": [IGNORED] * len(prompt["prompt"]) + completion.token_ids,
                 "sampler": torch.tensor(completion.log_probs),
                 "media": prompt.get("media"),
+                "place": prompt["place"],
             }
             for prompt, completion in zip(prompts, completions, strict=True)
         ]

@@ -23,6 +23,12 @@ class KtoTrainer(DpoTrainer):
         super().__init__(options, **arguments)
         self._latest: dict[str, Reply] = {}  # in training and in evaluation
 
+    def carried(self) -> dict[str, Any]:
+        return {"latest": self._latest}
+
+    def carry_on(self, state: dict[str, Any]) -> None:
+        self._latest = state.get("latest", {})
+
     def step_examples(self, batches: list[list[Example]]) -> list[Example]:
         """A row gets the reply before it in its micro-batch, over all ranks; a row that is alone, that in its step."""
         hands = gather_object([[list(map(_reply, batch)) for batch in batches]])

@@ -7,13 +7,11 @@ by its share of the global batch, so the update does not depend on the cuts.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, islice, pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
-from transformers import Trainer
 from trl.models.utils import prepare_deepspeed
 from trl.trainer.utils import add_fused_lm_head, identity
 
@@ -29,20 +27,21 @@ from swiftrl.rollout.offload import Resting
 from swiftrl.runs.meter import Meter
 from swiftrl.runs.timing import Timing
 from swiftrl.trainers.batches import Batch
-from swiftrl.trainers.extras import Extras
+from swiftrl.trainers.guard import Guard
 from swiftrl.trainers.measures import add_means
 from swiftrl.trainers.paths import install_packing
 from swiftrl.trainers.rates import rates_of, set_rates
+from swiftrl.trainers.saving import SavingTrainer
 from swiftrl.trainers.vision import Vision
 from swiftrl.trainers.zero import Zero
 
 
-class PieceTrainer(Trainer):
+class PieceTrainer(SavingTrainer):
     """Goes before one of TRL's trainers in a class's bases. That class defines `shape` and `collate`."""
 
     def __init__(self, options: Options, vision: Vision | None = None, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.options, self.vision = options, vision
+        super().__init__(options, **arguments)
+        self.vision, self.guard = vision, Guard(self.folder)
         # Loaders hand over plain examples. They are collated once the pieces are known.
         self.data_collator = vision.loader if vision else identity
         self.widen(self.model)
@@ -94,11 +93,6 @@ class PieceTrainer(Trainer):
         return [self.model_wrapped, *self.scored_models[1:]]
 
     @property
-    def policy(self) -> Any:
-        """What to call for a pass without gradients."""
-        return self.model
-
-    @property
     def pad_id(self) -> int:
         return int(self.processing_class.pad_token_id)
 
@@ -121,6 +115,10 @@ class PieceTrainer(Trainer):
         return [example for batch in batches for example in batch]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        if complaint := self.guard.complaint:
+            self.stop(2, f"error: {complaint}")
+        if not self.may_step():
+            return [], None
         self.timing.begin_step()
         with self.clock.phase("data"):
             return self.fetch(epoch_iterator, num_batches), None
@@ -141,8 +139,20 @@ class PieceTrainer(Trainer):
             loss = self.run_pieces(model, examples if sizes else self._balanced(examples), sizes)
         if self.zero:
             with self.clock.phase("optimizer"):
-                self.zero.step()
+                self.guard.conclude(self.state.global_step + 1, self.zero.step(), scaling=self.args.fp16)
         return loss
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        """transformers calls it just before the optimizer, which leaves a weight without a gradient alone."""
+        norm = super()._get_grad_norm(model, grad_norm)
+        if not self.zero:
+            finite, scaler = bool(torch.as_tensor(norm).isfinite()), self.accelerator.scaler
+            if not finite:
+                model.zero_grad()
+            self.guard.conclude(
+                self.state.global_step + 1, finite, bool(not finite and scaler and scaler.get_scale() > 1)
+            )
+        return norm
 
     def prediction_step(
         self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any
@@ -184,10 +194,6 @@ class PieceTrainer(Trainer):
             self._save(output_dir)  # accelerate would clone each tensor first, and so store a tied head twice
         if self.vision and self.args.should_save:
             self.vision.loader.processing.processor.save_pretrained(output_dir or self.args.output_dir)
-        if output_dir and _internal_call and not self.args.save_only_model:  # before older checkpoints are pruned
-            for extras in self.callback_handler.callbacks:
-                if isinstance(extras, Extras):
-                    extras.save(Path(output_dir), self.args.should_save)
 
     @property
     def mode(self) -> str:
@@ -256,7 +262,8 @@ class PieceTrainer(Trainer):
         for piece in pieces:
             share = sum(shape.units for shape in hands[self.accelerator.process_index][piece]) / units_a_rank
             batch = self._batch(examples, order[piece])
-            total += self._run_piece(model, batch, self.piece_weight(share), last=final and piece is pieces[-1])
+            own = [examples[place] for place in order[piece]]
+            total += self._run_piece(model, batch, own, self.piece_weight(share), last=final and piece is pieces[-1])
             live_units = sum(shape.units for shapes in hands for shape in shapes[piece] if shape.live)
             self.meter.add(self.take_trl_metrics(), live_units)
             for item in items_of(batch.get(MEDIA, ())):
@@ -276,15 +283,15 @@ class PieceTrainer(Trainer):
     def piece_weight(self, share: float) -> float:
         return share
 
-    def _run_piece(self, model: Any, batch: Batch, share: float, last: bool) -> Tensor:
+    def _run_piece(self, model: Any, batch: Batch, examples: list[Example], share: float, last: bool) -> Tensor:
         with nullcontext() if last or self.zero else self.accelerator.no_sync(model):
             # TRL's losses gather their metrics straight after the forward pass.
             with causal_lm(self.model).register_forward_hook(self.wait_for_ranks):
                 loss = self.compute_loss(model, batch) * share
             if self.model.training and self.zero:
-                self.zero.backward(loss, last)
+                self.zero.backward(self.guard.watched(loss, examples), last)
             elif self.model.training:
-                self.accelerator.backward(loss)
+                self.accelerator.backward(self.guard.watched(loss, examples))
         return loss.detach()
 
     def _send_telemetry(self) -> None:

@@ -41,8 +41,7 @@ class PpoTrainer(RolloutTrainer):
                 {"use_reentrant": False} | options.gradient_checkpointing_kwargs
             )
         trained = {name: parameter for name, parameter in self.critic.named_parameters() if parameter.requires_grad}
-        start = None if options.deepspeed else options.resume_from_checkpoint  # DeepSpeed restores its own
-        self.add_callback(Extras("critic", self.critic, trained, self.resting, start))
+        self.extras.append(Extras("critic", self.critic, trained, self.resting))
 
     @property
     def scored_models(self) -> list[Any]:

@@ -28,9 +28,7 @@ class Reference(TrainerCallback):
             if sizes[0] != sizes[1]:
                 raise UserError("--sync_ref_model needs a --ref_model of the policy's shape. Leave out one.")
             trainer.add_callback(self)
-            trainer.add_callback(
-                Extras("reference", model, parameters, trainer.resting, options.resume_from_checkpoint)
-            )
+            trainer.extras.append(Extras("reference", model, parameters, trainer.resting))
 
     @contextmanager
     def __call__(self) -> Iterator[Any]:

@@ -4,9 +4,11 @@ An example is one completion, with a tensor for each thing that is known of its 
 """
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -14,10 +16,10 @@ from accelerate.utils import gather
 from torch import Tensor
 from trl import GRPOTrainer
 
+from swiftrl.console import notice
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
-from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.engine import Completion, Request
 from swiftrl.runs.completions import CompletionLog
@@ -26,6 +28,7 @@ from swiftrl.trainers.batches import Batch, media_of
 from swiftrl.trainers.lookahead import Lookahead
 from swiftrl.trainers.reference import Reference
 from swiftrl.trainers.sampling import SamplingTrainer
+from swiftrl.trainers.scoring import Scoring
 from swiftrl.trainers.zero import ShardedScoring
 
 
@@ -37,18 +40,22 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
     def __init__(
         self,
         options: Options,
-        scorer: Scorer,
+        scoring: Scoring,
         judges: list[Any],
+        plugins: list[Any],
+        has_solutions: bool,
         completion_log: CompletionLog | None,
         reference: Any = None,
         **arguments: Any,
     ) -> None:
-        super().__init__(options, reward_funcs=[reward.function for reward in scorer.rewards], **arguments)
-        self.reward_func_names = [reward.label for reward in scorer.rewards]
-        self.scorer, self.judges, self.completion_log = scorer, judges, completion_log
-        for reward in scorer.rewards:
-            if isinstance(reward.function, ShardedScoring):
-                reward.function.shard(self.accelerator)
+        # TRL only counts them: it is handed their scores.
+        super().__init__(options, reward_funcs=[lambda: None] * len(scoring.labels), **arguments)
+        self.reward_func_names = scoring.labels
+        self.scoring, self.judges, self.completion_log = scoring, judges, completion_log
+        self.has_solutions = has_solutions
+        for plugin in plugins:
+            if isinstance(plugin, ShardedScoring):
+                plugin.shard(self.accelerator)
         if completion_log:
             self.add_callback(completion_log)
         if reference is not None:
@@ -60,6 +67,32 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         self._ahead: Future[list[Completion]] | None = None  # the next rollout, if it is being sampled already
         self._buffer: list[Example] = []
         self._micro_step = 0
+        self._at_step_start: Any = None
+        self._order: Iterable[int] = ()
+
+    def close(self) -> None:
+        self.scoring.close(patience=10)
+        if self.scoring.unscored:
+            notice(f"{self.scoring.unscored:,} completions were left unscored, since a reward failed on them.")
+        super().close()
+
+    def carried(self) -> dict[str, Any]:
+        """A rollout that has steps left to serve, and one that was sampled ahead."""
+        rollout = self._buffer if self._micro_step % self._period else []
+        return {"micro_step": self._micro_step, "rollout": rollout, "ahead": self._ahead and self._ahead.result()}
+
+    def carry_on(self, state: dict[str, Any]) -> None:
+        self._micro_step = state.get("micro_step", self.state.global_step * self.args.gradient_accumulation_steps)
+        self._buffer, self._ahead = state.get("rollout", []), None
+        if state.get("ahead") and self.options.async_generate:
+            self._ahead = Future()
+            self._ahead.set_result(state["ahead"])
+        for _ in range(int(self.state.epoch)):  # each epoch's order follows from those before it
+            next(iter(self._order), None)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        self._order = super()._get_train_sampler(*args, **kwargs)
+        return self._order
 
     def put_to_rest(self) -> None:
         references = [self.ref_model] * (self.options.offload_ref_model and self.ref_model is not None)
@@ -67,6 +100,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             self.resting.add(model)
 
     def fetch(self, batches: Iterator[Any], count: int) -> list[Any]:
+        self._at_step_start = self._micro_step, self._buffer, self._ahead
         return self._lookahead.take(batches, count)
 
     def shape(self, example: Example) -> Shape:
@@ -81,8 +115,6 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         if not self.model.training:
             return self._rollout(batch)
         parts, size = self.args.steps_per_generation, self.args.per_device_train_batch_size
-        if not self._buffer:  # a resumed run starts part of the way in
-            self._micro_step = self.state.global_step * self.args.gradient_accumulation_steps
         self._lookahead.advance()
         if not self._buffer or self._micro_step % self._period == 0:
             self._buffer = self._rollout(batch)
@@ -109,29 +141,62 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
 
     def roll_out(self, prompts: list[Example], *attempt: int) -> list[Example]:
         """Completions, with their `sample` and `scores`."""
-        completions = self.generate(self._requests(prompts, self.state.global_step, *attempt))
-        samples = list(map(self._sample_of, prompts, completions))
-        with self.resting.awake(*self.judges), self.clock.phase("reward"), torch.no_grad():
-            scores = self.scorer.score(samples, self.state)
-        self.wait_for_ranks()
-        return [
+        completions, samples = self._sample_and_submit(prompts, attempt)
+        examples = [
             {
                 "prompt": prompt["prompt"],
                 "media": prompt.get("media"),
+                "place": prompt["place"],
                 "completion_ids": torch.tensor(completion.token_ids),
                 "sampling_per_token_logps": torch.tensor(completion.log_probs),
-                "live": True,
+                # With a reference, only this filter is known to leave a completion out of every pass.
+                "live": self.options.kl_in_reward or not (self.options.overlong_filter and sample.truncated),
                 "sample": sample,
-                "scores": own,
             }
-            for prompt, completion, sample, *own in zip(prompts, completions, samples, *scores, strict=True)
+            for prompt, completion, sample in zip(prompts, completions, samples, strict=True)
         ]
+        if not (self.options.dynamic_sample and self.model.training):  # which may yet discard them
+            self._add_reference(examples)
+        with self.resting.awake(*self.judges), self.clock.phase("reward"), torch.no_grad():
+            scores, calls = self.scoring.finish(samples, self.state)
+        self.wait_for_ranks()
+        complaint, unscored = self.scoring.verdict(calls)
+        if complaint:
+            self.scoring.close(patience=0)
+            if self.model.training:
+                self._micro_step, self._buffer, self._ahead = self._at_step_start
+            self.stop(2, f"error: {complaint}")
+        if self.options.reward_on_error == "skip":
+            self.meter.add({"frac_reward_failed": unscored / (len(samples) * self.options.world_size)}, len(samples))
+        return [example | {"scores": own, "live": True} for example, own in zip(examples, scores, strict=True)]
+
+    def _sample_and_submit(
+        self, prompts: list[Example], attempt: tuple[int, ...]
+    ) -> tuple[list[Completion], list[Sample]]:
+        """The pool gets the rollout when it is whole, or each group as soon as the engine tells of it."""
+        step, parts = self.state.global_step, {}
+
+        def submit(first: int, completions: list[Completion]) -> None:
+            with self.clock.phase("reward"):
+                parts[first] = list(map(self._sample_of, prompts[first:], completions))
+                occasion = self.args.seed, self.accelerator.process_index, self.mode, self._micro_step, *attempt
+                self.scoring.start(first, parts[first], self.state, *occasion)
+
+        requests, edges = self._requests(prompts, step, *attempt), [0, len(prompts)]
+        if self.options.reward_num_workers:
+            edges = list(accumulate((request.count for request in requests), initial=0))
+            requests = [replace(r, finished=partial(submit, first)) for r, first in zip(requests, edges, strict=False)]
+        completions = self.generate(requests)
+        for first, end in pairwise(edges):
+            if first not in parts:
+                submit(first, completions[first:end])
+        return completions, [sample for first in sorted(parts) for sample in parts[first]]
 
     def sample(self, requests: list[Request]) -> list[Completion]:
         if not self.stale:
             return super().sample(requests)
         completions, self._ahead = self._ahead.result() if self._ahead else super().sample(requests), None
-        # An epoch's first rollout, and a resumed run's, are sampled when they are needed.
+        # An epoch's first rollout is sampled when it is needed.
         distance = self._period - self._micro_step % self._period
         step = (self._micro_step + distance) // self.args.gradient_accumulation_steps
         if step < self.state.max_steps and (prompts := self._lookahead.peek(distance)):
@@ -152,7 +217,10 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
                 example["old_per_token_logps"] = example["sampling_per_token_logps"]
         elif needs_old or (self.model.training and self.args.gradient_accumulation_steps % self._period):
             self.add_per_token(examples, "old_per_token_logps", partial(self._log_probs, self.policy))
-        if self.options.has_reference:
+        self._add_reference(examples)
+
+    def _add_reference(self, examples: list[Example]) -> None:
+        if self.options.has_reference and "ref_per_token_logps" not in examples[0]:
             with self.reference() as reference:
                 self.add_per_token(examples, "ref_per_token_logps", partial(self._log_probs, reference))
 
@@ -212,7 +280,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             **dict(zip(self.reward_func_names, example["scores"], strict=True)),
             "reward": reward,
             "advantages": example["advantages"].mean().item(),
-            **({"solution": sample.value("solution")} if "solution" in self.scorer.columns else {}),
+            **({"solution": sample.value("solution")} if self.has_solutions else {}),
         }
 
     def _as_rows(self, piece: Batch) -> Batch:

@@ -50,18 +50,25 @@ class Zero:
         self.engine, self.policy = engine, policy
         self.shards_weights = engine.zero_optimization_stage() == 3
         self._whole = False
+        engine.optimizer.check_grad_overflow = True  # in float32, stages 1 and 2 would not
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         """Pieces are not DeepSpeed's micro-batches, so it is told which is the last, and divides by nothing."""
         self.engine.set_gradient_accumulation_boundary(last)
         self.engine.backward(loss, scale_wrt_gas=False)
 
-    def step(self) -> None:
-        if not self.engine.zero_optimization_stage() and not hasattr(self.engine.optimizer, "_global_grad_norm"):
-            # With nothing sharded and no mixed precision, DeepSpeed reports no norm.
-            gradients = [parameter.grad for parameter in self.engine.parameters() if parameter.grad is not None]
-            self.engine._global_grad_norm = torch.nn.utils.get_total_norm(gradients)
-        self.engine.step()
+    def step(self) -> bool:
+        """Whether the weights changed. With gradients that are not finite, they do not."""
+        engine = self.engine
+        if not engine.zero_optimization_stage() and not engine.fp16_enabled():
+            # Here DeepSpeed does not look, and without mixed precision it reports no norm.
+            gradients = [parameter.grad for parameter in engine.parameters() if parameter.grad is not None]
+            engine._global_grad_norm = torch.nn.utils.get_total_norm(gradients)
+            if not engine._global_grad_norm.isfinite():
+                engine.zero_grad()
+                return False
+        engine.step()
+        return bool(engine.was_step_applied())
 
     def needs_all_ranks(self, trained: bool) -> bool:
         """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
@@ -92,6 +99,7 @@ class ShardedScoring:
 
     def __init__(self, plugin: Callable[..., Any], model: Any, probe: dict[str, Any]) -> None:
         self.plugin, self.model, self.probe = plugin, model, probe
+        self._in_step = True
 
     def shard(self, accelerator: Any) -> None:
         self.engine = prepare_deepspeed(self.model, accelerator)
@@ -99,10 +107,15 @@ class ShardedScoring:
             self.engine(**to_device(self.probe, self.engine.device))
 
     def __call__(self, **kwargs: Any) -> Any:
-        with self.model.register_forward_pre_hook(lambda *_: ranks.announce_pass(), prepend=True):
-            scores = self.plugin(**accepted(self.plugin, kwargs, 0))
-        ranks.keep_company(self._idle_pass)
-        return scores
+        try:
+            with self.model.register_forward_pre_hook(lambda *_: ranks.announce_pass(), prepend=True):
+                return self.plugin(**accepted(self.plugin, kwargs, 0))
+        except torch.OutOfMemoryError:  # in the middle of a pass, from where this rank cannot join the others
+            self._in_step = False
+            raise
+        finally:
+            if self._in_step:
+                ranks.keep_company(self._idle_pass)
 
     def _idle_pass(self) -> None:
         self.engine(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.engine.device))

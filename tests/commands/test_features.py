@@ -296,3 +296,11 @@ def test_nproc_per_node_starts_ranks_and_passes_on_their_verdict(words, tmp_path
     assert json.loads((folder / "checkpoint-2" / "args.json").read_text())["world_size"] == 2
     done = launch("--dataset absent.jsonl")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def test_lora_on_experts_has_no_dropout(words, run, model_folder, capsys):
+    flags = f"--model {model_folder('moe')} --max_steps 1"
+    folder = run("sft", flags)
+    assert json.loads((folder / "args.json").read_text())["lora_dropout"] == 0
+    assert any("experts" in name for name in weights(folder / "checkpoint-1"))
+    assert main(words("sft", f"{flags} --lora_dropout 0.1")) == 2 and "take no dropout" in capsys.readouterr().err

@@ -27,7 +27,7 @@ def test_a_grpo_run_as_its_own_process(words, tmp_path):
     assert folder.name.startswith("v0-")
     assert {path.name for path in folder.iterdir()} == {
         "args.json", "logging.jsonl", "completions.jsonl", "val_dataset.jsonl", "runs", "checkpoint-2", "checkpoint-3",
-        "last-checkpoint", "plan.json",
+        "last-checkpoint", "plan.json", "finished",
     }  # fmt: skip
     args = json.loads((folder / "args.json").read_text())
     assert (args["format_version"], args["rlhf_type"], args["torch_dtype"], args["max_length"]) == (
@@ -190,7 +190,7 @@ def test_a_borrowed_template_is_saved_and_skipped_rows_are_listed(run, tmp_path,
         ("sft", "--dataset row.jsonl", "Did you mean rows.jsonl?"),
         ("sft", "--adapters absent", "no adapter_config.json"),
         ("sft", "--deepspeed absent.json", "absent.json does not exist"),
-        ("sft", "--resume_only_model true", "--resume_only_model: not built"),
+        ("sft", "--resume_from_checkpoint . --resume_only_model true", "has no trainer_state.json"),
         ("sft", "--optim adamm", "adamm"),
         ("sft", "--lr_scheduler_type cosine_with_min_lr", "min_lr"),
         ("sft", "--tuner_type full --freeze_parameters absent", "matches no weight"),

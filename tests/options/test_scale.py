@@ -7,10 +7,10 @@ import pytest
 
 from swiftrl.errors import UserError
 from swiftrl.options.engines import server_urls
-from swiftrl.options.readiness import check_ready
 from swiftrl.options.topics.scale import ZERO_PRESETS
 from swiftrl.options.zero import offloads, zero_config, zero_stage
 from swiftrl.rollout.vllm.settings import engine_arguments
+from swiftrl.runs.resume import check_resumable
 from tests.options.test_parser import GRPO as BARE
 from tests.options.test_parser import options
 
@@ -108,4 +108,4 @@ def test_a_sharded_checkpoint_resumes_only_as_it_was_saved():
         Path("saved", name).touch()
     for flags, message in (("", "was saved with --deepspeed"), ("--deepspeed zero2", "sharded over 2 ranks")):
         with pytest.raises(UserError, match=message):
-            check_ready(options(f"sft --resume_from_checkpoint saved {flags}"))
+            check_resumable(options(f"sft --resume_from_checkpoint saved {flags}"))

@@ -6,8 +6,6 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from swiftrl.commands.assemble import assemble
-from swiftrl.commands.train import prepare
 from swiftrl.model.source import open_config
 from swiftrl.options.parser import parse
 from swiftrl.planning import sizes, states
@@ -18,7 +16,7 @@ from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.survey import survey
 from swiftrl.rollout.decoders import SharedDecoder
 from tests import tiny, tiny_vision
-from tests.running import argv, on_ranks
+from tests.running import argv, assembled, on_ranks
 
 FULL = "--tuner_type full"
 STEP = "--max_steps 1 --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
@@ -30,8 +28,7 @@ def total(tensors):
 
 def trained(words):
     """The run, and the bytes of its gradients."""
-    options = parse(words)
-    run, gradients = assemble(options, prepare(options)), []
+    run, gradients = assembled(words), []
 
     class Watch(TrainerCallback):
         def on_pre_optimizer_step(self, *args, **kwargs):
@@ -132,7 +129,7 @@ def test_every_family_is_traced(family, model_folder, monkeypatch):
     assert job_of(model_folder(family)).policy.language
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "glm4"])
 def test_traced_activations_are_those_that_autograd_keeps(family, model_folder):
     model = tiny.model(family).base_model
     with TensorBytes() as tracker:

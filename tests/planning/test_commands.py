@@ -96,17 +96,26 @@ def test_a_llama_factory_file_is_planned(configs, capsys):
     assert json.loads(capsys.readouterr().out)["fits"]
 
 
-def test_what_would_fit_does(configs, capsys):
-    def plan(flags):
+@pytest.mark.parametrize(
+    ("flags", "kinds"),
+    [
+        ("--tuner_type full --max_length 4096 --gpus 1xRTX4090 --host_memory 32", ["RTX4090-24GB", "lora"]),
+        ("--max_length 8192 --gpus 1xT4 --host_memory 8", ["T4-16GB", "--quant_bits 4"]),
+        ("--max_length 32768 --gpus 1xRTX4090", ["--max_length"]),
+    ],
+)
+def test_what_would_fit_does(flags, kinds, configs, capsys):
+    def plan(cure=""):
         os.environ.pop("NPROC_PER_NODE", None)
-        line = f"plan sft --model {configs}/Qwen2.5-7B --max_length 32768 --gpus 1xRTX4090 --json {flags}"
-        assert main(line.split()) == 0
+        assert main(f"plan sft --model {configs}/Qwen2.5-7B --json true {flags} {cure}".split()) == 0
         return json.loads(capsys.readouterr().out)
 
-    refused = plan("--host_memory 8")
-    cards, *others = refused["cures"]
-    assert not refused["fits"] and others
-    assert all(plan(f"--host_memory 8 {cure}")["fits"] for cure in [cards] * cards.startswith("--") + others)
+    refused = plan()
+    assert not refused["fits"] and all(any(kind in cure for cure in refused["cures"]) for kind in kinds)
+    for cure in refused["cures"]:
+        count, _, card = cure.partition(" x ")
+        host = f"--host_memory {int(count) * int(flags.split()[-1])}" if card else ""
+        assert plan(f"--gpus {count}x{card} {host}" if card else cure)["fits"], cure
 
 
 def test_auto_parallel_sets_only_what_was_left_and_learns_the_same(model_folder, rows):

@@ -40,7 +40,7 @@ def outcome(words):
     trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
     trainer.accelerator.wait_for_everyone()
     folder = Path(trainer.args.output_dir)
-    judges = [reward.model for reward in getattr(trainer, "reward_funcs", ()) if hasattr(reward, "model")]
+    judges = getattr(trainer, "judges", [])
     models = [list(model.parameters()) for model in trainer.scored_models + judges]
     return Outcome(
         folder,

@@ -1,5 +1,6 @@
 """Starting ranks, and ending them when one fails. Each test is a real launch."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from swiftrl.rewards import reward
 
 @reward
 def failing(completions, trainer_state):
-    if trainer_state.global_step == 2 and os.environ["RANK"] == "1":
+    if trainer_state.global_step == 2 and int(os.environ.get("RANK", 1)):
         pathlib.Path("failed").touch()
         {action}
     return [len(text) for text in completions]
@@ -71,13 +72,14 @@ def test_a_ranks_error_is_the_first_thing_shown(start):
     printed, errors = run.communicate(timeout=300)
     assert run.returncode == 2 and seconds_since_failure() < 60
     assert errors.startswith("swiftrl: error: ") and "no such answer" in errors.splitlines()[0]
-    assert "Traceback" not in errors and len(errors.splitlines()) < 6
+    assert "swiftrl/" not in errors and len(errors.splitlines()) < 15  # the plugin's traceback, and none of ours
+    assert "checkpoint-2 is whole" in errors and errors.splitlines()[-1].startswith("  NPROC_PER_NODE=2 swiftrl rlhf")
     assert printed.count("step  2/18") == 1
 
 
 def test_two_nodes_train_and_both_end_when_a_rank_is_killed(start):
     shared = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    nodes = [start("os.kill(os.getpid(), signal.SIGKILL)", NODE_RANK=rank, **shared) for rank in "01"]
+    nodes = [start("os.kill(os.getppid(), signal.SIGKILL)", NODE_RANK=rank, **shared) for rank in "01"]
     (printed, _), (silent, errors) = (node.communicate(timeout=300) for node in nodes)
     assert all(node.returncode for node in nodes) and seconds_since_failure() < 60
     assert "rank 1 ended with SIGKILL" in errors
@@ -86,11 +88,47 @@ def test_two_nodes_train_and_both_end_when_a_rank_is_killed(start):
     assert len(logged(folder, "loss")) == 2
 
 
-def test_ranks_end_when_their_launcher_is_killed(start):
-    run = start("time.sleep(600)", NPROC_PER_NODE="2")
+def wait_for_failure(run):
     while not Path("failed").exists():
         assert run.poll() is None, run.stderr.read()
         time.sleep(0.2)
+
+
+def test_sigterm_to_every_process_saves_and_says_how_to_resume(start):
+    flags = "--deepspeed zero2 --dataloader_num_workers 1"
+    run = start("while os.path.exists('failed'): time.sleep(0.1)", flags, NPROC_PER_NODE="2")
+    wait_for_failure(run)
+    for process in [launcher := psutil.Process(run.pid), *launcher.children(recursive=True)]:  # as Slurm does
+        process.terminate()
+    time.sleep(1)
+    Path("failed").unlink()
+    errors = run.communicate(timeout=120)[1]
+    assert run.returncode == 143 and "stopped by SIGTERM after step 3" in errors, errors
+    assert errors.endswith("--resume_from_checkpoint auto\n")
+    assert len(list(Path("out").glob("*/checkpoint-3/global_step3/*optim_states.pt"))) == 2
+
+
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_a_second_ctrl_c_exits_at_once(ranks, start):
+    run = start("time.sleep(600)", NPROC_PER_NODE=ranks)
+    wait_for_failure(run)
+    os.killpg(run.pid, signal.SIGINT)
+    assert "Stopping after this step" in run.stderr.readline() + run.stderr.readline() and run.poll() is None
+    os.killpg(run.pid, signal.SIGINT)
+    run.communicate(timeout=20)
+    assert run.returncode == 130
+
+
+def test_a_rank_that_keeps_the_others_waiting_is_named(start):
+    run = start("time.sleep(600)", "--ddp_timeout 15", NPROC_PER_NODE="2")
+    errors = run.communicate(timeout=300)[1]
+    assert run.returncode == 1 and "rank 0 waited longer than --ddp_timeout" in errors
+    assert "rank 1 was in scoring, at step 3" in errors
+
+
+def test_ranks_end_when_their_launcher_is_killed(start):
+    run = start("time.sleep(600)", NPROC_PER_NODE="2")
+    wait_for_failure(run)
     ranks = psutil.Process(run.pid).children(recursive=True)
     run.send_signal(signal.SIGKILL)
     run.communicate(timeout=60)  # which waits for all that hold its pipes

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from tests import tiny, tiny_vision
-from tests.running import argv, assert_close, build, on_ranks, weights
+from tests.running import argv, build, on_ranks
 from tests.scale.outcomes import TRAINING, assert_same_outcome, outcome
 
 # Without the threshold, a tiny model's weights would all count as too small to shard.
@@ -167,22 +167,6 @@ def test_the_other_methods(compare, model_folder, rows, tmp_path, monkeypatch):
         if layout == ZERO3 and full in case[3]:
             assert [2 * held for held in first.bytes_held] == first.bytes_whole, case
     assert len(results[0][2].bytes_held) == 4  # PPO's actor, reference, critic and reward model
-
-
-def resumed(words):
-    whole = outcome(words)
-    return whole, outcome([*words, "--resume_from_checkpoint", str(whole.folder / "checkpoint-2")])
-
-
-def test_resuming(model_folder, rows, tmp_path):
-    batch = f"{TRAINING} --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
-    cases = [("grpo", ZERO3), ("dpo", f"{ZERO3} --tuner_type full"), ("sft", ZERO2)]
-    cases += [("ppo", f"{layout} --num_ppo_epochs 2") for layout in (ZERO2, ZERO3)]
-    (results, _), _ = on_ranks(resumed, [argv(m, model_folder(), rows, f"{batch} {f}") for m, f in cases], tmp_path)
-    for whole, second in results:
-        assert_close(second.logged("loss"), whole.logged("loss"))
-        assert all(second.final[name].equal(weight) for name, weight in whole.final.items())
-        assert not all(whole.final[n].equal(w) for n, w in weights(whole.folder / "checkpoint-2").items())
 
 
 def logs_of(words):

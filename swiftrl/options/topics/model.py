@@ -16,6 +16,7 @@ class SourceFlags:
     use_hf: bool = flag(
         DERIVED, "False takes models and data sets from ModelScope, not Hugging Face. Default: USE_HF, or true."
     )
+    hub_token: str | None = flag(None, "The hub's token. HF_TOKEN or MODELSCOPE_API_TOKEN keep it out of `ps` too.")
     torch_dtype: str | None = flag(
         None,
         "Type of the weights. Default: the checkpoint's, or the nearest one that the device computes natively.",

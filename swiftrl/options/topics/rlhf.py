@@ -119,3 +119,22 @@ class RewardFlags:
     soft_cache_length: int | None = flag(
         None, "soft_overlong: the penalty starts this many tokens before --soft_max_length.", least=1
     )
+
+
+@topic
+class PoolFlags:
+    """Running the rewards: GRPO and PPO"""
+
+    reward_timeout: float = flag(
+        1800, "Seconds that a reward's call may take. 0 runs it in the trainer, with no limit.", least=0
+    )
+    reward_on_error: str = flag(
+        "stop",
+        "If a reward raises, hangs or dies: save and stop, or leave those completions unscored.",
+        choices=("stop", "skip"),
+    )
+    reward_num_workers: int = flag(
+        0, "Score each group as it finishes, in this many processes a rank. 0 scores a whole rollout in one.",
+        least=0, most=1024,
+    )  # fmt: skip
+    reward_concurrency: int = flag(32, "Async calls that each of those processes has under way at once.", least=1)

@@ -45,7 +45,12 @@ class TrainingFlags:
     group_by_length: bool = flag(False, "SFT: put rows of similar length in one step.")
     dataloader_drop_last: bool = flag(DERIVED, "Drop an epoch's last, smaller batch. Default: true for GRPO and PPO.")
     resume_from_checkpoint: str | None = flag(
-        None, "A checkpoint folder whose weights, optimizer and place in the data to resume from, in a new run folder."
+        None,
+        "A checkpoint to resume from, in a new run folder; or auto, to go on with the newest run in --output_dir, "
+        "if there is one.",
+    )
+    resume_only_model: bool = flag(
+        False, "Resume the weights, the step and the place in the data, with a new optimizer."
     )
     ignore_data_skip: bool = flag(False, "When resuming, start from the data's beginning.")
 
@@ -115,8 +120,10 @@ class OutputFlags:
     logging_dir: str | None = flag(None, "Where TensorBoard's events go. Default: runs/ in the run folder.")
     save_strategy: str = flag("steps", "When to save; unless no, the last step is saved too.", choices=STRATEGIES)
     save_steps: float = flag(500, "Save every this many steps; below 1, a share of the run.", above=0)
-    save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the best among them; -1 keeps all.")
-    save_only_model: bool = flag(False, "Leave out the optimizer state; such a checkpoint cannot be resumed.")
+    save_total_limit: int | None = flag(
+        None, "Keep this many checkpoints, and always the newest and the best; -1 keeps all."
+    )
+    save_only_model: bool = flag(False, "Leave out the optimizer state; resuming then needs --resume_only_model.")
     save_on_each_node: bool = flag(False, "Save on every node, if they share no disk.")
     save_final_model: bool = flag(False, "Also write the final weights into the run folder itself.")
     create_checkpoint_symlink: bool = flag(False, "Link `last` and `best` to those checkpoints at the end.")

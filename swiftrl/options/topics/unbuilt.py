@@ -7,13 +7,6 @@ from swiftrl.options.flag import flag, topic
 
 
 @topic
-class PartialResumeFlags:
-    """Partial resuming (not built: a run stops on this)"""
-
-    resume_only_model: bool = flag(False, "Resume the weights and the place in the data, but not the optimizer.")
-
-
-@topic
 class FurtherMethodFlags:
     """Further teachers and losses (not built: a run stops on these)"""
 

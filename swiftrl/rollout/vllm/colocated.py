@@ -90,7 +90,14 @@ class Colocated:
             engine.add_request(str(index), prompt, jobs.parameters(job, sampling), lora_request=adapter)
         outputs: dict[str, Any] = {}
         while engine.has_unfinished_requests():
-            outputs |= {output.request_id: output for output in engine.step() if output.finished}
+            for output in (output for output in engine.step() if output.finished):
+                outputs[output.request_id] = output
+                if (
+                    not self.group
+                    and len(work) == len(requests)
+                    and (tell := requests[int(output.request_id)].finished)
+                ):
+                    tell(jobs.completions(output))
         completions = [reply for index in range(len(work)) for reply in jobs.completions(outputs[str(index)])]
         first = sum(job.count for share in shares[: dist.get_rank() % self.width] for job in share)
         return completions[first : first + sum(request.count for request in requests)]

@@ -1,0 +1,67 @@
+"""A run that is ready to go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from swiftrl import ranks
+from swiftrl.commands import failures
+from swiftrl.commands.forecast import Forecast, explaining_memory
+from swiftrl.console import notice, say
+from swiftrl.data.splits import Splits
+from swiftrl.options.options import Options
+from swiftrl.runs.advice import TITLES
+from swiftrl.runs.folder import FINISHED, RunFolder
+from swiftrl.runs.signals import handling
+from swiftrl.trainers.pieces import PieceTrainer
+
+
+@dataclass(frozen=True)
+class Run:
+    options: Options
+    splits: Splits
+    folder: RunFolder
+    trainer: PieceTrainer
+    forecast: Forecast | None
+
+    def train(self) -> None:
+        options, trainer = self.options, self.trainer
+        failures.lookout.doing = self._doing
+        try:
+            with handling(trainer.stop_request):
+                with explaining_memory(self.forecast, self._doing):
+                    trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
+                self._finish()
+        except BaseException:
+            if options.has_rewards:
+                trainer.scoring.close(patience=0)
+            raise
+        finally:
+            failures.lookout.doing = None
+            if options.streaming and self.splits.skipped:
+                self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")
+                notice(f"{len(self.splits.skipped):,} rows were skipped:\n{self.splits.skipped.reasons()}")
+        trainer.close()
+
+    def _finish(self) -> None:
+        options, trainer = self.options, self.trainer
+        last, best = trainer.last_checkpoint, trainer.state.best_model_checkpoint
+        if last and last.parent == self.folder.path:
+            self.folder.link("last-checkpoint", last)
+        if last and options.create_checkpoint_symlink:
+            self.folder.link("last", last)
+            self.folder.link("best", Path(best or last))
+        if options.save_final_model:
+            trainer.save_model()
+            say(f"Weights: {self.folder.path}")
+        elif options.save_strategy == "no":
+            say("No checkpoint was saved, as --save_strategy no asks.")
+        else:
+            say(f"Checkpoint: {last}")
+        ranks.meet()
+        self.folder.replace(FINISHED, [])
+
+    def _doing(self) -> str:
+        clock, step = self.trainer.clock, self.trainer.state.global_step
+        if self.trainer.timing.is_stepping and clock.current:
+            return f"{TITLES[clock.current]}, at step {step + 1}"
+        return f"evaluating or saving after step {step}" if step else "the work before the first step"

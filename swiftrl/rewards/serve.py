@@ -1,0 +1,62 @@
+"""The process that rewards run in. It imports only what they do, and keeps their state from call to call."""
+
+import faulthandler
+import os
+import pickle
+import random
+import signal
+import sys
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import Any
+
+from swiftrl.console import quieten_libraries
+from swiftrl.errors import UserError
+from swiftrl.plugins.loader import load_plugins
+from swiftrl.rewards.build import build_rewards
+from swiftrl.rewards.scorer import Scorer
+
+
+def serve(channel: int, lifeline: int, stacks: int) -> None:
+    """The arguments are file descriptors. Where a reward hangs or crashes is written to `stacks`."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # the trainer still needs the scores of its last step
+        signal.signal(number, lambda *_: None)
+    _end_with_trainer(lifeline, channel)
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    quieten_libraries()
+    trainer = Connection(channel)
+    sys.path[:], options, tokenizer, columns = trainer.recv()
+    try:
+        load_plugins(options.external_plugins)
+        scorer = Scorer(build_rewards(options, pickle.loads(tokenizer)), columns, options.reward_concurrency)
+    except UserError as error:
+        return trainer.send(error)
+    trainer.send(([reward.label for reward in scorer.rewards], scorer.calls))
+    history: list[Any] = []
+    while request := trainer.recv():
+        places, samples, state, seed = request
+        history += state["log_history"]  # only the new rows travel
+        _seed(seed)
+        try:
+            trainer.send(scorer.score(samples, SimpleNamespace(**state | {"log_history": history}), places))
+        except UserError as error:
+            trainer.send(error)
+
+
+def _end_with_trainer(lifeline: int, channel: int) -> None:
+    """By a process of its own, since a reward that is stuck in native code lets no thread run."""
+    if not os.fork():
+        os.close(channel)
+        os.read(lifeline, 1)  # nothing is ever written, so it returns once the trainer is gone
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+def _seed(seed: int) -> None:
+    """A reward that draws random numbers draws the same after a resume, and in any worker."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

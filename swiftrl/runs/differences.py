@@ -1,0 +1,53 @@
+"""What differs between two commands in ways that change what is learnt."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from swiftrl.options.idle import ADAPTER_SHAPE
+from swiftrl.options.options import flags_in
+from swiftrl.options.topics.planning import AutoFlags
+from swiftrl.options.topics.rlhf import PoolFlags
+from swiftrl.options.topics.scale import EngineFlags, VllmFlags, ZeroFlags
+from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags
+
+Record = dict[str, Any]  # as in args.json
+BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size")
+# The data's fingerprint stands for its paths, and the global batch for its factors.
+HARMLESS = {
+    *flags_in(OutputFlags, SpeedFlags, CheckingFlags, AutoFlags, PoolFlags, ZeroFlags, EngineFlags, VllmFlags), *BATCH,
+    "format_version", "swiftrl_version", "auto_parallel_flags", "steps_per_generation", "resume_from_checkpoint",
+    "resume_only_model", "ignore_data_skip", "dataset", "val_dataset", "cached_dataset", "cached_val_dataset",
+    "dataset_dir", "custom_dataset_info", "dataset_num_proc", "load_from_cache_file", "strict", "use_cpu", "use_hf",
+    "trust_remote_code", "external_plugins", "custom_register_path", "log_completions", "num_generations_eval",
+    "log_rollout_offpolicy_metrics", "sampler_merge_weights", "offload_ref_model", "offload_reward_model",
+    "offload_teacher_model", "precompute_ref_log_probs", "vit_gradient_checkpointing", "template", "model_type",
+} - {"async_generate"}  # fmt: skip
+TITLES = {
+    "data_fingerprint": "the data",
+    "batch": "the global batch",
+    "env": "the media variables",
+    "command": "the command",
+    "checkpoint": "the checkpoint",
+}
+
+
+def differences(before: Record, now: Record, plain: Callable[[Any], Any] = lambda value: value) -> list[str]:
+    """A line each. What only one of them records is left out."""
+    # A loaded adapter brings its own shape, which a run records once the weights have loaded.
+    own = {*ADAPTER_SHAPE.split(), "lora_dropout"} if now.get("adapters") else set()
+    before, now = (record | _batch(record) for record in (before, now))
+    return [
+        f"{TITLES.get(name, f'--{name}')}: {_shown(before[name])}, against {_shown(value)}"
+        for name, value in now.items()
+        if name in before and name not in HARMLESS | own and plain(before[name]) != plain(value)
+    ]
+
+
+def _batch(record: Record) -> Record:
+    size, steps, ranks = map(record.get, BATCH)
+    return {"batch": size * steps * ranks} if type(size) is type(steps) is type(ranks) is int else {}
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)[:120].strip('"')

@@ -1,0 +1,107 @@
+"""Finding what to resume from, and checking that this command can. No torch."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from swiftrl.console import notice
+from swiftrl.errors import require
+from swiftrl.options import environment
+from swiftrl.options.options import Options
+from swiftrl.options.zero import zero_stage
+from swiftrl.redact import redacted_settings
+from swiftrl.runs.checkpoints import FORMAT_VERSION, MANIFEST, checkpoints_in, flaw, read_record
+from swiftrl.runs.folder import FINISHED
+
+AUTO = "auto"
+LAUNCH = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+def find_resumption(options: Options) -> None:
+    """Replace `auto` with the checkpoint that it stands for, or with None."""
+    if options.resume_from_checkpoint == AUTO:
+        run, checkpoint, passed = _newest(options)
+        options.continued_run = str(run) if run else None
+        options.resume_from_checkpoint = str(checkpoint) if checkpoint else None
+        if environment.RELAUNCHED not in os.environ:
+            for path in passed:
+                notice(f"passing over {path}: {flaw(path)}.")
+
+
+def has_finished(options: Options) -> bool:
+    return bool(options.continued_run and Path(options.continued_run, FINISHED).exists())
+
+
+def _newest(options: Options) -> tuple[Path | None, Path | None, list[Path]]:
+    """A run, its checkpoint, and the newer ones that are not whole."""
+    root = Path(options.output_dir).expanduser().resolve()
+    passed: list[Path] = []
+    numbered = [(int(found[1]), path) for path in root.glob("v*") if (found := re.match(r"v(\d+)-", path.name))]
+    for run in [path for _, path in sorted(numbered, reverse=True)] if options.add_version else [root]:
+        for checkpoint in reversed(checkpoints_in(run)):
+            if not flaw(checkpoint):
+                return run, checkpoint, passed
+            passed.append(checkpoint)
+        if (run / FINISHED).exists():
+            return run, None, passed
+    return None, None, passed
+
+
+def check_resumable(options: Options) -> None:
+    if not options.resume_from_checkpoint or has_finished(options):
+        return
+    folder = Path(options.resume_from_checkpoint)
+    subject, afresh = f"--resume_from_checkpoint {folder}", "or add --resume_only_model true to take its weights alone."
+    require(
+        (folder / "trainer_state.json").is_file(),
+        f"{subject} has no trainer_state.json. Give a checkpoint-N folder, or auto.",
+    )
+    if (folder / MANIFEST).exists():
+        version = read_record(folder / MANIFEST).get("format_version")
+        require(not isinstance(version, int) or version <= FORMAT_VERSION, f"{subject} is of a later swiftrl. Upgrade.")
+        require(not flaw(folder), f"{subject} is not whole: {flaw(folder)}. Give an earlier one, or auto.")
+    is_adapter = (folder / "adapter_config.json").is_file()
+    require(
+        is_adapter == (options.tuner_type == "lora") or not any(folder.glob("*.safetensors")),
+        f"{subject} was trained with --tuner_type {'lora' if is_adapter else 'full'}. Resume it in the same way.",
+    )
+    if options.resume_only_model:
+        return
+    sharded = any(folder.glob("global_step*"))
+    require(
+        sharded or (folder / "optimizer.pt").is_file(),
+        f"{subject} holds no optimizer. Give a checkpoint saved without --save_only_model, {afresh}",
+    )
+    require(
+        sharded == bool(options.deepspeed),
+        f"{subject} was saved {'with' if sharded else 'without'} --deepspeed. Resume it in the same way, {afresh}",
+    )
+    for name in ["critic"] * (options.method == "ppo") + ["reference"] * options.sync_ref_model:
+        require(
+            (folder / name / "weights.safetensors").is_file(),
+            f"{subject} holds no {name}. Resume it with the flags that made it, {afresh}",
+        )
+    if shards := len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))):
+        stage_3 = any(folder.glob("global_step*/zero_pp_rank_*_model_states.pt"))
+        require(
+            (shards == options.world_size or options.save_on_each_node) and stage_3 == (zero_stage(options) == 3),
+            f"{subject} is sharded over {shards} ranks, by ZeRO-{3 if stage_3 else '1 or 2'}. "
+            f"Resume it in the same way, {afresh}",
+        )
+
+
+def resume_command(options: Options, checkpoint: Path) -> str:
+    """With `auto`, unless that would find another run."""
+    start = AUTO if _newest(options)[1] == checkpoint else str(checkpoint)
+    words, dropping = [], False
+    for word in options.words:
+        if word.startswith("--"):
+            dropping = word[2:].replace("-", "_").partition("=")[0] in ("resume_from_checkpoint", "resume_only_model")
+        words += [word] * (not dropping)
+    has_optimizer = (checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))
+    words += ["--resume_from_checkpoint", start] + ["--resume_only_model", "true"] * (not has_optimizer)
+    names = LAUNCH if environment.count("NNODES") > 1 else LAUNCH[:2]
+    variables = {name: os.environ[name] for name in names if os.environ.get(name)} | environment.media_settings()
+    prefix = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return redacted_settings(" ".join([*prefix, "swiftrl", shlex.join(words)]))

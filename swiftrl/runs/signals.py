@@ -1,0 +1,56 @@
+"""SIGTERM and Ctrl-C as a request to stop after this step."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from swiftrl.console import is_first_rank
+
+STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread can."""
+    numbers = STOPPING if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, own in earlier.items():
+            signal.signal(number, own or signal.SIG_DFL)
+
+
+class StopRequest:
+    """A handler. A scheduler's SIGTERM may come twice, directly and through the launcher, so only Ctrl-C insists."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._owner = os.getpid()
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._owner:  # a process that was forked from the trainer
+            return
+        if self.number and number == signal.SIGINT:
+            os._exit(128 + number)
+        if not self.number and is_first_rank():
+            os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C now exits at once, without one.\n")
+        self.number = number
+
+
+def outlast_sigterm(start: Callable[[int], None] | None, worker: int) -> None:
+    """For a loader's worker. Schedulers signal every process, and the trainer would fail with it before saving."""
+
+    def wait_for_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=wait_for_parent, daemon=True).start()
+    if start:
+        start(worker)

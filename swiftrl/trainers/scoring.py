@@ -1,0 +1,75 @@
+"""A rollout's scores: from the pool, which works meanwhile, and from the reward models. Ranks agree on failures."""
+
+import math
+import random
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from swiftrl.console import notice, printable, quoted
+from swiftrl.rewards.pool import Pool, Scored
+from swiftrl.rewards.styles import Sample
+
+
+class Scoring:
+    def __init__(self, functions: Pool, models: Pool) -> None:
+        self.functions, self.models = functions, models
+        self.labels = functions.labels + models.labels
+        self.unscored = 0  # completions of all ranks, since this process started
+        self._jobs: dict[int, Future[Scored]] = {}
+        self._next_notice = 1
+
+    def start(self, first: int, samples: Sequence[Sample], state: Any, *occasion: object) -> None:
+        """`first` is their place in this rank's part of the rollout."""
+        self._jobs[first] = self.functions.submit(
+            samples, state, random.Random(repr((*occasion, first))).getrandbits(32)
+        )
+
+    def finish(self, samples: Sequence[Sample], state: Any) -> tuple[list[list[float]], list[Scored]]:
+        """Each completion's scores, and the calls that they came from."""
+        jobs, self._jobs = self._jobs, {}
+        judged = self.models.submit(samples, state, 0).result()
+        parts, failed = [judged], set(judged.failed)
+        scores: list[list[float]] = []
+        for first in sorted(jobs):
+            parts.append(part := jobs[first].result())
+            if part.is_fatal:
+                return [], parts
+            scores += part.scores
+            failed |= {first + place for place in part.failed}
+        # A sum without the reward that failed would pass for a low score.
+        blank = [math.nan] * len(self.labels)
+        return [blank if place in failed else own + judged.scores[place] for place, own in enumerate(scores)], parts
+
+    def verdict(self, parts: list[Scored]) -> tuple[str | None, int]:
+        """Every rank must call it. Why the run has to stop, or else how many completions went unscored."""
+        lost = len({id(part.samples[place]) for part in parts for place in part.failed})
+        worst = max(parts, key=lambda part: (part.is_fatal, bool(part.failed)))
+        reports = gather_object([(worst.is_fatal, lost, _report(worst))])
+        is_fatal, _, report = max(reports, key=lambda found: found[:2])
+        if is_fatal:
+            return report, 0
+        lost = sum(count for _, count, _ in reports)
+        self.unscored += lost
+        if self.unscored >= self._next_notice:
+            self._next_notice = 10 * self.unscored
+            notice(printable(f"{lost} completions are left unscored, {self.unscored} so far: {report}"))
+        return None, lost
+
+    def close(self, patience: float) -> None:
+        self.functions.close(patience)
+
+
+def _report(part: Scored) -> str:
+    if not (error := part.error):
+        return ""
+    sample, lines = part.samples[error.sample or 0], [str(error)]
+    if error.details:
+        lines += ["Traceback (most recent call last):", error.details]
+    title = "The completion" if error.sample is not None else f"The first of the call's {len(part.samples)} completions"
+    lines += [f"{title}, for {sample.row.file}:{sample.row.line}:", f"  {quoted(sample.text, 2000)}"]
+    if part.is_fatal and error.kind != "returned":
+        lines.append("To leave such completions unscored, and go on, add --reward_on_error skip.")
+    return "\n".join(lines)
