@@ -60,6 +60,7 @@ HELD_OUT = [
     (("dpo", SMOL, 40, 10, 1, FULL), [""]),
     (("kto", "gemma3", 500, 10, 1, ""), [KEEP]),
     (("rm", "moe", 300, 100, 1, FULL), [KEEP]),
+    (("sft", "moe", 200, 5, 1, ""), ["", KEEP]),
     (("gkd", "gemma3", 100, 40, 1, "--lmbda 0 --teacher_model qwen3"), [""]),
     (("grpo", "qwen3", 600, 16, 1, f"{FULL} --beta 0"), ["", KEEP]),
     (("simpo", "moe", 200, 10, 2, FULL), [KEEP, f"{ZERO}2", f"{ZERO}3"]),

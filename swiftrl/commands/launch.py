@@ -16,7 +16,7 @@ from typing import Any
 from swiftrl.commands.failures import Failure, first_failure, whereabouts
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
-from swiftrl.runs.signals import handling
+from swiftrl.runs.signals import acknowledge, handling
 
 FAILED = "swiftrl/failed"  # a key of the nodes' store
 GRACE = 10  # seconds for this node to end by itself, once the first node is gone
@@ -71,9 +71,11 @@ class _PassingOn:
         import psutil
         from torch.distributed.elastic.multiprocessing import SignalException
 
-        insists, self.number = self.number and number == signal.SIGINT, number
-        if insists or not (ranks := psutil.Process().children()):
+        earlier, self.number = self.number, number
+        if (earlier and number == signal.SIGINT) or not (ranks := psutil.Process().children()):
             raise SignalException("interrupted", sigval=signal.SIGKILL)
+        if not earlier:
+            acknowledge()
         for rank in ranks:
             with suppress(psutil.NoSuchProcess):
                 rank.send_signal(number)

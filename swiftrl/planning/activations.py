@@ -91,13 +91,15 @@ def _kept(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> float:
     if checkpointing:
         return tower + piece.tokens * stack.states
     own = piece.tokens * stack.saved + _borrowed(job, sizes, piece) + sizes.layers * _scores(sizes, piece)
-    return tower + own
+    return tower + own + sizes.rebuilt
 
 
 def _layer_peak(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> float:
     stack = sizes.language
     again = piece.tokens * stack.layer_saved + _borrowed(job, sizes, piece) / sizes.layers + _scores(sizes, piece)
-    return piece.tokens * (stack.training_peak - stack.layer_saved) + _scores(sizes, piece) + again * checkpointing
+    backward = piece.tokens * (stack.training_peak - stack.layer_saved) + _scores(sizes, piece)
+    rebuilt = sizes.rebuilt / sizes.layers  # and as much again for their gradients
+    return backward + rebuilt + (again + rebuilt) * checkpointing
 
 
 def _borrowed(job: Job, sizes: Sizes, piece: Pass) -> float:

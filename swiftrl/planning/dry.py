@@ -21,6 +21,11 @@ def _zero(dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype)
 
 
+def _hollow(like: Tensor) -> Tensor:
+    """As `.data`, or autograd would take a write to one for a write to all."""
+    return _zero(like.dtype).expand(like.shape).data
+
+
 def _is_hollow(tensor: Tensor) -> bool:
     return tensor.untyped_storage() is _zero(tensor.dtype).untyped_storage()
 
@@ -29,7 +34,7 @@ def hollow_out(model: nn.Module) -> None:
     """From the meta device to the CPU."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
-            hollow = _zero(weight.dtype).expand(weight.shape)
+            hollow = _hollow(weight)
             setattr(module, name, nn.Parameter(hollow if weight.ndim > 1 else hollow.clone(), weight.requires_grad))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -97,4 +102,4 @@ class DryRun(TensorBytes):
 
 
 def _zeros_like(shape: Tensor, hollow: bool) -> Tensor:
-    return _zero(shape.dtype).expand(shape.shape) if hollow else torch.zeros(shape.shape, dtype=shape.dtype)
+    return _hollow(shape) if hollow else torch.zeros(shape.shape, dtype=shape.dtype)

@@ -30,6 +30,7 @@ class Sizes:
     weight_bytes: int
     trained_bytes: int
     casts: int  # bytes of the copies that mixed precision makes
+    rebuilt: int  # and of the experts' weights, which PEFT adds their adapters to in every pass
     adapted: int  # parameters of the weights that have adapters
     linear: int  # and of the language model's linear layers
     largest_layer: int
@@ -74,6 +75,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         weight_bytes=sum(_quantised_bytes(w, options) if w in quantised else w.nbytes for w in weights),
         trained_bytes=sum(weight.nbytes for weight in trained),
         casts=sum(m.weight.numel() * compute.itemsize for m in linear[:-1] if m.weight.dtype != compute),
+        rebuilt=sum(m.get_param().nbytes for m in model.modules() if hasattr(m, "parameter_name")),
         adapted=sum(m.base_layer.weight.numel() for m in model.modules() if is_plain_lora(m)),
         linear=sum(m.weight.numel() for m in linear),
         largest_layer=max(sum(p.numel() for p in layer.parameters()) for layer in layers_of(decoder)),

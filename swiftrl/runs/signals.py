@@ -4,10 +4,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from swiftrl.console import is_first_rank
+from swiftrl.options.environment import RELAUNCHED
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
 
@@ -24,6 +25,12 @@ def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(number, own or signal.SIG_DFL)
 
 
+def acknowledge() -> None:
+    """Unbuffered, since the signal may have come in the middle of a print."""
+    with suppress(OSError):
+        os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C now exits at once, without one.\n")
+
+
 class StopRequest:
     """A handler. A scheduler's SIGTERM may come twice, directly and through the launcher, so only Ctrl-C insists."""
 
@@ -34,11 +41,11 @@ class StopRequest:
     def __call__(self, number: int, frame: Any) -> None:
         if os.getpid() != self._owner:  # a process that was forked from the trainer
             return
-        if self.number and number == signal.SIGINT:
+        earlier, self.number = self.number, number
+        if earlier and number == signal.SIGINT:
             os._exit(128 + number)
-        if not self.number and is_first_rank():
-            os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C now exits at once, without one.\n")
-        self.number = number
+        if not earlier and is_first_rank() and RELAUNCHED not in os.environ:  # or the launcher says it
+            acknowledge()
 
 
 def outlast_sigterm(start: Callable[[int], None] | None, worker: int) -> None:

@@ -190,7 +190,8 @@ def test_secrets_reach_no_file_and_no_message(line, monkeypatch, capsys):
     )
     Path("leaky.py").write_text(
         "import os\ndef leaky(completions, trainer_state):\n"
-        "    assert not trainer_state.global_step, [os.environ[n] for n in ('JUDGE_API_KEY', 'HF_TOKEN', 'MY_SECRET')]\n"
+        "    known = [os.environ[name] for name in ('JUDGE_API_KEY', 'HF_TOKEN', 'MY_SECRET')]\n"
+        "    assert not trainer_state.global_step, known\n"
         "    return [len(text) for text in completions]\n"
     )
     variables = shlex.quote(json.dumps({"my_secret": secrets["kwargs"]}))

@@ -71,6 +71,8 @@ def test_a_ranks_error_is_the_first_thing_shown(start):
     run = start("raise KeyError('no such answer')", "--deepspeed zero3", NPROC_PER_NODE="2")
     printed, errors = run.communicate(timeout=300)
     assert run.returncode == 2 and seconds_since_failure() < 60
+    note, _, errors = errors.partition("\n")
+    assert note.startswith("note: memory allows --deepspeed None")
     assert errors.startswith("swiftrl: error: ") and "no such answer" in errors.splitlines()[0]
     assert "swiftrl/" not in errors and len(errors.splitlines()) < 15  # the plugin's traceback, and none of ours
     assert "checkpoint-2 is whole" in errors and errors.splitlines()[-1].startswith("  NPROC_PER_NODE=2 swiftrl rlhf")
