@@ -52,7 +52,12 @@ class LlmJudge(AsyncORM):
 
     async def __call__(self, completions: list[str], messages: list[Any], solution: list[Any] | None = None) -> Any:
         cases = zip(messages, completions, solution or [None] * len(completions), strict=True)
-        return await asyncio.gather(*(asyncio.wrap_future(self.threads.submit(self.grade, *case)) for case in cases))
+        waiting = [asyncio.wrap_future(self.threads.submit(self.grade, *case)) for case in cases]
+        try:
+            return await asyncio.gather(*waiting)
+        finally:
+            for request in waiting:  # after a failure, those that have not begun
+                request.cancel()
 
     def grade(self, messages: list[Any], completion: str, solution: Any) -> float | None:
         case = {"conversation": messages[:-1], "reply": completion} | (

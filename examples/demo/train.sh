@@ -4,7 +4,7 @@
 set -euo pipefail
 root=$(dirname "$0")/../..
 
-swiftrl rlhf --rlhf_type grpo \
+exec swiftrl rlhf --rlhf_type grpo \
     --model HuggingFaceTB/SmolLM2-135M-Instruct \
     --torch_dtype float32 \
     --dataset "$root/examples/demo/train.jsonl" \

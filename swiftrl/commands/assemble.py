@@ -1,5 +1,6 @@
 """From checked options and rows to a run that is ready to go."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any
@@ -126,7 +127,9 @@ def assemble(options: Options, splits: Splits) -> Run:
         if pool:
             rewards, arguments["judges"] = cast.rewards(options, config.device)
             # Under ZeRO-3 every rank must call a reward model equally often.
-            models = Pool([InTrainer(Scorer(rewards, _columns(splits)))], pool.skips, isolates=zero_stage(options) != 3)
+            models = Pool(
+                [InTrainer(Scorer(rewards, _columns(splits)))], pool.skips, 0 if zero_stage(options) == 3 else math.inf
+            )
             arguments |= {"scoring": Scoring(pool, models), "plugins": [reward.function for reward in rewards]}
         return Run(options, splits, folder, _trainer(options, source, folder, arguments), forecast)
 

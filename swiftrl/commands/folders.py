@@ -7,13 +7,14 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list, gather_object
 
+from swiftrl import ranks
 from swiftrl.console import is_first_rank, notice
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.splits import Splits
 from swiftrl.errors import Stopped, UserError
 from swiftrl.options.options import Options
 from swiftrl.runs.checkpoints import read_record
-from swiftrl.runs.differences import differences
+from swiftrl.runs.differences import HARMLESS_AMONG_RANKS, differences
 from swiftrl.runs.folder import RunFolder, new_run_path
 from swiftrl.runs.resume import has_finished
 
@@ -22,7 +23,7 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
     record = json.loads(RunFolder(Path()).args_text(options))
     _check_ranks(options, record)
     _check_resumed(options, record)
-    if has_finished(options):
+    if ranks.on_any_rank(has_finished(options)):  # only the first node marks it
         raise Stopped(0, f"{options.continued_run} has finished. There is nothing to resume.")
     path = Path(options.continued_run or (new_run_path(options) if is_first_rank() else ""))
     folder, start = RunFolder(broadcast_object_list([path])[0]), options.resume_from_checkpoint
@@ -43,12 +44,14 @@ def _check_ranks(options: Options, record: dict[str, Any]) -> None:
             return list(map(without_folders, value))
         return os.path.basename(value.rstrip("/")) if isinstance(value, str) else value
 
-    first, *others = gather_object([record | {"checkpoint": options.resume_from_checkpoint}])
+    start = options.resume_from_checkpoint
+    origin = start and [read_record(Path(start, "args.json")).get("output_dir"), start]
+    first, *others = gather_object([record | {"checkpoint": origin}])
     for rank, other in enumerate(others, 1):
-        if found := differences(first | {"env": None}, other | {"env": None}, without_folders):
+        if found := differences(first, other, HARMLESS_AMONG_RANKS, without_folders):
             raise UserError(
                 f"ranks 0 and {rank} would not train the same run:\n{_listed(found)}\nGive every node the same command "
-                "and data. To resume without a shared disk, save with --save_on_each_node true."
+                "and data. To resume, name a checkpoint that all of them have."
             )
 
 

@@ -11,13 +11,14 @@ import torch
 from swiftrl.console import is_debugging, is_first_rank, notice, say
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.device import narrow_to_one_gpu
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import ModelSource
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.topics.scale import ZERO_PRESETS
 from swiftrl.planning import flags
-from swiftrl.planning.hardware import GIB, Cluster, detected
+from swiftrl.planning.hardware import GIB, PCIE, Cluster, detected, like
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import KNOBS, PLAIN, Layout
 from swiftrl.planning.lengths import sampled
@@ -36,6 +37,20 @@ def adjustable(options: Options) -> set[str]:
     if options.deepspeed not in (None, *ZERO_PRESETS):  # the file may state the batch
         fixed |= {"deepspeed", *BATCH}
     return set(KNOBS) - fixed - ({"use_vllm"} if options.vllm_mode == "server" else set())
+
+
+def this_machine(options: Options) -> Cluster:
+    """As the run uses it. torch is asked where nvidia-smi is missing, or does not list the card, as with MIG."""
+    ranks = environment.ranks_a_node()
+    cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
+    if not cluster.is_cpu or options.use_cpu:
+        return cluster
+    narrow_to_one_gpu(options)
+    if not torch.cuda.is_available():
+        return cluster
+    own = torch.cuda.get_device_properties()
+    card = replace(like(own.name, own.total_memory / GIB, own.major + own.minor / 10), link=PCIE)
+    return Cluster(card, ranks, cluster.nodes, cluster.host_gib)
 
 
 def surveyed(options: Options, source: ModelSource) -> Job | None:
@@ -57,10 +72,10 @@ class Forecast:
 
     @classmethod
     def of(cls, job: Job, source: ModelSource, rows: Tokenised) -> "Forecast":
-        options, ranks = job.options, environment.ranks_a_node()
+        options = job.options
         lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
         job = replace(job, lengths=lengths)
-        cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
+        cluster = this_machine(options)
         return cls(job, cluster, estimate(job, Layout.of(options), cluster))
 
     def announce(self) -> None:

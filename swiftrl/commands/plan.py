@@ -8,7 +8,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 
 from swiftrl.commands.encoding import open_encoder
-from swiftrl.commands.forecast import adjustable
+from swiftrl.commands.forecast import adjustable, this_machine
 from swiftrl.commands.llama_factory import equivalent_words
 from swiftrl.console import notice, printable, say
 from swiftrl.data.sources import is_local
@@ -23,7 +23,7 @@ from swiftrl.options.options import Options
 from swiftrl.options.parser import parse, split_hardware
 from swiftrl.planning import flags
 from swiftrl.planning.cures import cures
-from swiftrl.planning.hardware import Cluster, cluster_of, detected
+from swiftrl.planning.hardware import Cluster, cluster_of
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Lengths, sampled
@@ -54,8 +54,7 @@ def plan(words: list[str]) -> int:
 
 def auto_parallel(options: Options) -> str:
     """The fastest values that fit, for the flags that were left unset."""
-    cluster = detected(options.use_cpu, options.world_size // environment.ranks_a_node())
-    cluster = replace(cluster, per_node=environment.ranks_a_node())
+    cluster = this_machine(options)
     job, source = job_on(cluster, replace(options), None)
     given, free = Layout.of(options), adjustable(options) - options.given
     best, *others = ranked(job, given, cluster, free)

@@ -15,10 +15,7 @@ from swiftrl.options.resolve import resolve_mixed_precision
 
 def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
     """Fill in the options that depend on the device."""
-    # Counting GPUs does not start CUDA, so the visible ones can still be narrowed.
-    if not options.use_cpu and options.world_size == 1 and (count := torch.cuda.device_count()) > 1:
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        notice(f"using one of {count} GPUs. To use all, set NPROC_PER_NODE={count}.")
+    narrow_to_one_gpu(options)
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
     settle_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))
     if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
@@ -30,6 +27,13 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
     if options.use_liger_kernel and (options.use_cpu or not find_spec("liger_kernel")):
         notice("--use_liger_kernel: no effect without a GPU and the package liger-kernel.")
         options.use_liger_kernel = False
+
+
+def narrow_to_one_gpu(options: Options) -> None:
+    """For a single process. Counting GPUs does not start CUDA, so the visible ones can still be narrowed."""
+    if not options.use_cpu and options.world_size == 1 and (count := torch.cuda.device_count()) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        notice(f"using one of {count} GPUs. To use all, set NPROC_PER_NODE={count}.")
 
 
 def settle_precision(options: Options, stored_dtype: torch.dtype | None, has_bfloat16: bool) -> None:

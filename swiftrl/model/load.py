@@ -115,6 +115,11 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
                 f"{config.base_model_name_or_path}. Leave out {flag.replace('adapters', 'model')} to use that."
                 f"\n  {first_line(error)}"
             ) from None
+    if hasattr(model.get_output_embeddings(), "lora_A") and not hasattr(model, "score"):
+        raise UserError(
+            f"{flag} {folder} adapts the output head, which the chunked loss would pass by. Merge it into its base, "
+            f"and give that as {flag.replace('adapters', 'model')}."
+        )
     if hasattr(model, "score") and "score" not in (config.modules_to_save or ()):
         config.modules_to_save = [*(config.modules_to_save or ()), "score"]
         set_additional_trainable_modules(model.get_base_model(), config, model.config, "default")

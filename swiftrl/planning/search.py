@@ -1,6 +1,7 @@
 """The search: every layout that learns the same, ranked by the time model among those that the memory model passes."""
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -17,6 +18,7 @@ EVERYTHING = frozenset({"ranks", *KNOBS})
 BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 MOST_TOKENS = 2**16  # in a pass; beyond that nothing gets faster
 OLDEST_FOR_VLLM = 7.5
+ELEMENTWISE = re.compile(r"(paged_|schedule_free_)?(adamw|radam|sgd|lion|rmsprop|adagrad|ademamix)\w*")
 
 Choice = dict[str, Any]
 
@@ -142,7 +144,13 @@ def _shardings(job: Job, ranks: int, cluster: Cluster, choices: Any) -> Iterator
     pure_half = options.torch_dtype != "float32" and not (options.bf16 or options.fp16)
     if pure_half or (options.save_only_model and options.load_best_model_at_end):
         presets = []
-    for choice in choices(deepspeed=[None, *presets]):
+    candidates: list[str | None] = [None, *presets]
+    if not ELEMENTWISE.fullmatch(options.optim):  # ZeRO hands an optimizer flat shards
+        candidates = [options.deepspeed]
+    elif options.deepspeed and job.policy.trained_bytes < 4 * job.policy.trained:
+        # Only DeepSpeed keeps float32 copies of half-precision weights, and without them small updates round away.
+        candidates = list(dict.fromkeys(["zero1", *presets]))
+    for choice in choices(deepspeed=candidates):
         zero = zero_of(job, choice["deepspeed"])
         in_node = [cluster.per_node] * bool(zero and zero.stage == 3 and ranks > cluster.per_node > 1)
         yield from (choice | other for other in choices(zero_hpz_partition_size=[None, *in_node]))

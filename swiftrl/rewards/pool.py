@@ -1,7 +1,8 @@
 """Scoring beside the trainer, and what a reward's failure means."""
 
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -14,6 +15,7 @@ from swiftrl.rewards.styles import Sample
 from swiftrl.rewards.worker import InTrainer, Worker
 
 Runner = InTrainer | Worker
+MOST_WASTED = 60  # seconds on second calls that fail too, as when a service is down
 
 
 @dataclass
@@ -26,9 +28,9 @@ class Scored:
 
 
 class Pool:
-    def __init__(self, runners: Sequence[Runner], skips: bool, isolates: bool = True) -> None:
-        """If it `isolates`, a reward that raised is called again for each completion, so that few go unscored."""
-        self.runners, self.skips, self.isolates = runners, skips, isolates
+    def __init__(self, runners: Sequence[Runner], skips: bool, retrying: float) -> None:
+        """A reward that raised is called again for each completion alone, for at most `retrying` seconds."""
+        self.runners, self.skips, self.retrying = runners, skips, retrying
         self._idle: SimpleQueue[Runner] = SimpleQueue()
         self._threads = ThreadPoolExecutor(len(runners)) if isinstance(runners[0], Worker) else None
         try:
@@ -44,11 +46,11 @@ class Pool:
         """For --reward_funcs."""
         skips = options.reward_on_error == "skip"
         if not (options.reward_timeout and options.reward_funcs):
-            return cls(
-                [InTrainer(Scorer(build_rewards(options, tokenizer), columns, options.reward_concurrency))], skips
-            )
+            scorer = Scorer(build_rewards(options, tokenizer), columns, options.reward_concurrency)
+            return cls([InTrainer(scorer)], skips, math.inf)
         tokenizer = tokenizer if wants_tokenizer(options) else None  # it would have each worker import transformers
-        return cls([Worker(options, tokenizer, columns) for _ in range(options.reward_num_workers or 1)], skips)
+        workers = [Worker(options, tokenizer, columns) for _ in range(options.reward_num_workers or 1)]
+        return cls(workers, skips, options.reward_timeout)
 
     def submit(self, samples: Sequence[Sample], state: Any, seed: int) -> Future[Scored]:
         if self._threads:
@@ -66,27 +68,33 @@ class Pool:
     def _score(self, samples: Sequence[Sample], state: Any, seed: int) -> Scored:
         runner, scored = self._idle.get(), Scored(samples, [[math.nan] * len(self.labels) for _ in samples])
 
-        def call(rewards: list[int], places: Sequence[int]) -> None:
+        def call(rewards: list[int], places: Sequence[int]) -> RewardError | None:
             try:
                 results = runner.score(rewards, [samples[place] for place in places], state, seed)
             except RewardError as error:
+                error.sample = places[error.sample or 0] if error.sample is not None or not places[1:] else None
                 scored.is_fatal = not self.skips or error.kind == "returned"
-                if not scored.error or scored.is_fatal:
-                    error.sample = places[error.sample or 0] if error.sample is not None or not places[1:] else None
-                    scored.error = error
-                if error.kind == "raised" and self.isolates and places[1:]:
-                    for place in (place for place in places if not scored.is_fatal):
-                        call(rewards, [place])
-                else:
-                    scored.failed.update(places)
-                return
+                scored.error = error if scored.is_fatal else scored.error or error
+                return error
             for reward, values in zip(rewards, results, strict=True):
                 for place, value in zip(places, values, strict=True):
                     scored.scores[place][reward] = value
+            return None
+
+        def one_by_one(rewards: list[int]) -> Iterator[int]:
+            """The places that fail alone too, and those that there is no time for."""
+            started, wasted = time.monotonic(), 0.0
+            for place in range(len(samples)):
+                now = time.monotonic()
+                if scored.is_fatal or now - started > self.retrying or wasted > MOST_WASTED or call(rewards, [place]):
+                    wasted += time.monotonic() - now
+                    yield place
 
         try:
             for rewards in (rewards for rewards in self._calls if not scored.is_fatal):
-                call(rewards, range(len(samples)))
+                if error := call(rewards, range(len(samples))):
+                    retries = error.kind == "raised" and self.retrying and samples[1:]
+                    scored.failed.update(one_by_one(rewards) if retries else range(len(samples)))
         finally:
             self._idle.put(runner)
         return scored

@@ -22,6 +22,7 @@ def serve(channel: int, lifeline: int, stacks: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the trainer still needs the scores of its last step
         signal.signal(number, lambda *_: None)
     _end_with_trainer(lifeline, channel)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # rewards end their own
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     quieten_libraries()

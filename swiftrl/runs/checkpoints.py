@@ -12,9 +12,14 @@ DRAFTS, DISCARDED = ".saving", ".discarded"
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """Oldest first."""
+    """Oldest first. A run that went back, or started over, may have left later steps that are older."""
     found = [path for path in run.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal() and path.is_dir()]
-    return sorted(found, key=step_of)
+    return sorted(found, key=lambda path: (_serial(path), step_of(path)))
+
+
+def _serial(checkpoint: Path) -> int:
+    serial = read_record(checkpoint / MANIFEST).get("serial")
+    return serial if isinstance(serial, int) else 0
 
 
 def step_of(checkpoint: Path) -> int:
@@ -48,7 +53,8 @@ def publish(draft: Path, manifest: dict[str, Any]) -> None:
     # The small files that users edit by hand are not listed.
     files = [path for path in sorted(draft.rglob("*")) if path.suffix in (".safetensors", ".pt") and path.is_file()]
     sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files}
-    record = {"format_version": FORMAT_VERSION, **manifest, "files": sizes}
+    serial = 1 + max(map(_serial, checkpoints_in(run)), default=0)
+    record = {"format_version": FORMAT_VERSION, "serial": serial, **manifest, "files": sizes}
     (draft / MANIFEST).write_text(json.dumps(record, indent=2), encoding="utf-8")
     for path in [*draft.rglob("*"), draft]:
         _flush(path)

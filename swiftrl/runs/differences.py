@@ -22,7 +22,13 @@ HARMLESS = {
     "trust_remote_code", "external_plugins", "custom_register_path", "log_completions", "num_generations_eval",
     "log_rollout_offpolicy_metrics", "sampler_merge_weights", "offload_ref_model", "offload_reward_model",
     "offload_teacher_model", "precompute_ref_log_probs", "vit_gradient_checkpointing", "template", "model_type",
-} - {"async_generate"}  # fmt: skip
+} - {"async_generate", "metric_for_best_model", "greater_is_better"}  # fmt: skip
+# Ranks that differed in these would learn the same, but wait for each other in different places.
+HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {
+    *flags_in(ZeroFlags), *BATCH, "max_tokens_per_micro_batch", "gradient_checkpointing", "use_vllm", "vllm_mode",
+    "vllm_tensor_parallel_size", "sleep_level", "move_model_batches", "logging_steps", "logging_strategy", "save_steps",
+    "save_strategy", "eval_steps", "eval_strategy",
+}  # fmt: skip
 TITLES = {
     "data_fingerprint": "the data",
     "batch": "the global batch",
@@ -32,7 +38,9 @@ TITLES = {
 }
 
 
-def differences(before: Record, now: Record, plain: Callable[[Any], Any] = lambda value: value) -> list[str]:
+def differences(
+    before: Record, now: Record, harmless: set[str] = HARMLESS, plain: Callable[[Any], Any] = lambda value: value
+) -> list[str]:
     """A line each. What only one of them records is left out."""
     # A loaded adapter brings its own shape, which a run records once the weights have loaded.
     own = {*ADAPTER_SHAPE.split(), "lora_dropout"} if now.get("adapters") else set()
@@ -40,7 +48,7 @@ def differences(before: Record, now: Record, plain: Callable[[Any], Any] = lambd
     return [
         f"{TITLES.get(name, f'--{name}')}: {_shown(before[name])}, against {_shown(value)}"
         for name, value in now.items()
-        if name in before and name not in HARMLESS | own and plain(before[name]) != plain(value)
+        if name in before and name not in harmless | own and plain(before[name]) != plain(value)
     ]
 
 

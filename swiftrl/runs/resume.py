@@ -10,7 +10,7 @@ from swiftrl.errors import require
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
-from swiftrl.redact import redacted_settings
+from swiftrl.redact import redacted
 from swiftrl.runs.checkpoints import FORMAT_VERSION, MANIFEST, checkpoints_in, flaw, read_record
 from swiftrl.runs.folder import FINISHED
 
@@ -94,14 +94,15 @@ def check_resumable(options: Options) -> None:
 def resume_command(options: Options, checkpoint: Path) -> str:
     """With `auto`, unless that would find another run."""
     start = AUTO if _newest(options)[1] == checkpoint else str(checkpoint)
-    words, dropping = [], False
+    words: list[str] = []
+    name = ""
     for word in options.words:
-        if word.startswith("--"):
-            dropping = word[2:].replace("-", "_").partition("=")[0] in ("resume_from_checkpoint", "resume_only_model")
-        words += [word] * (not dropping)
+        name = word[2:].replace("-", "_").partition("=")[0] if word.startswith("--") else name
+        words += [word] * (name not in ("resume_from_checkpoint", "resume_only_model", "hub_token"))
     has_optimizer = (checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))
     words += ["--resume_from_checkpoint", start] + ["--resume_only_model", "true"] * (not has_optimizer)
     names = LAUNCH if environment.count("NNODES") > 1 else LAUNCH[:2]
     variables = {name: os.environ[name] for name in names if os.environ.get(name)} | environment.media_settings()
     prefix = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    return redacted_settings(" ".join([*prefix, "swiftrl", shlex.join(words)]))
+    reminder = ["# and your --hub_token"] * bool(options.hub_token)
+    return redacted(" ".join([*prefix, "swiftrl", shlex.join(words), *reminder]))

@@ -39,7 +39,9 @@ class StopRequest:
         self._owner = os.getpid()
 
     def __call__(self, number: int, frame: Any) -> None:
-        if os.getpid() != self._owner:  # a process that was forked from the trainer
+        if os.getpid() != self._owner:  # a process that was forked from the trainer, such as a reward's
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
             return
         earlier, self.number = self.number, number
         if earlier and number == signal.SIGINT:

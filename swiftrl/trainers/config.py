@@ -62,7 +62,6 @@ def _config(options: Options) -> Any:
         "report_to": [name for name in options.report_to if name != "none"],
         "metric_for_best_model": None if options.eval_strategy == "no" else options.metric_for_best_model,
         "eval_on_start": options.eval_on_start and not options.continued_run,
-        "restore_callback_states_from_checkpoint": True,  # early stopping's count
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
         "log_level_replica": "passive",

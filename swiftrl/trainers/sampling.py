@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from swiftrl import ranks
+from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.model.merged import Rounding
 from swiftrl.model.parts import placeholder_ids
@@ -72,11 +73,20 @@ class SamplingTrainer(PieceTrainer):
     def generate(self, requests: list[Request]) -> list[Completion]:
         require_finite(self.model, self.state.global_step)
         with self.clock.phase("generate"), self.accelerator.autocast():
-            completions = self.sample(requests)
+            completions = list(map(self._without_placeholders, self.sample(requests)))
         if (kept := self.rounding.take()) is not None:
             self.meter.add({UPDATE_KEPT: kept}, 1)
         self.wait_for_ranks()
         return completions
+
+    def _without_placeholders(self, completion: Completion) -> Completion:
+        """Engines are told to bar them. One that slipped through would be taken for a part of a picture."""
+        ids, banned = completion.token_ids, set(self.sampling.banned_ids)
+        if banned.isdisjoint(ids):
+            return completion
+        end = next(place for place, token in enumerate(ids) if token in banned)
+        notice("a reply holds a token that the engine was told not to sample, and is cut there.")
+        return Completion(ids[:end] or [self.source.stop_ids[0]], completion.log_probs[: end or 1], truncated=True)
 
     def sample(self, requests: list[Request]) -> list[Completion]:
         return list(self.engine.generate(requests, self.sampling))

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from safetensors import SafetensorError
-from transformers import Trainer, TrainerCallback, set_seed
+from safetensors import SafetensorError, safe_open
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, set_seed
 
 from swiftrl import __version__, ranks
 from swiftrl.console import is_first_rank
 from swiftrl.errors import Stopped, UserError, first_line
-from swiftrl.model.shards import require_finite
+from swiftrl.model.shards import require_finite, size
 from swiftrl.options.options import Options
 from swiftrl.runs import checkpoints
 from swiftrl.runs.folder import RunFolder
@@ -83,10 +83,10 @@ class SavingTrainer(Trainer):
         return f"{self.last_checkpoint} is whole. To resume:\n  {resume_command(self.options, self.last_checkpoint)}"
 
     def get_train_dataloader(self) -> Any:
-        loader = super().get_train_dataloader()
-        base = getattr(loader, "base_dataloader", loader)
-        base.worker_init_fn = partial(outlast_sigterm, base.worker_init_fn)
-        return loader
+        return _outlasting(super().get_train_dataloader())
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return _outlasting(super().get_eval_dataloader(*args, **kwargs))
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         if not checkpoint:
@@ -95,7 +95,11 @@ class SavingTrainer(Trainer):
         self.last_checkpoint, self._whole_step = start, step
         ended = options.continued_run and checkpoints.read_record(start / checkpoints.MANIFEST).get("final")
         self._is_over = bool(ended or step >= max_steps)
-        self.control.should_save = self.control.should_evaluate = self.control.should_log = False
+        self.state.compute_steps(self.args, max_steps)  # or it would log and save as the checkpoint's run did
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, EarlyStoppingCallback):
+                stored = self.state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+                vars(callback).update(stored["attributes"])
         for extras in self.extras:
             extras.restore(start)
         self.carry_on(carried.load(start, options))
@@ -122,6 +126,7 @@ class SavingTrainer(Trainer):
         if final == self.last_checkpoint and step == self._whole_step:
             return
         require_finite(self.policy, step)
+        published = False
         with self._draft(draft):
             super()._save_checkpoint(model, trial)
             if not self.args.save_only_model:
@@ -135,8 +140,12 @@ class SavingTrainer(Trainer):
                 ranks.meet()
                 if its_turn and draft.exists():
                     self._publish(draft, final)
+                    published = True
         self.last_checkpoint, self._whole_step = final, self._whole_step if self.args.save_only_model else step
-        ranks.meet()
+        ranks.meet()  # it is whole on every node
+        if published:
+            kept = {final, Path(self.state.best_model_checkpoint or final)}
+            checkpoints.prune(run, self.options.save_total_limit, kept)
 
     @contextmanager
     def _draft(self, draft: Path) -> Iterator[None]:
@@ -159,7 +168,8 @@ class SavingTrainer(Trainer):
             self._drafting = False
 
     def _publish(self, draft: Path, final: Path) -> None:
-        options, best = self.options, self.state.best_model_checkpoint
+        options = self.options
+        _require_weights(draft, self.policy)
         self.state.save_to_json(str(draft / "trainer_state.json"))  # with the best one's lasting name
         (draft / "args.json").write_text(self.folder.args_text(options), encoding="utf-8")
         manifest = {
@@ -170,7 +180,27 @@ class SavingTrainer(Trainer):
         }
         checkpoints.publish(draft, manifest)
         self.folder.link("last-checkpoint", final)
-        checkpoints.prune(self.folder.path, options.save_total_limit, {final, Path(best or final)})
+
+
+def _outlasting(loader: Any) -> Any:
+    base = getattr(loader, "base_dataloader", loader)
+    if getattr(base.worker_init_fn, "func", None) is not outlast_sigterm:  # a loader may be used again
+        base.worker_init_fn = partial(outlast_sigterm, base.worker_init_fn)
+    return loader
+
+
+def _require_weights(draft: Path, model: Any) -> None:
+    """A weight that was not gathered is saved without complaint, and with no elements."""
+    shapes: dict[str, list[int]] = {}
+    for file in draft.glob("*.safetensors"):
+        with safe_open(file, "pt") as stored:
+            shapes |= {name: stored.get_slice(name).get_shape() for name in stored.keys()}  # noqa: SIM118
+    empty = [name for name, shape in shapes.items() if 0 in shape]
+    if not shapes or len(empty) > sum(not size(parameter) for parameter in model.parameters()):
+        raise UserError(
+            f"{draft.name} is not kept: {next(iter(empty), 'the model')} was saved with no values. Earlier checkpoints "
+            "are as they were. Try a preset of --deepspeed, or a lower stage."
+        )
 
 
 def _lineage(options: Options) -> dict[str, Any]:

@@ -27,6 +27,8 @@ def options(line):
         ("ppo", {"num_generations": 1, "num_iterations": 4, "generation_batch_size": 16, "epsilon_high": 0.2}),
         ("ppo --num_mini_batches 3 --cliprange 0.1", {"generation_batch_size": 48, "epsilon": 0.1}),
         ("ppo --num_iterations 2", {"num_ppo_epochs": 2}),
+        ("grpo", {"rollout_importance_sampling_mode": None, "top_p": 1, "top_k": -1}),
+        ("grpo --use_vllm --vllm_mode server --async_generate", {"rollout_importance_sampling_mode": "token_truncate"}),
         ("grpo --loss_type cispo", {"epsilon_high": 5}),
         ("grpo --advantage_estimator rloo", {"scale_rewards": "none", "kl_in_reward": True}),
         ("dpo --loss_type exo_pair", {"label_smoothing": 1e-3}),

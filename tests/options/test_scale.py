@@ -99,7 +99,7 @@ def test_flags_reach_the_engine():
     parsed = options(f"""{VLLM} {flags} --vllm_enable_prefix_caching false --vllm_engine_kwargs '{{"seed": 7}}'""")
     arguments = engine_arguments(parsed, {"max_num_seqs": 99, "seed": 1, "max_model_len": 50}, lora_rank=20)
     expected = {"max_num_seqs": 3, "seed": 7, "max_model_len": 50, "max_lora_rank": 32, "enable_prefix_caching": False}
-    assert arguments.items() >= (expected | {"limit_mm_per_prompt": {"image": 2}}).items()
+    assert arguments.items() >= (expected | {"limit_mm_per_prompt": {"image": 2}, "generation_config": "vllm"}).items()
 
 
 def test_a_sharded_checkpoint_resumes_only_as_it_was_saved():

@@ -90,3 +90,15 @@ def test_other_calls_keep_their_padding_mask():
     real = batch["attention_mask"].bool()
     assert not real.all()
     assert_close(hooked(**batch).logits[real], plain(**batch).logits[real])
+
+
+def test_a_head_with_a_bias():
+    plain, packed = tiny.model("qwen2"), tiny.model("qwen2")
+    for model in (plain, packed):
+        model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, tiny.VOCABULARY))
+    add_fused_lm_head(packed, outputs=("log_probs", "entropy"))
+    Packer(packed).use(Packing(True, True))
+    batch = random_batch(random.Random(0))
+    got, expected = packed(**batch, fused_lm_head=True).log_probs, plain_scores(plain, **batch)[0]
+    assert_close(got, expected)
+    assert_close(*(gradients(model, x.sum())["lm_head.bias"] for model, x in ((packed, got), (plain, expected))))

@@ -58,6 +58,15 @@ def test_training_and_generation_get_layouts_of_their_own(planned):
     assert {layout.zero_hpz_partition_size for layout in tried} == {None, 8}
 
 
+def test_the_optimizers_arithmetic_is_not_traded_away(planned):
+    def tried(flags):
+        job, given, cluster = planned(f"sft --model @Qwen2.5-0.5B --gpus 2xA100 {flags}")
+        return {layout.deepspeed for layout in layouts(job, given, cluster, EVERYTHING)}
+
+    assert None in tried("--deepspeed zero2") and None not in tried("--deepspeed zero2 --tuner_type full")
+    assert tried("--optim adafactor") == {None}
+
+
 def command(rng):
     method = rng.choice(["sft", "dpo", "kto", "orpo", "simpo", "rm", "grpo", "grpo", "ppo", "gkd"])
     model = rng.choice(["Qwen2.5-0.5B", "Qwen2.5-7B", "Qwen2.5-VL-3B"])

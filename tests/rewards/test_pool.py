@@ -135,6 +135,33 @@ def test_an_exception_costs_only_its_completion(kind, timeout, pool):
     assert result.scores[::2] == [[1], [2]] and math.isnan(result.scores[1][0])
 
 
+def test_second_calls_share_one_time_limit(pool):
+    source = """
+        @reward
+        def mine(completions):
+            open("calls", "a").write("x")
+            time.sleep(0.6)
+            raise OSError("it is down")
+    """
+    result = pool(source, "--reward_on_error skip --reward_timeout 1").submit(SAMPLES * 5, state(), 0).result()
+    assert len(result.failed) == 15 and len(Path("calls").read_text()) <= 3
+
+
+def test_a_reward_can_end_its_own_children(pool):
+    source = """
+        import multiprocessing
+        @reward
+        def mine(completions):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            child.start()
+            child.join(0.5)
+            child.terminate()
+            child.join()
+            return [child.exitcode] * 3
+    """
+    assert scores(pool(source, "--reward_timeout 30")) == [-15] * 3
+
+
 def test_a_wrong_count_is_never_skipped(pool):
     made = pool("@reward\ndef mine(completions): return [1]", "--reward_on_error skip")
     assert made.submit(SAMPLES, state(), 0).result().is_fatal

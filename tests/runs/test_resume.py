@@ -14,7 +14,7 @@ from swiftrl.runs import checkpoints
 from swiftrl.trainers.saving import SavingTrainer
 from tests import tiny, tiny_vision
 from tests.lasting import SIX_STEPS, assert_resumes_exactly, ran, steps, tensors
-from tests.running import argv, logged
+from tests.running import argv, logged, weights
 
 FULL = "--tuner_type full"
 
@@ -148,6 +148,26 @@ def test_early_stopping_counts_on_and_stays_stopped(line):
     assert len(steps(ran(words))) == 4
 
 
+def test_a_resumed_run_saves_and_stops_as_its_own_flags_say(line):
+    ran(line(flags="--val_dataset rows.jsonl"), stop_at=3)
+    folder = ran(line(flags="--val_dataset rows.jsonl --save_steps 1 --early_stop_interval 9"))
+    assert list(map(checkpoints.step_of, checkpoints.checkpoints_in(folder))) == [3, 4, 5, 6]
+
+
+def test_an_earlier_runs_later_steps_count_as_older(line):
+    words = line(flags="--add_version false --save_steps 2 --save_total_limit 2")
+    ran(words)
+    folder = ran([*words, "--resume_from_checkpoint", "None", "--overwrite_output_dir", "true"], stop_at=1)
+    assert list(map(checkpoints.step_of, checkpoints.checkpoints_in(folder))) == [6, 1]
+    assert len(steps(ran(words))) == 6
+
+
+def test_the_best_weights_are_those_that_are_written_at_the_end(line):
+    flags = f"{FULL} --save_steps 2 --val_dataset rows.jsonl --greater_is_better true --load_best_model_at_end true"
+    folder = ran(line(flags=f"{flags} --save_final_model true", family="moe"))
+    torch.testing.assert_close(weights(folder), weights(folder / "checkpoint-2"), rtol=0, atol=0)
+
+
 def test_a_checkpoint_names_what_lies_beneath_it(line, model_folder):
     beneath = []
     for place in range(3):
@@ -199,7 +219,7 @@ def test_secrets_reach_no_file_and_no_message(line, monkeypatch, capsys):
     words = line("grpo", f"{flags} --reward_funcs leaky.py:leaky --report_to tensorboard")
     assert main([*words, "--print_config", "true"]) == 0 and main(words) == 2
     said = "".join(capsys.readouterr())
-    assert "AssertionError: ['REDACTED', 'REDACTED', 'REDACTED']" in said and "--hub_token REDACTED" in said
+    assert "AssertionError: ['REDACTED', 'REDACTED', 'REDACTED']" in said and "auto # and your --hub_token" in said
     files = [path for path in Path("out").rglob("*") if path.is_file()]
     assert {"run.yaml", "training_args.bin", "args.json"} <= {path.name for path in files}
     for text in (said.encode(), *(path.read_bytes() for path in files)):

@@ -17,6 +17,7 @@ KNOBS = "--use_vllm true --sleep_level 1 --offload_model true --offload_optimize
         (KNOBS, {"sleep": 2, "offload": 3, "sync": 1, "generate": 2, "train": 2}, "60% of a step goes to vLLM's sleep"),
         (KNOBS, {"offload": 6, "train": 4}, "--sleep_level 0 --offload_model false --offload_optimizer false"),
         (KNOBS, {"offload": 1, "train": 9}, "--deepspeed zero2"),
+        ("--use_vllm true", {"sync": 6, "generate": 2, "train": 2}, "--vllm_enable_lora true"),
         ("", {"generate": 8, "train": 2}, "--use_vllm true"),
         ("--use_vllm true --vllm_mode server", {"generate": 5, "train": 5}, "--async_generate true"),
         ("--dataloader_num_workers 4", {"data": 5, "train": 5}, "--dataloader_num_workers 8"),

@@ -58,6 +58,16 @@ def test_a_gap_is_logged_warned_of_once_and_corrected_for(trainer, capsys):
         assert logged == pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-4)
 
 
+def test_with_stale_samples_the_capped_weight_takes_the_ratios_place(trainer):
+    plain = record(trainer("--max_steps 1 --beta 0"))
+    run = misreporting(
+        trainer("--max_steps 1 --beta 0 --epsilon 9 --rollout_importance_sampling_mode token_truncate"), 1
+    )
+    run.options.async_generate = True  # with one step, nothing is sampled ahead
+    for name, gradient in record(run).gradients[0].items():
+        assert_close(gradient, 2 * plain.gradients[0][name], name)
+
+
 def test_an_update_that_rounding_erases_is_warned_of(trainer, capsys):
     def kept(rate):
         run = trainer(f"--max_steps 2 --torch_dtype bfloat16 --adam_epsilon 1e-8 --learning_rate {rate}")

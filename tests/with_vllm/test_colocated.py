@@ -108,6 +108,7 @@ def test_pictures_and_clips(launch, tmp_path, monkeypatch):
     stills = tiny_vision.write_rows(tmp_path / "stills", tiny_vision.ROWS[:4])
     settings = {"qwen2_5_vl": f"{TOWER} {APART}", "qwen2_vl": "", "qwen3_vl": f"{TOWER} {FULL}"}
     settings |= dict.fromkeys(("idefics3", "llava"), f"{TOWER} --dataset {stills}")
+    settings["idefics3"] = f"--dataset {stills} --sleep_level 2"  # which discards its frozen tower too
     for family in settings:
         tiny_vision.save(family, tmp_path / family, wide=True)
     # vLLM knows LLaVA's weights by the names that its published checkpoints have.
