@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -14,6 +15,10 @@ os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.envir
 
 ROOT = Path(__file__).parent.parent
 PLUGIN_FOLDERS = (str(ROOT / "plugins"), str(ROOT / "tests" / "rewards_plugin.py"))
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # what was imported, which each of the trainers' many full collections would visit
 
 
 def pytest_runtest_setup(item):

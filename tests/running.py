@@ -163,3 +163,8 @@ def recipe(name, flags, **variables):
     done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-5000:]
     return done
+
+
+def reward_model_of(trainer):
+    """The plugin that calls it."""
+    return trainer.scoring.models.runners[0].scorer.rewards[-1].function

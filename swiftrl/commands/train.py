@@ -10,6 +10,7 @@ from pathlib import Path
 from swiftrl.commands.launch import relaunch
 from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, tally_of
+from swiftrl.imports import import_lasting
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse
@@ -30,6 +31,7 @@ def run(options: Options) -> int:
         return relaunch(list(options.words))
     splits = prepare(options)
 
+    import_lasting("swiftrl.commands.assemble")
     from swiftrl.commands.assemble import assemble
 
     assemble(options, splits).train()

@@ -1,6 +1,7 @@
 """Options as TRL's configs. Whatever affects results is set here, so that TRL's defaults do not matter."""
 
 from dataclasses import fields
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ def trl_config(options: Options) -> Any:
         config = _config(options)
         if options.deepspeed:
             join_ranks()
+        if options.use_cpu and torch.distributed.group.WORLD is not None:  # transformers passes it on for GPUs only
+            torch.distributed.group.WORLD.set_timeout(timedelta(seconds=options.ddp_timeout))
         # Building these now finds a bad --optim or --lr_scheduler_kwargs before the weights load.
         Trainer.get_optimizer_cls_and_kwargs(config)
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 1.0)

@@ -1,5 +1,6 @@
 """What lets a run outlive its process: whole checkpoints, stopping in good order, and resuming exactly."""
 
+import copy
 import random
 import shutil
 import signal
@@ -113,6 +114,15 @@ class SavingTrainer(Trainer):
             for _ in range(step * (options.lr_scheduler_type != "reduce_lr_on_plateau")):
                 schedule.step()
         return prepared
+
+    def _load_best_model(self) -> None:
+        """transformers passes over the weights that a checkpoint stores under other names, as it does experts."""
+        super()._load_best_model()
+        if self.options.tuner_type == "full" and not self.options.deepspeed:
+            best = type(self.model).from_pretrained(
+                self.state.best_model_checkpoint, config=copy.deepcopy(self.model.config), dtype="auto"
+            )
+            self.model.load_state_dict(best.state_dict(), strict=False)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """`Seeds` takes its place."""

@@ -237,7 +237,10 @@ def test_the_flag_reference_is_current():
     assert (ROOT / "docs" / "flags.md").read_text(encoding="utf-8") == markdown(), "run `make docs`"
 
 
-@pytest.mark.parametrize("recipe", sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("examples/**/*.sh")))
+RECIPES = [path for path in ROOT.glob("examples/**/*.sh") if path.name != "five_runs.sh"]  # tests/planning has that
+
+
+@pytest.mark.parametrize("recipe", sorted(str(path.relative_to(ROOT)) for path in RECIPES))
 def test_recipes_resolve(recipe):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(

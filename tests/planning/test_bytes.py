@@ -76,7 +76,7 @@ def test_weights_gradients_and_optimizer(method, family, flags, model_folder, tm
 
 
 def test_a_reward_model_has_a_line_of_its_own(model_folder, tmp_path):
-    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(16))
     run = assembled(argv("ppo", model_folder(), rows, f"--reward_model {tiny.classifier(tmp_path / 'judge')}"))
     assert run.forecast.given.memory.phases["training"]["reward"] == total(run.trainer.judges[0].parameters())
 

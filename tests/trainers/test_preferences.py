@@ -15,7 +15,7 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from tests import tiny
-from tests.running import assert_close, assert_same_steps, record
+from tests.running import assert_close, assert_same_steps, record, reward_model_of
 from tests.trainers.plain import PAIRS, TOKENIZER, load, log_probs, mean, observe
 from tests.trainers.test_against_trl import COMMON, ROWS, stock, text_pairs
 
@@ -256,6 +256,6 @@ def test_a_reward_models_checkpoint_scores_alike_everywhere(family, flags, model
     assert [logged["eval_rewards/chosen"], logged["eval_rewards/rejected"]] == pytest.approx(expected, abs=1e-4)
     assert not math.isclose(*expected, abs_tol=1e-3)
 
-    judge = observe("grpo", model_folder(), f"--reward_model {checkpoint}").trainer.reward_funcs[-1]
+    judge = reward_model_of(observe("grpo", model_folder(), f"--reward_model {checkpoint}").trainer)
     scores = judge([{"messages": side} for row in ROWS for side in conversations(row)])
     assert_close(scores, rewards(plain, tiny.other_tokenizer()).flatten().detach())

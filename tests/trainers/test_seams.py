@@ -18,6 +18,7 @@ METHODS = [
     (Trainer, "_get_output_dir", ["trial"]),
     (Trainer, "_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
     (Trainer, "_load_rng_state", ["checkpoint"]),
+    (Trainer, "_load_best_model", []),
     (Trainer, "_get_grad_norm", ["model", "grad_norm"]),
     (trl.GRPOTrainer, "_get_train_sampler", []),
     (trl.DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests import tiny, tiny_vision
-from tests.running import argv, assert_close, assert_same_steps, build, record
+from tests.running import argv, assert_close, assert_same_steps, build, record, reward_model_of
 
 ROWS = [row | {"label": index % 2 == 0} for index, row in enumerate(tiny_vision.ROWS)]
 BATCH = "--per_device_train_batch_size 3 --gradient_accumulation_steps 2 --max_steps 1"
@@ -59,7 +59,7 @@ def test_a_reward_model_that_sees(tuner, data):
     ppo = build(argv("ppo", "policy", data, f"{BATCH} --reward_model {checkpoint}"))
     shown = [[str(Path("stills", name).resolve()) for name in row.get("images", [])] for row in ROWS[:3]]
     with torch.no_grad():
-        scores = ppo.reward_funcs[-1]([row | {"images": paths} for row, paths in zip(ROWS, shown, strict=False)])
+        scores = reward_model_of(ppo)([row | {"images": paths} for row, paths in zip(ROWS, shown, strict=False)])
     (logged,) = [row["eval_rewards/chosen"] for row in trainer.state.log_history if "eval_loss" in row]
     assert sum(scores) / 3 == pytest.approx(logged, abs=1e-5)
     assert "checkpoint-1" in str(ppo.reward_func_names) and record(ppo).logs[0]["rewards/checkpoint-1/std"] > 0
