@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/dpo.sh [--adapters output/sft/v0-*/last-checkpoint] [--flag value ...]
 # DPO on the demo's rows, which prefer the fact asked for to another one. With --adapters it continues an SFT run.
+# Hardware: a CPU.
+#   bash examples/dpo.sh [--adapters output/sft/v0-*/last-checkpoint] [--flag value ...]
 set -euo pipefail
 data=$(dirname "$0")/demo
 

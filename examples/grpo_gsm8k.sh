@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/grpo_gsm8k.sh [--flag value ...]
-# GRPO on GSM8K (Cobbe et al., 2021) from the hub. It is sized for one GPU, and has not been run on one.
+# GRPO on GSM8K (Cobbe et al., 2021) from the hub.
+# Hardware: one GPU.
+#   bash examples/grpo_gsm8k.sh [--flag value ...]
 set -euo pipefail
 
 swiftrl rlhf --rlhf_type grpo \

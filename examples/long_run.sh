@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# bash examples/long_run.sh [--flag value ...]
 # The demo as a job that may be interrupted: stop it with Ctrl-C or `kill`, and run the same line again. Once it has
-# finished, that exits with 0 and does nothing. It runs on a CPU.
+# finished, that exits with 0 and does nothing.
+# Hardware: a CPU.
+#   bash examples/long_run.sh [--flag value ...]
 set -euo pipefail
 
 exec bash "$(dirname "$0")/demo/train.sh" \

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/preview_data.sh [--flag value ...]
 # Show the format of a CSV file, its rows' lengths, and the tokens that sft would learn.
+# Hardware: a CPU.
+#   bash examples/preview_data.sh [--flag value ...]
 set -euo pipefail
 
 swiftrl data \

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/pt.sh [--flag value ...]
 # Continued pre-training of every weight, on the demo's rows as plain text.
+# Hardware: a CPU.
+#   bash examples/pt.sh [--flag value ...]
 set -euo pipefail
 
 swiftrl pt \

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/qlora_packed.sh [--flag value ...]
-# QLoRA with rank-stabilised adapters, on rows packed to 512 tokens. It needs the `quant` extra.
+# QLoRA with rank-stabilised adapters, on rows packed to 512 tokens.
+# Hardware: a CPU or a GPU, and the `quant` extra.
+#   bash examples/qlora_packed.sh [--flag value ...]
 set -euo pipefail
 
 swiftrl sft \

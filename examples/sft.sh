@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/sft.sh [--flag value ...]
 # Supervised LoRA tuning on the demo's questions and answers.
+# Hardware: a CPU.
+#   bash examples/sft.sh [--flag value ...]
 set -euo pipefail
 data=$(dirname "$0")/demo
 

@@ -1,4 +1,6 @@
-"""swiftrl is a command line. Its only public Python names are those in `swiftrl.rewards.__all__`."""
+"""swiftrl is a command line. Its only public Python names are these, and those in `swiftrl.rewards.__all__`."""
+
+from swiftrl.api import Failed, Result, run
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Failed", "Result", "__version__", "run"]

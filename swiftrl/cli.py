@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from contextlib import nullcontext, redirect_stderr
+from importlib import import_module
 
 from swiftrl.commands.failures import Failure, leave, lookout
 from swiftrl.console import printable, quieten_libraries, say
@@ -13,6 +14,12 @@ from swiftrl.errors import Stopped, UserError
 from swiftrl.options.environment import RELAUNCHED, is_launched
 from swiftrl.options.parser import parse
 from swiftrl.redact import redacted
+
+# The module of `commands`, and its function. All other commands train.
+RUNNERS = {
+    "data": ("data", "preview"), "rollout": ("rollout", "serve"), "infer": ("infer", "infer"),
+    "export": ("export", "export"), "deploy": ("deploy", "deploy"),
+}  # fmt: skip
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -44,8 +51,7 @@ def main(argv: list[str] | None = None) -> int:
     failure = Failure(failure.code, redacted(failure.text))
     if is_launched():
         leave(failure)
-    print(failure.text, file=sys.stderr, flush=True)
-    return failure.code
+    return failure.shown()
 
 
 def _run(words: list[str]) -> int:
@@ -58,6 +64,10 @@ def _run(words: list[str]) -> int:
         return plan(words[1:])
     if words[:1] == ["plan"]:
         words = ["plan", "--help"]
+    if words[:1] == ["report"]:
+        from swiftrl.commands.report import report
+
+        return report(words)
     if words[:1] == ["train"] and has_work:
         from swiftrl.commands.llama_factory import equivalent_words
 
@@ -69,14 +79,5 @@ def _run(words: list[str]) -> int:
         print(json.dumps(options.as_dict(), indent=2))
         return 0
     quieten_libraries()
-    if options.command == "data":
-        from swiftrl.commands.data import preview
-
-        return preview(options)
-    if options.command == "rollout":
-        from swiftrl.commands.rollout import serve
-
-        serve(options)
-    from swiftrl.commands.train import run
-
-    return run(options)
+    module, function = RUNNERS.get(options.command, ("train", "run"))
+    return int(getattr(import_module(f"swiftrl.commands.{module}"), function)(options))

@@ -32,7 +32,7 @@ COMMANDS = {
 EXACT = (
     "--use_cpu true --torch_dtype float32 --lora_dropout 0 --max_grad_norm 0 --adam_epsilon 1 --learning_rate 0.02 "
     "--lr_scheduler_type constant --logging_steps 1 --save_strategy no --report_to none --dataset_shuffle false "
-    "--train_dataloader_shuffle false --gradient_checkpointing false"
+    "--train_dataloader_shuffle false --gradient_checkpointing false --write_report false"
 )
 
 

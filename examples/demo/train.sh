@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# make demo
-# GRPO teaches a 135M model to answer a question about a note with just the fact asked for. Further flags override these.
+# GRPO with the built-in sampler teaches a 135M model to answer a question about a note with just the fact asked for.
+# Hardware: a CPU.
+#   make demo
+#   bash examples/demo/train.sh [--flag value ...]
 set -euo pipefail
 root=$(dirname "$0")/../..
 

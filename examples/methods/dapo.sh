@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/methods/dapo.sh [--flag value ...]
-# The demo with DAPO's token-level loss, higher clip and dynamic sampling. It runs on a CPU.
+# The demo with DAPO's token-level loss, higher clip and dynamic sampling.
+# Hardware: a CPU.
+#   bash examples/methods/dapo.sh [--flag value ...]
 set -euo pipefail
 
 bash "$(dirname "$0")/../demo/train.sh" \

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/methods/gkd.sh [--flag value ...]
-# A 135M student learns a 360M teacher's distribution, half of the time on its own samples. It runs on a CPU.
+# A 135M student learns a 360M teacher's distribution, half of the time on its own samples.
+# Hardware: a CPU.
+#   bash examples/methods/gkd.sh [--flag value ...]
 set -euo pipefail
 data=$(dirname "$0")/../demo
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# JUDGE_BASE_URL=http://127.0.0.1:8000/v1 JUDGE_MODEL=NAME bash examples/methods/judged.sh [--flag value ...]
 # The demo, graded by a model behind an OpenAI-compatible endpoint. Groups go to the judge as they finish, and a
-# completion that it fails on is left out. The training runs on a CPU.
+# completion that it fails on is left out.
+# Hardware: a server for the judge, and a CPU.
+#   JUDGE_BASE_URL=http://127.0.0.1:8000/v1 JUDGE_MODEL=NAME bash examples/methods/judged.sh [--flag value ...]
 set -euo pipefail
 root=$(dirname "$0")/../..
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/methods/kto.sh [--flag value ...]
-# KTO on single replies that are labelled true or false. It runs on a CPU.
+# KTO on single replies that are labelled true or false.
+# Hardware: a CPU.
+#   bash examples/methods/kto.sh [--flag value ...]
 set -euo pipefail
 
 swiftrl rlhf --rlhf_type kto \

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/plan/auto.sh [--flag value ...]
-# Full tuning with the layout left to swiftrl, on every visible GPU or on the CPU. The global batch is 16.
+# Full tuning with the layout left to swiftrl. The global batch is 16.
+# Hardware: a CPU, or every visible GPU.
+#   bash examples/plan/auto.sh [--flag value ...]
 set -euo pipefail
 gpus=$(python -c 'import torch; print(max(1, torch.cuda.device_count()))')
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Plan five runs at full size, as docs/planning.md shows them. It needs no GPU, no weights and no data.
-# Further flags go to each plan.
+# Plan five runs at full size, as docs/planning.md shows them. Further flags go to each plan.
+# Hardware: any. It needs no weights and no data.
+#   bash examples/plan/five_runs.sh [--flag value ...]
 set -euo pipefail
 models=output/configs
 python "$(dirname "$0")/make_configs.py" $models

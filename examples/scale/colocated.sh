@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/scale/colocated.sh [--flag value ...]
-# The demo, sampled by vLLM on the GPU that trains. It needs the `vllm` extra. If memory is short, add in this order:
-#   --sleep_level 1   --offload_optimizer true   --offload_model true   --deepspeed zero3
+# The demo, sampled by vLLM on the GPU that trains.
+# Hardware: one GPU, and the `vllm` extra.
+#   bash examples/scale/colocated.sh [--flag value ...]
 set -euo pipefail
 
 bash "$(dirname "$0")/../demo/train.sh" \

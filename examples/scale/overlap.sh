@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# CUDA_VISIBLE_DEVICES=1 swiftrl rollout --model HuggingFaceTB/SmolLM2-135M-Instruct --vllm_max_model_len 512 &
-# CUDA_VISIBLE_DEVICES=0 bash examples/scale/overlap.sh [--flag value ...]
-# The demo on two GPUs: a server samples the next rollout while this one trains. It needs the `vllm` extra.
+# The demo, with a server that samples the next rollout while this one trains.
+# Hardware: two GPUs, and the `vllm` extra.
+#   CUDA_VISIBLE_DEVICES=1 swiftrl rollout --model HuggingFaceTB/SmolLM2-135M-Instruct --vllm_max_model_len 512 &
+#   CUDA_VISIBLE_DEVICES=0 bash examples/scale/overlap.sh [--flag value ...]
 set -euo pipefail
 
 bash "$(dirname "$0")/../demo/train.sh" \

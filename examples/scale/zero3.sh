@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/scale/zero3.sh [--flag value ...]
-# Full DPO with the policy, the reference and the optimizer sharded over two GPUs, or two CPU ranks. It needs the
-# `deepspeed` extra. For several nodes, also set NNODES, NODE_RANK and MASTER_ADDR on each.
+# Full DPO with the policy, the reference and the optimizer sharded over two ranks.
+# Hardware: two GPUs or two CPU cores, and the `deepspeed` extra.
+#   bash examples/scale/zero3.sh [--flag value ...]
 set -euo pipefail
 data=$(dirname "$0")/../demo
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# bash examples/vision/count.sh [--flag value ...]
 # GRPO teaches a 256M vision-language model to count the circles of one colour. The vision tower stays frozen.
+# Hardware: a CPU.
+#   bash examples/vision/count.sh [--flag value ...]
 set -euo pipefail
 here=$(dirname "$0")
 python "$here/make_data.py" output/shapes

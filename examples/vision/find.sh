@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# bash examples/vision/find.sh [--flag value ...]
 # Grounding. SFT teaches the model to write a box, then GRPO rewards the box's overlap with the true one.
 # Further flags go to both.
+# Hardware: a CPU.
+#   bash examples/vision/find.sh [--flag value ...]
 set -euo pipefail
 here=$(dirname "$0")
 python "$here/make_data.py" output/shapes

@@ -1,7 +1,8 @@
 """Draw a small picture set: `python examples/vision/make_data.py FOLDER`.
 
 count-*.jsonl asks how many shapes of one colour a picture has, among others. Its rows also have a rejected answer.
-find-*.jsonl asks where the only shape of one colour is. No held-out picture is trained on.
+find-*.jsonl asks where the only shape of one colour is. move-*.jsonl asks which way a shape goes in a clip.
+No held-out picture is trained on.
 """
 
 import json
@@ -45,6 +46,16 @@ def finding_row(path: Path, index: int, rng: random.Random) -> dict:
     return {"messages": chat("Give the box around <ref-object>.", "<bbox>"), "objects": objects}
 
 
+def moving_row(folder: Path, name: str, rng: random.Random) -> dict:
+    way, colour, top, left = rng.choice(["left", "right"]), rng.choice(COLOURS), rng.randint(0, 200), rng.randint(0, 50)
+    frames = [f"pictures/{name}-{index}.png" for index in range(4)]
+    for index, frame in enumerate(frames if way == "right" else frames[::-1]):
+        picture, x = Image.new("RGB", (SIDE, SIDE), "white"), left + 50 * index
+        ImageDraw.Draw(picture).ellipse([x, top, x + 50, top + 50], fill=colour)
+        picture.save(folder / frame)
+    return {"query": "<video>Which way does the circle move?", "response": way, "videos": [frames]}
+
+
 if __name__ == "__main__":
     folder, rng = Path(sys.argv[1]), random.Random(0)
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
@@ -53,3 +64,6 @@ if __name__ == "__main__":
             names = [f"pictures/{task}-{split}-{index}.png" for index in range(size)]
             rows = [make_row(folder / name, index, rng) | {"images": [name]} for index, name in enumerate(names)]
             (folder / f"{task}-{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for split, size in (("train", 60), ("val", 12)):
+        rows = [moving_row(folder, f"move-{split}-{index}", rng) for index in range(size)]
+        (folder / f"move-{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

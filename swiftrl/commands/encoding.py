@@ -1,4 +1,4 @@
-"""From rows to token ids, for training and for `swiftrl data`."""
+"""From rows to token ids, for every command that opens a model."""
 
 import datasets
 import transformers
@@ -15,7 +15,7 @@ from swiftrl.options.options import Options
 def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder]:
     _hide_library_bars()
     tally = tally_of(splits.train + splits.validation)
-    conversations = "chat" in tally.traits or options.streaming
+    conversations = "chat" in tally.traits or options.streaming or not options.trains
     source = open_model(options, needs_template=options.use_chat_template and conversations)
     check_media(tally.first_with("audios"), tally.first_with(*MEDIA), bool(source.scenes))
     notice_idle_media_settings(options, source.config.model_type if source.scenes else None)
@@ -34,6 +34,16 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
         options.enable_thinking, options.response_prefix, source.scenes,
     )  # fmt: skip
+
+
+def open_trained(options: Options) -> ModelSource:
+    """For export and deploy, which keep the checkpoint's dtype, and take a model with no chat template too."""
+    _hide_library_bars()
+    source = open_model(options, needs_template=False)
+    if source.tokenizer.chat_template and options.use_chat_template:  # it may end turns with a token of its own
+        source = open_model(options, needs_template=True)
+    options.torch_dtype = options.torch_dtype or str(source.config.dtype or "float32").removeprefix("torch.")
+    return source
 
 
 def _hide_library_bars() -> None:

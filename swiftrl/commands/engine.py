@@ -29,8 +29,8 @@ def check_engine(options: Options, source: ModelSource, servers: Servers) -> Non
 def _check_colocated(options: Options, source: ModelSource) -> None:
     require(
         options.use_cpu == is_cpu_build(),
-        f"training runs on {'the CPU' if options.use_cpu else 'a GPU'}, and the installed vLLM is not built for that. "
-        "Leave out --use_vllm, to use the built-in sampler.",
+        f"this runs on {'the CPU' if options.use_cpu else 'a GPU'}, and the installed vLLM is not built for that. "
+        f"Leave out --{'use_vllm' if options.trains else 'infer_backend'}, to use the built-in sampler.",
     )
     heads, width = getattr(source.config.get_text_config(), "num_attention_heads", 0), options.vllm_tensor_parallel_size
     require(

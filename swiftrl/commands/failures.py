@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from swiftrl import outcome
 from swiftrl.options.environment import RELAUNCHED
 
 
@@ -18,6 +19,12 @@ from swiftrl.options.environment import RELAUNCHED
 class Failure:
     code: int
     text: str
+
+    def shown(self) -> int:
+        """Print it, and return the exit code."""
+        print(self.text, file=sys.stderr, flush=True)
+        outcome.tell(error=self.text)
+        return self.code
 
     def written(self) -> str:
         return f"{self.code} {self.text}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list, gather_object
 
-from swiftrl import ranks
+from swiftrl import outcome, ranks
 from swiftrl.console import is_first_rank, notice
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.splits import Splits
@@ -24,9 +24,11 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
     _check_ranks(options, record)
     _check_resumed(options, record)
     if ranks.on_any_rank(has_finished(options)):  # only the first node marks it
+        outcome.tell(folder=options.continued_run)
         raise Stopped(0, f"{options.continued_run} has finished. There is nothing to resume.")
     path = Path(options.continued_run or (new_run_path(options) if is_first_rank() else ""))
     folder, start = RunFolder(broadcast_object_list([path])[0]), options.resume_from_checkpoint
+    outcome.tell(folder=folder.path)
     if start and Path(start).resolve().parent == folder.path:
         folder.cut_logs(read_record(Path(start, "trainer_state.json")).get("global_step", 0))
     if splits.skipped:

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import tempfile
 import threading
 import time
@@ -57,8 +56,7 @@ def relaunch(words: list[str]) -> int:
             if nodes:
                 nodes.running = False
     failure = nodes.share(failure) if nodes else failure
-    print(failure.text, file=sys.stderr, flush=True)
-    return failure.code
+    return failure.shown()
 
 
 class _PassingOn:

@@ -6,7 +6,8 @@ from pathlib import Path
 from swiftrl import ranks
 from swiftrl.commands import failures
 from swiftrl.commands.forecast import Forecast, explaining_memory
-from swiftrl.console import notice, say
+from swiftrl.commands.report import report_on_finished
+from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.splits import Splits
 from swiftrl.options.options import Options
 from swiftrl.runs.advice import TITLES
@@ -57,6 +58,8 @@ class Run:
             say("No checkpoint was saved, as --save_strategy no asks.")
         else:
             say(f"Checkpoint: {last}")
+        if options.write_report and is_first_rank():
+            report_on_finished(self.folder.path)
         ranks.meet()
         self.folder.replace(FINISHED, [])
 

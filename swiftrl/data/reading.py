@@ -12,7 +12,17 @@ from typing import Any, BinaryIO
 from swiftrl.data.columns import renamed, tidied
 from swiftrl.data.formats import to_row
 from swiftrl.data.readers.text import Entry, parse_record
-from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, BadRow, Message, Row, for_method, is_document, with_system
+from swiftrl.data.rows import (
+    MEDIA,
+    REPLY_ROLES,
+    SAMPLING_METHODS,
+    BadRow,
+    Message,
+    Row,
+    for_method,
+    is_document,
+    with_system,
+)
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.sources import Part, Source
 from swiftrl.data.work import digest, in_chunks, stored
@@ -128,10 +138,20 @@ def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
             to_row(part.label, line, record, method in SAMPLING_METHODS, not options.disable_auto_column_mapping),
             method,
         )
+        if method == "infer":
+            row = replace(row, columns={"labels": _own_reply(record, options)} | row.columns)
         # A column that was renamed still reaches the rewards under its old name.
         old = {name: value for name, value in written.items() if name not in record and name != "messages"}
         rows.append(replace(row, columns=old | row.columns, consumed=row.consumed.union(old)) if old else row)
     return rows
+
+
+def _own_reply(record: dict[str, Any], options: Options) -> str | None:
+    try:
+        last = to_row("", 0, record, False, not options.disable_auto_column_mapping).messages[-1]
+    except BadRow:
+        return None
+    return str(last["content"]) if last["role"] in REPLY_ROLES else None
 
 
 def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:

@@ -7,7 +7,7 @@ from typing import Any
 Message = dict[str, Any]  # a role (system, user, assistant, tool_call or tool_response) and text content
 
 REPLY_ROLES = ("assistant", "tool_call")
-SAMPLING_METHODS = ("grpo", "ppo")
+SAMPLING_METHODS = ("grpo", "ppo", "infer")
 PAIR_METHODS = ("dpo", "orpo", "simpo", "cpo", "rm")
 SEEN = ("images", "videos")
 MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos")

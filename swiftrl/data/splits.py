@@ -82,7 +82,7 @@ def read_splits(options: Options) -> Splits:
             f"--val_dataset {source.spec}: it has only {len(indices)} rows. Ask for no more than that.",
         )
         (train if training else validation).append(Selection(file, indices[: source.count]))
-    _notice_placeholders(options, tally_of(train))
+    _notice_placeholders(options, tally_of(train or validation))
     for file in (selection.file for selection in train):
         if options.use_chat_template and "chat" not in file.tally.traits and (unused := sorted(file.tally.unused)):
             notice(

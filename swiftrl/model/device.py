@@ -36,12 +36,12 @@ def narrow_to_one_gpu(options: Options) -> None:
         notice(f"using one of {count} GPUs. To use all, set NPROC_PER_NODE={count}.")
 
 
-def settle_precision(options: Options, stored_dtype: torch.dtype | None, has_bfloat16: bool) -> None:
+def settle_precision(options: Options, stored_dtype: torch.dtype | str | None, has_bfloat16: bool) -> None:
     if options.torch_dtype is None:
         options.torch_dtype = _native_dtype(options, str(stored_dtype).removeprefix("torch."), has_bfloat16)
     resolve_mixed_precision(options)
     if options.use_cpu and (options.fp16 or options.torch_dtype == "float16"):
-        raise UserError("float16 training needs a GPU. Use --torch_dtype float32 or bfloat16, without --fp16.")
+        raise UserError("float16 needs a GPU. Use --torch_dtype float32 or bfloat16, without --fp16.")
     if options.fp16 and options.torch_dtype == "bfloat16":
         raise UserError("--fp16 true cannot train bfloat16 weights. Use --torch_dtype float16, or leave out --fp16.")
     if options.bf16 and not options.use_cpu and not has_bfloat16:

@@ -1,12 +1,15 @@
 """A model's weights, and the adapter that it continues."""
 
+import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import transformers
 from accelerate import PartialState
 from peft import LoraConfig, PeftConfig, PeftModel
 from peft.utils.other import set_additional_trainable_modules
+from safetensors import SafetensorError, safe_open
 from transformers import BitsAndBytesConfig, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
@@ -38,7 +41,7 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
             **_quantisation(options, source),
             **hub_arguments(options),
         )
-    if flag != "--model":
+    if flag != "--model" or not options.trains:
         require_loaded(
             flag, options.model, [name for name in report["missing_keys"] if not scores or "lm_head" not in name]
         )
@@ -50,7 +53,7 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
     grown = len(source.tokenizer) > model.get_input_embeddings().num_embeddings
-    if grown and (options.new_special_tokens or options.adapters):
+    if grown and (options.new_special_tokens or any(_has_rows(f, len(source.tokenizer)) for f in options.adapters)):
         set_seed(options.seed)
         model.resize_token_embeddings(len(source.tokenizer))
     # Saved with a full checkpoint, so that the result stops where it was taught to.
@@ -60,6 +63,15 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
     if options.tuner_type == "full":
         freeze(options, source, model)
     return model
+
+
+def _has_rows(adapter: str, count: int) -> bool:
+    """Whether it was trained with that many embeddings. Some tokenizers are longer than their model's to begin with."""
+    try:
+        with safe_open(Path(adapter, "adapter_model.safetensors"), "pt") as stored:
+            return any(count in stored.get_slice(name).get_shape() for name in stored.keys())  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return True
 
 
 def require_loaded(flag: str, name: str, missing: Collection[str]) -> None:
@@ -108,17 +120,22 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
         if options.command == "rlhf" or "lora_dropout" in options.given:
             config.lora_dropout = options.lora_dropout
         try:
-            model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True)
-        except RuntimeError as error:
+            with warnings.catch_warnings():
+                # PEFT would go on, with adapters that add nothing.
+                warnings.filterwarnings("error", ".*Found missing adapter keys", UserWarning)
+                model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True)
+        except SafetensorError as error:
+            raise UserError(f"{flag} {folder} is damaged ({first_line(error)}). Copy it again.") from None
+        except (RuntimeError, UserWarning) as error:
             raise UserError(
                 f"{flag} {folder} does not fit {options.model}; it was trained on "
                 f"{config.base_model_name_or_path}. Leave out {flag.replace('adapters', 'model')} to use that."
                 f"\n  {first_line(error)}"
             ) from None
-    if hasattr(model.get_output_embeddings(), "lora_A") and not hasattr(model, "score"):
+    if options.trains and hasattr(model.get_output_embeddings(), "lora_A") and not hasattr(model, "score"):
         raise UserError(
-            f"{flag} {folder} adapts the output head, which the chunked loss would pass by. Merge it into its base, "
-            f"and give that as {flag.replace('adapters', 'model')}."
+            f"{flag} {folder} adapts the output head, which the chunked loss would pass by. Merge it into its base "
+            f"with `swiftrl merge-lora`, and give that as {flag.replace('adapters', 'model')}."
         )
     if hasattr(model, "score") and "score" not in (config.modules_to_save or ()):
         config.modules_to_save = [*(config.modules_to_save or ()), "score"]

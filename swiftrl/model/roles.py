@@ -15,7 +15,7 @@ from swiftrl.model.scorers import add_score_head, stored_head
 from swiftrl.model.source import ModelSource, open_model
 from swiftrl.model.tuner import lora_config, skeleton
 from swiftrl.options.options import Options
-from swiftrl.options.resolve import adapter_config
+from swiftrl.options.stored import adapter_config
 from swiftrl.options.zero import zero_stage
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 from transformers.utils import cached_file
 
+from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 
@@ -30,8 +32,11 @@ def stored_head(path: str, revision: str | None = None) -> Tensor | None:
         file, key = find("model.safetensors"), HEAD
     if not file:
         return None
-    with safe_open(file, "pt") as tensors:
-        return tensors.get_tensor(key)[:1] if key in set(tensors.keys()) else None
+    try:
+        with safe_open(file, "pt") as tensors:
+            return tensors.get_tensor(key)[:1] if key in set(tensors.keys()) else None
+    except SafetensorError as error:
+        raise UserError(f"{file} is damaged ({first_line(error)}). Copy it again.") from None
 
 
 def add_score_head(model: Any, options: Options, source: ModelSource, spread: float) -> Any:
@@ -48,6 +53,13 @@ def add_score_head(model: Any, options: Options, source: ModelSource, spread: fl
     model.score = nn.Linear(output.in_features, 1, bias=False, device="meta")
     model.score.weight = nn.Parameter(weight.to(model.device, getattr(torch, str(options.torch_dtype))))
     return model
+
+
+def save_as_classifier(config: Any, folder: str | Path) -> None:
+    """Where transformers has such a class: its weights have those very names."""
+    if not hasattr(config, "vision_config") and config.model_type in CLASSIFIERS:
+        config.architectures = [CLASSIFIERS[config.model_type]]
+        config.save_pretrained(folder)
 
 
 def last_tokens(ids: Tensor, pad_id: int) -> Tensor:

@@ -117,7 +117,7 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
     with opening(flag, options.model):
         # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
         needed = "processor_config.json" if sees else "tokenizer.json"
-        folder = next((folder for folder in options.adapters if Path(folder, needed).is_file()), path)
+        folder = next((folder for folder in reversed(options.adapters) if Path(folder, needed).is_file()), path)
         processor: Any = sees and open_processor(folder, options.processor_kwargs, hub_arguments(options))
         tokenizer = processor.tokenizer if sees else AutoTokenizer.from_pretrained(folder, **hub_arguments(options))
     if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
@@ -178,12 +178,15 @@ def _borrowed_template(name: str) -> Any:
     return template
 
 
-def _declared_stop_ids(path: str, revision: str | None, config: Any, tokenizer: Any) -> list[int]:
+def generation_config(path: str, revision: str | None, config: Any) -> Any:
     try:
-        generation = GenerationConfig.from_pretrained(path, revision=revision)
+        return GenerationConfig.from_pretrained(path, revision=revision)
     except OSError:
-        generation = GenerationConfig.from_model_config(config)
-    declared = generation.eos_token_id
+        return GenerationConfig.from_model_config(config)
+
+
+def _declared_stop_ids(path: str, revision: str | None, config: Any, tokenizer: Any) -> list[int]:
+    declared = generation_config(path, revision, config).eos_token_id
     return sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
 
 

@@ -12,12 +12,16 @@ from swiftrl.options.engines import check_engine
 from swiftrl.options.idle import notice_idle_flags
 from swiftrl.options.methods import check_method
 from swiftrl.options.options import Options
+from swiftrl.options.using import check_use
 from swiftrl.options.zero import check_zero
 
 
 def check(options: Options, planning: bool = False) -> None:
     if options.command == "rollout":
         return notice_idle_flags(options)
+    if not options.trains:
+        _check_data(options)
+        return check_use(options)
     require(options.dataset or planning, "--dataset is missing. Give a file, a folder or a hub id.")
     _check_data(options)
     if options.command == "data":

@@ -60,10 +60,10 @@ def as_words(config: Mapping[str, Any], flags: Mapping[str, Flag]) -> list[str]:
             value = "no"  # YAML reads a bare `no` as false
         if value is None or value == []:
             continue
-        texts = [_text(item) for item in value] if isinstance(value, list) else [_text(value)]
+        texts = [as_text(item) for item in value] if isinstance(value, list) else [as_text(value)]
         words += [f"--{name}={texts[0]}"] if len(texts) == 1 and texts[0].startswith("-") else [f"--{name}", *texts]
     return words
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | dict) else str(value)

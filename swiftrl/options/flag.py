@@ -1,5 +1,6 @@
 """How a flag is declared, and how its text becomes a value."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -44,6 +45,15 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
 def topic(group: type[Topic]) -> type[Topic]:
     """A dataclass of flags. Only Options is ever created, and generating the others' methods would slow --help."""
     return dataclass(init=False, repr=False, eq=False)(group)
+
+
+def borrowed(title: str, groups: tuple[Any, ...], only: str = "", without: str = "") -> type:
+    """A topic that has some of the flags of others."""
+    fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
+    names = [name for name in only.split() or fields if name not in without.split()]
+    members = {name: copy.copy(fields[name]) for name in names}
+    kinds = {name: fields[name].type for name in names}
+    return topic(type("Borrowed", (), {"__doc__": title, "__annotations__": kinds, "is_borrowed": True, **members}))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from swiftrl.console import notice
 from swiftrl.errors import did_you_mean
 from swiftrl.options.flag import BOOLEANS
-from swiftrl.options.options import TOPICS, flags_in
+from swiftrl.options.options import AFTER_TRAINING, TOPICS, flags_in
 
 # Flag: the value with which it asks for what happens anyway.
 AS_IT_IS: dict[str, str | bool] = {
@@ -38,7 +38,7 @@ NO_EFFECT = {
         "do_eval prediction_loss_only eval_accumulation_steps eval_do_concat_batches eval_use_gather_object "
         "batch_eval_metrics include_for_metrics bf16_full_eval fp16_full_eval"
     ),
-    "sft samples nothing": "max_new_tokens temperature top_k top_p",
+    "this command samples nothing": "max_new_tokens temperature top_k top_p",
     "swiftrl keeps its own log; LOG_LEVEL=DEBUG adds the libraries'": (
         "log_level* log_on_each_node logging_nan_inf_filter skip_memory_metrics debug project trackio_* "
         "wandb_log_unique_prompts swanlab_lark_* swanlab_notification_method swanlab_webhook_url swanlab_secret"
@@ -87,12 +87,27 @@ UNSUPPORTED = {
     "Use --model or --adapters.": "ckpt_dir lora_modules",
     "Use --num_train_epochs.": "max_epochs",
     "Use --max_tokens_per_micro_batch.": "auto_find_batch_size",
-    "Upload a checkpoint with `hf upload`.": "push_to_hub hub_*",
+    "Upload a checkpoint with `swiftrl export --push_to_hub true`.": "push_to_hub hub_*",
     "Use swanlab's own SWANLAB_* variables.": "swanlab_*",
     "Leave it out.": (
         "tools_prompt callbacks enable_jit_checkpoint use_flash_ckpt download_mode packing_strategy do_train "
         "safe_serialization save_safetensors"
     ),
+}
+
+# The same two, for infer, export and deploy.
+NO_EFFECT_AFTER = {
+    "adapters are merged in memory, and `swiftrl export` writes the result": "merge_lora",
+    "vLLM gets merged weights": "vllm_enable_lora vllm_max_lora_rank",
+    "the checkpoint says how it was trained": "tuner_type train_type",
+}
+UNSUPPORTED_AFTER = {
+    "Export the model, then convert it with that format's own tools.": "quant_* group_size to_ollama to_mcore to_hf",
+    "Use `swiftrl data --output`.": "to_cached_dataset",
+    "Use --vllm_max_model_len.": "max_model_len",
+    "Add #ROWS to the name in --val_dataset.": "val_dataset_sample",
+    "Give it to vLLM in --vllm_engine_kwargs.": "vllm_*",
+    "Use --infer_backend transformers or vllm.": "sglang_* lmdeploy_*",
 }
 
 
@@ -116,6 +131,8 @@ def problems(words: list[str], command: str, known: Collection[str], forgiving: 
     for name, values in settings.items():
         text = " ".join(values) or "true"
         reason, cure = _answer(name, NO_EFFECT), _answer(name, UNSUPPORTED)
+        if command in AFTER_TRAINING:
+            reason, cure = _answer(name, NO_EFFECT_AFTER) or reason, _answer(name, UNSUPPORTED_AFTER) or cure
         if name in AS_IT_IS and AS_IT_IS[name] in (text, BOOLEANS.get(text.lower())):
             continue
         if reason:

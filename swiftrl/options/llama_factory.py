@@ -43,7 +43,7 @@ VARIABLES = {
 }  # fmt: skip
 MEDIA_DEFAULTS = {"MAX_PIXELS": "589824", "VIDEO_MAX_PIXELS": "65536", "FPS_MAX_FRAMES": "128"}
 NO_EFFECT = {
-    "plot_loss": "no plots are drawn; logging.jsonl has the numbers",
+    "plot_loss": "every run draws its curves, in images/ and report.html",
     "compute_accuracy": "accuracy is always logged",
     "preprocessing_batch_size": "rows are tokenised a thousand at a time",
     "export_dir": "training exports nothing",

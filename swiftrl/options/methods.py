@@ -75,6 +75,15 @@ def _check_rewards(options: Options) -> None:
         rewards or (options.method == "grpo" and (options.teacher_model or options.teacher_model_server)),
         f"{options.method.upper()} needs a reward. Add --reward_model, or --reward_funcs such as `accuracy`.",
     )
+    check_reward_flags(options)
+    require(
+        options.delta is None or options.delta > 1 + options.epsilon_high or {"cispo", "sapo"} & {*options.loss_type},
+        f"--delta must be above 1 + --epsilon_high, {1 + options.epsilon_high:g}, or it would cap every update.",
+    )
+
+
+def check_reward_flags(options: Options) -> None:
+    rewards = options.reward_funcs + options.reward_model
     require(
         len(options.reward_weights) == len(rewards),
         f"--reward_weights has {len(options.reward_weights)} values for {len(rewards)} rewards "
@@ -89,10 +98,6 @@ def _check_rewards(options: Options) -> None:
             len(getattr(options, name)) in (0, len(options.reward_model)),
             f"--{name} needs one name for each --reward_model.",
         )
-    require(
-        options.delta is None or options.delta > 1 + options.epsilon_high or {"cispo", "sapo"} & {*options.loss_type},
-        f"--delta must be above 1 + --epsilon_high, {1 + options.epsilon_high:g}, or it would cap every update.",
-    )
 
 
 def _check_kto(options: Options) -> None:

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from swiftrl.options import environment
-from swiftrl.options.flag import Flag, flags_of
+from swiftrl.options.flag import Flag, borrowed, flags_of
+from swiftrl.options.topics.after import (
+    BackendFlags,
+    CheckpointFlags,
+    DecodingFlags,
+    ExportFlags,
+    GroupFlags,
+    InferFlags,
+)
 from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
 from swiftrl.options.topics.model import ModelFlags, SourceFlags, TunerFlags
@@ -25,6 +33,35 @@ RLHF = (
     VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
 UNBUILT = (FurtherMethodFlags,)
+LOADING = borrowed(
+    "Loading and sampling",
+    (ModelFlags, SpeedFlags, TrainingFlags, SamplingFlags),
+    "use_cpu quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype model_kwargs "
+    "attn_impl experts_impl seed stop_words",
+)
+PROMPTING = borrowed(
+    "Rows and prompts",
+    (DataFlags, TemplateFlags),
+    without="streaming shuffle_buffer_size loss_scale packing packing_length",
+)
+SEEING = borrowed("Pictures", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
+SCORING = borrowed("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
+SERVING = borrowed("vLLM", (EngineFlags,), without="vllm_enable_lora vllm_max_lora_rank")
+TEMPLATE = borrowed(
+    "The template and the processor", (TemplateFlags, VisionFlags), "chat_template template processor_kwargs"
+)
+DEFAULTS = borrowed("Defaults of each request", (TemplateFlags,), "system enable_thinking")
+AFTER_TRAINING: dict[str, tuple[type, ...]] = {
+    "infer": (
+        SourceFlags, CheckpointFlags, BackendFlags, InferFlags, DecodingFlags, GroupFlags, LOADING, PROMPTING, SEEING,
+        SCORING, SERVING, CheckingFlags,
+    ),
+    "export": (SourceFlags, CheckpointFlags, ExportFlags, TEMPLATE, CheckingFlags),
+    "deploy": (
+        SourceFlags, CheckpointFlags, BackendFlags, ServerFlags, DecodingFlags, DEFAULTS, TEMPLATE, SERVING,
+        CheckingFlags,
+    ),
+}  # fmt: skip
 TOPICS: dict[str, tuple[type, ...]] = {
     "sft": COMMON,
     "pt": COMMON,
@@ -32,6 +69,7 @@ TOPICS: dict[str, tuple[type, ...]] = {
     "rollout": (SourceFlags, ServerFlags, EngineFlags, CheckingFlags),
     # It takes every flag of training, so that such a command can be previewed by changing one word.
     "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, *UNBUILT),
+    **AFTER_TRAINING,
 }
 UNRECORDED = ("print_config", "api_key", "hub_token")
 
@@ -45,7 +83,7 @@ class Options(
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
     OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
-    AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags,
+    AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
 ):  # fmt: skip
     """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
 
@@ -59,7 +97,13 @@ class Options(
     data_fingerprint: str | None = None
 
     @property
+    def trains(self) -> bool:
+        return self.command not in AFTER_TRAINING
+
+    @property
     def method(self) -> str:
+        if self.command == "infer":
+            return "infer"
         return self.rlhf_type if self.command == "rlhf" or "rlhf_type" in self.given else "sft"
 
     @property
@@ -68,7 +112,7 @@ class Options(
 
     @property
     def has_sampler(self) -> bool:
-        return self.has_rewards or (self.method == "gkd" and self.lmbda > 0)
+        return self.method in ("grpo", "ppo", "infer") or (self.method == "gkd" and self.lmbda > 0)
 
     @property
     def has_reference(self) -> bool:

@@ -19,11 +19,16 @@ SUMMARIES = {
     "pt": "Continued pre-training: sft on plain text, learning every token.",
     "rlhf": "Learn from preferences, rewards or a teacher, or train a reward model.",
     "plan": "Say whether a training command fits, where its memory and time go, and which layout is fastest.",
+    "infer": "Chat with a model or a checkpoint, or answer a data set and score the replies.",
+    "export": "Write a checkpoint as a model that transformers and vLLM load, or upload it.",
+    "merge-lora": "export, with --merge_lora true.",
+    "deploy": "Serve a model or a checkpoint on the OpenAI API.",
+    "report": "Write the report of a run, finished or not, or compare several.",
     "rollout": "Start a vLLM server that samples for --vllm_mode server.",
     "data": "Show what training would see of a data set. It takes any training command's flags.",
     "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
 }
-ARGUMENTS = {"train": "CONFIG.yaml [key=value ...]", "plan": "sft|pt|rlhf|train ..."}
+ARGUMENTS = {"train": "CONFIG.yaml [key=value ...]", "plan": "sft|pt|rlhf|train ...", "report": "RUN [RUN ...]"}
 SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
 SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox"}
 
@@ -36,6 +41,8 @@ class Parser(argparse.ArgumentParser):
 def parse(argv: list[str], planning: bool = False) -> Options:
     """A command line as resolved and checked options. Only config files are opened."""
     command, *words = argv or ["--help"]
+    if command in ("merge-lora", "merge_lora"):
+        command, words = "export", [*words, "--merge_lora", "true"]
     if command not in TOPICS:
         if command.startswith("-") or command in SUMMARIES:
             build_parser().parse_args([command, *words])  # prints help or the version, and exits
@@ -53,7 +60,10 @@ def parse(argv: list[str], planning: bool = False) -> Options:
             problems.append(str(problem))
     if problems := sorted(problems) + foreign.problems(extra, command, flags, values.get("ignore_args_error", False)):
         raise UserError("\n".join(problems))
-    options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **values)
+    # A command's own topics may have other defaults than training's, which are those of Options.
+    own = flags_in(*(topic for topic in TOPICS[command] if not issubclass(Options, topic)))
+    settings = {name: flag.default for name, flag in own.items()} | values
+    options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **settings)
     resolve(options)
     check(options, planning)
     return options
@@ -85,6 +95,13 @@ def build_parser(chosen: str | None = None) -> Parser:
             command.add_argument("config", help="The YAML or JSON file. Each key=value, then each flag, overrides it.")
         elif name == "plan":
             _add_topic(command.add_argument_group(PlanFlags.__doc__), PlanFlags, name)
+        elif name == "report":
+            command.add_argument(
+                "runs", nargs="+", metavar="RUN", help="A run folder, or a folder whose newest to take."
+            )
+            command.add_argument(
+                "--output", metavar="FILE", help="Default: report.html in the run folder; for several, comparison.html."
+            )
         elif name == chosen:
             command.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags. Flags override it.")
             for topic in TOPICS[name]:

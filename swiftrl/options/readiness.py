@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import TOPICS, UNBUILT, Options, flags_in
-from swiftrl.options.resolve import adapter_config
+from swiftrl.options.stored import adapter_config
 from swiftrl.options.zero import zero_config
 
 WITHOUT_IT = {

@@ -6,6 +6,7 @@ from swiftrl.options.options import TOPICS
 from swiftrl.options.parser import describe
 from swiftrl.options.topics.planning import PlanFlags
 
+COMMANDS = ("sft", "rlhf", "rollout", "infer", "export", "deploy")
 INTRODUCTION = """# Flags
 
 Generated from the options by `make docs`. [Commands and config files](commands.md) has the syntax.
@@ -15,14 +16,16 @@ Generated from the options by `make docs`. [Commands and config files](commands.
 
 def markdown() -> str:
     parts = [INTRODUCTION]
-    for topic in dict.fromkeys((*TOPICS["data"], PlanFlags, *TOPICS["rollout"])):
-        commands = [name for name in ("sft", "rlhf", "rollout") if topic in TOPICS[name]]
-        commands = commands or ["plan" if topic is PlanFlags else "data"]
-        rows = [
-            (", ".join(f"`--{name}`" for name in (flag.name, *flag.spec.aliases)), describe(flag))
-            for flag in flags_of(topic)
-        ]
-        parts.append(_section(f"{topic.__doc__}", f"For `{'` and `'.join(commands)}`.", "Meaning", rows))
+    topics = dict.fromkeys((*TOPICS["data"], PlanFlags, *(topic for name in COMMANDS for topic in TOPICS[name])))
+    for topic in topics:
+        commands = [name for name in COMMANDS if topic in TOPICS[name]] or ["plan" if topic is PlanFlags else "data"]
+        note, flags = f"For `{'`, `'.join(commands)}`.", flags_of(topic)
+        if hasattr(topic, "is_borrowed"):
+            parts.append(f"## {topic.__doc__}\n\n{note} As above: {', '.join(f'`--{f.name}`' for f in flags)}.\n")
+            continue
+        rows = [(", ".join(f"`--{name}`" for name in (f.name, *f.spec.aliases)), describe(f)) for f in flags]
+        parts.append(_section(f"{topic.__doc__}", note, "Meaning", rows))
+    after = "For `infer`, `export`, `deploy`, where the command does not have the flag."
     for title, note, heading, table in (
         ("Accepted with a notice", "These cannot change the result.", "Why", foreign.NO_EFFECT),
         (
@@ -31,6 +34,8 @@ def markdown() -> str:
             "Instead",
             foreign.UNSUPPORTED,
         ),
+        ("Accepted with a notice after training", after, "Why", foreign.NO_EFFECT_AFTER),
+        ("Not supported after training", after, "Instead", foreign.UNSUPPORTED_AFTER),
     ):
         rows = [(", ".join(f"`--{name}`" for name in names.split()), text) for text, names in table.items()]
         parts.append(_section(title, note, heading, rows))

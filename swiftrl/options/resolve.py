@@ -1,8 +1,8 @@
 """Defaults that follow from other flags."""
 
-import json
 import math
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +10,54 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.options import Options
+from swiftrl.options.stored import adapter_config, checkpoint_of, recorded_base, restore, restore_data
 from swiftrl.options.topics.rlhf import LOSSES
 
 GLOBAL_BATCH = 16
+MOST_NEW_TOKENS = 2048
 
 
 def resolve(options: Options) -> None:
     """Replace every DERIVED value."""
     environment.export({name.upper(): value for name, value in options.model_kwargs.items()}, "--model_kwargs", True)
+    options.system = _system_prompt(options)
+    if not options.trains:
+        _resolve_use(options)
     _fold_synonyms(options)
     _resolve_model(options)
     _resolve_method(options)
     _resolve_batches(options)
     _resolve_evaluation(options)
-    options.system = _system_prompt(options)
 
 
 def _default(options: Options, **values: Any) -> None:
     for name, value in values.items():
         if getattr(options, name) is DERIVED:
             setattr(options, name, value)
+
+
+def _resolve_use(options: Options) -> None:
+    """For the commands that use a trained model."""
+    if options.command == "deploy" and any("=" in name and not os.path.exists(name) for name in options.adapters):
+        require(len(options.adapters) == 1, "a server has one model. Start one for each NAME=FOLDER in --adapters.")
+        name, _, options.adapters[0] = options.adapters[0].partition("=")
+        options.served_model_name = options.served_model_name or name
+    options.adapters = list(map(os.path.expanduser, options.adapters))
+    if (
+        options.model is DERIVED
+        and options.adapters
+        and (os.path.exists(options.adapters[0]) or not options.print_config)
+    ):
+        options.model = recorded_base(options.adapters[0]) or DERIVED
+    restore(options)
+    restore_data(options)
+    if options.command == "infer":
+        options.max_new_tokens = options.max_new_tokens or MOST_NEW_TOKENS
+    if options.command == "export":
+        trained = checkpoint_of(options) or f"output/{Path(str((options.adapters or [options.model])[-1])).name}"
+        _default(options, output_dir=f"{trained}-merged")
+    _default(options, infer_backend="vllm" if options.command == "deploy" and find_spec("vllm") else "transformers")
+    options.use_vllm = options.infer_backend == "vllm"
 
 
 def _fold_synonyms(options: Options) -> None:
@@ -60,8 +88,9 @@ def _resolve_model(options: Options) -> None:
         output_dir=f"output/{Path(options.model or '').name}",
         learning_rate=1e-5 if options.tuner_type == "full" else 1e-4,
         share_prefix=options.padding_free,
+        infer_backend="transformers",
     )
-    if options.torch_dtype:  # otherwise the checkpoint and the device decide
+    if options.torch_dtype and options.trains:  # otherwise the checkpoint and the device decide
         resolve_mixed_precision(options)
 
 
@@ -140,18 +169,6 @@ def _resolve_evaluation(options: Options) -> None:
         eval_steps=options.save_steps,
         metric_for_best_model={"grpo": "reward", "ppo": "reward" if needs_best else None}.get(options.method, "loss"),
     )
-
-
-def adapter_config(folder: str, flag: str = "--adapters") -> dict[str, Any]:
-    path = Path(folder, "adapter_config.json")
-    if not path.is_file():
-        if Path(folder, "config.json").is_file():
-            raise UserError(f"{flag} {folder} holds a whole model. Pass it as {flag.replace('adapters', 'model')}.")
-        raise UserError(f"{flag} {folder} has no adapter_config.json. Give a LoRA run's checkpoint-N folder.")
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}). Give another checkpoint.") from None
 
 
 def _system_prompt(options: Options) -> str | None:

@@ -29,6 +29,7 @@ class Request:
     seed: int
     media: Media | None = None
     finished: Callable[[list["Completion"]], None] | None = None  # an engine may call it before the others finish
+    growing: Callable[[list[int]], None] | None = None  # for a single completion: its ids so far, as they come
 
 
 @dataclass(frozen=True)

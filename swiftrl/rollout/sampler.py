@@ -66,6 +66,8 @@ class Sampler:
                     ids[row].append(token)
                     log_probs[row].append(score)
                     stopped[row] = self._stops(ids[row], sampling)
+                    if growing := requests[owners[row]].growing:
+                        growing(ids[row])
                 order = _without_holes([not stopped[row] and step + 1 < limits[row] for row in live])
                 if len(order) < len(live):
                     for owner in sorted({owners[row] for row in live} - {owners[live[place]] for place in order}):

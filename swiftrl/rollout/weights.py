@@ -52,7 +52,7 @@ class Weights:
             next(entry for entry in entries if entry.name == f"{paths[layer]}.weight")
             for layer in (model.get_input_embeddings(), model.get_output_embeddings())
         )
-        self.tied = head.tensor is embedding.tensor and not embedding.merged
+        self.tied = head.tensor is embedding.tensor and not embedding.merged + head.merged
         self.entries = [entry for entry in entries if not (self.tied and entry is head)]
         parts = Parts(model)
         for entry in self.entries if adapters_apart else ():

@@ -1,16 +1,14 @@
 """Training a reward model on pairs, for text and vision alike."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 from trl import SFTTrainer
 
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.model.load import causal_lm
-from swiftrl.model.scorers import last_tokens
+from swiftrl.model.scorers import last_tokens, save_as_classifier
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.packing.reader import allow_readers, in_rows, reading_scores
@@ -49,8 +47,5 @@ class RewardTrainer(PieceTrainer, SFTTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
-        config = self.model.config
-        classifier = not self.vision and self.options.tuner_type == "full" and CLASSIFIERS.get(config.model_type)
-        if classifier and self.args.should_save:
-            config.architectures = [classifier]  # its weights have those very names
-            config.save_pretrained(Path(output_dir or self.args.output_dir))
+        if self.options.tuner_type == "full" and self.args.should_save:
+            save_as_classifier(self.model.config, output_dir or self.args.output_dir)

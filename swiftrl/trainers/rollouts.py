@@ -3,7 +3,6 @@
 An example is one completion, with a tensor for each thing that is known of its tokens.
 """
 
-import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -22,6 +21,7 @@ from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.engine import Completion, Request
+from swiftrl.rollout.replies import sample_of
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch, media_of
@@ -178,7 +178,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
 
         def submit(first: int, completions: list[Completion]) -> None:
             with self.clock.phase("reward"):
-                parts[first] = list(map(self._sample_of, prompts[first:], completions))
+                parts[first] = list(map(partial(sample_of, self.source), prompts[first:], completions))
                 occasion = self.args.seed, self.accelerator.process_index, self.mode, self._micro_step, *attempt
                 self.scoring.start(first, parts[first], self.state, *occasion)
 
@@ -263,12 +263,6 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
     def _requests(self, prompts: list[Example], *occasion: int) -> list[Request]:
         first = self.accelerator.process_index * len(prompts)
         return self.requests(enumerate(prompts, first), self.group_size, *occasion)
-
-    def _sample_of(self, prompt: Example, completion: Completion) -> Sample:
-        ids = completion.token_ids
-        # Other special tokens stay: some models' <think> is one, and rewards look for it.
-        text = self.source.tokenizer.decode(ids[:-1] if ids[-1] in self.sampling.stop_ids else ids)
-        return Sample(pickle.loads(prompt["row"]), prompt["prefix"] + text, ids, completion.truncated)
 
     def _record(self, example: Example, reward: float) -> dict[str, Any]:
         sample = example["sample"]

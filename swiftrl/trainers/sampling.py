@@ -9,11 +9,11 @@ from swiftrl import ranks
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.model.merged import Rounding
-from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.shards import require_finite
-from swiftrl.model.source import UNLIMITED, ModelSource
+from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
-from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.engine import Completion, Request
+from swiftrl.rollout.replies import room_after, sampling_of
 from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.trainers.engines import build_engine
 from swiftrl.trainers.gap import UPDATE_KEPT, Gap
@@ -24,16 +24,7 @@ class SamplingTrainer(PieceTrainer):
     def __init__(self, options: Options, source: ModelSource, servers: Servers, **arguments: Any) -> None:
         super().__init__(options, **arguments)
         self.source, self.servers, self.gap, self.rounding = source, servers, Gap(options), Rounding()
-        self.sampling = Sampling(
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            stop_ids=tuple(source.stop_ids),
-            stop_words=tuple(options.stop_words),
-            banned_ids=tuple(placeholder_ids(source.config)),
-        )
+        self.sampling = sampling_of(options, source)
 
     def settle(self) -> None:
         super().settle()
@@ -57,8 +48,7 @@ class SamplingTrainer(PieceTrainer):
 
     def requests(self, prompts: Iterable[tuple[int, Example]], group_size: int, *occasion: int) -> list[Request]:
         """Each prompt comes with its place among all ranks'. A seed follows from the run, the occasion and those."""
-        options, requests = self.options, []
-        reach = min(self.source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
+        requests = []
         for group, run in groupby(prompts, key=lambda item: item[0] // group_size):
             (place, prompt), *others = run  # a group may straddle two ranks
             # Every evaluation draws the same numbers, which makes before and after comparable.
@@ -66,7 +56,7 @@ class SamplingTrainer(PieceTrainer):
             media = prompt.get("media")
             identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
             seed = random.Random(repr((self.args.seed, when, identity))).getrandbits(31) + place % group_size
-            room = min(options.max_completion_length, reach - len(prompt["prompt"]))
+            room = room_after(prompt, self.options, self.source)
             requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
         return requests
 

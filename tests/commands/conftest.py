@@ -15,7 +15,7 @@ def words(model_folder, tmp_path):
         return shlex.split(
             f"{COMMANDS.get(method, method)} --model {model_folder()} --dataset {data} --output_dir out --use_cpu true "
             f"--per_device_train_batch_size 4 --gradient_accumulation_steps 2 --logging_steps 1 "
-            f"--report_to none {flags}"
+            f"--report_to none --write_report false {flags}"
         )
 
     return words

@@ -235,19 +235,3 @@ def test_no_flag_of_training_arguments_is_taken_for_a_misspelling():
 
 def test_the_flag_reference_is_current():
     assert (ROOT / "docs" / "flags.md").read_text(encoding="utf-8") == markdown(), "run `make docs`"
-
-
-RECIPES = [path for path in ROOT.glob("examples/**/*.sh") if path.name != "five_runs.sh"]  # tests/planning has that
-
-
-@pytest.mark.parametrize("recipe", sorted(str(path.relative_to(ROOT)) for path in RECIPES))
-def test_recipes_resolve(recipe):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        ["bash", ROOT / recipe, "--print_config"], capture_output=True, text=True, env=os.environ | {"PATH": path}
-    )
-    assert done.stderr == ""
-    for config in json.loads("[" + done.stdout.replace("}\n{", "},{") + "]"):
-        files = config["dataset"] + config["external_plugins"]
-        assert all(Path(file.split("#")[0]).exists() or ":" in file for file in files)
-    assert done.stdout

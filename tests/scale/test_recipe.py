@@ -25,7 +25,7 @@ def test_a_glm_actor_learns_from_a_reward_model_of_another_family():
     tiny.other_tokenizer().save_pretrained("judge")
     rows = tiny.write_jsonl(Path("rows.jsonl"), tiny.rows(16))
     flags = f"--max_steps 4 --logging_steps 1 --report_to none --gradient_accumulation_steps 1 --val_dataset {rows}#4"
-    done = recipe("methods/sft_rm_ppo.sh", flags, ACTOR="actor", JUDGE="judge", NPROC_PER_NODE="2", OUTPUT="out")
+    done = recipe("full_size/4_sft_rm_ppo.sh", flags, ACTOR="actor", JUDGE="judge", NPROC_PER_NODE="2", OUTPUT="out")
     assert "Reward   out/rm" in done.stdout and "Critic   from out/sft, on the policy's base" in done.stdout
     folder = Path("out/ppo")
     assert logged(folder, "kl")[0] == 0 != logged(folder, "kl")[-1]  # the reference is the SFT adapter

@@ -166,7 +166,7 @@ def test_gspo_on_verls_data_and_reward(model_folder):
     smaller = "--per_device_train_batch_size 10 --gradient_accumulation_steps 2 --generation_batch_size 160"
     flags = f"--model {model_folder('qwen2', wide=True)} {smaller} --max_length 60 --max_completion_length 24"
     flags += " --max_steps 4 --logging_steps 1 --learning_rate 1e-3"
-    done = recipe("methods/gspo.sh", flags, TRAIN="train.parquet", NPROC_PER_NODE="2")
+    done = recipe("full_size/2_gspo.sh", flags, TRAIN="train.parquet", NPROC_PER_NODE="2")
     assert (
         "1 x it is longer than --max_length 60" in done.stdout and "tensor parallel 2, adapters merged" in done.stdout
     )

@@ -60,6 +60,11 @@ class Planner:
         bounds = self._bound("IMAGE", "MIN"), self._bound("IMAGE", "MAX")
         return Plan((source,), original, self._size(_within(original, self.max_pixels), *bounds, source))
 
+    def picture_bounds(self) -> tuple[int, int]:
+        """The fewest and the most pixels that Qwen's pictures are given."""
+        most = min(self._bound("IMAGE", "MAX"), self.max_pixels or math.inf)
+        return int(min(self._bound("IMAGE", "MIN"), most)), int(most)
+
     def clip(self, value: Any) -> Plan:
         rate = self._number("FPS")
         if isinstance(value, list) and value:

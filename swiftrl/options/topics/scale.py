@@ -100,7 +100,7 @@ class CorrectionFlags:
 class ServerFlags:
     """The server"""
 
-    host: str = flag("127.0.0.1", "The address to listen on. Beyond loopback it needs a key.")
+    host: str = flag("127.0.0.1", "The address to listen on. Beyond loopback, `rollout` needs a key.")
     port: int = flag(8000, "The port.", least=1, most=65535)
     api_key: str | None = flag(None, "The key that clients must give. Default: VLLM_API_KEY, which `ps` does not show.")
     served_model_name: str | None = flag(None, "The model's name on the OpenAI routes.")

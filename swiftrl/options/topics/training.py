@@ -115,6 +115,7 @@ class OutputFlags:
     report_to: list[str] = flag(
         ["tensorboard"], "Where else metrics go.", choices=("tensorboard", "wandb", "swanlab", "none")
     )
+    write_report: bool = flag(True, "End the run by writing report.html and images/.")
     run_name: str | None = flag(None, "The run's name in wandb and swanlab.", aliases=("swanlab_exp_name",))
     swanlab_project: str | None = flag(None, "Its project in swanlab.")
     logging_dir: str | None = flag(None, "Where TensorBoard's events go. Default: runs/ in the run folder.")

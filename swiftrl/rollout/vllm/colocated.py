@@ -36,7 +36,7 @@ class Colocated:
         clock: PhaseClock,
     ) -> None:
         self.weights, self.holdings, self.lend, self.clock = weights, holdings, lend, clock
-        self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size
+        self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size if options.trains else 1
         self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
         self._folder = tempfile.TemporaryDirectory(prefix="swiftrl-")
         _write_model_folder(self._folder.name, source, weights)
@@ -68,9 +68,9 @@ class Colocated:
                 self.llm.collective_rpc("swiftrl_load", args=(bucket,))
             except (ValueError, KeyError) as error:
                 raise UserError(
-                    f"vLLM's version of this model refuses its weights. Leave out --use_vllm.\n  {first_line(error)}"
+                    f"vLLM's version of this model refuses its weights. Do without vLLM.\n  {first_line(error)}"
                 ) from None
-        (missing,) = self.llm.collective_rpc("swiftrl_finish", args=(whole,))
+        missing, *_ = self.llm.collective_rpc("swiftrl_finish", args=(whole,))
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept prompts that the earlier weights had computed")
         self.llm.reset_mm_cache()
@@ -85,21 +85,20 @@ class Colocated:
         self.llm.collective_rpc("swiftrl_set_temperature", args=(sampling.temperature,))
         engine, adapter = self.llm.llm_engine, jobs.adapter_request() if self.weights.adapter_rank else None
         work = jobs.joined([job for share in shares for job in share])
+        own = dict(enumerate(requests)) if not self.group and len(work) == len(requests) else {}
         for index, job in enumerate(work):
-            prompt = jobs.engine_input(job, self.llm.renderer)
-            engine.add_request(str(index), prompt, jobs.parameters(job, sampling), lora_request=adapter)
+            settings = jobs.parameters(job, sampling, streams=index in own and bool(own[index].growing))
+            engine.add_request(str(index), jobs.engine_input(job, self.llm.renderer), settings, lora_request=adapter)
         outputs: dict[str, Any] = {}
         while engine.has_unfinished_requests():
-            for output in (output for output in engine.step() if output.finished):
-                outputs[output.request_id] = output
-                if (
-                    not self.group
-                    and len(work) == len(requests)
-                    and (tell := requests[int(output.request_id)].finished)
-                ):
-                    tell(jobs.completions(output))
+            for output in engine.step():
+                outputs[output.request_id], request = output, own.get(int(output.request_id))
+                if request and request.growing:
+                    request.growing(list(output.outputs[0].token_ids))
+                if request and request.finished and output.finished:
+                    request.finished(jobs.completions(output))
         completions = [reply for index in range(len(work)) for reply in jobs.completions(outputs[str(index)])]
-        first = sum(job.count for share in shares[: dist.get_rank() % self.width] for job in share)
+        first = sum(job.count for share in shares[: dist.get_rank(self.group) if self.group else 0] for job in share)
         return completions[first : first + sum(request.count for request in requests)]
 
     def _sleep(self, level: int) -> None:
@@ -132,16 +131,17 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
     from vllm import LLM
 
     rows = max(options.generation_batch_size // options.world_size, options.per_device_eval_batch_size)
+    own_workers = "mp" if options.vllm_tensor_parallel_size > 1 else "uni"  # without ranks to lend it theirs
     defaults: dict[str, Any] = {
         "model": folder,
         "load_format": "dummy",
         "dtype": "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype,
-        "distributed_executor_backend": "external_launcher",
+        "distributed_executor_backend": "external_launcher" if options.trains else own_workers,
         "max_num_seqs": rows * options.vllm_tensor_parallel_size,
         "enable_sleep_mode": bool(options.sleep_level) and not options.use_cpu,
         "seed": options.seed,
     }
-    if not options.use_cpu:
+    if options.trains and not options.use_cpu:
         free, total = torch.cuda.mem_get_info()  # another program may hold some
         defaults["gpu_memory_utilization"] = min(options.planned_share, 0.95 * free / total)
     try:
@@ -150,7 +150,7 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
     except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
         details = " ".join(str(error).split())[:600] or first_line(error)
         raise UserError(
-            "vLLM did not start. Mend what it names, with the --vllm_* flags, or leave out --use_vllm. "
+            "vLLM did not start. Mend what it names, with the --vllm_* flags, or do without vLLM. "
             f"LOG_LEVEL=DEBUG shows its log.\n  {details}"
         ) from None
 

@@ -87,7 +87,7 @@ def from_bytes(content: bytes) -> tuple[list[Job], Sampling]:
     return jobs, Sampling(**plain["sampling"])
 
 
-def parameters(job: Job, sampling: Sampling) -> Any:
+def parameters(job: Job, sampling: Sampling, streams: bool = False) -> Any:
     """The worker divides logits by the temperature itself. vLLM gives completion i the seed `seed + i`."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
@@ -108,7 +108,7 @@ def parameters(job: Job, sampling: Sampling) -> Any:
         detokenize=bool(sampling.stop_words),
         skip_special_tokens=False,
         logprobs=0,
-        output_kind=RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.CUMULATIVE if streams else RequestOutputKind.FINAL_ONLY,
     )
 
 

@@ -12,6 +12,13 @@ SAME_NAME = """
     gpu_memory_utilization max_model_len tensor_parallel_size max_num_seqs enable_prefix_caching enforce_eager
     enable_expert_parallel limit_mm_per_prompt
 """
+# For an engine that gets its weights and its requests from swiftrl.
+DRIVEN = {
+    "worker_extension_cls": "swiftrl.rollout.vllm.worker.Worker",
+    "generation_config": "vllm",  # or the model's own sampling defaults would leak in
+    "logprobs_mode": "raw_logprobs",
+    "mm_device_do_normalize": False,  # pictures arrive as the trainer's processor made them
+}
 
 
 def is_cpu_build() -> bool:
@@ -33,11 +40,8 @@ def engine_arguments(options: Options, defaults: dict[str, Any], lora_rank: int 
     arguments = defaults | {name: value for name, value in given.items() if value not in (None, {})}
     arguments |= {
         "trust_remote_code": options.trust_remote_code,
-        "worker_extension_cls": "swiftrl.rollout.vllm.worker.Worker",
-        "generation_config": "vllm",  # or the model's own sampling defaults would leak in
-        "logprobs_mode": "raw_logprobs",
         "mm_processor_cache_gb": options.vllm_mm_processor_cache_gb or 0,
-        "mm_device_do_normalize": False,  # pictures arrive as the trainer's processor made them
+        **({} if options.command == "deploy" else DRIVEN),
     }
     if options.vllm_disable_cascade_attn:
         arguments["disable_cascade_attn"] = True

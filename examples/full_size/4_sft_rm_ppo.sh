@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# [ACTOR=MODEL] [JUDGE=MODEL] [NPROC_PER_NODE=N] bash examples/methods/sft_rm_ppo.sh [--flag value ...]
-# SFT, a reward model, then PPO with a pre-training loss. Further flags go to all three. The reward model is of another
-# family, and every model is sharded. The defaults are meant for eight GPUs; on a CPU, name small models and one process.
+# SFT, a reward model, then PPO with a pre-training loss. The reward model is of another family, and every model is
+# sharded. Further flags go to all three.
+# Hardware: eight GPUs, and the `deepspeed` extra. On a CPU, name small models and one process.
+#   [ACTOR=MODEL] [JUDGE=MODEL] [NPROC_PER_NODE=N] bash examples/full_size/4_sft_rm_ppo.sh [--flag value ...]
 set -euo pipefail
 data=$(dirname "$0")/../demo
 actor=${ACTOR:-zai-org/GLM-4-9B-0414}

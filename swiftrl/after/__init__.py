@@ -1,0 +1,1 @@
+"""Using a trained model: merging, answering, scoring, writing and serving it."""

@@ -1,0 +1,44 @@
+"""Uploading to Hugging Face."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi
+
+from swiftrl.errors import UserError, first_line, require
+from swiftrl.options.options import Options
+
+
+@contextmanager
+def _asking(options: Options, kept: str = "") -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # its client raises many kinds
+        raise UserError(
+            f"the hub did not take {options.hub_model_id}. Check the name, and that HF_TOKEN may write to it.{kept}"
+            f"\n  {first_line(error)}"
+        ) from None
+
+
+def claim(options: Options) -> str:
+    """Before the work, so that a wrong token costs nothing. Returns the repository's full name."""
+    api = HfApi()
+    with _asking(options):
+        name = api.create_repo(options.hub_model_id, private=options.hub_private_repo or None, exist_ok=True).repo_id
+        require(
+            options.exist_ok or set(api.list_repo_files(name)) <= {".gitattributes"},
+            f"{name} holds files on the hub. Give another --hub_model_id, or add --exist_ok true.",
+        )
+    return str(name)
+
+
+def upload(options: Options, name: str, folder: Path, files: list[str], stale: tuple[str, ...], kept: bool) -> None:
+    """`stale` has patterns of earlier weights, which would be loaded in place of these."""
+    with _asking(options, f" The model is in {folder}." * kept):
+        HfApi().upload_folder(
+            repo_id=name, folder_path=folder, commit_message=options.commit_message, allow_patterns=files,
+            delete_patterns=list(stale),
+        )  # fmt: skip

@@ -1,0 +1,64 @@
+"""A checkpoint as one plain model, with its adapters merged in."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft.utils import ModulesToSaveWrapper
+
+from swiftrl.console import notice
+from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.merged import Rounding, merged_weight
+from swiftrl.model.scorers import add_score_head, stored_head
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+from swiftrl.options.readiness import require_package
+from swiftrl.rollout.weights import Weights
+
+LEAST_KEPT = 0.5  # of the adapters' update, after rounding
+
+
+def is_scorer(options: Options, source: ModelSource) -> bool:
+    heads = [stored_head(source.path, options.model_revision), *map(stored_head, options.adapters)]
+    return any(head is not None for head in heads)
+
+
+def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], None] = lambda model: None) -> Any:
+    """`witness` is shown the model before its last adapter is merged."""
+    scores, rounding = is_scorer(options, source), Rounding()
+    if options.quant_method:
+        require_package("bitsandbytes", f"a base of {options.quant_bits} bits")
+    model = load_base(options, source, scores=scores)
+    if options.quant_method:  # the adapter has learnt to go with these weights, not with those that were quantised
+        model = model.dequantize(getattr(torch, str(options.torch_dtype))).cpu()
+    if scores:
+        add_score_head(model, options, source, spread=0.0)
+    if not options.adapters:
+        witness(model.eval())
+    for folder in options.adapters:
+        adapted = with_adapter(model, replace(options, adapters=[folder])).eval()
+        if folder == options.adapters[-1]:
+            witness(causal_lm(adapted))
+        model = _merged(adapted, rounding)
+    if (kept := rounding.take()) is not None and kept < LEAST_KEPT:
+        notice(f"rounding to {options.torch_dtype} erases {1 - kept:.0%} of the update. Add --torch_dtype float32.")
+    return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def _merged(adapted: Any, rounding: Rounding) -> Any:
+    """PEFT's own merge rounds twice, and adds an embedding's adapter to the head that is tied to it."""
+    weights = Weights(causal_lm(adapted), None, False, rounding)
+    for entry in (entry for entry in weights.entries if entry.merged):
+        # A new parameter, so that one which was shared stays as it is for the other layer.
+        weight = torch.nn.Parameter(merged_weight(entry.layer, entry.tensor, entry.merged, rounding))
+        setattr(entry.layer, entry.name.rpartition(".")[2], weight)
+        entry.tensor = weight  # which frees the old one
+    for wrapper in [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]:
+        wrapper.original_module = wrapper.modules_to_save[wrapper.active_adapters[0]]  # which is what stays
+    model = adapted.unload()
+    vars(model).pop("peft_config", None)
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+    return model

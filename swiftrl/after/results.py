@@ -1,0 +1,52 @@
+"""The file of replies. Each batch is on the disk before the next is sampled."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from swiftrl.errors import UserError, require
+from swiftrl.options.options import Options
+from swiftrl.options.stored import checkpoint_of
+from swiftrl.runs.folder import json_line
+
+if TYPE_CHECKING:
+    from swiftrl.rewards.styles import Sample
+
+
+class Results:
+    def __init__(self, options: Options) -> None:
+        """It tries the file at once, so that a mistake costs no sampling."""
+        trained = checkpoint_of(options)
+        folder = trained if trained and (trained / "args.json").is_file() else Path("result", Path(options.model).name)
+        self.path = Path(options.result_path or folder / "infer_result" / f"{datetime.now():%Y%m%d-%H%M%S}.jsonl")
+        self.path = self.path.expanduser().absolute()
+        require(
+            not (self.path.is_file() and self.path.stat().st_size),
+            f"{self.path} holds earlier replies. Give another --result_path.",
+        )
+        self.add([])
+
+    def add(self, records: Iterable[dict[str, Any]]) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+                stream.writelines(map(json_line, records))
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be written: {error.strerror}. Give another --result_path.") from None
+
+    def close(self) -> None:
+        if self.path.is_file() and not self.path.stat().st_size:
+            self.path.unlink()
+
+
+def record_of(sample: "Sample") -> dict[str, Any]:
+    """As ms-swift writes it, with the row's other columns."""
+    row = sample.row
+    own = {
+        "response": sample.text,
+        "labels": row.columns.get("labels"),
+        "messages": row.messages + sample.reply,
+        "finish_reason": "length" if sample.truncated else "stop",
+    }
+    return own | {name: value for name, value in row.as_record().items() if name not in own}

@@ -1,0 +1,78 @@
+"""The folder that a server loads: the checkpoint's weights, with the settings that it was trained under."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from swiftrl.after.exported import write_model, write_preprocessing
+from swiftrl.errors import UserError
+from swiftrl.model.source import ModelSource, generation_config, opening
+from swiftrl.options.flag import flags_of
+from swiftrl.options.options import Options
+from swiftrl.options.topics.after import DecodingFlags
+
+
+def write_served(options: Options, source: ModelSource, folder: Path) -> None:
+    source.tokenizer.chat_template = _with_defaults(options, source)
+    if source.scenes:
+        source.scenes.processing.processor.chat_template = source.tokenizer.chat_template
+    if options.adapters:
+        write_model(options, source, folder)
+    else:
+        write_preprocessing(options, source, folder)
+    _write_decoding(options, source, folder)
+    for file in () if options.adapters else _files(options, source):  # last, so that nothing is written through a link
+        if not (folder / file.name).exists() and file.name != "chat_template.json":
+            (folder / file.name).symlink_to(file)
+
+
+def _files(options: Options, source: ModelSource) -> list[Path]:
+    place = source.path
+    if not Path(place).is_dir():
+        with opening("--model", options.model):
+            wanted = ["*.safetensors", "*.json", "*.py"]
+            place = snapshot_download(
+                place, revision=options.model_revision, allow_patterns=wanted, ignore_patterns="*/*"
+            )
+    return [file for file in Path(place).resolve().iterdir() if file.is_file()]
+
+
+def _write_decoding(options: Options, source: ModelSource, folder: Path) -> None:
+    """Both servers take a request's defaults from this file. A model that says nothing is greedy."""
+    settings = generation_config(source.path, options.model_revision, source.config).to_diff_dict()
+    given = {flag.name: value for flag in flags_of(DecodingFlags) if (value := getattr(options, flag.name)) is not None}
+    samples = given.get("temperature", settings.get("do_sample"))
+    settings |= given | {"eos_token_id": source.stop_ids, "do_sample": bool(samples)}
+    settings |= {} if samples else {"temperature": 0.0}
+    settings |= {"top_k": 0} if given.get("top_k") == -1 else {}
+    settings.pop("_from_model_config", None)
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
+
+
+def _with_defaults(options: Options, source: ModelSource) -> Any:
+    """The chat template, after a few lines that fill in what a request leaves out. Servers have no flag for that."""
+    template, lead = source.tokenizer.chat_template, ""
+    if options.enable_thinking is not None:
+        lead = f"{{%- set enable_thinking = enable_thinking | default({json.dumps(options.enable_thinking)}) -%}}"
+    if not (lead or options.system):
+        return template
+    template = source.tokenizer.get_chat_template()
+    if not options.system:
+        return lead + template
+    # Templates take a message's content as text or as parts. A string in JSON is one in Jinja too.
+    for content in (options.system, [{"type": "text", "text": options.system}]):
+        system = {"role": "system", "content": content}
+        filled = (
+            f"{lead}{{%- if messages[0]['role'] != 'system' -%}}"
+            f"{{%- set messages = [{json.dumps(system, ensure_ascii=False)}] + messages -%}}{{%- endif -%}}{template}"
+        )
+        asked = [{"role": "user", "content": "?" if isinstance(content, str) else [{"type": "text", "text": "?"}]}]
+        with suppress(Exception):  # a template may raise anything
+            if options.system.strip() in source.tokenizer.apply_chat_template(
+                asked, chat_template=filled, tokenize=False
+            ):
+                return filled
+    raise UserError("the chat template takes no system prompt. Add --system '', or give another --chat_template.")

@@ -1,0 +1,23 @@
+"""Running a program as a part of this one: it gets our signals, once each, and ends when we do."""
+
+import ctypes
+import signal
+import subprocess
+import sys
+from functools import partial
+from typing import Any
+
+from swiftrl.runs.signals import handling
+
+ON_PARENTS_DEATH = 1  # Linux's PR_SET_PDEATHSIG
+
+
+def supervised(command: list[str], **settings: Any) -> int:
+    """Returns its exit code, as a shell gives it."""
+    tie = partial(ctypes.CDLL(None).prctl, ON_PARENTS_DEATH, int(signal.SIGTERM)) if sys.platform == "linux" else None
+    with (
+        subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **settings) as child,
+        handling(lambda number, frame: child.send_signal(number)),
+    ):
+        code = child.wait()
+    return 128 - code if code < 0 else code

@@ -1,0 +1,91 @@
+"""`swiftrl deploy`: vLLM's server, or else transformers', on a folder that lasts as long as it does."""
+
+import gc
+import os
+import re
+import signal
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from swiftrl.after.lineage import check_lineage
+from swiftrl.child import supervised
+from swiftrl.commands import servers
+from swiftrl.console import notice, say
+from swiftrl.errors import Stopped, require
+from swiftrl.options.environment import API_KEY
+from swiftrl.options.idle import notice_idle
+from swiftrl.options.options import Options
+from swiftrl.options.readiness import require_package
+from swiftrl.runs.signals import handling
+
+TRANSFORMERS_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
+LEAST_TOKENS = 1024  # that it allows a request which names no limit
+FOLDER_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+
+
+def deploy(options: Options) -> int:
+    key = servers.api_key(options)
+    options.served_model_name = name = options.served_model_name or Path(options.model).resolve().name
+    _check(options, key, name)
+
+    from swiftrl.after.exported import writing
+    from swiftrl.after.merging import is_scorer
+    from swiftrl.after.served import write_served
+    from swiftrl.commands.encoding import open_trained
+
+    source = open_trained(options)
+    require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
+    require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
+    say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
+    with handling(_stop), tempfile.TemporaryDirectory(prefix="swiftrl-") as place:
+        # transformers' server knows a model by its path, so the folder has the model's name.
+        folder = Path(place, "model" if options.use_vllm else name)
+        with writing(folder, "Set TMPDIR to a folder with room, or deploy the result of `swiftrl export`."):
+            folder.mkdir(parents=True)
+            write_served(options, source, folder)
+        gc.collect()  # the merged weights
+        options.model_revision = None
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        say(f"Starting {options.infer_backend} on http://{host}:{options.port}/v1, with the model name {name}.")
+        if options.use_vllm:
+            return supervised(servers.vllm_command(options, str(folder), key))
+        return supervised(_transformers_command(options, name), cwd=place)
+
+
+def _check(options: Options, key: str, name: str) -> None:
+    if not servers.is_loopback(options) and not key:
+        notice(f"with --host {options.host}, anyone on the network can use the model. {API_KEY} sets a key.")
+    servers.check_port(options)
+    check_lineage(options)
+    if options.use_vllm:
+        return require_package("vllm", "--infer_backend vllm")
+    require(
+        all(map(find_spec, TRANSFORMERS_NEEDS)),
+        "deploy needs a server. Run `pip install vllm` for a GPU, or `pip install 'transformers[serving]'`.",
+    )
+    require(
+        not key, f"transformers' server checks no key. Use --infer_backend vllm, or leave out --api_key and {API_KEY}."
+    )
+    is_raised = (options.max_new_tokens or LEAST_TOKENS) < LEAST_TOKENS
+    notice_idle(
+        options, is_raised, "max_new_tokens", f"below {LEAST_TOKENS} on transformers' server: set it in requests"
+    )
+    require(
+        FOLDER_NAME.fullmatch(name),
+        f"transformers' server cannot call a model {name}. Give a plain --served_model_name.",
+    )
+
+
+def _transformers_command(options: Options, name: str) -> list[str]:
+    words = ["serve", name, "--host", options.host, "--port", str(options.port), "--dtype", str(options.torch_dtype)]
+    words += ["--trust-remote-code"] * options.trust_remote_code
+    os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+    return [sys.executable, "-P", "-m", "transformers.cli.transformers", *words]
+
+
+def _stop(number: int, frame: Any) -> None:
+    """A handler, so that the folder is removed."""
+    raise Stopped(128 + number, f"stopped by {signal.Signals(number).name}")

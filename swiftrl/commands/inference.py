@@ -1,0 +1,105 @@
+"""From infer's checked options and rows to a chat, or to a file of replies and its summary."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from swiftrl import outcome
+from swiftrl.after.answering import open_answerer, settle_decoding
+from swiftrl.after.batch import Batch
+from swiftrl.after.chat import Chat
+from swiftrl.after.merging import is_scorer
+from swiftrl.after.results import Results
+from swiftrl.commands.cast import Cast
+from swiftrl.commands.encoding import open_encoder
+from swiftrl.commands.engine import check_engine, context_needed
+from swiftrl.console import notice, quoted, say
+from swiftrl.data.encode import Example
+from swiftrl.data.rows import MEDIA
+from swiftrl.data.splits import Splits, tally_of
+from swiftrl.data.tokenised import tokenise
+from swiftrl.errors import require
+from swiftrl.model.device import computes_bfloat16, device_name, settle_precision
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+from swiftrl.rewards.judges import Judge
+from swiftrl.rewards.pool import Pool
+from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.worker import InTrainer
+from swiftrl.trainers.scoring import Scoring
+
+MOST_AT_ONCE = 256  # replies in vLLM, unless --vllm_max_num_seqs says otherwise
+CHAT_CONTEXT = 8192  # of vLLM, which must hold all of it in its cache
+
+
+def answer(options: Options, splits: Splits, results: Results | None) -> None:
+    source, encoder = open_encoder(options, splits)
+    require(not is_scorer(options, source), "that is a reward model, which writes no text. Pass it as --reward_model.")
+    _settle(options, source)
+    tally = tally_of(splits.validation)
+    rows = tokenise(splits.validation, encoder, options, splits.skipped, False).dataset if splits.validation else None
+    if options.use_vllm:
+        options.generation_batch_size = MOST_AT_ONCE if rows else 1
+        for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
+        options.vllm_max_model_len = context_needed(options, source, [rows]) if rows else for_chat
+    _announce(options, len(rows) if rows else 0, splits)
+    picture = None
+    load: Callable[[list[Example]], list[Example]] = list
+    if source.scenes and (not rows or tally.first_with(*MEDIA)):
+        from swiftrl.data.media.loader import MediaLoader
+
+        picture, load = source.scenes.probe("videos" in tally.traits), MediaLoader(source.scenes.processing, [])
+    with ExitStack() as closing:
+        columns = {"--val_dataset": tally.columns}
+        pool = Pool.of(options, source.tokenizer, columns)
+        closing.callback(pool.close, 5)
+        adapters = options.reward_adapters
+        judges = [Judge(name, adapters[place : place + 1], options) for place, name in enumerate(options.reward_model)]
+        rewards, _ = Cast(judges, None, None, None).rewards(options, torch.device("cpu" if options.use_cpu else "cuda"))
+        scoring = Scoring(pool, Pool([InTrainer(Scorer(rewards, columns))], pool.skips, math.inf))
+        answerer = open_answerer(options, source, picture)
+        closing.callback(answerer.close)
+        if not (rows and results):
+            reach = options.vllm_max_model_len if options.use_vllm else source.context_size
+            limit = min(encoder.max_length, (reach or 0) - min(options.max_completion_length, (reach or 0) // 4))
+            Chat(answerer, replace(encoder, max_length=limit, truncation="delete"), load, results).run()
+            return outcome.tell(folder=results.path.parent if results else ".", metrics={})
+        scores = Batch(answerer, scoring, results, load).run(rows)
+    say("\n".join([f"\nMean +/- standard error over {len(rows):,} rows:", *scores.lines()]))
+    if scoring.unscored:
+        notice(f"{scoring.unscored:,} replies were left unscored, since a reward failed on them.")
+    say(f"Replies: {results.path}")
+    outcome.tell(folder=results.path.parent, metrics=scores.metrics())
+
+
+def _settle(options: Options, source: ModelSource) -> None:
+    """The dtype of the run counts as the checkpoint's own does: this device may have to take another."""
+    options.use_cpu = options.use_cpu or not torch.cuda.is_available()
+    stored = options.torch_dtype or source.config.dtype
+    options.torch_dtype = options.torch_dtype if "torch_dtype" in options.given else None
+    settle_precision(options, stored, computes_bfloat16(options.use_cpu))
+    settle_decoding(options, source)
+    check_engine(options, source, {})
+
+
+def _announce(options: Options, rows: int, splits: Splits) -> None:
+    bits = f", from {options.quant_bits}-bit weights" * bool(options.quant_method)
+    say(f"Model    {' + '.join([options.model, *options.adapters])}")
+    say(f"Device   {device_name(options)}, {options.torch_dtype}{bits}")
+    filters = {"top_k": options.top_k > 0, "top_p": options.top_p < 1, "min_p": options.min_p > 0}
+    sampling = [
+        f"temperature {options.temperature}",
+        *(f"{n} {getattr(options, n)}" for n, on in filters.items() if on),
+    ]
+    words = ["vLLM" if options.use_vllm else "built-in", *(sampling if options.temperature else ["greedy"])]
+    words += [f"repetition_penalty {options.repetition_penalty}"] * (options.repetition_penalty != 1)
+    say(f"Sampler  {', '.join(words)}, up to {options.max_completion_length:,} tokens")
+    if options.system:
+        say(f"System   {quoted(options.system)}")
+    if rows:
+        skipped = f", {len(splits.skipped):,} skipped:\n{splits.skipped.reasons()}" if splits.skipped else ""
+        each = f", {options.num_generations} replies each" * (options.num_generations > 1)
+        say(f"Data     {rows:,} rows{each}{skipped}")

@@ -1,0 +1,45 @@
+"""`swiftrl report`, and the report with which a run ends."""
+
+from pathlib import Path
+
+from swiftrl.console import notice, say
+from swiftrl.errors import UserError, first_line, require
+from swiftrl.options.parser import build_parser
+from swiftrl.redact import redacted
+from swiftrl.report.logs import Logged, find_run
+
+
+def report(words: list[str]) -> int:
+    given = build_parser("report").parse_args(words)
+    say(f"Report: {write_report(list(dict.fromkeys(map(find_run, given.runs))), given.output)}")
+    return 0
+
+
+def report_on_finished(folder: Path) -> None:
+    try:
+        say(f"Report: {write_report([folder], None)}")
+    except Exception as error:  # the weights are saved, and a page is not worth a failed run
+        notice(f"no report was written ({first_line(error)}). `swiftrl report {folder}` tries again.")
+
+
+def write_report(folders: list[Path], output: str | None) -> Path:
+    """One run's own report has its curves beside it, in images/."""
+    from swiftrl.report.curves import COLOURS, curves
+    from swiftrl.report.page import GENERATOR, page
+
+    require(len(folders) <= len(COLOURS), f"a report tells {len(COLOURS)} runs apart. Give no more.")
+    runs, is_own = list(map(Logged.read, folders)), len(folders) == 1 and not output
+    target = folders[0] / "report.html" if is_own else Path(output or "comparison.html").expanduser().absolute()
+    try:
+        if target.exists():
+            with target.open("rb") as earlier:
+                require(GENERATOR.encode() in earlier.read(500), f"{target} is not a report. Give another --output.")
+        drawn = curves(runs)
+        files = {target.parent / "images" / curve.file: curve.png for curve in drawn if is_own}
+        for path, content in (files | {target: redacted(page(runs, drawn)).encode(errors="backslashreplace")}).items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_name(f".{path.name}")).write_bytes(content)
+            draft.replace(path)
+    except OSError as error:
+        raise UserError(f"{target} cannot be written: {error.strerror}. Give another --output.") from None
+    return target

@@ -1,0 +1,115 @@
+"""The settings that come back from a checkpoint's args.json, ours or ms-swift's.
+
+A checkpoint may be a stranger's, so nothing is taken that would run code or read a file of its choosing.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from swiftrl.errors import UserError, first_line, require
+from swiftrl.options import environment
+from swiftrl.options.config_file import as_text
+from swiftrl.options.options import COMMON, Options, flags_in
+from swiftrl.runs.checkpoints import MANIFEST, flaw, read_record
+
+PROMPTING = "system use_chat_template enable_thinking response_prefix max_pixels processor_kwargs norm_bbox"
+BASE = "model_revision quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype"
+DATA = "val_dataset columns disable_auto_column_mapping dataset_encoding dataset_dir model_name model_author"
+
+
+def checkpoint_of(options: Options) -> Path | None:
+    """The folder that was trained last. Its settings are those that the model expects."""
+    name = options.adapters[-1] if options.adapters else options.model
+    return Path(name).expanduser().resolve() if isinstance(name, str) and Path(name).expanduser().is_dir() else None
+
+
+def stored_args(folder: Path | None) -> dict[str, Any]:
+    if not folder or not (path := folder / "args.json").is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Mend it, or add --load_args false.") from None
+
+
+def adapter_config(folder: str, flag: str = "--adapters") -> dict[str, Any]:
+    path = Path(folder, "adapter_config.json")
+    if not path.is_file():
+        if Path(folder, "config.json").is_file():
+            raise UserError(f"{flag} {folder} holds a whole model. Pass it as {flag.replace('adapters', 'model')}.")
+        raise UserError(f"{flag} {folder} has no adapter_config.json. Give a LoRA run's checkpoint-N folder.")
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Give another checkpoint.") from None
+
+
+def recorded_base(adapter: str) -> str | None:
+    """Of the names that an adapter has for its base, one that is a folder here, or else the one that its user gave."""
+    args = read_record(Path(adapter, "args.json"))
+    names = [read_record(Path(adapter, MANIFEST)).get("base_model"), args.get("model"), args.get("model_dir")]
+    names.append(adapter_config(adapter).get("base_model_name_or_path"))
+    known = [name for name in names if name and isinstance(name, str)]
+    return next(filter(os.path.isdir, known), next(iter(known), None))
+
+
+def require_whole(folder: str) -> None:
+    reason = Path(folder, MANIFEST).exists() and flaw(Path(folder))
+    require(not reason, f"{folder} is not whole: {reason}. Copy it again, or give another checkpoint.")
+
+
+def restore(options: Options) -> None:
+    if not options.load_args:
+        return
+    args = stored_args(checkpoint_of(options))
+    _take(options, args, f"torch_dtype {PROMPTING}")
+    if isinstance(variables := args.get("env"), dict):
+        media = {name: variables[name] for name in environment.MEDIA.split() if name in variables}
+        environment.export(media, "args.json", overwrite=False)
+    if not options.adapters:
+        return
+    first = stored_args(Path(options.adapters[0]))
+    if first.get("quant_method") != "bnb" or options.given & {"quant_method", "quant_bits"}:
+        first = {name: value for name, value in first.items() if not name.startswith("quant_")}
+    if "model" in options.given and options.model != first.get("model"):
+        first.pop("model_revision", None)
+    # ms-swift's default hub is ModelScope, which says little about where its user's models are.
+    _take(options, first, BASE + " use_hf" * ("swiftrl_version" in first))
+    if "swiftrl_version" not in args and isinstance(tokens := args.get("new_special_tokens"), list):
+        options.new_special_tokens = [str(token) for token in tokens if not str(token).endswith(".txt")]
+
+
+def restore_data(options: Options) -> None:
+    """The run's own file of held-out rows, since a new split could take in rows that it trained on."""
+    folder = checkpoint_of(options)
+    if not options.load_data_args or options.val_dataset or not folder:
+        return
+    if args := stored_args(folder):
+        _take(options, args, DATA if args.get("val_dataset") else "")
+    if not options.val_dataset:
+        files = [place / "val_dataset.jsonl" for place in (folder, folder.parent)]
+        options.val_dataset = [str(file) for file in files if file.is_file()][:1]
+
+
+def _take(options: Options, args: dict[str, Any], names: str) -> None:
+    flags = flags_in(*COMMON)
+    for name in names.split():
+        if name not in options.given and (value := args.get(name)) not in (None, "", [], {}):
+            flag = flags[name]
+            text = str(value).removeprefix("torch.") if "dtype" in name else as_text(value)
+            with suppress(UserError) if "dtype" in name else _explained(name):  # ms-swift also writes "auto"
+                require(flag.kind is not dict or isinstance(value, dict), "it is no JSON object.")
+                texts = list(map(as_text, value)) if isinstance(value, list) else [text]
+                setattr(options, name, flag.read(texts if flag.is_list else text))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"`{name}` in the checkpoint's args.json: {error} Mend it, or add --load_args false.") from None

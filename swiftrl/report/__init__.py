@@ -1,0 +1,1 @@
+"""A run folder as curves and one page."""

@@ -1,0 +1,57 @@
+"""The page: one file with no script, and nothing to fetch. The template escapes every value."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from swiftrl.console import printable
+from swiftrl.report import facts
+from swiftrl.report.curves import COLOURS, Curve
+from swiftrl.report.logs import Logged
+from swiftrl.report.samples import moments
+
+GENERATOR = '<meta name="generator" content="swiftrl">'
+MOST_CHARACTERS = 3000
+
+
+def page(runs: list[Logged], curves: Sequence[Curve]) -> str:
+    templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "text": _text}
+    template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    views = [_view(run) | {"colour": colour} for run, colour in zip(runs, COLOURS, strict=False)]
+    return str(template.render(runs=views, curves=curves, differences=facts.differing_flags(runs), colours=COLOURS))
+
+
+def _view(run: Logged) -> dict[str, Any]:
+    seconds, args = facts.phase_seconds(run), run.args
+    method = str(args.get("rlhf_type") or "sft")
+    memory = facts.memory_bars(run)
+    return {
+        "name": run.name,
+        "about": [
+            method.upper(),
+            args.get("model"),
+            args.get("tuner_type") or args.get("train_type"),
+            facts.progress(run),
+        ],
+        "headline": facts.headline(run),
+        "step_seconds": sum(seconds.values()),
+        "time": facts.time_bars(seconds),
+        "advice": facts.speed_advice(run, seconds) if seconds else None,
+        "memory": memory,
+        "parts": list(dict.fromkeys(name for bar in memory for name, _ in bar.parts if name)),
+        "skipped": facts.skipped(run),
+        "has_rewards": method in ("grpo", "ppo"),
+        "moments": moments(run.folder),
+    }
+
+
+def _text(value: object) -> str:
+    """A long one keeps both its ends: a prompt's question and a reply's answer come last."""
+    text, half = printable(str(value)), MOST_CHARACTERS // 2
+    if len(text) <= MOST_CHARACTERS:
+        return text
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
