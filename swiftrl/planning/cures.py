@@ -17,15 +17,16 @@ CARD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 SHORTEST = 128
 
 
-def fewest_cards(job: Job, given: Layout, cluster: Cluster) -> tuple[int, int] | None:
+def fewest_cards(job: Job, given: Layout, cluster: Cluster, offloading: bool = True) -> tuple[int, int] | None:
     """That train, and the global batch on them, which must grow if it cannot be dealt out evenly."""
     unit = given.per_device_train_batch_size if keeps_micro_batch(job) else 1
+    given, free = (given, set(KNOBS)) if offloading else (replace(given, deepspeed="zero3"), {*KNOBS} - {"deepspeed"})
     for count in () if cluster.is_cpu else CARD_COUNTS:
         batch = math.lcm(job.batch, count * unit)
         layout = replace(
             given, ranks=count, per_device_train_batch_size=unit, gradient_accumulation_steps=batch // count // unit
         )
-        if can_fit(replace(job, batch=batch), layout, cluster.of_size(count), KNOBS):
+        if can_fit(replace(job, batch=batch), layout, cluster.of_size(count), free):
             return count, batch
     return None
 

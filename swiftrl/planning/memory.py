@@ -13,6 +13,7 @@ MARGIN = 0.1  # of a device, for the allocator's waste and for what the model mi
 RUNTIME = 1 * GIB  # CUDA's context and NCCL's buffers, or on a CPU the libraries
 PROCESS = 3 * GIB  # of the host's memory, for each rank on a GPU
 GRAPHS = GIB // 2  # vLLM's
+AMPLE_CACHE = 2 * GIB  # where there is room: vLLM refuses to start if its own needs were guessed too low
 ENGINE_TOKENS = 8192  # in one of vLLM's passes
 MOST_SHARE = 0.9
 SHARE_STEP = 0.001  # a share is rounded down to this
@@ -118,7 +119,7 @@ def _add_engine(
     weights = policy.parameters * job.itemsize / width
     work = GRAPHS + ENGINE_TOKENS * policy.language.scoring_peak / width + 12 * min(rows, 1024) * policy.vocabulary
     least = token * ((job.options.engine and job.options.vllm_max_model_len) or prompt + job.reply(prompt))
-    wanted = max(2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt)))
+    wanted = max(AMPLE_CACHE, 2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt)))
 
     if layout.servers:
         phases["server"] = {"runtime": RUNTIME}

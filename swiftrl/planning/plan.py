@@ -25,6 +25,7 @@ class Plan:
     runners_up: list[tuple[Estimate, str]]
     cards: tuple[int, int] | None  # the fewest that would do, and the global batch on them
     cures: list[str]
+    resident_cards: tuple[int, int] | None = None  # the fewest without DeepSpeed's offloading, if those are more
 
     def as_dict(self) -> dict[str, Any]:
         """docs/planning.md describes it."""
@@ -66,9 +67,11 @@ def measures(found: Estimate) -> dict[str, Any]:
 
 def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) -> Plan:
     best, *others = ranked(job, given, cluster)
+    cards, resident = (fewest_cards(job, given, cluster, offloading) for offloading in (True, False))
     return Plan(
         job, cluster, best, estimate(job, given, cluster), runners_up(best, others) if best.fits else [],
-        fewest_cards(job, given, cluster), [] if best.fits else cures(job, source, given, cluster, EVERYTHING),
+        cards, [] if best.fits else cures(job, source, given, cluster, EVERYTHING),
+        resident if cards and resident and resident > cards else None,
     )  # fmt: skip
 
 

@@ -32,8 +32,11 @@ def report(plan: Plan) -> str:
     if plan.cures:
         blocks.append(["Any one of these would fit", *(f"  {cure}" for cure in plan.cures)])
     elif plan.cards:
-        grown = f", with a global batch of {plan.cards[1]}" * (plan.cards[1] != job.batch)
-        blocks.append([f"Fewest cards that would do: {plan.cards[0]}{grown}."])
+        counts = [
+            f"{cards}{f', with a global batch of {batch}' * (batch != job.batch)}"
+            for cards, batch in filter(None, (plan.cards, plan.resident_cards))
+        ]
+        blocks.append([f"Fewest cards that would do: {'; without offloading to the host, '.join(counts)}."])
     blocks.append(["Times are estimates from the hardware's rated speeds. None has been checked on a GPU."])
     return "\n\n".join("\n".join(block) for block in blocks)
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from statistics import fmean
 from typing import Any
 
@@ -31,13 +32,12 @@ def progress(run: Logged) -> str:
 
 
 def headline(run: Logged) -> str | None:
-    """The held-out metric if there is one. One training step is too noisy, so a tenth at each end is averaged."""
-    for prefix, words in (("eval_", "Held out"), ("", "In training")):
-        for metric in HEADLINES:
-            if points := run.series(prefix + metric):
-                count = 1 if prefix else max(1, len(points) // 10)
-                ends = dict.fromkeys(map(_mean_of, (points[:count], points[-count:])))
-                return f"{words}, {TITLES[metric].lower()}: {' → '.join(ends)}"
+    """Held out, if that was measured twice. One training step is too noisy, so a tenth at each end is averaged."""
+    for least, prefix, metric in product((2, 1), ("eval_", ""), HEADLINES):
+        if len(points := run.series(prefix + metric)) >= least:
+            count = 1 if prefix else max(1, len(points) // 10)
+            ends = dict.fromkeys(map(_mean_of, (points[:count], points[-count:])))
+            return f"{'Held out' if prefix else 'In training'}, {TITLES[metric].lower()}: {' → '.join(ends)}"
     return None
 
 

@@ -14,6 +14,7 @@ from swiftrl.report.logs import Logged
 from swiftrl.report.samples import moments
 
 GENERATOR = '<meta name="generator" content="swiftrl">'
+PART_COLOURS = (*COLOURS, "#f0e442", "#882255", "#332288", "#44aa99", "#999933", "#661100")
 MOST_CHARACTERS = 3000
 
 
@@ -22,7 +23,9 @@ def page(runs: list[Logged], curves: Sequence[Curve]) -> str:
     templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "text": _text}
     template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     views = [_view(run) | {"colour": colour} for run, colour in zip(runs, COLOURS, strict=False)]
-    return str(template.render(runs=views, curves=curves, differences=facts.differing_flags(runs), colours=COLOURS))
+    return str(
+        template.render(runs=views, curves=curves, differences=facts.differing_flags(runs), colours=PART_COLOURS)
+    )
 
 
 def _view(run: Logged) -> dict[str, Any]:

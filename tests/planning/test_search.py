@@ -40,7 +40,7 @@ def test_four_models_get_a_number_of_cards(planned):
     job, given, cluster = planned(f"{line} --gpus 1xV100-16GB --per_device_train_batch_size 32")
     assert not fastest(job, given, cluster, EVERYTHING).fits
     cards, batch = fewest_cards(job, given, cluster)
-    assert batch == 32
+    assert batch == 32 and fewest_cards(job, given, cluster, offloading=False)[0] > cards
     for count, fits in ((cards, True), (cards // 2, False)):
         larger = cluster.of_size(count)
         start = replace(given, ranks=count, per_device_train_batch_size=32 // count)
