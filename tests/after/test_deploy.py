@@ -94,7 +94,7 @@ def test_what_a_server_cannot_do_is_said_first(model_folder, capsys, monkeypatch
 
 @pytest.mark.vllm
 def test_vllm_serves_an_adapter_behind_a_key(trained, model_folder):
-    base = model_folder("llama", wide=True)
+    base = model_folder("qwen2", wide=True)
     checkpoint = trained(f"--modules_to_save embed_tokens --system {shlex.quote(SYSTEM)}", base)
     with deployed(f"--adapters tuned={checkpoint} --api_key {KEY} --max_new_tokens 6") as client:
         assert_serves(client, "tuned", plain.load(base, checkpoint), base)
