@@ -15,9 +15,10 @@ ON_PARENTS_DEATH = 1  # Linux's PR_SET_PDEATHSIG
 def supervised(command: list[str], **settings: Any) -> int:
     """Returns its exit code, as a shell gives it."""
     tie = partial(ctypes.CDLL(None).prctl, ON_PARENTS_DEATH, int(signal.SIGTERM)) if sys.platform == "linux" else None
-    with (
-        subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **settings) as child,
-        handling(lambda number, frame: child.send_signal(number)),
-    ):
-        code = child.wait()
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **settings) as child:
+        try:
+            with handling(lambda number, frame: child.send_signal(number)):
+                code = child.wait()
+        finally:
+            child.terminate()  # if another signal's handler has raised
     return 128 - code if code < 0 else code

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from trl.trainer.utils import add_fused_lm_head
 
-from swiftrl.after.merging import load_merged
+from swiftrl.after.merging import is_quantised, load_merged
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import Prompt
@@ -18,6 +17,7 @@ from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.merged import Rounding
 from swiftrl.model.source import ModelSource, generation_config
 from swiftrl.model.tower import Tower
+from swiftrl.options.idle import notice_idle
 from swiftrl.options.options import Options
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.hooks import Packer, Packing
@@ -32,6 +32,7 @@ from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+AS_GREEDY = {"temperature": 0.05, "top_k": 1, "top_p": 0.05}  # up to these; Qwen-VL ships with such
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,12 @@ def settle_decoding(options: Options, source: ModelSource) -> None:
     own = generation_config(source.path, options.model_revision, source.config)
     if options.temperature is None and options.num_generations == 1 and not own.do_sample:
         options.temperature = 0.0
+    wants_variety = options.num_generations > 1 or options.temperature
     for name, neutral in NEUTRAL.items():
         if getattr(options, name) is None:
-            setattr(options, name, getattr(own, name, None) or neutral)
+            value = getattr(own, name, None) or neutral
+            setattr(options, name, neutral if wants_variety and value <= AS_GREEDY.get(name, 0) else value)
+    notice_idle(options, not options.temperature, "top_k top_p min_p", "on greedy replies: add --temperature")
 
 
 def open_answerer(options: Options, source: ModelSource, picture: Prompt | None) -> Answerer:
@@ -82,10 +86,12 @@ def open_answerer(options: Options, source: ModelSource, picture: Prompt | None)
 
 def _built_in(options: Options, source: ModelSource, picture: Prompt | None) -> Sampler:
     model: Any
-    if options.quant_method and len(options.adapters) <= 1:  # merging would give up the memory that it saves
+    if is_quantised(options, source) and len(options.adapters) <= 1:  # merging would give up the memory that it saves
         model = causal_lm(with_adapter(load_base(options, source), replace(options))).eval().requires_grad_(False)
     else:
-        model = load_merged(options, source).to(torch.device("cpu" if options.use_cpu else "cuda"))
+        model = load_merged(options, source)
+    if model.device.type != (device := "cpu" if options.use_cpu else "cuda"):
+        model.to(device)
     add_fused_lm_head(model, 1.0)  # the self-check scores through it
     packer = Packer(model)
     if source.scenes:

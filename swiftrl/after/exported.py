@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from swiftrl import __version__
 from swiftrl.after.merging import load_merged
 from swiftrl.errors import UserError, first_line, require
-from swiftrl.model.scorers import save_as_classifier
+from swiftrl.model.scorers import save_as_classifier, stored_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options import environment
 from swiftrl.options.options import Options
@@ -38,10 +38,15 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json", use_diff=True)
     if hasattr(model, "score"):
         save_as_classifier(model.config, folder)
+        trained = [head for head in map(stored_head, options.adapters) if head is not None]
+        require(
+            not trained or model.score.weight.equal(trained[-1].to(model.score.weight)),
+            "the merged model does not have the checkpoint's reward head. Nothing was written.",
+        )
     write_preprocessing(options, source, folder)
     del model
     model = source.auto_class.from_pretrained(folder, dtype="auto", trust_remote_code=options.trust_remote_code)
-    problem = disagreement(model, _log_probs(model), expected[0], slack=5)
+    problem = disagreement(model, _log_probs(model), expected[0], slack=2)
     require(not problem, f"the merged model does not behave as the checkpoint does: {problem}. Nothing was written.")
 
 

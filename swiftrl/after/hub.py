@@ -29,6 +29,10 @@ def claim(options: Options) -> str:
     with _asking(options):
         name = api.create_repo(options.hub_model_id, private=options.hub_private_repo or None, exist_ok=True).repo_id
         require(
+            not options.hub_private_repo or api.repo_info(name).private,
+            f"{name} exists, and is public. Make it private on the hub, or give another --hub_model_id.",
+        )
+        require(
             options.exist_ok or set(api.list_repo_files(name)) <= {".gitattributes"},
             f"{name} holds files on the hub. Give another --hub_model_id, or add --exist_ok true.",
         )
@@ -36,7 +40,7 @@ def claim(options: Options) -> str:
 
 
 def upload(options: Options, name: str, folder: Path, files: list[str], stale: tuple[str, ...], kept: bool) -> None:
-    """`stale` has patterns of earlier weights, which would be loaded in place of these."""
+    """`stale` has patterns of earlier files, which would be loaded in place of these."""
     with _asking(options, f" The model is in {folder}." * kept):
         HfApi().upload_folder(
             repo_id=name, folder_path=folder, commit_message=options.commit_message, allow_patterns=files,

@@ -8,6 +8,7 @@ import torch
 from peft.utils import ModulesToSaveWrapper
 
 from swiftrl.console import notice
+from swiftrl.errors import require
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.merged import Rounding, merged_weight
 from swiftrl.model.scorers import add_score_head, stored_head
@@ -24,14 +25,24 @@ def is_scorer(options: Options, source: ModelSource) -> bool:
     return any(head is not None for head in heads)
 
 
+def is_quantised(options: Options, source: ModelSource) -> bool:
+    return bool(options.quant_method or getattr(source.config, "quantization_config", None))
+
+
 def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], None] = lambda model: None) -> Any:
     """`witness` is shown the model before its last adapter is merged."""
     scores, rounding = is_scorer(options, source), Rounding()
-    if options.quant_method:
-        require_package("bitsandbytes", f"a base of {options.quant_bits} bits")
-    model = load_base(options, source, scores=scores)
-    if options.quant_method:  # the adapter has learnt to go with these weights, not with those that were quantised
-        model = model.dequantize(getattr(torch, str(options.torch_dtype))).cpu()
+    stored = getattr(source.config, "quantization_config", None)
+    require(
+        not stored or "bitsandbytes" in str(stored),
+        f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",
+    )
+    if is_quantised(options, source):  # an adapter has learnt to go with these values, not with the original ones
+        require_package("bitsandbytes", "a quantised base")
+        model = load_base(replace(options, use_cpu=True), source, scores=scores)
+        model = model.cpu().dequantize(getattr(torch, str(options.torch_dtype)))
+    else:
+        model = load_base(options, source, scores=scores)
     if scores:
         add_score_head(model, options, source, spread=0.0)
     if not options.adapters:

@@ -8,11 +8,15 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from swiftrl.after.exported import write_model, write_preprocessing
+from swiftrl.console import notice
 from swiftrl.errors import UserError
 from swiftrl.model.source import ModelSource, generation_config, opening
 from swiftrl.options.flag import flags_of
 from swiftrl.options.options import Options
 from swiftrl.options.topics.after import DecodingFlags
+
+# Each would be preferred to what is written here. All but the first are Mistral's own formats.
+LEFT_OUT = ("chat_template.json", "consolidated*", "params.json", "tekken.json", "tokenizer.model.v*")
 
 
 def write_served(options: Options, source: ModelSource, folder: Path) -> None:
@@ -25,7 +29,7 @@ def write_served(options: Options, source: ModelSource, folder: Path) -> None:
         write_preprocessing(options, source, folder)
     _write_decoding(options, source, folder)
     for file in () if options.adapters else _files(options, source):  # last, so that nothing is written through a link
-        if not (folder / file.name).exists() and file.name != "chat_template.json":
+        if not (folder / file.name).exists() and not any(map(file.match, LEFT_OUT)):
             (folder / file.name).symlink_to(file)
 
 
@@ -35,7 +39,7 @@ def _files(options: Options, source: ModelSource) -> list[Path]:
         with opening("--model", options.model):
             wanted = ["*.safetensors", "*.json", "*.py"]
             place = snapshot_download(
-                place, revision=options.model_revision, allow_patterns=wanted, ignore_patterns="*/*"
+                place, revision=options.model_revision, allow_patterns=wanted, ignore_patterns=["*/*", *LEFT_OUT]
             )
     return [file for file in Path(place).resolve().iterdir() if file.is_file()]
 
@@ -48,6 +52,10 @@ def _write_decoding(options: Options, source: ModelSource, folder: Path) -> None
     settings |= given | {"eos_token_id": source.stop_ids, "do_sample": bool(samples)}
     settings |= {} if samples else {"temperature": 0.0}
     settings |= {"top_k": 0} if given.get("top_k") == -1 else {}
+    if not samples and not options.use_vllm:
+        notice(
+            "transformers' server will answer greedily, whatever a request asks. To sample, give --temperature here."
+        )
     settings.pop("_from_model_config", None)
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
 

@@ -3,23 +3,21 @@
 import gc
 import os
 import re
-import signal
 import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from swiftrl.after.lineage import check_lineage
 from swiftrl.child import supervised
 from swiftrl.commands import servers
 from swiftrl.console import notice, say
-from swiftrl.errors import Stopped, require
+from swiftrl.errors import require
 from swiftrl.options.environment import API_KEY
 from swiftrl.options.idle import notice_idle
 from swiftrl.options.options import Options
 from swiftrl.options.readiness import require_package
-from swiftrl.runs.signals import handling
+from swiftrl.runs.signals import unwinding
 
 TRANSFORMERS_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
 LEAST_TOKENS = 1024  # that it allows a request which names no limit
@@ -40,7 +38,7 @@ def deploy(options: Options) -> int:
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
     require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
-    with handling(_stop), tempfile.TemporaryDirectory(prefix="swiftrl-") as place:
+    with unwinding(), tempfile.TemporaryDirectory(prefix="swiftrl-") as place:
         # transformers' server knows a model by its path, so the folder has the model's name.
         folder = Path(place, "model" if options.use_vllm else name)
         with writing(folder, "Set TMPDIR to a folder with room, or deploy the result of `swiftrl export`."):
@@ -51,6 +49,8 @@ def deploy(options: Options) -> int:
         host = f"[{options.host}]" if ":" in options.host else options.host
         say(f"Starting {options.infer_backend} on http://{host}:{options.port}/v1, with the model name {name}.")
         if options.use_vllm:
+            if options.torch_dtype == "bfloat16" and "torch_dtype" not in options.given:
+                options.torch_dtype = None  # vLLM then takes float16 on a card that has no bfloat16
             return supervised(servers.vllm_command(options, str(folder), key))
         return supervised(_transformers_command(options, name), cwd=place)
 
@@ -84,8 +84,3 @@ def _transformers_command(options: Options, name: str) -> list[str]:
     words += ["--trust-remote-code"] * options.trust_remote_code
     os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
     return [sys.executable, "-P", "-m", "transformers.cli.transformers", *words]
-
-
-def _stop(number: int, frame: Any) -> None:
-    """A handler, so that the folder is removed."""
-    raise Stopped(128 + number, f"stopped by {signal.Signals(number).name}")

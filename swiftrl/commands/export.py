@@ -10,8 +10,13 @@ from swiftrl.console import notice, say
 from swiftrl.errors import require
 from swiftrl.options.options import Options
 from swiftrl.runs.checkpoints import MANIFEST
+from swiftrl.runs.signals import unwinding
 
-WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors")
+# Of an earlier model, these would be loaded in place of the new one's files.
+STALE = (
+    "model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors",
+    "chat_template.json",
+)  # fmt: skip
 CURE = "Make room, or give another --output_dir."
 
 
@@ -34,7 +39,7 @@ def export(options: Options) -> int:
     if options.quant_method:
         notice(f"the adapter was trained on {options.quant_bits}-bit weights, so it is merged into their values.")
     auto_class = "AutoModelForSequenceClassification" if is_scorer(options, source) else source.auto_class.__name__
-    with writing(target, CURE):
+    with unwinding(), writing(target, CURE):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             prefix=".exporting-", dir=target if target.is_dir() else target.parent
@@ -47,7 +52,7 @@ def export(options: Options) -> int:
     outcome.tell(folder=target, checkpoint=target)
     say(f"Exported {target}")
     if repository:
-        hub.upload(options, repository, target, files, WEIGHTS, kept=True)
+        hub.upload(options, repository, target, files, STALE, kept=True)
         say(f"Uploaded {repository}")
     return 0
 
@@ -69,7 +74,7 @@ def _publish(draft: Path, target: Path) -> list[str]:
     if not target.exists():
         draft.rename(target)
         return files
-    for stale in [path for pattern in WEIGHTS for path in target.glob(pattern)]:
+    for stale in [path for pattern in STALE for path in target.glob(pattern)]:
         stale.unlink()
     for name in files:
         (target / name).parent.mkdir(exist_ok=True)
@@ -88,7 +93,7 @@ def _push_adapter(options: Options) -> int:
             for file in Path(adapter).glob(pattern):
                 shutil.copy(file, folder)
         Path(folder, "README.md").write_text(model_card(options, "PeftModel"), encoding="utf-8")
-        hub.upload(options, repository, Path(folder), ["*"], WEIGHTS, kept=False)
+        hub.upload(options, repository, Path(folder), ["*"], STALE, kept=False)
     outcome.tell(folder=adapter, checkpoint=adapter)
     say(f"Uploaded {repository}")
     return 0

@@ -30,6 +30,11 @@ def infer(options: Options) -> int:
     load_plugins(options.external_plugins)
     check_names(options)
     splits = read_splits(replace(options, dataset=[]) if options.val_dataset else options)
+    labels = (row.columns["labels"] for selection in splits.validation for row in selection.rows())
+    require(
+        not options.metric or any(label is not None for label in labels),
+        "--metric acc needs the data's own replies, and these rows have none. Score them with --reward_funcs.",
+    )
     results = Results(options) if options.has_validation or options.result_path else None
     with closing(results) if results else nullcontext():
         import_lasting("swiftrl.commands.inference")

@@ -43,6 +43,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
     rows = tokenise(splits.validation, encoder, options, splits.skipped, False).dataset if splits.validation else None
     if options.use_vllm:
         options.generation_batch_size = MOST_AT_ONCE if rows else 1
+        options.planned_share = 0.7 if options.reward_model else 0.9  # those run beside it
         for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
         options.vllm_max_model_len = context_needed(options, source, [rows]) if rows else for_chat
     _announce(options, len(rows) if rows else 0, splits)

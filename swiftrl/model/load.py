@@ -105,7 +105,8 @@ def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
         bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
         bnb_4bit_compute_dtype=options.bnb_4bit_compute_dtype or options.torch_dtype,
     )
-    return {"quantization_config": config, "device_map": {"": PartialState().device}}
+    device = "cpu" if options.use_cpu and not options.trains else PartialState().device
+    return {"quantization_config": config, "device_map": {"": device}}
 
 
 def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
@@ -123,7 +124,8 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
             with warnings.catch_warnings():
                 # PEFT would go on, with adapters that add nothing.
                 warnings.filterwarnings("error", ".*Found missing adapter keys", UserWarning)
-                model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True)
+                device = None if options.trains else str(model.device)  # or it is read onto a GPU
+                model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True, torch_device=device)
         except SafetensorError as error:
             raise UserError(f"{flag} {folder} is damaged ({first_line(error)}). Copy it again.") from None
         except (RuntimeError, UserWarning) as error:

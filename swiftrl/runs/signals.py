@@ -4,25 +4,35 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from swiftrl.console import is_first_rank
+from swiftrl.errors import Stopped
 from swiftrl.options.environment import RELAUNCHED
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(handler: Callable[[int, Any], None], numbers: tuple[int, ...] = STOPPING) -> Iterator[None]:
     """Only the main thread can."""
-    numbers = STOPPING if threading.current_thread() is threading.main_thread() else ()
+    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
         for number, own in earlier.items():
             signal.signal(number, own or signal.SIG_DFL)
+
+
+def unwinding() -> AbstractContextManager[None]:
+    """Within it a signal raises, so that temporary folders are removed. `nohup` still holds."""
+
+    def stop(number: int, frame: Any) -> None:
+        raise Stopped(128 + number, f"stopped by {signal.Signals(number).name}")
+
+    return handling(stop, STOPPING + (signal.SIGHUP,) * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
 
 
 def acknowledge() -> None:

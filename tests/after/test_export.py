@@ -1,5 +1,6 @@
 import json
 import shlex
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -84,6 +85,29 @@ def test_a_qlora_adapter_is_merged_into_the_weights_that_it_saw(trained, model_f
     assert_close(plain.logits(plain.load("merged")), expected)
     assert (plain.logits(plain.load(base, checkpoint)) - expected).abs().max() > 0.05
     assert "quantization_config" not in Path("merged/config.json").read_text()
+
+
+def test_a_base_that_is_stored_quantised(trained, model_folder, rows, capsys):
+    bits = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    plain.load(model_folder("qwen2", wide=True), quantization_config=bits, device_map="cpu").save_pretrained("small")
+    tiny.tokenizer().save_pretrained("small")
+    checkpoint = trained(model="small")
+    assert export(f"--adapters {checkpoint} --output_dir merged") == 0
+    quantised = plain.load("small", checkpoint)
+    for module in quantised.modules():
+        module.support_avx512bf16_for_cpu = False
+    assert_close(plain.logits(plain.load("merged")), plain.logits(quantised))
+    assert main(f"infer --adapters {checkpoint} --val_dataset {rows} --max_new_tokens 2".split()) == 0
+    config = json.loads(Path("small/config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    Path("small/config.json").write_text(json.dumps(config))
+    assert export(f"--adapters {checkpoint}") == 2 and "Give the original" in capsys.readouterr().err
+
+
+def test_sigterm_leaves_no_draft(trained):
+    checkpoint = trained()
+    with mock.patch("swiftrl.after.exported.write_settings", lambda *_: signal.raise_signal(signal.SIGTERM)):
+        assert export(f"--adapters {checkpoint} --output_dir new/merged") == 143
+    assert not list(Path("new").iterdir())
 
 
 def test_stacked_adapters_merge_in_order_and_none_counts_twice(trained, model_folder, capsys):
@@ -194,6 +218,11 @@ def test_pushing(trained, capsys):
         assert main(line.split()) == 2 and "--exist_ok" in capsys.readouterr().err and not sent
         assert main(f"{line} --exist_ok true".split()) == main(f"{line} --exist_ok true --merge_lora true".split()) == 0
         api.create_repo.assert_called_with("me/it", private=True, exist_ok=True)
+        api.repo_info.return_value.private = False
+        assert (
+            main(f"{line} --exist_ok true".split()) == 2 and "is public" in capsys.readouterr().err and len(sent) == 2
+        )
+        api.repo_info.return_value.private = True
         api.upload_folder.side_effect = OSError("no route")
         assert main(f"{line} --exist_ok true --merge_lora true".split()) == 2
     assert f"The model is in {checkpoint}-merged" in capsys.readouterr().err

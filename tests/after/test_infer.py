@@ -94,6 +94,18 @@ def test_scores_their_errors_and_batches_that_change_nothing(model_folder, rows,
         assert [row["rewards/checksum"] for row in again] == list(scores.flat)
 
 
+def test_a_models_own_sampling_holds_unless_it_would_make_a_group_one_reply(rows):
+    model = tiny.model("qwen2")
+    model.generation_config = hf.GenerationConfig(do_sample=True, top_k=1, top_p=0.001, temperature=0.7)
+    model.save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    line = f"--model model --val_dataset {rows}#2"
+    assert infer(line) == infer(f"{line} --temperature 0", "greedy.jsonl")
+    several = infer(f"{line} --num_generations 4", "several.jsonl")
+    assert len({row["response"] for row in several}) == 8
+    assert several == infer(f"{line} --num_generations 4 --temperature 0.7 --top_k 0 --top_p 1", "given.jsonl")
+
+
 def test_pass_at_k_counts_every_draw_and_leaves_out_the_unscored():
     rng = random.Random(0)
     for _ in range(50):
@@ -182,6 +194,7 @@ def test_ms_swifts_settings_come_back_but_none_that_runs_or_reads_a_file(model_f
         ("infer --val_dataset rows.jsonl --reward_funcs acuracy", "Did you mean accuracy"),
         ("infer --val_dataset rows.jsonl --result_path rows.jsonl", "holds earlier replies"),
         ("infer --val_dataset rows.jsonl --result_path rows.jsonl/x", "cannot be written"),
+        ("infer --val_dataset bare.jsonl --metric acc", "these rows have none"),
         ("infer --infer_backend sglang", "Choose from: transformers, vllm"),
         ("infer --learning_rate 1", "a flag of `swiftrl rlhf`"),
         ("export --quant_method awq", "that format's own tools"),
@@ -191,4 +204,5 @@ def test_ms_swifts_settings_come_back_but_none_that_runs_or_reads_a_file(model_f
     ],
 )
 def test_mistakes_are_named_with_their_cure(model_folder, rows, capsys, line, words):
+    tiny.write_jsonl(Path("bare.jsonl"), [{"query": "why"}])
     assert main([*line.split(), "--model", model_folder()]) == 2 and words in capsys.readouterr().err

@@ -141,7 +141,7 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
         "enable_sleep_mode": bool(options.sleep_level) and not options.use_cpu,
         "seed": options.seed,
     }
-    if options.trains and not options.use_cpu:
+    if not options.use_cpu:
         free, total = torch.cuda.mem_get_info()  # another program may hold some
         defaults["gpu_memory_utilization"] = min(options.planned_share, 0.95 * free / total)
     try:
