@@ -1,9 +1,11 @@
 """Real servers on loopback, asked through the openai client, and infer on vLLM."""
 
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,17 +25,19 @@ KEY, SYSTEM = "a-key-for-this-test", """the "{{ 7 * 6 }}" \\ %} mat é"""
 
 @contextmanager
 def deployed(flags):
-    port, scratch = free_port(), Path("scratch").resolve()
-    scratch.mkdir()
+    port, scratch = (
+        free_port(),
+        Path(tempfile.mkdtemp()),
+    )  # a test's own folder is too long a path for the servers' sockets
     line = [sys.executable, "-m", "swiftrl", "deploy", "--port", str(port), *shlex.split(flags)]
     with open("server.log", "w") as log:
-        variables = environment(TMPDIR=str(scratch), VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_RPC_BASE_PATH="/tmp")
+        variables = environment(TMPDIR=str(scratch), VLLM_CPU_OMP_THREADS_BIND="nobind")
         server = psutil.Popen(line, env=variables, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
     try:
         while not _is_up(port):
             assert server.poll() is None, Path("server.log").read_text()[-5000:]
             time.sleep(0.5)
-        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
+        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0, timeout=120)
     finally:
         family = server.children(recursive=True) if server.poll() is None else []
         with suppress(psutil.NoSuchProcess):
@@ -42,7 +46,9 @@ def deployed(flags):
         left = [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
         for process in left:
             process.kill()
-    assert not left and not list(scratch.glob("swiftrl-*"))
+        folders = list(scratch.glob("swiftrl-*"))
+        shutil.rmtree(scratch)
+    assert not left and not folders
 
 
 def _is_up(port):
