@@ -143,7 +143,8 @@ def test_a_3x_vision_command_trains_as_written(tmp_path):
     assert done.returncode == 0, done.stderr[-5000:]
     assert "ZeRO-3 with the optimizer and weights offloaded" in done.stdout
     assert "tensor parallel 2" in done.stdout and "--deepspeed zero2" in done.stdout
-    assert done.stderr.count("--sleep_level") == 1
+    idle, advice = (line for line in done.stderr.splitlines() if "--sleep_level" in line)  # each is said once
+    assert "no effect on memory" in idle and "memory allows" in advice and "--sleep_level 0" in advice
     assert all(line.startswith("note: ") for line in done.stderr.splitlines()), done.stderr
     (folder,) = Path("output").iterdir()
     assert 0 < max(logged(folder, "sampler/log_prob_gap")) < 0.1
