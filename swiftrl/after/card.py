@@ -31,7 +31,7 @@ def model_card(options: Options, auto_class: str) -> str:
     if args:
         facts |= {"method": method, "steps": state.get("global_step"), "data": args.get("dataset")}
         facts |= {name: args.get(name) for name in SHOWN.split() if method != "sft" or name != "beta"}
-    facts |= {name: value for name, value in environment.media_settings().items() if name != "ROOT_IMAGE_DIR"}
+    facts |= environment.portable_media_settings()
     facts |= {"max_pixels": options.max_pixels}
     lines = [f"{name}: {_without_folders(value)}" for name, value in facts.items() if value not in (None, [])]
     parts = [

@@ -66,7 +66,7 @@ def write_settings(options: Options, folder: Path, merged_adapters: list[str]) -
     """What infer and deploy take from args.json, without the paths of the machine that trained."""
     record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, "command": "export"}
     record |= {name: getattr(options, name) for name in ("torch_dtype", *PROMPTING.split())}
-    media = {name: value for name, value in environment.media_settings().items() if name != "ROOT_IMAGE_DIR"}
+    media = environment.portable_media_settings()
     record |= {"env": media, "merged_adapters": merged_adapters}
     (folder / "args.json").write_text(json.dumps(record, indent=2, ensure_ascii=False), encoding="utf-8")
 

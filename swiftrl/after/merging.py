@@ -32,9 +32,8 @@ def is_quantised(options: Options, source: ModelSource) -> bool:
 def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], None] = lambda model: None) -> Any:
     """`witness` is shown the model before its last adapter is merged."""
     scores, rounding = is_scorer(options, source), Rounding()
-    stored = getattr(source.config, "quantization_config", None)
     require(
-        not stored or "bitsandbytes" in str(stored),
+        source.is_mergeable,
         f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",
     )
     if is_quantised(options, source):  # an adapter has learnt to go with these values, not with the original ones

@@ -14,7 +14,7 @@ from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
 from swiftrl.rewards import rm_plugins
 from swiftrl.rewards.build import Reward
-from swiftrl.rewards.judges import Judge
+from swiftrl.rewards.judges import Judge, open_judges
 from swiftrl.rewards.styles import REWARD_MODEL
 from swiftrl.trainers.zero import ShardedScoring
 
@@ -74,8 +74,7 @@ def open_cast(options: Options, policy: ModelSource, has_media: bool) -> Cast:
         )
         return role
 
-    names = options.reward_model * options.has_rewards
-    judges = [Judge(name, options.reward_adapters[place : place + 1], options) for place, name in enumerate(names)]
+    judges = open_judges(options) if options.has_rewards else []
     for judge in judges:
         if has_media and not judge.sees:
             notice(f"--reward_model {judge.name} takes only text, so it scores replies without their pictures.")

@@ -15,9 +15,8 @@ from swiftrl.rollout.vllm.settings import is_cpu_build
 def check_engine(options: Options, source: ModelSource, servers: Servers) -> None:
     if not options.engine:
         return
-    stored = getattr(source.config, "quantization_config", None)
     require(
-        not stored or "bitsandbytes" in str(stored),
+        source.is_mergeable,
         f"{options.model} is quantised in a way that an update cannot be merged into. Leave out --use_vllm, or train "
         "the original model.",
     )

@@ -25,7 +25,7 @@ from swiftrl.errors import require
 from swiftrl.model.device import computes_bfloat16, device_name, settle_precision
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
-from swiftrl.rewards.judges import Judge
+from swiftrl.rewards.judges import open_judges
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.worker import InTrainer
@@ -57,8 +57,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
         columns = {"--val_dataset": tally.columns}
         pool = Pool.of(options, source.tokenizer, columns)
         closing.callback(pool.close, 5)
-        adapters = options.reward_adapters
-        judges = [Judge(name, adapters[place : place + 1], options) for place, name in enumerate(options.reward_model)]
+        judges = open_judges(options)
         rewards, _ = Cast(judges, None, None, None).rewards(options, torch.device("cpu" if options.use_cpu else "cuda"))
         scoring = Scoring(pool, Pool([InTrainer(Scorer(rewards, columns))], pool.skips, math.inf))
         answerer = open_answerer(options, source, picture)

@@ -58,6 +58,12 @@ class ModelSource:
         return str(self.tokenizer.decode(kept))
 
     @property
+    def is_mergeable(self) -> bool:
+        """Whether an update can be added to its weights: they are stored plain, or by bitsandbytes."""
+        stored = getattr(self.config, "quantization_config", None)
+        return not stored or "bitsandbytes" in str(stored)
+
+    @property
     def context_size(self) -> int:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
 

@@ -48,6 +48,11 @@ def media_settings() -> dict[str, str]:
     return {name: os.environ[name] for name in MEDIA.split() if name in os.environ}
 
 
+def portable_media_settings() -> dict[str, str]:
+    """Those that name no folder of this machine."""
+    return {name: value for name, value in media_settings().items() if name != "ROOT_IMAGE_DIR"}
+
+
 def media_numbers() -> dict[str, float]:
     """The media variables that hold numbers, checked."""
     settings, numbers = {name: text for name, text in media_settings().items() if text}, {}

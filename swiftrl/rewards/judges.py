@@ -139,6 +139,11 @@ class Judge:
             return causal_lm(PeftModel.from_pretrained(model, *self.adapters)) if self.adapters else model
 
 
+def open_judges(options: Options) -> list[Judge]:
+    adapters = options.reward_adapters
+    return [Judge(name, adapters[place : place + 1], options) for place, name in enumerate(options.reward_model)]
+
+
 def _classify(
     model: Any, features: bool, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Any
 ) -> Any:

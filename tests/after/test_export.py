@@ -211,6 +211,7 @@ def test_half_precision_says_when_it_erases_the_update(trained, capsys):
 def test_pushing(trained, capsys):
     checkpoint, sent = trained(), []
     line = f"export --adapters {checkpoint} --push_to_hub true --hub_model_id me/it --hub_private_repo true"
+    line += " --commit_message mine"
     with mock.patch("swiftrl.after.hub.HfApi", autospec=True) as client:
         api = client.return_value
         api.create_repo.return_value, api.list_repo_files.return_value = SimpleNamespace(repo_id="me/it"), ["old"]
@@ -218,6 +219,7 @@ def test_pushing(trained, capsys):
         assert main(line.split()) == 2 and "--exist_ok" in capsys.readouterr().err and not sent
         assert main(f"{line} --exist_ok true".split()) == main(f"{line} --exist_ok true --merge_lora true".split()) == 0
         api.create_repo.assert_called_with("me/it", private=True, exist_ok=True)
+        assert api.upload_folder.call_args.kwargs["commit_message"] == "mine"
         api.repo_info.return_value.private = False
         assert (
             main(f"{line} --exist_ok true".split()) == 2 and "is public" in capsys.readouterr().err and len(sent) == 2
