@@ -84,6 +84,7 @@ def test_two_ranks(launch, rows, tmp_path):
     tiny.tokenizer().save_pretrained(deep)
     kept = "--save_strategy steps --save_steps 2 --add_version false --output_dir kept"
     split = "--vllm_tensor_parallel_size 2"
+    segments = set(Path("/dev/shm").glob("*cpushm*"))
     runs = launch(
         {
             "by layer": words(deep, rows, f"{FULL} {ZERO3}"),
@@ -100,6 +101,7 @@ def test_two_ranks(launch, rows, tmp_path):
     together = {frozenset(re.findall(r"layers\.(\d)", " ".join(names))) for names in runs["in 3"].gathered}
     assert together == set(map(frozenset, ("", "01", "23", "45")))
     assert runs["split"].requests == {4: 12}
+    assert set(Path("/dev/shm").glob("*cpushm*")) == segments  # one left behind would stop the next such run
 
 
 def test_pictures_and_clips(launch, tmp_path, monkeypatch):

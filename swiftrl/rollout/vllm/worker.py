@@ -19,12 +19,16 @@ from swiftrl.rollout.vllm.jobs import ADAPTER, NEXT_POSITION, adapter_request
 
 if current_platform.is_cpu():
     from vllm import _custom_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod as Experts
 
     # The CPU build keeps a repacked copy of each linear weight, and a tied head's copy would never be renewed.
     _custom_ops._supports_onednn = False
     utils.check_cpu_sgl_kernel = lambda *args: False
+
+    # Under torchrun every run gives its shared memory the same name, and leaves it behind. Without it gloo is used.
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda communicator: False
 
     def _set_up_afresh(method: Any, *args: Any, set_up: Any = Experts._setup_kernel, **kwargs: Any) -> None:
         """It repacks experts only as it builds their kernel, and would read new weights as if they were repacked."""
