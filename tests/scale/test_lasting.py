@@ -119,7 +119,7 @@ def test_a_reward_that_fails_on_one_rank(line, tmp_path):
 
 
 def test_a_run_that_is_killed_ends_as_one_that_is_not():
-    command = [sys.executable, ROOT / "examples/benchmark/endurance.py", "kill", "--kills", "2"]
+    command = [sys.executable, ROOT / "examples/benchmarks/endurance.py", "kill", "--kills", "2"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Weights equal: True. Logs equal: True." in done.stdout
