@@ -1,33 +1,96 @@
 """The reference workloads: their data, their models and the settings that every tool gets.
 
-`python workloads.py DIR GSM8K` writes the data sets and local models into DIR. GSM8K is a folder with that data
-set's train.jsonl and example_model_solutions.jsonl (Cobbe et al., 2021; github.com/openai/grade-school-math).
+    python workloads.py DIR [GSM8K]
+
+writes the data sets and local models into DIR. Run it in ms-swift's environment, whose transformers is the oldest.
+The problems are GSM8K's (Cobbe et al., 2021), from the hub, or from a folder with that data set's train.jsonl. If the
+folder has its example_model_solutions.jsonl too, those are the rejected replies; otherwise other problems' answers are.
 """
 
+import argparse
 import json
 import random
-import sys
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SYSTEM = "Solve the problem step by step. End with '#### ' and the number."
-
-# batch counts completions for GRPO and pairs for DPO. Every workload is float32 LoRA, rank 16.
-WORKLOADS = {
-    "sft": dict(method="sft", model="text", batch=8, accumulate=1, steps=4),
-    "dpo": dict(method="dpo", model="text", batch=2, accumulate=1, steps=3),
-    "grpo-short": dict(method="grpo", model="text", batch=4, accumulate=4, steps=2, completion=128),
-    "grpo-long": dict(method="grpo", model="text", batch=4, accumulate=2, steps=2, completion=64),
-    "grpo-vision": dict(method="grpo", model="vision", batch=4, accumulate=2, steps=2, completion=32),
-    "dpo-memory": dict(method="dpo", model="wide-vocab", batch=1, accumulate=1, steps=1, checkpointing=True),
-}
-GENERATIONS = 8
 GRPO_BETA = 0.04
+LORA_RANK = 16
+MAX_LENGTH = 4096
 
 
-def read(folder: Path, pattern: str) -> list[dict]:
-    return [json.loads(line) for line in next(folder.glob(pattern)).read_text().splitlines()]
+@dataclass(frozen=True)
+class Workload:
+    """Float32 LoRA. `batch` counts completions for GRPO and pairs for DPO."""
+
+    data: str
+    method: str
+    batch: int
+    accumulate: int
+    steps: int
+    model: str = "text"
+    completion: int = 0
+    generations: int = 8
+    checkpointing: bool = False
+
+    def words(self, folder: Path) -> list[str]:
+        """The one command line that both ms-swift and swiftrl get."""
+        words = f"""{"sft" if self.method == "sft" else "rlhf --rlhf_type " + self.method}
+            --tuner_type lora --lora_rank {LORA_RANK} --lora_alpha {2 * LORA_RANK} --lora_dropout 0
+            --target_modules all-linear --torch_dtype float32 --fp16 false --bf16 false --learning_rate 1e-5
+            --max_length {MAX_LENGTH} --max_steps {self.steps}
+            --per_device_train_batch_size {self.batch} --gradient_accumulation_steps {self.accumulate}
+            --gradient_checkpointing {str(self.checkpointing).lower()}
+            --logging_steps 1 --save_strategy no --report_to none --dataloader_num_workers 0""".split()
+        words += ["--model", str(folder / self.model), "--dataset", str(folder / f"{self.data}.jsonl")]
+        if self.method == "grpo":
+            words += f"""--num_generations {self.generations} --max_completion_length {self.completion}
+                --beta {GRPO_BETA} --temperature 1.0 --reward_funcs checksum""".split()
+            words += ["--external_plugins", str(Path(__file__).resolve().with_name("reward.py"))]
+        return words
+
+    def rows(self, folder: Path) -> list[dict]:
+        return read(folder / f"{self.data}.jsonl")
+
+
+WORKLOADS = {
+    load.data: load
+    for load in (
+        Workload("sft", "sft", batch=8, accumulate=1, steps=4),
+        Workload("dpo", "dpo", batch=2, accumulate=1, steps=3),
+        Workload("grpo-short", "grpo", batch=4, accumulate=4, steps=2, completion=128),
+        Workload("grpo-long", "grpo", batch=4, accumulate=2, steps=2, completion=64),
+        Workload("grpo-vision", "grpo", batch=4, accumulate=2, steps=2, model="vision", completion=32),
+        Workload("dpo-memory", "dpo", batch=1, accumulate=1, steps=1, model="wide-vocab", checkpointing=True),
+    )
+}
+
+
+def read(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def problems(gsm8k: Path | None) -> list[dict]:
+    if gsm8k:
+        return read(gsm8k / "train.jsonl")[:2000]
+    from datasets import load_dataset
+
+    return load_dataset("openai/gsm8k", "main", split="train[:2000]").to_list()
+
+
+def contests(gsm8k: Path | None, train: list[dict]) -> list[tuple[str, str, str]]:
+    """Questions, each with a right and a wrong answer."""
+    if path := gsm8k and next(gsm8k.glob("*model_solutions.jsonl"), None):
+        wrong = [row for row in read(path) if not row["6b_finetuning"]["is_correct"]]
+        return [(row["question"], row["ground_truth"], row["6b_finetuning"]["solution"]) for row in wrong]
+    return [(row["question"], row["answer"], other["answer"]) for row, other in pairwise(train)]
 
 
 def turn(role: str, content: str) -> dict:
@@ -39,12 +102,12 @@ def prompt(question: str, examples: list[dict]) -> list[dict]:
     return [turn("system", SYSTEM), turn("user", f"{shots}Question: {question}")]
 
 
-def write_data(out: Path, gsm8k: Path) -> None:
+def write_data(out: Path, gsm8k: Path | None) -> None:
     from PIL import Image, ImageDraw
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(TEXT_MODEL)
-    train, rng = read(gsm8k, "train.jsonl")[:2000], random.Random(0)
+    train, rng = problems(gsm8k), random.Random(0)
 
     def padded_prompt(question: str, tokens: int) -> list[dict]:
         """As many worked examples as fit in `tokens`; no two rows share theirs."""
@@ -56,13 +119,9 @@ def write_data(out: Path, gsm8k: Path) -> None:
             examples = more
 
     def pairs(tokens: int, count: int) -> list[dict]:
-        wrong = [r for r in read(gsm8k, "*model_solutions.jsonl") if not r["6b_finetuning"]["is_correct"]]
         return [
-            {
-                "messages": [*padded_prompt(r["question"], tokens), turn("assistant", r["ground_truth"])],
-                "rejected_response": r["6b_finetuning"]["solution"],
-            }
-            for r in wrong[:count]
+            {"messages": [*padded_prompt(question, tokens), turn("assistant", right)], "rejected_response": wrong}
+            for question, right, wrong in contests(gsm8k, train)[:count]
         ]
 
     def picture(index: int) -> dict:
@@ -74,16 +133,21 @@ def write_data(out: Path, gsm8k: Path) -> None:
         question = "<image>Describe the picture in detail, then count the circles."
         return {"messages": [turn("user", question)], "images": [str(path)], "solution": str(count)}
 
+    answers = [{"messages": [*prompt(r["question"], []), turn("assistant", r["answer"])]} for r in train[:80]]
     sets = {
-        "sft": [{"messages": [*prompt(r["question"], []), turn("assistant", r["answer"])]} for r in train[:32]],
+        "sft": answers[:32],
         "dpo": pairs(700, 6),
         "grpo-short": [{"messages": prompt(r["question"], []), "solution": r["answer"]} for r in train[:4]],
         "grpo-long": [{"messages": padded_prompt(r["question"], 800), "solution": r["answer"]} for r in train[:2]],
         "grpo-vision": [picture(i) for i in range(2)],
         "dpo-memory": pairs(3800, 1),
     }
+    # For growth.py.
+    sets["many-rows"] = answers
+    sets["half-dead"] = [row | {"dead": bool(place % 2)} for place, row in enumerate(sets["grpo-short"])]
+    sets |= {f"prompt-{n}": [{"messages": padded_prompt(r["question"], n)} for r in train[:2]] for n in (380, 3800)}
     for name, rows in sets.items():
-        (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write(out / f"{name}.jsonl", rows)
 
 
 def write_models(out: Path) -> None:
@@ -110,7 +174,12 @@ def write_models(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    write_data(folder, Path(sys.argv[2]))
-    write_models(folder)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=lambda path: Path(path).resolve())
+    parser.add_argument("gsm8k", type=Path, nargs="?")
+    options = parser.parse_args()
+    if options.gsm8k and not (options.gsm8k / "train.jsonl").is_file():
+        parser.error(f"{options.gsm8k} has no train.jsonl. Name GSM8K's folder, or none to use the hub.")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    write_data(options.folder, options.gsm8k)
+    write_models(options.folder)

@@ -1,0 +1,65 @@
+"""How near a step comes to the machine's limit: the arithmetic that it needs, and the rate of large products."""
+
+import json
+import multiprocessing
+import time
+from pathlib import Path
+
+from workloads import LORA_RANK, Workload
+
+
+def product_rate() -> float:
+    """FLOP/s in float32. In a process of its own, which gives its memory back."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_product_rate)
+
+
+def _product_rate() -> float:
+    import torch
+
+    size, device = (8192, "cuda") if torch.cuda.is_available() else (2048, "cpu")
+    matrix, seconds = torch.randn(size, size, device=device), []
+    kernels = [lambda: matrix @ matrix]
+    if device == "cpu" and torch.backends.mkldnn.is_available():  # on AMD's CPUs it can be twice as fast
+        kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
+    for kernel in kernels * 8:
+        started = time.perf_counter()
+        kernel()[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def needed_flops(load: Workload, folder: Path, sampled_tokens: float) -> float:
+    """Of a step's products, with each prompt and picture once, no padding and nothing computed again."""
+    from transformers import AutoTokenizer
+
+    whole = json.loads((folder / load.model / "config.json").read_text())
+    tokenizer, rows = AutoTokenizer.from_pretrained(folder / load.model), load.rows(folder)
+    tower, total = whole.get("vision_config"), 0.0
+    patches = (tower["image_size"] // tower["patch_size"]) ** 2 if tower else 0
+    for row in rows:
+        turns = [len(tokenizer(turn["content"]).input_ids) for turn in row["messages"]]
+        if load.method == "grpo":
+            replies = [sampled_tokens] * load.generations
+        else:
+            rejected = [len(tokenizer(row["rejected_response"]).input_ids)] if load.method == "dpo" else []
+            replies = [turns.pop() + 1, *(length + 1 for length in rejected)]
+        prompt = sum(turns) + 5 * len(turns) + 3 + patches // whole.get("scale_factor", 1) ** 2  # with the chat's marks
+        products, attention = _forward(whole.get("text_config", whole), prompt, replies)
+        # Backward costs as much as forward where the weights are frozen, and twice as much in attention.
+        others = {"sft": 0, "dpo": 1, "grpo": 2}[load.method]  # the reference's pass, and sampling
+        total += products * (2 + others) + attention * (3 + others)
+        if tower:
+            width, inner = tower["hidden_size"], tower["intermediate_size"]
+            total += tower["num_hidden_layers"] * patches * 4 * width * (2 * width + inner + patches)
+    return total / len(rows) * load.batch * load.accumulate / (load.generations if load.method == "grpo" else 1)
+
+
+def _forward(config: dict, prompt: int, replies: list[float]) -> tuple[float, float]:
+    """Of the last layer, a token that is not scored needs only its keys and values."""
+    width, inner, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+    keys, scored = width // config["num_attention_heads"] * config["num_key_value_heads"], sum(replies)
+    layer = 2 * width * (width + keys) + 3 * width * inner + LORA_RANK * (9 * width + 2 * keys + 3 * inner)
+    weights = prompt * ((layers - 1) * layer + 2 * width * keys) + scored * (layers * layer + width * config["vocab_size"])
+    pairs = (layers - 1) * prompt**2 / 2 + layers * sum(reply * (prompt + reply / 2) for reply in replies)
+    return 2 * weights, 4 * width * pairs
