@@ -4,24 +4,26 @@ A call opts in with the keyword `swiftrl_attention`, which checkpointing hands t
 gets plain SDPA.
 """
 
-from itertools import accumulate
+from bisect import bisect_left
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from swiftrl.packing.layout import Segment
+from swiftrl.packing.layout import Segment, lineage
 
 NAME = "swiftrl"  # transformers treats names that contain "flash" or "sdpa" specially
 KEYWORD = "swiftrl_attention"
 # cuDNN is left out: it builds and keeps a graph for every new length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LONG = 512  # queries, from which the causal kernel's skipping of masked blocks pays
 
 
 class Attention(Protocol):
@@ -59,41 +61,55 @@ def has_varlen(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class SegmentAttention:
-    """Each segment attends causally to its prompt's segment and to itself."""
+    """Each segment attends causally to those that it continues and to itself."""
 
-    def __init__(self, segments: list[Segment], varlen: bool) -> None:
+    def __init__(self, segments: list[Segment], varlen: bool, read: Tensor | None = None) -> None:
+        """`read` has the places, sorted and distinct, whose last states the caller reads, if that is not all."""
         self.segments = segments
         self.varlen = varlen
+        self.read = read
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # shared by all layers
         self._varlen_layout: tuple[Tensor, Tensor, Tensor, int, int] | None = None
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
-    ) -> Tensor:
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float,
+        last_layer: bool = False,
+    ) -> Tensor:  # fmt: skip
         if self.varlen and not dropout:
             return self._in_one_call(query, key, value, scale, window)
-        with sdpa_kernel(BACKENDS):
-            return self._by_segment(query, key, value, scale, window, dropout)
-
-    def _by_segment(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
-    ) -> Tensor:
         if query.is_cuda:
             # CUDA's memory-efficient kernel has no grouped heads, and the fallback stores every score.
             key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
         # One split has one backward; a slice a segment would each fill a gradient as long as the row.
         lengths = [segment.length for segment in self.segments]
         queries, keys, values = (x.split(lengths, dim=2) for x in (query, key, value))
-        outputs = []
-        for segment, q, k, v in zip(self.segments, queries, keys, values, strict=True):
-            if segment.prompt is not None:
-                k, v = torch.cat([keys[segment.prompt], k], dim=2), torch.cat([values[segment.prompt], v], dim=2)
-            mask = self._mask(q, k.size(2), window)
-            output = scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.size(1) != k.size(1)
-            )
-            outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+        unread, outputs = self._unread(lengths) if last_layer else [0] * len(lengths), []
+        with sdpa_kernel(BACKENDS):
+            for index, (q, skipped) in enumerate(zip(queries, unread, strict=True)):
+                seen = lineage(self.segments, index)
+                k, v = (_joined([parts[i] for i in seen], dim=2) for parts in (keys, values))
+                output = self._attend(q[:, :, skipped:] if skipped else q, k, v, scale, window, dropout)
+                outputs.append(pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output)
+        return _joined(outputs, dim=1)
+
+    def _unread(self, lengths: list[int]) -> list[int]:
+        """For each segment, how many of its first queries nobody needs. One always remains."""
+        if self.read is None:
+            return [0] * len(lengths)
+        read = [*self.read.tolist(), sum(lengths)]
+        spans = pairwise(accumulate(lengths, initial=0))
+        return [min(read[bisect_left(read, start)], end - 1) - start for start, end in spans]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, dropout: float) -> Tensor:
+        earlier = k.size(2) - q.size(2)
+        # After a short prompt, idle queries in its place cost less than a mask.
+        idle = earlier if q.size(2) >= max(LONG, 2 * earlier) else 0
+        q = pad(q, (0, 0, idle, 0)) if idle else q
+        mask = self._mask(q, k.size(2), window)
+        output = scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.size(1) != k.size(1)
+        )
+        return (output[:, :, idle:] if idle else output).transpose(1, 2)
 
     def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor | None:
         """Causal, aligned at the last key; `is_causal` aligns at the first, so it serves square blocks alone."""
@@ -122,10 +138,14 @@ class SegmentAttention:
         """The kernel wants each segment's keys side by side, so a prompt's are gathered once for each reply."""
         query_counts = [segment.length for segment in self.segments]
         own = torch.arange(sum(query_counts)).split(query_counts)
-        seen = [own[i] if s.prompt is None else torch.cat([own[s.prompt], own[i]]) for i, s in enumerate(self.segments)]
+        seen = [torch.cat([own[i] for i in lineage(self.segments, index)]) for index in range(len(own))]
         key_counts = [len(places) for places in seen]
         query_edges, key_edges = (
             torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
             for counts in (query_counts, key_counts)
         )
         return torch.cat(seen).to(device), query_edges, key_edges, max(query_counts), max(key_counts)
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]

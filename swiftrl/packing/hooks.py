@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from trl.trainer.utils import FusedCausalLMOutput
 
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
 from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention import KEYWORD, NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import PackedRow, pack
 from swiftrl.packing.media import items_of, padded_inputs, positions
-from swiftrl.packing.reader import KEYWORD as READER
+from swiftrl.packing.reader import allow_readers
 
 
 @dataclass(frozen=True, order=True)
@@ -41,7 +42,7 @@ class RowAttention(SegmentAttention):
     """It carries its row through the call, so that the hooks keep no state."""
 
     def __init__(self, row: PackedRow, varlen: bool) -> None:
-        super().__init__(row.segments, varlen)
+        super().__init__(row.segments, varlen, row.predictors.unique())
         self.row = row
 
 
@@ -54,6 +55,7 @@ class Packer:
         # A vision tower keeps its own attention.
         self._text = model if model.config.get_text_config() is model.config else model.get_decoder()
         self._own_attention = self._text.config._attn_implementation
+        allow_readers(model)
         model.register_forward_pre_hook(self._pack, with_kwargs=True)
         model.base_model.register_forward_hook(_keep_predictors, with_kwargs=True)
         model.register_forward_hook(_unpack, with_kwargs=True)
@@ -90,7 +92,7 @@ def _keep_predictors(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _unpack(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    if isinstance(attention := kwargs.get(KEYWORD), RowAttention) and READER not in kwargs:
+    if isinstance(attention := kwargs.get(KEYWORD), RowAttention) and isinstance(output, FusedCausalLMOutput):
         scored = attention.row.scored
         for name, values in list(output.items()):
             if isinstance(values, Tensor) and values.ndim == 2:

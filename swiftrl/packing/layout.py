@@ -6,6 +6,7 @@
     . Q Q c c c .
 
 A row's last scored token is only a target, so it is left out, with all that follows it. So are rows that score nothing.
+A stem that all prompts begin with, such as a system prompt, stands once too, and they continue it.
 """
 
 from collections.abc import Sequence
@@ -17,12 +18,18 @@ from torch import Tensor
 from swiftrl.data.media.inputs import Media
 
 IGNORED = -100
+SHORTEST_STEM = 16  # tokens; fewer do not repay the copies of their keys
 
 
 @dataclass(frozen=True)
 class Segment:
     length: int
     prompt: int | None = None  # the index of the segment that this one continues
+
+
+def lineage(segments: Sequence[Segment], index: int | None) -> list[int]:
+    """The segments that one continues, from the first, and then itself."""
+    return [] if index is None else [*lineage(segments, segments[index].prompt), index]
 
 
 @dataclass(frozen=True)
@@ -68,18 +75,22 @@ def pack(
         steps = torch.arange(len(columns))
         place[row, columns] = used + steps
         tokens.append(ids[row, columns])
-        positions.append(steps + (0 if prompt is None else segments[prompt].length))
+        positions.append(steps + sum(segments[index].length for index in lineage(segments, prompt)))
         origins.append(torch.full_like(steps, row))
         segments.append(Segment(len(columns), prompt))
         used += len(columns)
 
+    firsts = [members[0] for members in groups.values()]
+    stem = _stem_length([ids[row, prompt] for row, prompt, _ in firsts]) if share_prefix and not any(shown) else 0
+    if stem:
+        append(firsts[0][0], firsts[0][1][:stem])
     for members in groups.values():
         first, first_prompt, first_reply = members[0]
         if len(members) == 1:
-            append(first, torch.cat([first_prompt, first_reply]))
+            append(first, torch.cat([first_prompt[stem:], first_reply]), 0 if stem else None)
             continue
         shared = len(segments)
-        append(first, first_prompt)
+        append(first, first_prompt[stem:], 0 if stem else None)
         for row, prompt, reply in members:
             place[row, prompt] = place[first, first_prompt]
             if len(reply):
@@ -95,5 +106,15 @@ def pack(
         predictors=place[:, :-1][scored].to(device),
         targets=labels[:, 1:][scored][None].to(device),
         origins=torch.cat(origins).to(device),
-        leaders=[members[0][0] for members in groups.values()],
+        leaders=[row for row, _, _ in firsts],
     )
+
+
+def _stem_length(prompts: list[Tensor]) -> int:
+    """Each prompt keeps its last token, which predicts a scored one."""
+    if len(prompts) < 2:
+        return 0
+    most = min(map(len, prompts)) - 1
+    starts = torch.stack([prompt[:most] for prompt in prompts])
+    length = int((starts == starts[0]).all(dim=0).cumprod(dim=0).sum())
+    return length if length >= SHORTEST_STEM else 0

@@ -1,7 +1,7 @@
 """The start-up check: a tiny batch is scored by the plain model and by each packing, fastest first."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -88,6 +88,20 @@ def safest_needed(
                 "Try --torch_dtype float32; if that stops too, the architecture is not supported."
             )
     return PADDED, reason
+
+
+def change_problem(model: Any, change: Callable[[], ExitStack], undo: ExitStack) -> str | None:
+    """Make a change that should leave the scores as they are, and see whether it does."""
+    ids = probe_tokens(model, 12).view(2, 6)
+    labels = ids.index_fill(1, torch.arange(3, device=ids.device), IGNORED)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    with evaluating(model):
+        expected = _scores(model, batch)
+        try:
+            undo.enter_context(change())
+            return disagreement(model, _scores(model, batch), expected)
+        except Exception as error:  # whatever a model raises here, it ran without the change
+            return f"it failed with {first_line(error)}"
 
 
 def plain_probes(model: Any, picture: Prompt | None) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from swiftrl.model.head import Head
 from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
-from swiftrl.packing.reader import allow_readers, reading
+from swiftrl.packing.reader import reading
 from swiftrl.trainers.batches import Batch, reply_start, row_batch, row_shape
 from swiftrl.trainers.gap import GAP
 from swiftrl.trainers.measures import add_means
@@ -25,8 +25,6 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
     def __init__(self, options: Options, teacher: Any, **arguments: Any) -> None:
         super().__init__(options, **arguments)
         self.teacher = self.adopt(teacher)
-        for model in (causal_lm(self.model), teacher):
-            allow_readers(model)
         size, known = (shards.shape(model.get_output_embeddings().weight)[0] for model in (self.model, teacher))
         head = Head.of(teacher)
         as_it_is = size == known and not options.offload_teacher_model and not shards.is_sharded(head.weight)

@@ -1,6 +1,8 @@
 """Hooking a trainer's models, and choosing the fastest path that scores as the plain model does."""
 
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -11,7 +13,8 @@ from swiftrl.model.load import causal_lm
 from swiftrl.model.parts import Parts
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.hooks import PADDED, Packer, Packing
-from swiftrl.packing.selfcheck import compute_dtype, plain_probes, safest_needed
+from swiftrl.packing.selfcheck import change_problem, compute_dtype, plain_probes, safest_needed
+from swiftrl.tuned.install import tune
 
 
 def install_packing(trainer: Any) -> Packing:
@@ -37,7 +40,19 @@ def install_packing(trainer: Any) -> Packing:
         notice(f'this model cannot take the path "{wanted}": {reason}. Falling back to "{packing}".')
     for packer in packers:
         packer.use(packing)
+    if options.tuned_layers:
+        with accelerator.autocast():
+            _tune(models, trainer.head_temperature)
     return packing
+
+
+def _tune(models: list[Any], temperature: float) -> None:
+    with ExitStack() as undo:
+        problems = [change_problem(model, partial(tune, model, temperature), undo) for model in models]
+        if problem := next(filter(None, gather_object(problems)), None):
+            notice(f"this model cannot take the tuned layers: {problem}. Falling back to --tuned_layers false.")
+        else:
+            undo.pop_all()
 
 
 def _may_idle(model: Any, sees: bool) -> bool:

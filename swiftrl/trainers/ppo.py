@@ -13,7 +13,7 @@ from swiftrl.model.head import Head
 from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
-from swiftrl.packing.reader import allow_readers, in_rows, reading, reading_scores
+from swiftrl.packing.reader import in_rows, reading, reading_scores
 from swiftrl.trainers import groups, losses
 from swiftrl.trainers.batches import Batch, row_batch, row_shape
 from swiftrl.trainers.critic import ActorCritic
@@ -33,8 +33,6 @@ class PpoTrainer(RolloutTrainer):
         self.strangers.append(self.critic)
         self.widen(self.critic)
         add_fused_lm_head(self.critic, self.head_temperature)  # for the self-check
-        for model in (causal_lm(self.model), self.critic):
-            allow_readers(model)
         if options.gradient_checkpointing:
             enable = getattr(self.critic, "activation_checkpointing_enable", None)
             (enable or self.critic.gradient_checkpointing_enable)(

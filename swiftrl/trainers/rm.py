@@ -11,7 +11,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.model.scorers import last_tokens, save_as_classifier
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
-from swiftrl.packing.reader import allow_readers, in_rows, reading_scores
+from swiftrl.packing.reader import in_rows, reading_scores
 from swiftrl.trainers import losses
 from swiftrl.trainers.batches import Batch, first_target, pair_shape, row_batch, sides
 from swiftrl.trainers.measures import add_means, pair_measures
@@ -21,7 +21,6 @@ from swiftrl.trainers.pieces import PieceTrainer
 class RewardTrainer(PieceTrainer, SFTTrainer):
     def __init__(self, options: Options, **arguments: Any) -> None:
         super().__init__(options, **arguments)
-        allow_readers(causal_lm(self.model))
         if options.tuner_type == "lora":
             self.model.peft_config["default"].task_type = "SEQ_CLS"  # what PEFT is to load it as
 

@@ -67,6 +67,9 @@ class SpeedFlags:
     )
     padding_free: bool = flag(True, "Pack a micro-batch into one row. False trains on padded batches.")
     share_prefix: bool = flag(DERIVED, "Compute a prompt once for all its replies. Default: as --padding_free.")
+    tuned_layers: bool = flag(
+        True, "Use swiftrl's faster and leaner LoRA layers, MLPs and output head. False runs the libraries' own."
+    )
     max_tokens_per_micro_batch: int | None = flag(
         None,
         "Cut each step's rows into passes of at most this many tokens. "
