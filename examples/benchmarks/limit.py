@@ -60,6 +60,8 @@ def _forward(config: dict, prompt: int, replies: list[float]) -> tuple[float, fl
     width, inner, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
     keys, scored = width // config["num_attention_heads"] * config["num_key_value_heads"], sum(replies)
     layer = 2 * width * (width + keys) + 3 * width * inner + LORA_RANK * (9 * width + 2 * keys + 3 * inner)
-    weights = prompt * ((layers - 1) * layer + 2 * width * keys) + scored * (layers * layer + width * config["vocab_size"])
+    weights = prompt * ((layers - 1) * layer + 2 * width * keys) + scored * (
+        layers * layer + width * config["vocab_size"]
+    )
     pairs = (layers - 1) * prompt**2 / 2 + layers * sum(reply * (prompt + reply / 2) for reply in replies)
     return 2 * weights, 4 * width * pairs

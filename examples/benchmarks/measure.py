@@ -39,8 +39,13 @@ def measure(command: list[str], log: Path) -> Figures | None:
     if process.returncode:
         return None
     rows = list(map(json.loads, lines))
-    runtime, steps = next(row["train_runtime"] for row in rows if "train_runtime" in row), sum("loss" in r for r in rows)
-    means = [fmean([row[key] for row in rows if key in row] or [0]) for key in ("completions/mean_length", "time/train")]
+    runtime, steps = (
+        next(row["train_runtime"] for row in rows if "train_runtime" in row),
+        sum("loss" in r for r in rows),
+    )
+    means = [
+        fmean([row[key] for row in rows if key in row] or [0]) for key in ("completions/mean_length", "time/train")
+    ]
     return Figures(*(round(value, 2) for value in (runtime / steps, wall - runtime, peak, *means)))
 
 

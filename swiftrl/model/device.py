@@ -7,6 +7,7 @@ import torch
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError
+from swiftrl.model.allocator import keep_freed_memory
 from swiftrl.options import environment
 from swiftrl.options.idle import notice_idle, switched_on
 from swiftrl.options.options import Options
@@ -17,6 +18,8 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
     """Fill in the options that depend on the device."""
     narrow_to_one_gpu(options)
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
+    if options.use_cpu:
+        keep_freed_memory()
     settle_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))
     if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
         options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # and the place of their left factor
+PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # and the place of their left factor
 
 
 @functools.cache
@@ -87,7 +87,9 @@ class DryRun(TensorBytes):
     def run(self, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         if function.is_view:
             return function(*args, **kwargs)
-        if any(map(_is_hollow, inputs)):
+        if function is torch.ops.aten.addmm_.default:
+            result = args[0]
+        elif any(map(_is_hollow, inputs)):
             shapes = tree_map_only(Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), (args, kwargs))
             still_weights = all(_is_hollow(tensor) for tensor in inputs)
             result = function(*shapes[0], **{name: value for name, value in shapes[1].items() if name != "device"})

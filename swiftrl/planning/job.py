@@ -169,3 +169,14 @@ def _shape(job: Job, group: int, row: Row) -> Shape:
     if job.options.has_sampler and max(row.replies, default=0) < (reply := job.reply(row.prompt)):
         return Shape(group, row.prompt, (reply,), reply)
     return Shape(group, row.prompt, row.replies, row.scored)
+
+
+def as_run(job: Job, layout: Layout, sizes: Sizes) -> Sizes:
+    """With the layers that this layout runs."""
+    zero = zero_of(job, layout.deepspeed)
+    return sizes if zero and zero.stage == 3 else replace(sizes, language=sizes.tuned)
+
+
+def has_tuned_head(job: Job, cpu: bool, head_trains: bool) -> bool:
+    reads_states = job.options.method in ("ppo", "gkd")
+    return cpu and job.options.tuned_layers and job.packing.packed and not head_trains and not reads_states

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from swiftrl.packing.attention import NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import Segment
 from swiftrl.planning.dry import DryRun, hollow_out
+from swiftrl.tuned.install import tune_layers
 
 TOKENS = 64
 
@@ -48,13 +49,13 @@ def layers_of(module: Any) -> list[Any]:
     return list(max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=len, default=[module]))
 
 
-def traced(decoder: Any, compute: torch.dtype) -> Stack:
-    """`decoder` is on the meta device, and is of no use afterwards."""
+def traced(decoder: Any, compute: torch.dtype) -> tuple[Stack, Stack]:
+    """With its own layers, and with the tuned ones. `decoder` is on the meta device, and is of no use afterwards."""
     hollow_out(decoder)
     decoder.set_attn_implementation(NAME)
     attend, widths = SegmentAttention([Segment(TOKENS)], varlen=False), [0, 0, 0]
-    kinds: dict[Any, tuple[Stack, Any]] = {}
-    layers: list[Stack] = []
+    kinds: dict[Any, tuple[Stack, Stack, Any]] = {}
+    layers: list[tuple[Stack, Stack]] = []
 
     def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, *others: Any) -> Tensor:
         widths[:] = key[0, :, 0].numel(), value[0, :, 0].numel(), query.size(1) * (key.size(3) + value.size(3))
@@ -64,9 +65,12 @@ def traced(decoder: Any, compute: torch.dtype) -> Stack:
         kind = type(layer), *((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
         if kind not in kinds:
             widths[:] = 0, 0, 0
-            kinds[kind] = _measured(layer, lambda x: forward(x, *args, **kwargs), state, widths)
-        layers.append(kinds[kind][0])
-        return kinds[kind][1]
+            measure = partial(_measured, layer, lambda x: forward(x, *args, **kwargs), state, widths)
+            own = measure()[0]
+            with tune_layers(layer):
+                kinds[kind] = own, *measure()
+        layers.append(kinds[kind][:2])
+        return kinds[kind][2]
 
     for layer in layers_of(decoder):
         layer.forward = partial(run, layer, layer.forward)
@@ -74,7 +78,7 @@ def traced(decoder: Any, compute: torch.dtype) -> Stack:
     autocast = torch.autocast("cpu", compute, enabled=compute != torch.float32)
     with torch.random.fork_rng([]), torch.no_grad(), autocast, DryRun():
         decoder.train()(input_ids=ids, use_cache=False, **attention_inputs(attention, ids.device))
-    return stacked(layers)
+    return stacked(own for own, _ in layers), stacked(tuned for _, tuned in layers)
 
 
 def _measured(layer: Any, forward: Callable[[Tensor], Any], state: Tensor, widths: list[int]) -> tuple[Stack, Any]:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from swiftrl.planning.hardware import Cluster
-from swiftrl.planning.job import Job, Pass, mean_pass, zero_of
+from swiftrl.planning.job import Job, Pass, as_run, has_tuned_head, mean_pass, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.memory import RESTING, cache_token_bytes
 from swiftrl.planning.sizes import Sizes
@@ -54,7 +54,7 @@ def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) ->
     elif options.has_sampler:
         phases["generation"] = rollouts * _sampler(job, layout, machine)
     if scorers := _scorers(job):
-        each = sum(_forward(job, s, piece, machine) + _gather(job, layout, s, machine) for s in scorers)
+        each = sum(_scoring_pass(job, layout, sizes, piece, machine) for sizes in scorers)
         phases["reference"] = passes * each / uses + rollouts * _waking(job, layout, machine)
     phases["training"] = passes * sum(_trained_pass(job, layout, s, piece, machine) for s in trained_models(job))
     phases["training"] += _reduce(job, layout, machine, passes) + _update(job, layout, machine)
@@ -98,20 +98,25 @@ def _layers(sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> floa
     )
 
 
-def _head(sizes: Sizes, piece: Pass, machine: Machine, products: int) -> float:
-    logits = piece.scored * sizes.vocabulary
-    return machine.work(2 * products * logits * sizes.hidden, logits * (60 if machine.cpu else 4), 0)
+def _head(job: Job, sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> float:
+    """Both passes, if there is a backward one. TRL's head computes the logits again in it."""
+    logits, trains = piece.scored * sizes.vocabulary, backward and sizes.head_trains
+    if has_tuned_head(job, machine.cpu, trains):
+        return machine.work(2 * (1 + backward) * logits * sizes.hidden, 4 * logits, 0)
+    traffic = (1 + backward) * logits * (60 if machine.cpu else 4)
+    return machine.work(2 * (1 + 2 * backward + trains) * logits * sizes.hidden, traffic, 0)
 
 
-def _forward(job: Job, sizes: Sizes, piece: Pass, machine: Machine) -> float:
-    return _layers(sizes, piece, machine, backward=False) + _head(sizes, piece, machine, 1)
+def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
+    layers = _layers(as_run(job, layout, sizes), piece, machine, backward=False)
+    return layers + _head(job, sizes, piece, machine, backward=False) + _gather(job, layout, sizes, machine)
 
 
 def _trained_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
-    again = _layers(sizes, piece, machine, backward=False) * layout.gradient_checkpointing
-    backward = _layers(sizes, piece, machine, backward=True) + _head(sizes, piece, machine, 2 + sizes.head_trains)
+    forward, backward = (_layers(as_run(job, layout, sizes), piece, machine, back) for back in (False, True))
     gathers = _gather(job, layout, sizes, machine) + _gather(job, layout, sizes, machine, again=True)
-    return _forward(job, sizes, piece, machine) + again + backward + gathers
+    head = _head(job, sizes, piece, machine, backward=True)
+    return forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
 
 
 def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: bool = False) -> float:

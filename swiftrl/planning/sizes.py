@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,7 @@ class Sizes:
     packs: bool  # whether its rows can be packed
     caps_attention: bool  # so that every score is stored
     language: Stack
+    tuned: Stack  # the same where the weights are whole, and the tuned layers can read them
     tower: Stack  # for one patch
     tower_trains: bool
     patches: float  # to one of the language model's tokens
@@ -94,7 +96,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         tower_trains=bool(parts and "vit" in parts.training()),
         patches=_patches(source.config),
         patch_pixels=size**2 if isinstance(size := getattr(vision, "patch_size", 0), int) else 14**2,
-        language=_language(decoder, compute),  # last, since it takes the model apart
+        **_language(decoder, compute, options),  # last, since it takes the model apart
     )
 
 
@@ -129,12 +131,11 @@ def _weightless(options: Options, source: ModelSource, trains: bool, scores: boo
     return model if trains else model.requires_grad_(False)
 
 
-def _language(decoder: Any, compute: torch.dtype) -> Stack:
-    rough = guessed(decoder, compute)
-    try:
-        return traced(decoder, compute)
-    except Exception:  # a layer may need its real weights, or a kernel that is not here
-        return rough
+def _language(decoder: Any, compute: torch.dtype, options: Options) -> dict[str, Any]:
+    own = tuned = guessed(decoder, compute)
+    with suppress(Exception):  # a layer may need its real weights, or a kernel that is not here
+        own, tuned = traced(decoder, compute)
+    return {"language": own, "tuned": tuned if options.tuned_layers and not options.quant_method else own}
 
 
 def _quantised(decoder: Any) -> set[Any]:

@@ -93,6 +93,7 @@ class SharedDecoder:
         self.varlen = varlen
         self.layers: list[LayerStore] = []
         self.length = 0  # tokens in each row after its prompt
+        self._seatings: dict[int, tuple[Tensor, Tensor]] = {}
 
     def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
         lengths = [len(prompt.ids) for prompt in prompts]
@@ -113,6 +114,7 @@ class SharedDecoder:
         # How far back each stored token lies; padding lies further back than the row reaches.
         self._distance = torch.arange(self.width + self.length - 1, -1, -1, device=tokens.device)
         self._padding = (self._distance > reach)[:, None, None]
+        self._biases: dict[int | None, Tensor] = {}
         self._unvisited = iter(self.layers)
         inputs = attention_inputs(self._attend, tokens.device)
         return self.call(input_ids=tokens[:, None], position_ids=positions, use_cache=False, **inputs).logits[:, 0]
@@ -120,7 +122,7 @@ class SharedDecoder:
     def keep(self, rows: Tensor) -> None:
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
         prompts, self.owners = self.owners[rows].unique(return_inverse=True)
-        self.seats = self.seats[rows]
+        self.seats, self._seatings = self.seats[rows], {}
         for layer in self.layers:
             layer.keys[moved], layer.values[moved] = layer.keys[rows[moved]], layer.values[rows[moved]]
             layer.keys, layer.values = layer.keys[: len(rows)], layer.values[: len(rows)]
@@ -164,23 +166,37 @@ class SharedDecoder:
         layer, length = next(self._unvisited), self.length
         if length > layer.keys.size(2):
             layer.keys, layer.values = (pad(x, (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
-        layer.keys[:, :, length - 1], layer.values[:, :, length - 1] = key[:, :, 0], value[:, :, 0]
+        layer.keys[:, :, length - 1 : length], layer.values[:, :, length - 1 : length] = key, value
         rows, heads, _, size = query.shape
+        # From here on the first axis has a place for each row and key head.
+        keys, values = (x[:, :, :length].flatten(0, 1) for x in (layer.keys, layer.values))
         with torch.autocast(query.device.type, enabled=False):
-            query = query.reshape(rows, key.size(1), -1, size).float() * scale
-            scores = torch.cat(
-                [self._by_group(query, layer.prompt_keys.mT), query @ layer.keys[:, :, :length].mT], dim=3
-            )
+            query = query.reshape(len(keys), -1, size).float()
+            scores = torch.cat([self._by_group(query, layer.prompt_keys.mT), query.bmm(keys.mT)], dim=2)
+            scores = self._bias(window).add(scores.view(rows, 1, heads, -1), alpha=scale).view_as(scores)
+            for_prompt, own = scores.softmax(dim=2).to(value.dtype).split([self.width, length], dim=2)
+            output = self._by_group(for_prompt, layer.prompt_values).baddbmm_(own, values)
+        return output.view(rows, 1, heads, -1)
+
+    def _bias(self, window: int | None) -> Tensor:
+        if window not in self._biases:
             hidden = self._padding | (self._distance >= window) if window else self._padding
-            weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=3).to(value.dtype)
-            output = self._by_group(weights[..., : self.width], layer.prompt_values)
-            output += weights[..., self.width :] @ layer.values[:, :, :length]
-        return output.reshape(rows, 1, heads, -1)
+            self._biases[window] = torch.where(hidden, -torch.inf, 0.0)
+        return self._biases[window]
 
     def _by_group(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """Each row times its prompt's matrix, as one product a prompt and key head."""
-        _, key_heads, repeats, inner = per_row.shape
-        seated = per_row.new_zeros(len(per_prompt), key_heads, self.group_size, repeats, inner)
-        seated[self.owners, :, self.seats] = per_row
-        product = seated.flatten(2, 3) @ per_prompt
-        return product.unflatten(2, (self.group_size, repeats))[self.owners, :, self.seats]
+        places, occupants = self._seating(per_prompt.size(1))
+        matrices = per_prompt.flatten(0, 1)
+        seated = per_row.index_select(0, occupants).view(len(matrices), -1, per_row.size(2))
+        return seated.bmm(matrices).view(len(occupants), per_row.size(1), -1).index_select(0, places)
+
+    def _seating(self, key_heads: int) -> tuple[Tensor, Tensor]:
+        """Each row and key head's place among the groups' seats, and the reverse. An empty seat borrows the first."""
+        if key_heads not in self._seatings:
+            heads = torch.arange(key_heads, device=self.owners.device)
+            places = ((self.owners[:, None] * key_heads + heads) * self.group_size + self.seats[:, None]).flatten()
+            occupants = places.new_zeros(len(self.prompt_lengths) * key_heads * self.group_size)
+            occupants[places] = torch.arange(len(places), device=places.device)
+            self._seatings[key_heads] = places, occupants
+        return self._seatings[key_heads]

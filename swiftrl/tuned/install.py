@@ -17,9 +17,9 @@ def tune(model: Any, temperature: float) -> ExitStack:
     """For a causal language model that has its Packer. Closing the result undoes it."""
     undo = tune_layers(model)
     decoder = model if model.config.get_text_config() is model.config else model.get_decoder()
-    layers = _layers(decoder)
-    if layers and hasattr(layers[-1], "mlp"):
-        for hook in LastLayer(layers[-1]).hooks:
+    parts = dict(layers[-1].named_children()) if (layers := _layers(decoder)) else {}
+    if "self_attn" in parts and "mlp" in parts:
+        for hook in LastLayer(parts["self_attn"], parts["mlp"]).hooks:
             undo.enter_context(hook)
     undo.enter_context(model.register_forward_pre_hook(partial(_choose_head, temperature), with_kwargs=True))
     return undo

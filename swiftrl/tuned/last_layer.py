@@ -10,20 +10,21 @@ from swiftrl.packing.attention import KEYWORD, SegmentAttention
 
 
 class LastLayer:
-    """Hooks on that layer and its MLP. They run again in a checkpoint's replay, with the same keywords."""
+    """Hooks on that layer's attention and MLP. Unlike hooks on the layer, they run again in a checkpoint's replay."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, attention: Any, mlp: Any) -> None:
         self._read: Tensor | None = None
         self._shape: tuple[int, ...] | None = None
         self.hooks: list[RemovableHandle] = [
-            layer.register_forward_pre_hook(self._enter, with_kwargs=True),
-            layer.mlp.register_forward_pre_hook(self._select, with_kwargs=True),
-            layer.mlp.register_forward_hook(self._spread),
+            attention.register_forward_pre_hook(self._enter, with_kwargs=True),
+            mlp.register_forward_pre_hook(self._select, with_kwargs=True),
+            mlp.register_forward_hook(self._spread),
         ]
 
-    def _enter(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         attention = kwargs.get(KEYWORD)
-        self._read = attention.read if isinstance(attention, SegmentAttention) else None
+        read = attention.read if isinstance(attention, SegmentAttention) else None
+        self._read = read if read is not None and len(read) else None  # not every MLP can take no tokens
         return None if self._read is None else (args, kwargs | {KEYWORD: partial(attention, last_layer=True)})
 
     def _select(self, mlp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

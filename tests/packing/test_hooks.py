@@ -7,17 +7,18 @@ import torch
 from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.model.load import causal_lm
+from swiftrl.packing import attention, layout
 from swiftrl.packing.hooks import Packer, Packing
 from swiftrl.packing.layout import pack
 from tests import tiny
 from tests.running import assert_close
 
 
-def random_batch(rng):
+def random_batch(rng, stem=()):
     """Groups in shuffled order, padded on both sides, with twins, one-token parts, holes and unscored rows."""
     rows = []
     for _ in range(rng.randint(1, 4)):
-        prompt = rng.choices(range(1, 5), k=rng.choice([1, 2, 7, 19]))
+        prompt = list(stem) + rng.choices(range(1, 5), k=rng.choice([1, 2, 7, 19]))
         for _ in range(rng.choice([1, 2, 5])):
             reply = rng.choices(range(1, 9), k=rng.choice([1, 2, 9, 14]))
             scored = [rng.random() < 0.85 for _ in reply] if rng.random() < 0.85 else [False] * len(reply)
@@ -50,6 +51,18 @@ def gradients(model, loss):
     return dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
 
 
+def assert_scores_alike(packed, plain, batch, seed):
+    got = packed(**batch, fused_lm_head=True)
+    log_probs, entropy = plain_scores(plain, **batch)
+    assert torch.equal(got.label_mask, batch["labels"][:, 1:] != -100)
+    assert_close(got.log_probs, log_probs, seed)
+    assert_close(got.entropy, entropy, seed)
+    weights = torch.randn(log_probs.shape, generator=torch.Generator().manual_seed(seed))
+    ours, theirs = gradients(packed, (got.log_probs * weights).sum()), gradients(plain, (log_probs * weights).sum())
+    for name in theirs:
+        assert_close(ours[name], theirs[name], (seed, name))
+
+
 @pytest.mark.parametrize("share_prefix", [True, False])
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2"])
@@ -58,28 +71,35 @@ def test_random_groups(family, lora, share_prefix):
     add_fused_lm_head(causal_lm(packed), outputs=("log_probs", "entropy"))
     Packer(causal_lm(packed)).use(Packing(True, share_prefix))
     for seed in range(8):
-        batch = random_batch(random.Random(f"{family}{lora}{seed}"))
-        got = packed(**batch, fused_lm_head=True)
-        log_probs, entropy = plain_scores(plain, **batch)
-        assert torch.equal(got.label_mask, batch["labels"][:, 1:] != -100)
-        assert_close(got.log_probs, log_probs, seed)
-        assert_close(got.entropy, entropy, seed)
-        weights = torch.randn(log_probs.shape, generator=torch.Generator().manual_seed(seed))
-        ours, theirs = gradients(packed, (got.log_probs * weights).sum()), gradients(plain, (log_probs * weights).sum())
-        for name in theirs:
-            assert_close(ours[name], theirs[name], (seed, name))
+        assert_scores_alike(packed, plain, random_batch(random.Random(f"{family}{lora}{seed}")), seed)
 
 
-def test_the_row_holds_each_prompt_once_and_nothing_unneeded():
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gpt2"])
+def test_prompts_that_begin_alike(family, monkeypatch):
+    plain, packed = tiny.model(family, lora=True), tiny.model(family, lora=True)
+    add_fused_lm_head(causal_lm(packed), outputs=("log_probs", "entropy"))
+    Packer(causal_lm(packed)).use(Packing(True, True))
+    for seed in range(8):
+        # Half of these take the path of long replies, too.
+        monkeypatch.setattr(attention, "LONG", 4 if seed % 2 else 512)
+        monkeypatch.setattr(layout, "SHORTEST_STEM", 2)
+        assert_scores_alike(packed, plain, random_batch(random.Random(seed), range(9, 9 + seed * 3)), seed)
+
+
+@pytest.mark.parametrize("stem", [0, 15, 30])
+def test_the_row_holds_each_prompt_once_and_nothing_unneeded(stem):
     for seed in range(200):
-        batch = random_batch(random.Random(seed))
+        batch = random_batch(random.Random(seed), range(9, 9 + stem))
         prompts, replies = set(), 0
         for ids, real, labels in zip(*batch.values(), strict=True):
             if len(scored := (labels[real.bool()] != -100).nonzero().flatten()):
                 prompts.add(tuple(ids[real.bool()][: scored[0]].tolist()))
                 replies += int(scored[-1] - scored[0])
         row = pack(**batch, share_prefix=True)
-        assert row.input_ids.numel() == max(1, sum(map(len, prompts)) + replies)
+        shortest = min(map(len, prompts), default=1)
+        common = max(n for n in range(shortest) if len({prompt[:n] for prompt in prompts}) <= 1)
+        spared = (len(prompts) - 1) * common * (common >= layout.SHORTEST_STEM)
+        assert row.input_ids.numel() == max(1, sum(map(len, prompts)) + replies - spared)
         assert row.targets.numel() == len(row.predictors) == (batch["labels"] != -100).sum()
 
 

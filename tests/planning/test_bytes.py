@@ -1,6 +1,7 @@
 """The bytes that the plan calls exact, against the tensors of real runs."""
 
 import shlex
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.survey import survey
 from swiftrl.rollout.decoders import SharedDecoder
+from swiftrl.tuned.install import tune_layers
 from tests import tiny, tiny_vision
 from tests.running import argv, assembled, on_ranks
 
@@ -135,10 +137,16 @@ def test_every_family_is_traced(family, model_folder, monkeypatch):
     assert job_of(model_folder(family)).policy.language
 
 
+@pytest.mark.parametrize("tuned", [True, False])
 @pytest.mark.parametrize("family", ["llama", "gemma3", "glm4"])
-def test_traced_activations_are_those_that_autograd_keeps(family, model_folder):
+def test_traced_activations_are_those_that_autograd_keeps(family, tuned, model_folder):
     model = tiny.model(family).base_model
-    with TensorBytes() as tracker:
+    with tune_layers(model) if tuned else nullcontext(), TensorBytes() as tracker:
         output = model(torch.ones(1, TOKENS, dtype=torch.long), use_cache=False)
-    planned = TOKENS * job_of(model_folder(family), FULL + " --lora_dropout 0").policy.language.saved
-    assert output.last_hidden_state.requires_grad and 0.8 * tracker.live < planned <= tracker.live
+    policy = job_of(model_folder(family), f"{FULL} --lora_dropout 0 --tuned_layers {tuned}").policy
+    assert output.last_hidden_state.requires_grad and 0.8 * tracker.live < TOKENS * policy.tuned.saved <= tracker.live
+
+
+def test_tuned_layers_do_the_same_products_and_move_fewer_bytes(model_folder):
+    policy = job_of(model_folder("llama")).policy
+    assert policy.tuned.flops == policy.language.flops and policy.tuned.traffic < policy.language.traffic

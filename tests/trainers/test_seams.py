@@ -39,6 +39,8 @@ ATTRIBUTES = [
     (core_model_loading.revert_weight_conversion, "_weight_conversions"),
     (torch.nn.Module, "self._non_persistent_buffers_set"),
     (torch.utils._pytree, "def tree_leaves"),
+    (trl.trainer.utils, "class FusedCausalLMOutput"),
+    (trl.trainer.utils.add_fused_lm_head, "maybe_gather_lm_head_ctx("),
     (trl.models.utils, "def remove_hooks"),
     (trl.models.utils, "def add_hooks"),
     (deepspeed.DeepSpeedEngine, "self._global_grad_norm"),

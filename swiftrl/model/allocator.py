@@ -1,0 +1,17 @@
+"""On a CPU, keeping freed memory for the next pass, as torch does on a GPU."""
+
+import ctypes
+import os
+import platform
+
+TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # glibc's numbers for these settings
+LARGEST_KEPT = 32 * 2**20  # bytes, and the most that glibc takes
+
+
+def keep_freed_memory() -> None:
+    """glibc gives it back to the kernel, which then clears every page anew. A user's own settings are left alone."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(MMAP_THRESHOLD, LARGEST_KEPT)
+    mallopt(TRIM_THRESHOLD, -1)  # never
