@@ -17,20 +17,25 @@ def product_rate() -> float:
 def _product_rate() -> float:
     import torch
 
-    size, device = (8192, "cuda") if torch.cuda.is_available() else (2048, "cpu")
-    matrix, seconds = torch.randn(size, size, device=device), []
-    kernels = [lambda: matrix @ matrix]
-    if device == "cpu" and torch.backends.mkldnn.is_available():  # on AMD's CPUs it can be twice as fast
-        kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
-    for kernel in kernels * 8:
-        started = time.perf_counter()
-        kernel()[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    # On AMD's CPUs oneDNN can be twice as fast as torch's own choice.
+    def onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+
+    sizes, device = ([8192], "cuda") if torch.cuda.is_available() else ([1024, 2048], "cpu")
+    kernels, rates = [torch.mm] + [onednn] * (device == "cpu" and torch.backends.mkldnn.is_available()), []
+    for matrix in (torch.randn(size, size, device=device) for size in sizes):
+        for kernel in kernels * 12:
+            started = time.perf_counter()
+            kernel(matrix, matrix)[0, 0].item()
+            rates.append(2 * len(matrix) ** 3 / (time.perf_counter() - started))
+    return max(rates)
 
 
 def needed_flops(load: Workload, folder: Path, sampled_tokens: float) -> float:
-    """Of a step's products, with each prompt and picture once, no padding and nothing computed again."""
+    """Of a step's products, with each prompt and picture once, no padding and nothing computed again.
+
+    A system prompt counts with each prompt, though swiftrl computes it once a pass.
+    """
     from transformers import AutoTokenizer
 
     whole = json.loads((folder / load.model / "config.json").read_text())

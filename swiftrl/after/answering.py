@@ -1,6 +1,5 @@
 """A trained model behind one of training's engines."""
 
-import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -30,6 +29,7 @@ from swiftrl.rollout.vllm.colocated import Colocated
 from swiftrl.rollout.vllm.holdings import Holdings
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
+from swiftrl.seeds import seeded
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 AS_GREEDY = {"temperature": 0.05, "top_k": 1, "top_p": 0.05}  # up to these; Qwen-VL ships with such
@@ -45,7 +45,7 @@ class Answerer:
         """Each prompt's replies. Their random numbers follow from its place alone, counted from `first`."""
         options, source, requests = self.options, self.source, []
         for place, prompt in enumerate(prompts, first):
-            seed = random.Random(repr((options.seed, place))).getrandbits(31)
+            seed = seeded((options.seed, place)).getrandbits(31)
             room, growing = room_after(prompt, options, source), partial(self._show, show, prompt) if show else None
             requests.append(
                 Request(prompt["prompt"], options.num_generations, room, seed, prompt.get("media"), None, growing)

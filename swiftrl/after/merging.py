@@ -11,18 +11,13 @@ from swiftrl.console import notice
 from swiftrl.errors import require
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.merged import Rounding, merged_weight
-from swiftrl.model.scorers import add_score_head, stored_head
+from swiftrl.model.scorers import add_score_head, is_scorer
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.options.readiness import require_package
 from swiftrl.rollout.weights import Weights
 
 LEAST_KEPT = 0.5  # of the adapters' update, after rounding
-
-
-def is_scorer(options: Options, source: ModelSource) -> bool:
-    heads = [stored_head(source.path, options.model_revision), *map(stored_head, options.adapters)]
-    return any(head is not None for head in heads)
 
 
 def is_quantised(options: Options, source: ModelSource) -> bool:

@@ -16,7 +16,7 @@ from swiftrl.rewards import rm_plugins
 from swiftrl.rewards.build import Reward
 from swiftrl.rewards.judges import Judge, open_judges
 from swiftrl.rewards.styles import REWARD_MODEL
-from swiftrl.trainers.zero import ShardedScoring
+from swiftrl.trainers.sharded_scoring import ShardedScoring
 
 
 @dataclass(frozen=True)

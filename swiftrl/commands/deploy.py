@@ -30,9 +30,9 @@ def deploy(options: Options) -> int:
     _check(options, key, name)
 
     from swiftrl.after.exported import writing
-    from swiftrl.after.merging import is_scorer
     from swiftrl.after.served import write_served
     from swiftrl.commands.encoding import open_trained
+    from swiftrl.model.scorers import is_scorer
 
     source = open_trained(options)
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")

@@ -30,8 +30,8 @@ def export(options: Options) -> int:
     from swiftrl.after import hub
     from swiftrl.after.card import model_card
     from swiftrl.after.exported import write_model, write_settings, writing
-    from swiftrl.after.merging import is_scorer
     from swiftrl.commands.encoding import open_trained
+    from swiftrl.model.scorers import is_scorer
 
     source = open_trained(options)
     repository = hub.claim(options) if options.push_to_hub else None

@@ -11,7 +11,6 @@ from swiftrl import outcome
 from swiftrl.after.answering import open_answerer, settle_decoding
 from swiftrl.after.batch import Batch
 from swiftrl.after.chat import Chat
-from swiftrl.after.merging import is_scorer
 from swiftrl.after.results import Results
 from swiftrl.commands.cast import Cast
 from swiftrl.commands.encoding import open_encoder
@@ -23,6 +22,7 @@ from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import tokenise
 from swiftrl.errors import require
 from swiftrl.model.device import computes_bfloat16, device_name, settle_precision
+from swiftrl.model.scorers import is_scorer
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.rewards.judges import open_judges

@@ -5,12 +5,13 @@ import os
 import platform
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # glibc's numbers for these settings
+USERS_OWN = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "GLIBC_TUNABLES"}
 LARGEST_KEPT = 32 * 2**20  # bytes, and the most that glibc takes
 
 
 def keep_freed_memory() -> None:
     """glibc gives it back to the kernel, which then clears every page anew. A user's own settings are left alone."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+    if platform.libc_ver()[0] != "glibc" or USERS_OWN & os.environ.keys():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(MMAP_THRESHOLD, LARGEST_KEPT)

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from transformers.modeling_layers import GradientCheckpointingLayer
+
 TITLES = {"vit": "vision tower", "aligner": "aligner", "llm": "language model"}
 INNER_ALIGNER = re.compile(r"merger|projector|connector|resampler|adapter")  # Qwen's is inside the tower
 
@@ -10,6 +12,16 @@ INNER_ALIGNER = re.compile(r"merger|projector|connector|resampler|adapter")  # Q
 def placeholder_ids(config: Any) -> list[int]:
     names = ("image_token_id", "video_token_id", "image_token_index", "video_token_index")
     return sorted({token for name in names if isinstance(token := getattr(config, name, None), int)})
+
+
+def text_part(model: Any) -> Any:
+    """The model itself, unless it has other senses too."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def layers_in(module: Any) -> list[Any]:
+    """Those that checkpointing knows."""
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 class Parts:

@@ -11,7 +11,7 @@ from transformers import set_seed
 
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import placeholder_ids
-from swiftrl.model.scorers import add_score_head, stored_head
+from swiftrl.model.scorers import add_score_head, is_scorer
 from swiftrl.model.source import ModelSource, open_model
 from swiftrl.model.tuner import lora_config, skeleton
 from swiftrl.options.options import Options
@@ -26,20 +26,25 @@ def base_and_adapters(name: str, adapters: Sequence[str]) -> tuple[str, list[str
     return name, list(adapters)
 
 
+def role_options(name: str, adapters: Sequence[str], run: Options) -> Options:
+    """As if this were the model of the run."""
+    name, adapters = base_and_adapters(name, adapters)
+    return replace(
+        run, model=name, adapters=adapters, model_revision=run.model_revision if name == run.model else None,
+        chat_template=None, agent_template=None, enable_thinking=None, processor_kwargs={},
+    )  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Role:
     flag: str
-    options: Options  # as if this were the model of the run
+    options: Options
     source: ModelSource
     peft_config: Any = None
 
     @classmethod
     def open(cls, flag: str, name: str, adapters: Sequence[str], run: Options, needs_template: bool = False) -> "Role":
-        name, adapters = base_and_adapters(name, adapters)
-        options = replace(
-            run, model=name, adapters=adapters, model_revision=run.model_revision if name == run.model else None,
-            chat_template=None, agent_template=None, enable_thinking=None, processor_kwargs={},
-        )  # fmt: skip
+        options = role_options(name, adapters, run)
         return cls(flag, options, open_model(options, needs_template, flag))
 
     @property
@@ -48,8 +53,7 @@ class Role:
 
     @property
     def is_scorer(self) -> bool:
-        paths = [(self.source.path, self.options.model_revision), *((path, None) for path in self.options.adapters)]
-        return any(stored_head(*path) is not None for path in paths)
+        return is_scorer(self.options, self.source)
 
     def mismatch(self, policy: ModelSource, has_media: bool) -> str | None:
         """Why it cannot read the policy's rows."""

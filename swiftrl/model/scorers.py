@@ -39,6 +39,11 @@ def stored_head(path: str, revision: str | None = None) -> Tensor | None:
         raise UserError(f"{file} is damaged ({first_line(error)}). Copy it again.") from None
 
 
+def is_scorer(options: Options, source: ModelSource) -> bool:
+    heads = [stored_head(source.path, options.model_revision), *map(stored_head, options.adapters)]
+    return any(head is not None for head in heads)
+
+
 def add_score_head(model: Any, options: Options, source: ModelSource, spread: float) -> Any:
     """Unless the checkpoint has a head, it starts at random values of this spread."""
     embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()

@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swiftrl import ranks
 from swiftrl.data.media.inputs import Item
 from swiftrl.model import shards
-from swiftrl.model.parts import INNER_ALIGNER, Parts
+from swiftrl.model.parts import INNER_ALIGNER, Parts, layers_in
 
 KEYWORD = "swiftrl_items"  # of a model's call: the pictures and clips, in the order of their placeholders
 FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of its tower's output
@@ -163,7 +162,7 @@ def pixel_inputs(items: Sequence[Item], model: Any) -> dict[str, Tensor]:
 
 def checkpoint_apart(tower: Any, wanted: bool) -> None:
     """Give the tower its own checkpointing switch. It is set at each call, since TRL resets the whole model's."""
-    layers = [layer for layer in tower.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    layers = layers_in(tower)
 
     def switch(on: bool, *hook_arguments: Any) -> None:
         for layer in layers:

@@ -12,6 +12,7 @@ from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.model.parts import text_part
 from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention import KEYWORD, NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import PackedRow, pack
@@ -53,7 +54,7 @@ class Packer:
         self.model = model
         self.packing = PADDED
         # A vision tower keeps its own attention.
-        self._text = model if model.config.get_text_config() is model.config else model.get_decoder()
+        self._text = text_part(model)
         self._own_attention = self._text.config._attn_implementation
         allow_readers(model)
         model.register_forward_pre_hook(self._pack, with_kwargs=True)

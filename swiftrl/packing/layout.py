@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from swiftrl.data.encode import IGNORED
 from swiftrl.data.media.inputs import Media
 
-IGNORED = -100
 SHORTEST_STEM = 16  # tokens; fewer do not repay the copies of their keys
 
 

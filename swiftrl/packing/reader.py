@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swiftrl.packing.layout import IGNORED
+from swiftrl.data.encode import IGNORED
 
 KEYWORD = "swiftrl_reader"
 

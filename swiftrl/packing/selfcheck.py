@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swiftrl.data.encode import IGNORED
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.packing.attention import SegmentAttention, attention_inputs
 from swiftrl.packing.hooks import PADDED, Packer, Packing
-from swiftrl.packing.layout import IGNORED, Segment
+from swiftrl.packing.layout import Segment
 from swiftrl.packing.media import plain_inputs, token_types
 
 # The mean gap between log-probabilities that rounding alone stays under.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-# Rows of (prompt, reply), as spans of one random text: a group of two, and a prompt on its own.
-ROWS = [((0, 7), (7, 12)), ((12, 16), (16, 20)), ((0, 7), (20, 24))]
+# Rows of (prompt, reply), as spans of one random text: a group of two, and a prompt that shares a stem with theirs.
+ROWS = [((0, 21), (21, 26)), ((0, 18), (26, 30)), ((0, 21), (30, 34))]
 
 
 def compute_dtype(model: Any) -> torch.dtype:
@@ -125,9 +126,9 @@ def _obstacle(model: Any, picture: Prompt | None) -> str | None:
 
 def _plain_scores(model: Any, temperature: float, picture: Prompt | None) -> tuple[dict[str, Any], Tensor]:
     """The padded batch, and its scores from the model's own logits, a row at a time. The group gets the picture."""
-    text = probe_tokens(model, 24)
+    text = probe_tokens(model, 34)
     prompts = [picture if picture and span == ROWS[0][0] else Prompt(text[slice(*span)]) for span, _ in ROWS]
-    ids = text.new_zeros(len(ROWS), len(prompts[0].ids) + 5)
+    ids = text.new_zeros(len(ROWS), max(len(prompt.ids) for prompt in prompts) + 5)
     mask, labels, expected = torch.zeros_like(ids), torch.full_like(ids, IGNORED), []
     for index, (prompt, (_, reply)) in enumerate(zip(prompts, ROWS, strict=True)):
         answer = text[slice(*reply)]
@@ -176,7 +177,7 @@ def _attention_problem(model: Any, packing: Packing) -> str | None:
 
 def varlen_problem(heads: int, key_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> str | None:
     """Compare the two kernels, forward and backward, on segments long enough to span several tiles."""
-    segments = [Segment(150), Segment(140, prompt=0), Segment(3, prompt=0), Segment(20)]
+    segments = [Segment(150), Segment(140, prompt=0), Segment(3, prompt=0), Segment(5, prompt=1), Segment(20)]
     generator = torch.Generator().manual_seed(0)
     shapes = [(1, count, sum(s.length for s in segments), size) for count in (heads, key_heads, key_heads)]
     query, key, value = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)

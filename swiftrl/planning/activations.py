@@ -4,8 +4,9 @@ import math
 
 from trl.kernels.chunked_divergence import TOKEN_CHUNK_SIZE, VOCAB_CHUNK_SIZE
 
-from swiftrl.planning.job import Job, Pass, as_run, has_tuned_head, mean_pass, zero_of
+from swiftrl.planning.job import Job, as_run, has_tuned_head, zero_of
 from swiftrl.planning.layout import Layout
+from swiftrl.planning.passes import Pass, mean_pass
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import Parts, gathered, passing_gradients, trained_models
 from swiftrl.rewards.judges import BATCH_TOKENS
@@ -24,7 +25,7 @@ def scoring_parts(job: Job, sizes: Sizes, piece: Pass, role: str, cpu: bool) -> 
         row = prompt + job.reply(prompt)
         return {"activations": max(row, min(BATCH_TOKENS, row * job.rollout)) * sizes.language.scoring_peak}
     layers = max(piece.tokens * sizes.language.scoring_peak + _scores(sizes, piece), _tower_peak(sizes, piece))
-    logits = _logits(job, sizes, piece, cpu, TILES_FORWARD, trains=False) if role == "reference" else 0
+    logits = _logits(job, sizes, piece, cpu, TILES_FORWARD, backward=False) if role == "reference" else 0
     return (
         {"logits": logits, "activations": _last_states(job, sizes, piece)}
         if logits > layers
@@ -48,7 +49,7 @@ def training_moments(job: Job, layout: Layout, piece: Pass, cpu: bool) -> list[P
     zero = zero_of(job, layout.deepspeed)
     unsummed = policy.tied + (passes > 1 or bool(zero and zero.stage > 1))
     tiles = TILES_DIVERGENCE if job.options.method == "gkd" else TILES_BACKWARD
-    logits = _logits(job, policy, piece, cpu, tiles, policy.head_trains) + 4 * piece.scored * policy.hidden
+    logits = _logits(job, policy, piece, cpu, tiles, backward=True) + 4 * piece.scored * policy.hidden
     return [
         {"activations": kept + _last_states(job, policy, piece), "logits": logits, "gradients": first + 4 * head,
          "gathered": whole},
@@ -122,10 +123,10 @@ def _last_states(job: Job, sizes: Sizes, piece: Pass) -> float:
     return sizes.hidden * (piece.tokens * (4 + job.itemsize) + piece.scored * job.itemsize)
 
 
-def _logits(job: Job, sizes: Sizes, piece: Pass, cpu: bool, tiles: float, trains: bool) -> float:
+def _logits(job: Job, sizes: Sizes, piece: Pass, cpu: bool, tiles: float, backward: bool) -> float:
     if job.options.label_smoothing_factor:
         return piece.tokens * sizes.vocabulary * (job.itemsize + 12)
-    if has_tuned_head(job, cpu, trains):
+    if has_tuned_head(job, sizes, cpu, backward):
         tile = min(piece.scored, TOKENS) * min(sizes.vocabulary, WORDS)
         return 4 * (3 * tile + 2 * piece.scored * sizes.hidden)
     rows, teaches = min(piece.scored, TOKEN_CHUNK_SIZE), job.options.method == "gkd"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from swiftrl.model.parts import layers_in
 from swiftrl.packing.attention import NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import Segment
 from swiftrl.planning.dry import DryRun, hollow_out
@@ -44,7 +44,7 @@ def stacked(layers: Iterable[Stack]) -> Stack:
 
 def layers_of(module: Any) -> list[Any]:
     """The layers that checkpointing knows, or else the members of the largest list."""
-    if known := [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]:
+    if known := layers_in(module):
         return known
     return list(max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=len, default=[module]))
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from swiftrl.planning.activations import Parts, sampling_parts, scoring_parts, training_moments
 from swiftrl.planning.hardware import GIB, Cluster
-from swiftrl.planning.job import Job, largest_pass, zero_of
+from swiftrl.planning.job import Job, zero_of
 from swiftrl.planning.layout import Layout
+from swiftrl.planning.passes import largest_pass
 from swiftrl.planning.states import gathered, held, trained_states, update_bytes
 
 MARGIN = 0.1  # of a device, for the allocator's waste and for what the model misses

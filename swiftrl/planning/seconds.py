@@ -7,9 +7,10 @@ import math
 from dataclasses import dataclass
 
 from swiftrl.planning.hardware import Cluster
-from swiftrl.planning.job import Job, Pass, as_run, has_tuned_head, mean_pass, zero_of
+from swiftrl.planning.job import Job, as_run, has_tuned_head, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.memory import RESTING, cache_token_bytes
+from swiftrl.planning.passes import Pass, mean_pass
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import gradient_bytes, held, moment_bytes, trained_count, trained_models
 
@@ -101,7 +102,7 @@ def _layers(sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> floa
 def _head(job: Job, sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> float:
     """Both passes, if there is a backward one. TRL's head computes the logits again in it."""
     logits, trains = piece.scored * sizes.vocabulary, backward and sizes.head_trains
-    if has_tuned_head(job, machine.cpu, trains):
+    if has_tuned_head(job, sizes, machine.cpu, backward):
         return machine.work(2 * (1 + backward) * logits * sizes.hidden, 4 * logits, 0)
     traffic = (1 + backward) * logits * (60 if machine.cpu else 4)
     return machine.work(2 * (1 + 2 * backward + trains) * logits * sizes.hidden, traffic, 0)

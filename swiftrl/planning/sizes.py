@@ -46,6 +46,7 @@ class Sizes:
     tied: bool
     packs: bool  # whether its rows can be packed
     caps_attention: bool  # so that every score is stored
+    caps_logits: bool
     language: Stack
     tuned: Stack  # the same where the weights are whole, and the tuned layers can read them
     tower: Stack  # for one patch
@@ -92,11 +93,12 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         tied=head is not None and head.weight is model.get_input_embeddings().weight,
         packs=set(getattr(text, "layer_types", None) or ()) <= PACKABLE_LAYERS and not caps,
         caps_attention=caps,
+        caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
         tower=guessed(parts.tower, compute) if parts and parts.tower else stacked([Stack()]),
         tower_trains=bool(parts and "vit" in parts.training()),
         patches=_patches(source.config),
         patch_pixels=size**2 if isinstance(size := getattr(vision, "patch_size", 0), int) else 14**2,
-        **_language(decoder, compute, options),  # last, since it takes the model apart
+        **_language(decoder, compute, options.tuned_layers and not quantised),  # last, since it takes the model apart
     )
 
 
@@ -131,11 +133,11 @@ def _weightless(options: Options, source: ModelSource, trains: bool, scores: boo
     return model if trains else model.requires_grad_(False)
 
 
-def _language(decoder: Any, compute: torch.dtype, options: Options) -> dict[str, Any]:
+def _language(decoder: Any, compute: torch.dtype, tunes: bool) -> dict[str, Any]:
     own = tuned = guessed(decoder, compute)
     with suppress(Exception):  # a layer may need its real weights, or a kernel that is not here
         own, tuned = traced(decoder, compute)
-    return {"language": own, "tuned": tuned if options.tuned_layers and not options.quant_method else own}
+    return {"language": own, "tuned": tuned if tunes else own}
 
 
 def _quantised(decoder: Any) -> set[Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from swiftrl.model.roles import Role, base_and_adapters
+from swiftrl.model.roles import Role, role_options
 from swiftrl.model.source import ModelSource, open_config
 from swiftrl.options.options import Options
 from swiftrl.planning.job import Job
@@ -37,9 +37,7 @@ def survey(options: Options, source: ModelSource) -> Job:
 
 
 def _role(flag: str, name: str, adapters: list[str], run: Options) -> Role:
-    name, adapters = base_and_adapters(name, adapters)
-    revision = run.model_revision if name == run.model else None
-    options = replace(run, model=name, adapters=adapters, model_revision=revision)
+    options = role_options(name, adapters, run)
     return Role(flag, options, open_config(options, flag, scores=flag == "--reward_model"))
 
 

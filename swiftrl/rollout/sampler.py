@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.merged import Rounding, merged_weights
+from swiftrl.model.merged import Rounding
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.hooks import Packing
 from swiftrl.packing.media import padded_inputs
@@ -17,6 +17,7 @@ from swiftrl.packing.selfcheck import disagreement, evaluating, probe_tokens
 from swiftrl.rollout.choose import choose
 from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
 from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.frozen import merged_weights
 
 
 class Sampler:

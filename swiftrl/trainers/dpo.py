@@ -46,7 +46,7 @@ class DpoTrainer(PieceTrainer, DPOTrainer):
         return batch
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        with self._watching() as outputs:
+        with self._watching() as outputs, self.accelerator.autocast():
             loss = super().compute_loss(model, inputs, *args, **kwargs)
         if "sft" in self.loss_types:
             add_means(self.meter, {"nll_loss": -outputs[0].log_probs.chunk(2)[0]}, outputs[0].label_mask.chunk(2)[0])

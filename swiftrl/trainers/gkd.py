@@ -1,6 +1,5 @@
 """Generalised knowledge distillation (Agarwal et al., 2024), on the data's replies and on the student's own."""
 
-import random
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.packing.reader import reading
+from swiftrl.seeds import seeded
 from swiftrl.trainers.batches import Batch, reply_start, row_batch, row_shape
 from swiftrl.trainers.gap import GAP
 from swiftrl.trainers.measures import add_means
@@ -51,7 +51,7 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
     def step_examples(self, batches: list[list[Example]]) -> list[Example]:
         """Whether a step samples follows from its number. Evaluation samples only if every step does."""
         examples, step = super().step_examples(batches), self.state.global_step
-        drawn = self.model.training and random.Random(repr((self.args.seed, step))).random() < self.options.lmbda
+        drawn = self.model.training and seeded((self.args.seed, step)).random() < self.options.lmbda
         sampled = drawn or "prompt" in examples[0]
         self.meter.add({"on_policy": float(sampled)}, 1)
         if not sampled:

@@ -1,6 +1,5 @@
 """GRPO and its family. TRL computes the advantages within groups, and every loss."""
 
-import random
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.options.options import Options
+from swiftrl.seeds import seeded
 from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch
 from swiftrl.trainers.correction import row_mean
@@ -53,7 +53,7 @@ class GrpoTrainer(RolloutTrainer):
     def _other_prompts(self, count: int, attempt: int) -> list[Example]:
         """They follow from the step alone, so they leave the place in the data as it is."""
         size, first = self.group_size, self.accelerator.process_index * count
-        draws = random.Random(repr((self.args.seed, self._micro_step // self._period, attempt)))
+        draws = seeded((self.args.seed, self._micro_step // self._period, attempt))
         rows = draws.sample(range(len(self.train_dataset)), self.options.generation_batch_size // size)
         with self.clock.phase("data"):
             prompts = [self.train_dataset[rows[place // size]] for place in range(first, first + count)]

@@ -29,7 +29,7 @@ from swiftrl.trainers.lookahead import Lookahead
 from swiftrl.trainers.reference import Reference
 from swiftrl.trainers.sampling import SamplingTrainer
 from swiftrl.trainers.scoring import Scoring
-from swiftrl.trainers.zero import ShardedScoring
+from swiftrl.trainers.sharded_scoring import ShardedScoring
 
 
 class RolloutTrainer(SamplingTrainer, GRPOTrainer):

@@ -1,6 +1,5 @@
 """What the trainers that sample share: an engine, and requests whose seeds do not depend on the layout."""
 
-import random
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
@@ -15,6 +14,7 @@ from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion, Request
 from swiftrl.rollout.replies import room_after, sampling_of
 from swiftrl.rollout.vllm.remote import Servers
+from swiftrl.seeds import seeded
 from swiftrl.trainers.engines import build_engine
 from swiftrl.trainers.gap import UPDATE_KEPT, Gap
 from swiftrl.trainers.pieces import PieceTrainer
@@ -55,7 +55,7 @@ class SamplingTrainer(PieceTrainer):
             when = (*occasion, group) if self.model.training else "eval"
             media = prompt.get("media")
             identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
-            seed = random.Random(repr((self.args.seed, when, identity))).getrandbits(31) + place % group_size
+            seed = seeded((self.args.seed, when, identity)).getrandbits(31) + place % group_size
             room = room_after(prompt, self.options, self.source)
             requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
         return requests

@@ -1,7 +1,6 @@
 """What lets a run outlive its process: whole checkpoints, stopping in good order, and resuming exactly."""
 
 import copy
-import random
 import shutil
 import signal
 import warnings
@@ -23,6 +22,7 @@ from swiftrl.runs import checkpoints
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.resume import resume_command
 from swiftrl.runs.signals import StopRequest, outlast_sigterm
+from swiftrl.seeds import seeded
 from swiftrl.trainers import carried
 from swiftrl.trainers.extras import Extras
 
@@ -33,10 +33,10 @@ class Seeds(TrainerCallback):
     """Random numbers follow from the epoch or the step, whatever was evaluated, saved or resumed before."""
 
     def on_epoch_begin(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
-        set_seed(random.Random(repr((args.seed, int(state.epoch or 0)))).getrandbits(32))
+        set_seed(seeded((args.seed, int(state.epoch or 0))).getrandbits(32))
 
     def on_step_begin(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
-        set_seed(random.Random(repr((args.seed, state.global_step, args.process_index))).getrandbits(32))
+        set_seed(seeded((args.seed, state.global_step, args.process_index)).getrandbits(32))
 
 
 class SavingTrainer(Trainer):

@@ -1,7 +1,6 @@
 """A rollout's scores: from the pool, which works meanwhile, and from the reward models. Ranks agree on failures."""
 
 import math
-import random
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -11,6 +10,7 @@ from accelerate.utils import gather_object
 from swiftrl.console import notice, printable, quoted
 from swiftrl.rewards.pool import Pool, Scored
 from swiftrl.rewards.styles import Sample
+from swiftrl.seeds import seeded
 
 
 class Scoring:
@@ -23,9 +23,7 @@ class Scoring:
 
     def start(self, first: int, samples: Sequence[Sample], state: Any, *occasion: object) -> None:
         """`first` is their place in this rank's part of the rollout."""
-        self._jobs[first] = self.functions.submit(
-            samples, state, random.Random(repr((*occasion, first))).getrandbits(32)
-        )
+        self._jobs[first] = self.functions.submit(samples, state, seeded((*occasion, first)).getrandbits(32))
 
     def finish(self, samples: Sequence[Sample], state: Any) -> tuple[list[list[float]], list[Scored]]:
         """Each completion's scores, and the calls that they came from."""

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from transformers.modeling_layers import GradientCheckpointingLayer
-
 from swiftrl.model.head import Head
+from swiftrl.model.parts import layers_in, text_part
 from swiftrl.packing import reader
 from swiftrl.tuned import gated, head, lora
 from swiftrl.tuned.last_layer import LastLayer
@@ -16,8 +15,7 @@ from swiftrl.tuned.last_layer import LastLayer
 def tune(model: Any, temperature: float) -> ExitStack:
     """For a causal language model that has its Packer. Closing the result undoes it."""
     undo = tune_layers(model)
-    decoder = model if model.config.get_text_config() is model.config else model.get_decoder()
-    parts = dict(layers[-1].named_children()) if (layers := _layers(decoder)) else {}
+    parts = dict(layers[-1].named_children()) if (layers := layers_in(text_part(model))) else {}
     if "self_attn" in parts and "mlp" in parts:
         for hook in LastLayer(parts["self_attn"], parts["mlp"]).hooks:
             undo.enter_context(hook)
@@ -32,16 +30,12 @@ def tune_layers(model: Any) -> ExitStack:
         module.forward = forward
         undo.callback(delattr, module, "forward")
 
-    for layer in filter(gated.suits, _layers(model)):
+    for layer in filter(gated.suits, layers_in(model)):
         replace(layer.mlp, partial(gated.forward, layer))
     for module in filter(lora.suits, model.modules()):
         if "forward" not in vars(module):
             replace(module, partial(lora.forward, module))
     return undo
-
-
-def _layers(model: Any) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _choose_head(temperature: float, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from swiftrl.tuned import gated, lora
 from swiftrl.tuned.install import tune, tune_layers
 from tests import tiny
 from tests.packing.test_hooks import assert_scores_alike, gradients, plain_scores, random_batch
-from tests.running import argv, assert_close, assert_same_steps, build, record
+from tests.running import argv, assert_close, assert_same_steps, build, record, recorded
 
 IDS = torch.arange(2, 42).view(2, 20)
 
@@ -143,3 +143,22 @@ def test_the_flag_and_the_fallback(model_folder, tmp_path, monkeypatch, capsys):
     on, steps = run()
     assert not on and "cannot take the tuned layers" in capsys.readouterr().err
     assert_same_steps(steps, expected)
+
+
+def test_label_smoothings_two_passes_under_checkpointing(model_folder, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
+    flags = "--max_steps 1 --per_device_train_batch_size 4 --label_smoothing_factor 0.1 --gradient_checkpointing true"
+    assert_same_steps(
+        *(recorded(argv("sft", model_folder(), rows, f"{flags} --tuned_layers {on}")) for on in (True, False))
+    )
+
+
+def test_a_separate_reference_scores_in_the_policys_mixed_precision(model_folder, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
+    flags = f"--max_steps 1 --per_device_train_batch_size 4 --bf16 true --ref_model {model_folder()}"
+    trainer, precisions = build(argv("dpo", model_folder(), rows, flags)), []
+    for model in trainer.scored_models:
+        attention = causal_lm(model).model.layers[0].self_attn
+        attention.register_forward_hook(lambda module, args, output: precisions.append(output[0].dtype))
+    trainer.train()
+    assert len(precisions) >= 2 and set(precisions) == {torch.bfloat16}

@@ -1,7 +1,6 @@
 """The data loader's collator: it decodes a batch's media, in the loader's workers if there are any."""
 
 import pickle
-import random
 import resource
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from swiftrl.data.media.processing import Processing
 from swiftrl.data.rows import BadRow
 from swiftrl.data.skipped import Skip
 from swiftrl.errors import UserError
+from swiftrl.seeds import seeded
 
 MOST_TRIES = 10
 
@@ -55,7 +55,7 @@ class MediaLoader:
                 if not self.spares:
                     raise UserError(f"{problem.skip.place}: {problem.skip.reason}. Check the file.") from None
                 # Every copy of the row, on any rank, draws the same spare.
-                example = self.spares[random.Random(repr(skips)).randrange(len(self.spares))]
+                example = self.spares[seeded(skips).randrange(len(self.spares))]
         raise UserError(
             f"the media of {MOST_TRIES} rows in a row can no longer be read, first at {skips[0].place}: "
             f"{skips[0].reason}. Check that the files are still there, and resume from the last checkpoint."

@@ -1,0 +1,99 @@
+"""The passes that a layout cuts a job's step into."""
+
+import functools
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from swiftrl.packing.cuts import Shape, cut, grouped_order, token_count
+from swiftrl.planning.job import Job
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.lengths import Row
+
+
+@dataclass(frozen=True)
+class Pass:
+    tokens: float
+    scored: float
+    borrowed: float  # keys that replies copy from their prompts
+    pairs: float  # of a query and a key
+    pictures: float  # tokens
+
+
+def largest_pass(job: Job, layout: Layout) -> Pass:
+    """In a step that has the longest row, and others from the longest quarter."""
+    return _largest(job, layout.per_device_train_batch_size, *_cuts(layout))
+
+
+def mean_pass(job: Job, layout: Layout) -> tuple[Pass, float]:
+    """And how many of them a rank makes in a step."""
+    return _mean(job, layout.per_device_train_batch_size, *_cuts(layout))
+
+
+def _cuts(layout: Layout) -> tuple[int, int | None]:
+    return layout.per_device_train_batch_size * layout.gradient_accumulation_steps, layout.max_tokens_per_micro_batch
+
+
+@functools.lru_cache(1024)
+def _largest(job: Job, batch: int, count: int, limit: int | None) -> Pass:
+    typical, groups = job.lengths.typical, _groups(job, count)
+    rows = [job.lengths.longest, *_spread(typical[len(typical) * 3 // 4 :], groups - 1)]
+    return Pass(*map(max, zip(*_passes(job, rows, batch, count, limit), strict=True)))
+
+
+@functools.lru_cache(1024)
+def _mean(job: Job, batch: int, count: int, limit: int | None) -> tuple[Pass, float]:
+    passes = _passes(job, _spread(job.lengths.typical, _groups(job, count)), batch, count, limit)
+    return Pass(*map(fmean, zip(*passes, strict=True))), len(passes)
+
+
+def _groups(job: Job, count: int) -> int:
+    if job.options.packing and not job.options.has_sampler:
+        mean = fmean(row.prompt + sum(row.replies) for row in job.lengths.typical)
+        return count * max(1, int(_pack_size(job) / mean))
+    return math.ceil(count / job.group)
+
+
+def _pack_size(job: Job) -> int:
+    return job.options.packing_length or job.options.max_length or job.lengths.longest.longest
+
+
+def _spread(rows: tuple[Row, ...], count: int) -> list[Row]:
+    return [rows[int((place + 0.5) * len(rows) / count)] for place in range(count)]
+
+
+def _passes(job: Job, rows: list[Row], batch: int, count: int, limit: int | None) -> list[tuple[float, ...]]:
+    """By the trainer's own rule."""
+    options, packing = job.options, job.packing
+    shapes = [shape for group, row in enumerate(rows) for shape in [_shape(job, group, row)] * job.group]
+    if options.packing and not options.has_sampler:
+        limit = limit or batch * _pack_size(job)
+    else:
+        shapes = shapes[:count]
+    if options.micro_batch_term:
+        size = batch * len(shapes) // count
+        pieces = [slice(start, start + size) for start in range(0, len(shapes), size)]
+    else:
+        shapes = [shapes[place] for place in grouped_order(shapes)]
+        pieces = cut([shapes], packing, batch, limit)
+    passes: list[tuple[float, ...]] = []
+    for piece in (shapes[piece] for piece in pieces):
+        prompts = {shape.group: shape.prompt for shape in piece}
+        replies = [(shape.prompt, reply) for shape in piece for reply in shape.replies]
+        tokens, shared = token_count(piece, packing), packing.share_prefix and len(replies) > len(prompts)
+        attended = prompts.values() if packing.share_prefix else [prompt for prompt, _ in replies]
+        passes.append((
+            tokens,
+            sum(shape.units for shape in piece) if packing.packed else tokens,
+            sum(prompt + reply for prompt, reply in replies) * shared,
+            sum(prompt**2 / 2 for prompt in attended) + sum(reply * (prompt + reply / 2) for prompt, reply in replies),
+            sum(rows[group].pictures for group in prompts),
+        ))  # fmt: skip
+    return passes
+
+
+def _shape(job: Job, group: int, row: Row) -> Shape:
+    """Its units are its scored tokens."""
+    if job.options.has_sampler and max(row.replies, default=0) < (reply := job.reply(row.prompt)):
+        return Shape(group, row.prompt, (reply,), reply)
+    return Shape(group, row.prompt, row.replies, row.scored)

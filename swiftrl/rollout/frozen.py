@@ -1,0 +1,68 @@
+"""Weights for sampling: LoRA merged into a scratch copy, so that the base weights are never written to."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from swiftrl.model.merged import Rounding, is_plain_lora, merged_weight
+
+
+class FrozenLinear(nn.Module):
+    """With `rows`, the weight is laid out for oneDNN, which is several times faster than F.linear on a few rows."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, rows: int | None) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows) if rows else weight
+        self.bias = None if bias is None else bias.detach()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x.to(self.weight.dtype), self.weight, self.bias, "none", [], "")
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+@contextmanager
+def merged_weights(
+    model: nn.Module, repack_for_rows: int | None, leave: Collection[nn.Module], rounding: Rounding
+) -> Iterator[None]:
+    """Swap in merged layers, and put the trained ones back after. Adapters that cannot be merged run as they are."""
+    swapped: list[tuple[nn.Module, str, nn.Module]] = []
+
+    def swap_children(parent: nn.Module) -> None:
+        for name, child in list(parent.named_children()):
+            if child in leave:
+                continue
+            if (frozen := _frozen(child, repack_for_rows, rounding)) is not None:
+                swapped.append((parent, name, child))
+                setattr(parent, name, frozen)
+            elif not isinstance(child, BaseTunerLayer):
+                swap_children(child)
+
+    try:
+        with torch.no_grad():
+            swap_children(model)
+        yield
+    finally:
+        for parent, name, child in swapped:
+            setattr(parent, name, child)
+
+
+def _frozen(layer: Any, rows: int | None, rounding: Rounding) -> FrozenLinear | None:
+    adapted = is_plain_lora(layer)
+    base = layer.base_layer if adapted else layer
+    if type(base) is not nn.Linear:
+        return None
+    repack = rows if _suits_onednn(base.weight) else None
+    if not adapted and not repack:
+        return None
+    return FrozenLinear(merged_weight(base, base.weight, [layer] * adapted, rounding), base.bias, repack)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    if not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return False
+    return weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # AVX2 alone is not

@@ -1,0 +1,66 @@
+"""The benchmark's own arithmetic. Its runs are too long for the tests."""
+
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from torch.utils.flop_counter import FlopCounterMode
+
+from swiftrl.options.parser import parse
+from tests import tiny
+from tests.conftest import ROOT
+
+TOOL = """
+import json, pathlib, sys
+rows = [{"loss": 1, "time/train": 2}, {"loss": 1, "time/train": 4}, {"train_runtime": 7, "train_loss": 1}]
+pathlib.Path(sys.argv[-1], "logging.jsonl").write_text("\\n".join(map(json.dumps, rows)))
+"""
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "benchmarks")
+
+
+def test_every_workload_is_a_command(tmp_path):
+    from growth import PAIRS
+    from workloads import WORKLOADS
+
+    for load, flags in [
+        *((load, "") for load in WORKLOADS.values()),
+        *(run for pair in PAIRS.values() for run in pair),
+    ]:
+        assert parse([*load.words(tmp_path), *flags.split()]).method == load.method
+
+
+def test_a_run_is_read_from_its_log(tmp_path):
+    from measure import measure
+
+    figures = measure([sys.executable, "-c", TOOL], tmp_path / "log")
+    assert (figures.step_s, figures.passes_s) == (3.5, 3)
+    assert measure([sys.executable, "-c", "exit(1)"], tmp_path / "log") is None
+
+
+def test_ratios_are_against_the_best_peer_that_ran():
+    from compare import against_best
+    from measure import Figures
+
+    def runs(*seconds):
+        return [Figures(step, 0, 0, 0, 0) for step in seconds]
+
+    tools = {"swiftrl": runs(1, 2, 9), "trl": runs(8), "ms-swift": runs(10), "trl-vllm": []}
+    assert against_best(tools, "step_s") == 0.25
+    assert against_best({"swiftrl": runs(1)}, "step_s") is None
+
+
+def test_the_needed_products_are_those_that_torch_counts():
+    from limit import _forward
+    from peft import LoraConfig, get_peft_model
+    from workloads import LORA_RANK
+
+    config = hf.LlamaConfig(**tiny.SIZES)
+    model = get_peft_model(hf.LlamaForCausalLM(config), LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=torch.ones(1, 10, dtype=torch.long))
+    assert _forward(config.to_dict(), 0, [10])[0] == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
