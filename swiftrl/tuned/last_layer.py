@@ -22,10 +22,11 @@ class LastLayer:
         ]
 
     def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        attention = kwargs.get(KEYWORD)
-        read = attention.read if isinstance(attention, SegmentAttention) else None
-        self._read = read if read is not None and len(read) else None  # not every MLP can take no tokens
-        return None if self._read is None else (args, kwargs | {KEYWORD: partial(attention, last_layer=True)})
+        attention, self._read = kwargs.get(KEYWORD), None
+        if not isinstance(attention, SegmentAttention) or attention.read is None or not len(attention.read):
+            return None  # not every MLP can take no tokens
+        self._read = attention.read
+        return args, kwargs | {KEYWORD: partial(attention, last_layer=True)}
 
     def _select(self, mlp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An MLP that takes more than the states may take something for each token."""
