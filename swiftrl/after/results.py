@@ -1,6 +1,7 @@
 """The file of replies. Each batch is on the disk before the next is sampled."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,23 +22,43 @@ class Results:
         folder = trained if trained and (trained / "args.json").is_file() else Path("result", Path(options.model).name)
         self.path = Path(options.result_path or folder / "infer_result" / f"{datetime.now():%Y%m%d-%H%M%S}.jsonl")
         self.path = self.path.expanduser().absolute()
-        require(
-            not (self.path.is_file() and self.path.stat().st_size),
-            f"{self.path} holds earlier replies. Give another --result_path.",
-        )
-        self.add([])
+        if options.result_path:
+            require(
+                not (self.path.is_file() and self.path.stat().st_size),
+                f"{self.path} holds earlier replies. Give another --result_path.",
+            )
+            self.add([])
+        else:
+            with self._writing():
+                self.path = _claim(self.path)
 
     def add(self, records: Iterable[dict[str, Any]]) -> None:
+        with self._writing(), self.path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+            stream.writelines(map(json_line, records))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as stream:
-                stream.writelines(map(json_line, records))
+            yield
         except OSError as error:
             raise UserError(f"{self.path} cannot be written: {error.strerror}. Give another --result_path.") from None
 
     def close(self) -> None:
         if self.path.is_file() and not self.path.stat().st_size:
             self.path.unlink()
+
+
+def _claim(wanted: Path) -> Path:
+    """A new, empty file of this name, or with a number after it: two commands may start in the same second."""
+    path, number = wanted, 1
+    while True:
+        try:
+            path.touch(exist_ok=False)
+            return path
+        except FileExistsError:
+            number += 1
+            path = wanted.with_stem(f"{wanted.stem}-{number}")
 
 
 def record_of(sample: "Sample") -> dict[str, Any]:

@@ -5,13 +5,16 @@ import random
 import shlex
 import sys
 import zlib
+from datetime import datetime
 from itertools import combinations
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy
 import pytest
 import transformers as hf
 
+from swiftrl.after.results import Results
 from swiftrl.after.scores import Scores, pass_at
 from swiftrl.cli import main
 from swiftrl.console import printable
@@ -130,6 +133,20 @@ def test_replies_are_kept_when_a_reward_fails(model_folder, rows, capsys):
     assert main(line.split()) == 2 and "holds earlier replies" in capsys.readouterr().err
     results = infer(line.removeprefix("infer") + " --reward_on_error skip --result_path s.jsonl", "s.jsonl")
     assert [row["reward"] is None for row in results] == [place == 5 for place in range(8)]
+
+
+def test_commands_that_start_in_one_second_write_files_of_their_own(monkeypatch):
+    monkeypatch.setattr("swiftrl.after.results.datetime", Mock(now=lambda: datetime(2030, 1, 2, 3, 4, 5)))
+    options = parse(["infer", "--model", "a/model"])
+    first, second = Results(options), Results(options)  # side by side, before either has a reply
+    first.add([{"response": "1"}])
+    second.add([{"response": "2"}])
+    Results(options).add([{"response": "3"}])
+    assert {path.name: tiny.read_jsonl(path) for path in Path("result/model/infer_result").iterdir()} == {
+        "20300102-030405.jsonl": [{"response": "1"}],
+        "20300102-030405-2.jsonl": [{"response": "2"}],
+        "20300102-030405-3.jsonl": [{"response": "3"}],
+    }
 
 
 def test_the_runs_own_held_out_rows_and_exact_answers(trained, capsys):
