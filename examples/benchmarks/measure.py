@@ -21,6 +21,7 @@ class Figures:
     peak_gib: float  # the process's resident memory, or what the GPU has in use, read ten times a second
     reply_tokens: float
     passes_s: float  # forward and backward in a step, which only swiftrl logs
+    stolen: float = 0  # the share of the cores' time that a virtual machine's host gave to others
 
 
 def measure(command: list[str], log: Path) -> Figures | None:
@@ -28,10 +29,11 @@ def measure(command: list[str], log: Path) -> Figures | None:
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": GPU, "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryDirectory() as output, log.open("w") as stream:
         watcher = _watch_gpu() if HAS_GPU else None
-        started = time.perf_counter()
+        started, stolen = time.perf_counter(), _stolen_seconds()
         process = subprocess.Popen([*command, "--output_dir", output], stdout=stream, stderr=stream, env=variables)
         _, process.returncode, usage = os.wait4(process.pid, 0)
         wall, peak = time.perf_counter() - started, usage.ru_maxrss / 2**20
+        stolen = (_stolen_seconds() - stolen) / wall
         if watcher:
             watcher.terminate()
             peak = max(map(int, watcher.communicate()[0].split())) / 2**10
@@ -46,7 +48,14 @@ def measure(command: list[str], log: Path) -> Figures | None:
     means = [
         fmean([row[key] for row in rows if key in row] or [0]) for key in ("completions/mean_length", "time/train")
     ]
-    return Figures(*(round(value, 2) for value in (runtime / steps, wall - runtime, peak, *means)))
+    return Figures(*(round(value, 2) for value in (runtime / steps, wall - runtime, peak, *means, stolen)))
+
+
+def _stolen_seconds() -> float:
+    """So far, on average over the cores that this process may use."""
+    cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    counts = map(str.split, Path("/proc/stat").read_text().splitlines())
+    return fmean(int(line[8]) for line in counts if line[0] in cores) / os.sysconf("SC_CLK_TCK")
 
 
 def _watch_gpu() -> subprocess.Popen:
