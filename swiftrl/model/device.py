@@ -67,5 +67,6 @@ def computes_bfloat16(cpu: bool) -> bool:
 
 
 def device_name(options: Options) -> str:
-    name = f"CPU, {torch.get_num_threads()} threads" if options.use_cpu else torch.cuda.get_device_name()
+    threads = torch.get_num_threads()
+    name = f"CPU, {threads} thread{'s' * (threads > 1)}" if options.use_cpu else torch.cuda.get_device_name()
     return name if options.world_size == 1 else f"{options.world_size} x {name}"
