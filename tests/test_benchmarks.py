@@ -42,6 +42,14 @@ def test_a_run_is_read_from_its_log(tmp_path):
     assert measure([sys.executable, "-c", "exit(1)"], tmp_path / "log") is None
 
 
+def test_a_run_that_uses_up_the_memory_is_ended(tmp_path, monkeypatch):
+    import measure
+
+    monkeypatch.setattr(measure, "SPARE_GIB", float("inf"))
+    assert measure.measure([sys.executable, "-c", "import time; time.sleep(60)" + TOOL], tmp_path / "log") is None
+    assert "memory was nearly used up" in (tmp_path / "log").read_text()
+
+
 def test_ratios_are_against_the_best_peer_that_ran():
     from compare import against_best
     from measure import Figures

@@ -3,15 +3,19 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from resource import struct_rusage
 from statistics import fmean
+from typing import TextIO
 
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 HAS_GPU = bool(GPU and shutil.which("nvidia-smi")) and not subprocess.run("nvidia-smi", capture_output=True).returncode
+SPARE_GIB = 0.6  # a run that leaves less is ended, since a machine without swap stalls before its kernel does that
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ def measure(command: list[str], log: Path) -> Figures | None:
         watcher = _watch_gpu() if HAS_GPU else None
         started, stolen = time.perf_counter(), _stolen_seconds()
         process = subprocess.Popen([*command, "--output_dir", output], stdout=stream, stderr=stream, env=variables)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
+        process.returncode, usage = _wait(process.pid, stream)
         wall, peak = time.perf_counter() - started, usage.ru_maxrss / 2**20
         stolen = (_stolen_seconds() - stolen) / wall
         if watcher:
@@ -49,6 +53,20 @@ def measure(command: list[str], log: Path) -> Figures | None:
         fmean([row[key] for row in rows if key in row] or [0]) for key in ("completions/mean_length", "time/train")
     ]
     return Figures(*(round(value, 2) for value in (runtime / steps, wall - runtime, peak, *means, stolen)))
+
+
+def _wait(pid: int, log: TextIO) -> tuple[int, struct_rusage]:
+    while not (ended := os.wait4(pid, os.WNOHANG))[0]:
+        if _available_gib() < SPARE_GIB:
+            os.kill(pid, signal.SIGKILL)
+            print("The benchmark ended this run: the machine's memory was nearly used up.", file=log)
+            return os.wait4(pid, 0)[1:]
+        time.sleep(0.1)
+    return ended[1:]
+
+
+def _available_gib() -> float:
+    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) / 2**20
 
 
 def _stolen_seconds() -> float:
