@@ -13,6 +13,8 @@ from resource import struct_rusage
 from statistics import fmean
 from typing import TextIO
 
+import psutil
+
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 HAS_GPU = bool(GPU and shutil.which("nvidia-smi")) and not subprocess.run("nvidia-smi", capture_output=True).returncode
 SPARE_GIB = 0.6  # a run that leaves less is ended, since a machine without swap stalls before its kernel does that
@@ -57,16 +59,12 @@ def measure(command: list[str], log: Path) -> Figures | None:
 
 def _wait(pid: int, log: TextIO) -> tuple[int, struct_rusage]:
     while not (ended := os.wait4(pid, os.WNOHANG))[0]:
-        if _available_gib() < SPARE_GIB:
+        if psutil.virtual_memory().available < SPARE_GIB * 2**30:
             os.kill(pid, signal.SIGKILL)
             print("The benchmark ended this run: the machine's memory was nearly used up.", file=log)
             return os.wait4(pid, 0)[1:]
         time.sleep(0.1)
     return ended[1:]
-
-
-def _available_gib() -> float:
-    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) / 2**20
 
 
 def _stolen_seconds() -> float:
