@@ -50,6 +50,7 @@ FITTED = [
     (("sft", "qwen3", 20, 100, 1, FULL), [KEEP]),
     (("dpo", "qwen3", 300, 20, 1, FULL), [""]),
     (("sft", "qwen3", 100, 10, 2, FULL), ["", *(f"{ZERO}{stage}" for stage in "123"), f"{ZERO}3 {ONE_BY_ONE}"]),
+    (("dpo", "llama", 200, 10, 2, ""), [f"{ZERO}3"]),
     (("grpo", "llama", 200, 8, 2, ""), [KEEP, f"{ZERO}3", LOCKSTEP]),
     (("ppo", "llama", 100, 16, 1, f"{FULL} --num_ppo_epochs 1"), [KEEP]),
     (("ppo", "gemma3", 60, 8, 2, "--num_ppo_epochs 1"), [f"{ZERO}3", LOCKSTEP]),
@@ -65,7 +66,8 @@ HELD_OUT = [
     (("grpo", "qwen3", 600, 16, 1, f"{FULL} --beta 0"), ["", KEEP]),
     (("simpo", "moe", 200, 10, 2, FULL), [KEEP, f"{ZERO}2", f"{ZERO}3"]),
     (("grpo", "gemma3", 100, 8, 2, FULL), [KEEP, f"{ZERO}3", LOCKSTEP]),
-    (("dpo", "llama", 200, 10, 2, ""), [f"{ZERO}3"]),
+    (("kto", "qwen3", 150, 20, 2, ""), [f"{ZERO}3"]),
+    (("dpo", "gemma3", 300, 10, 2, FULL), [f"{ZERO}3"]),
     (("dpo", SEEING, 20, 10, 1, f"{PICTURES % 512} --freeze_vit false"), ["", KEEP]),
 ]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "red", "blue", "tree", "one", "two", "three"]

@@ -12,7 +12,7 @@ from swiftrl.planning.layout import Layout
 from swiftrl.planning.memory import RESTING, cache_token_bytes
 from swiftrl.planning.passes import Pass, mean_pass
 from swiftrl.planning.sizes import Sizes
-from swiftrl.planning.states import gradient_bytes, held, moment_bytes, trained_count, trained_models
+from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_bytes, trained_count, trained_models
 
 EFFICIENCY = 0.6  # of the maker's figures for products and for memory
 CALL = 12e-6  # seconds of Python for each kernel
@@ -124,7 +124,7 @@ def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: boo
     """Of a whole model under ZeRO-3. The backward pass can read a node's second copy."""
     if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
         return 0
-    whole = max(0, sizes.parameters - zero.kept * again) * job.itemsize
+    whole = max(0, sizes.parameters - kept_whole(job, layout) * again) * job.itemsize
     near = again and (layout.zero_hpz_partition_size or 1) > 1
     fetched = whole / layout.ranks / HOST_LINK if zero.offloads_weights and not near else 0
     travel = whole * (1 - 1 / layout.ranks) / (machine.inside if near else machine.across)

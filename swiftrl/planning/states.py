@@ -34,13 +34,23 @@ def held(job: Job, layout: Layout, sizes: Sizes, cpu: bool) -> tuple[float, floa
     return (second, whole / layout.ranks) if zero.offloads_weights and not cpu else (second + whole / layout.ranks, 0)
 
 
+def kept_whole(job: Job, layout: Layout) -> int:
+    """The parameters that ZeRO-3 keeps from a forward pass for the backward pass.
+
+    It keeps none unless each pass runs the modules in the order of the one before. Sampling on shards breaks that
+    order, and so does a reference that is the policy without its adapters, if it scores beside each training pass.
+    """
+    options, zero = job.options, zero_of(job, layout.deepspeed)
+    on_shards = options.has_sampler and not (layout.ds3_gather_for_generation or layout.use_vllm)
+    beside = options.method == "kto" or (options.method == "dpo" and not options.precompute_ref_log_probs)
+    return zero.kept if zero and not on_shards and not (beside and "reference" not in job.frozen) else 0
+
+
 def gathered(job: Job, layout: Layout, sizes: Sizes, trains: bool) -> float:
     """What ZeRO-3 holds whole in a pass: the head, two layers, and the last ones if the backward pass is near."""
     if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
         return 0
-    # It keeps layers only if each step runs them in the same order, which sampling on shards rules out.
-    repeats = layout.ds3_gather_for_generation or layout.use_vllm or not job.options.has_sampler
-    whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, zero.kept * trains * repeats)
+    whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, kept_whole(job, layout) * trains)
     return min(sizes.parameters, whole) * job.itemsize
 
 

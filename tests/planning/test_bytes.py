@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.survey import survey
 from swiftrl.rollout.decoders import SharedDecoder
+from swiftrl.trainers.zero import Zero
 from swiftrl.tuned.install import tune_layers
 from tests import tiny, tiny_vision
 from tests.running import argv, assembled, on_ranks
@@ -83,7 +85,7 @@ def test_a_reward_model_has_a_line_of_its_own(model_folder, tmp_path):
     assert run.forecast.given.memory.phases["training"]["reward"] == total(run.trainer.judges[0].parameters())
 
 
-def sharded(words):
+def shard_bytes(words):
     run, _ = trained(words)
     zero, parts = run.trainer.model_wrapped.optimizer, run.forecast.given.memory.phases["training"]
     weights = [getattr(p, "ds_tensor", p) for p in run.trainer.model.parameters()]
@@ -93,13 +95,39 @@ def sharded(words):
     return (parts["weights"], parts["optimizer"]), (total(weights), own + moments(zero.optimizer))
 
 
-def test_shards(model_folder, tmp_path):
+def stays_whole(words):
+    """Whether the first layer does until the last step's backward pass: as planned, and as DeepSpeed has it."""
+    run, seen = assembled(words), []
+    weight = next(p for name, p in run.trainer.model.named_parameters() if "layers.0.mlp.up_proj" in name)
+    backward = Zero.backward
+
+    def watched(*args, **kwargs):
+        seen.append(weight.numel() > 0)
+        backward(*args, **kwargs)
+
+    with patch.object(Zero, "backward", watched):
+        run.trainer.train()
+    return states.kept_whole(run.forecast.job, run.forecast.given.layout) > 0, seen[-1]
+
+
+def sharded(case):
+    name, words = case
+    return globals()[name](words)
+
+
+def test_shards_and_what_stays_gathered(model_folder, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
+
+    def case(check, method, flags):
+        return check.__name__, argv(method, model_folder("qwen2"), rows, f"{STEP} {flags}")
+
     layouts = [f"zero{stage} --torch_dtype {dtype}" for stage in "23" for dtype in ("float32", "bfloat16")]
-    cases = [argv("sft", model_folder("qwen2"), rows, f"{STEP} {FULL} --deepspeed {layout}") for layout in layouts]
+    cases = [case(shard_bytes, "sft", f"{FULL} --deepspeed {layout}") for layout in layouts]
+    runs = [("dpo", FULL), ("dpo", "--precompute_ref_log_probs true"), ("dpo", ""), ("kto", "")]
+    cases += [case(stays_whole, method, f"--deepspeed zero3 --max_steps 4 {flags}") for method, flags in runs]
     for results in on_ranks(sharded, cases, tmp_path)[0]:
-        for planned, held in results:
-            assert planned == held
+        assert [planned for planned, _ in results] == [found for _, found in results]
+        assert [found for _, found in results[len(layouts) :]] == [True, True, False, False]
 
 
 def job_of(folder, flags=""):
