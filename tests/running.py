@@ -111,6 +111,11 @@ def on_ranks(function, cases, folder, count=2):
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(count)], done.stdout
 
 
+def each(case):
+    """For `on_ranks`, where each case brings its own function."""
+    return case[0](case[1])
+
+
 def recorded(words):
     return record(build(words))
 

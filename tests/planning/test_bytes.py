@@ -20,7 +20,7 @@ from swiftrl.rollout.decoders import SharedDecoder
 from swiftrl.trainers.zero import Zero
 from swiftrl.tuned.install import tune_layers
 from tests import tiny, tiny_vision
-from tests.running import argv, assembled, on_ranks
+from tests.running import argv, assembled, each, on_ranks
 
 FULL = "--tuner_type full"
 STEP = "--max_steps 1 --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
@@ -110,22 +110,17 @@ def stays_whole(words):
     return states.kept_whole(run.forecast.job, run.forecast.given.layout) > 0, seen[-1]
 
 
-def sharded(case):
-    name, words = case
-    return globals()[name](words)
-
-
 def test_shards_and_what_stays_gathered(model_folder, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
 
     def case(check, method, flags):
-        return check.__name__, argv(method, model_folder("qwen2"), rows, f"{STEP} {flags}")
+        return check, argv(method, model_folder("qwen2"), rows, f"{STEP} {flags}")
 
     layouts = [f"zero{stage} --torch_dtype {dtype}" for stage in "23" for dtype in ("float32", "bfloat16")]
     cases = [case(shard_bytes, "sft", f"{FULL} --deepspeed {layout}") for layout in layouts]
     runs = [("dpo", FULL), ("dpo", "--precompute_ref_log_probs true"), ("dpo", ""), ("kto", "")]
     cases += [case(stays_whole, method, f"--deepspeed zero3 --max_steps 4 {flags}") for method, flags in runs]
-    for results in on_ranks(sharded, cases, tmp_path)[0]:
+    for results in on_ranks(each, cases, tmp_path)[0]:
         assert [planned for planned, _ in results] == [found for _, found in results]
         assert [found for _, found in results[len(layouts) :]] == [True, True, False, False]
 

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.lasting import SIX_STEPS, assert_resumes_exactly, ran, steps
 from tests.poison import poisoned
-from tests.running import argv, assembled, environment, logged, on_ranks
+from tests.running import argv, assembled, each, environment, logged, on_ranks
 
 ZERO3, FULL = "--deepspeed zero3", "--tuner_type full"
 FAILING = """
@@ -32,10 +32,6 @@ def line(model_folder, tmp_path):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
     batch = "--per_device_train_batch_size 2 --gradient_accumulation_steps 1"
     return lambda method, flags: argv(method, model_folder(), data, f"{SIX_STEPS} {batch} {flags}")
-
-
-def each(case):
-    return case[0](case[1])
 
 
 def weights_alone(words):
