@@ -8,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Two workers of one thread each: the models are too small for more threads to help.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q --numprocesses 2 --dist $(2)
 
-.PHONY: install install-vllm demo test test-vllm lint docs bench
+.PHONY: install install-vllm demo test test-simulated test-vllm gpu-check lint docs bench
 
 install: $(VENV)/.installed
 install-vllm: $(VLLM_VENV)/.installed
@@ -36,6 +36,15 @@ demo: install
 
 test: install
 	$(call PYTEST,$(VENV),worksteal) $(FLAGS)
+
+# The GPU branches on a simulated device, with two GPUs visible and the hub offline; then `make gpu-check` at toy size.
+test-simulated: install
+	SIMULATED_GPUS=2 HF_HUB_OFFLINE=1 $(call PYTEST,$(VENV),worksteal) -p tests.simulated_cuda.plugin \
+		-m 'gpu or simulated' $(FLAGS)
+
+# It installs nothing, so that it runs on a node without a network: in .venv if there is one, or else in $(PYTHON).
+gpu-check:
+	$(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON)) examples/benchmarks/gpu_check.py $(FLAGS)
 
 test-vllm: install-vllm
 	$(call PYTEST,$(VLLM_VENV),loadfile) -m vllm $(FLAGS)

@@ -24,11 +24,16 @@ def pytest_collection_finish(session):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("vLLM is not installed; `make test-vllm` runs this")
+    is_simulated = item.config.pluginmanager.has_plugin("tests.simulated_cuda.plugin")
+    if item.get_closest_marker("simulated") and not is_simulated:
+        pytest.skip("needs the simulated GPU; `make test-simulated` runs this")
+    if item.get_closest_marker("real_gpu") and is_simulated:
+        pytest.skip("the simulated GPU cannot run this")
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("no CUDA card")
+            pytest.skip("no GPU; `make test-simulated` runs most such tests on a simulated one")
 
 
 @pytest.fixture(scope="session")

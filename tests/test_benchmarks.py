@@ -1,6 +1,8 @@
 """The benchmark's own arithmetic. Its runs are too long for the tests."""
 
+import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +17,14 @@ TOOL = """
 import json, pathlib, sys
 rows = [{"loss": 1, "time/train": 2}, {"loss": 1, "time/train": 4}, {"train_runtime": 7, "train_loss": 1}]
 pathlib.Path(sys.argv[-1], "logging.jsonl").write_text("\\n".join(map(json.dumps, rows)))
+"""
+WORKER = """
+import json, os, sys, time
+for line in sys.stdin:
+    if "crash" in line:
+        raise ValueError("planted")
+    time.sleep(60 * ("hang" in line))
+    os.write(int(sys.argv[1]), b"[{}, true]\\n")
 """
 
 
@@ -72,3 +82,20 @@ def test_the_needed_products_are_those_that_torch_counts():
     with FlopCounterMode(display=False) as counter:
         model(input_ids=torch.ones(1, 10, dtype=torch.long))
     assert _forward(config.to_dict(), 0, [10])[0] == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+
+def test_gpu_check_loses_only_the_part_that_crashes_or_hangs(tmp_path):
+    from gpu_check import Report, Worker
+
+    report = Report(tmp_path / "report.json", seconds=60)
+    worker = Worker([sys.executable, "-c", WORKER], tmp_path / "log")
+    for name in ("first", "crash", "hang", "last"):
+        report.run(name, partial(worker, [name]), limit=1 if name == "hang" else 30)
+        assert list(json.loads(report.path.read_text()))[-1] == name
+    report.run("late", partial(worker, ["late"]), limit=30, keep_free=60)
+    worker.stop()
+    errors = {name: part.get("error") for name, part in json.loads(report.path.read_text()).items()}
+    assert errors == {
+        "first": None, "crash": "ValueError: planted; see log", "hang": "it took longer than 1 s; see log",
+        "last": None, "late": "not run: the time was up",
+    }  # fmt: skip

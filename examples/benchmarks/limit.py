@@ -50,14 +50,18 @@ def needed_flops(load: Workload, folder: Path, sampled_tokens: float) -> float:
             rejected = [len(tokenizer(row["rejected_response"]).input_ids)] if load.method == "dpo" else []
             replies = [turns.pop() + 1, *(length + 1 for length in rejected)]
         prompt = sum(turns) + 5 * len(turns) + 3 + patches // whole.get("scale_factor", 1) ** 2  # with the chat's marks
-        products, attention = _forward(whole.get("text_config", whole), prompt, replies)
-        # Backward costs as much as forward where the weights are frozen, and twice as much in attention.
-        others = {"sft": 0, "dpo": 1, "grpo": 2}[load.method]  # the reference's pass, and sampling
-        total += products * (2 + others) + attention * (3 + others)
+        total += group_flops(whole.get("text_config", whole), load.method, prompt, replies)
         if tower:
             width, inner = tower["hidden_size"], tower["intermediate_size"]
             total += tower["num_hidden_layers"] * patches * 4 * width * (2 * width + inner + patches)
     return total / len(rows) * load.batch * load.accumulate / (load.generations if load.method == "grpo" else 1)
+
+
+def group_flops(config: dict, method: str, prompt: int, replies: list[float]) -> float:
+    """Backward costs as much as forward where the weights are frozen, and twice as much in attention."""
+    products, attention = _forward(config, prompt, replies)
+    others = {"sft": 0, "dpo": 1, "grpo": 2}[method]  # the reference's pass, and sampling
+    return products * (2 + others) + attention * (3 + others)
 
 
 def _forward(config: dict, prompt: int, replies: list[float]) -> tuple[float, float]:

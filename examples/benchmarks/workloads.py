@@ -146,6 +146,13 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
     sets["many-rows"] = answers
     sets["half-dead"] = [row | {"dead": bool(place % 2)} for place, row in enumerate(sets["grpo-short"])]
     sets |= {f"prompt-{n}": [{"messages": padded_prompt(r["question"], n)} for r in train[:2]] for n in (380, 3800)}
+    # For defaults.py: the problems as they are.
+    sets["gsm8k-sft"] = [{"messages": [turn("user", r["question"]), turn("assistant", r["answer"])]} for r in train]
+    sets["gsm8k-grpo"] = [{"messages": [turn("user", r["question"])]} for r in train]
+    sets["gsm8k-dpo"] = [
+        {"messages": [turn("user", question), turn("assistant", right)], "rejected_response": wrong}
+        for question, right, wrong in contests(gsm8k, train)
+    ]
     for name, rows in sets.items():
         write(out / f"{name}.jsonl", rows)
 

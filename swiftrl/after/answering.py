@@ -20,6 +20,7 @@ from swiftrl.options.idle import notice_idle
 from swiftrl.options.options import Options
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.hooks import Packer, Packing
+from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.selfcheck import safest_needed
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.engine import Engine, Request
@@ -97,7 +98,7 @@ def _built_in(options: Options, source: ModelSource, picture: Prompt | None) -> 
     if source.scenes:
         Tower(model, set(), reuse=True)
     wanted = Packing(True, True, has_varlen(model.device, model.dtype), bool(picture))
-    packing, reason = safest_needed(packer, wanted, 1.0, picture)
+    packing, reason = safest_needed(packer, wanted, 1.0, picture, LongProbe(model, gradients=False))
     packer.use(packing)
     sampler = Sampler(model, source.tokenizer, packing)
     if reason := sampler.self_check(picture) or reason:

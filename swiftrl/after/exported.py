@@ -12,12 +12,13 @@ from safetensors import SafetensorError
 from swiftrl import __version__
 from swiftrl.after.merging import load_merged
 from swiftrl.errors import UserError, first_line, require
+from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.scorers import save_as_classifier, stored_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.stored import PROMPTING
-from swiftrl.packing.selfcheck import disagreement, probe_tokens
+from swiftrl.packing.probes import disagreement, probe_tokens
 from swiftrl.runs.folder import FORMAT_VERSION
 
 
@@ -45,7 +46,9 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> None:
         )
     write_preprocessing(options, source, folder)
     del model
-    model = source.auto_class.from_pretrained(folder, dtype="auto", trust_remote_code=options.trust_remote_code)
+    model = source.auto_class.from_pretrained(
+        folder, dtype="auto", trust_remote_code=options.trust_remote_code, **NO_HUB_KERNELS
+    )
     problem = disagreement(model, _log_probs(model), expected[0], slack=2)
     require(not problem, f"the merged model does not behave as the checkpoint does: {problem}. Nothing was written.")
 

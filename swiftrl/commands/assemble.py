@@ -13,6 +13,7 @@ from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.commands.folders import run_folder
 from swiftrl.commands.forecast import Forecast, explaining_memory, surveyed
+from swiftrl.commands.micro_batching import MicroBatching
 from swiftrl.commands.run import Run
 from swiftrl.commands.summary import print_plan
 from swiftrl.console import notice, say
@@ -28,8 +29,6 @@ from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
-from swiftrl.planning.hardware import GIB
-from swiftrl.planning.plan import measures
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.worker import InTrainer
@@ -37,6 +36,7 @@ from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.late_skips import LateSkips
+from swiftrl.runs.memory import PeakMemory
 from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
 from swiftrl.trainers.config import trl_config
@@ -62,15 +62,17 @@ TRAINERS: dict[str, type[PieceTrainer]] = {
 class _Start(TrainerCallback):
     """Under DeepSpeed a model can first run as training begins, so the self-checks and the plan wait for that."""
 
-    def __init__(self, trainer: PieceTrainer, sees: bool) -> None:
-        self.trainer, self.sees = trainer, sees
+    def __init__(self, trainer: PieceTrainer, batching: MicroBatching, sees: bool) -> None:
+        self.trainer, self.batching, self.sees = trainer, batching, sees
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self.trainer
         trainer.settle()
+        self.batching.prove(trainer)
         print_plan(
             trainer.options, trainer.model, trainer.packing, Parts(causal_lm(trainer.model)) if self.sees else None
         )
+        say(f"Batching {self.batching}\n")
 
 
 def assemble(options: Options, splits: Splits) -> Run:
@@ -96,18 +98,20 @@ def assemble(options: Options, splits: Splits) -> Run:
     if options.resume_from_checkpoint:
         say(f"Resume   from {options.resume_from_checkpoint}")
     forecast = Forecast.of(job, source, checked) if job else None
+    peak_memory = PeakMemory(config.device, beside_vllm=options.engine == "colocate")
+    batching = MicroBatching(options, forecast, checked, folder, peak_memory)
     if forecast:
         forecast.announce()
-        folder.append("plan.json", [measures(forecast.given)], "w")
         options.planned_share = forecast.given.memory.share or options.planned_share
 
     arguments: dict[str, Any] = {
+        "peak_memory": peak_memory,
         "args": config,
         "peft_config": peft_config,
         "processing_class": source.tokenizer,
         "train_dataset": train_set,
         "eval_dataset": eval_set,
-        "callbacks": _callbacks(options, folder, forecast),
+        "callbacks": _callbacks(options, folder, peak_memory),
     }
     if source.scenes:
         from swiftrl.data.media.loader import MediaLoader
@@ -131,7 +135,7 @@ def assemble(options: Options, splits: Splits) -> Run:
                 [InTrainer(Scorer(rewards, _columns(splits)))], pool.skips, 0 if zero_stage(options) == 3 else math.inf
             )
             arguments |= {"scoring": Scoring(pool, models), "plugins": [reward.function for reward in rewards]}
-        return Run(options, splits, folder, _trainer(options, source, folder, arguments), forecast)
+        return Run(options, splits, folder, _trainer(options, source, folder, batching, arguments), forecast)
 
 
 def _models(options: Options, source: ModelSource, cast: Cast) -> dict[str, Any]:
@@ -146,11 +150,13 @@ def _models(options: Options, source: ModelSource, cast: Cast) -> dict[str, Any]
     return {**cast.load(options, base), "model": with_adapter(base, options)}
 
 
-def _trainer(options: Options, source: ModelSource, folder: RunFolder, arguments: dict[str, Any]) -> PieceTrainer:
+def _trainer(
+    options: Options, source: ModelSource, folder: RunFolder, batching: MicroBatching, arguments: dict[str, Any]
+) -> PieceTrainer:
     trainer = TRAINERS[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
-    start = _Start(trainer, bool(source.scenes))
+    start = _Start(trainer, batching, bool(source.scenes))
     if options.deepspeed:
         trainer.callback_handler.callbacks.insert(0, start)
     else:
@@ -191,10 +197,9 @@ def _columns(splits: Splits) -> dict[str, set[str]]:
     return {name: tally_of(selections).columns for name, selections in named.items() if selections}
 
 
-def _callbacks(options: Options, folder: RunFolder, forecast: Forecast | None) -> list[Any]:
+def _callbacks(options: Options, folder: RunFolder, peak_memory: PeakMemory) -> list[Any]:
     # transformers' own reporters take their settings from the environment.
     settings = {"TENSORBOARD_LOGGING_DIR": options.logging_dir, "SWANLAB_PROJECT": options.swanlab_project}
     os.environ.update({name: value for name, value in settings.items() if value})
     stopping = [EarlyStoppingCallback(options.early_stop_interval)] if options.early_stop_interval else []
-    planned = round(forecast.given.memory.peak / GIB, 2) if forecast else None
-    return [Recorder(folder, planned), Progress(not options.disable_tqdm, planned), *stopping]
+    return [Recorder(folder, peak_memory), Progress(not options.disable_tqdm, peak_memory), *stopping]

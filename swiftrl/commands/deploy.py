@@ -83,4 +83,5 @@ def _transformers_command(options: Options, name: str) -> list[str]:
     words = ["serve", name, "--host", options.host, "--port", str(options.port), "--dtype", str(options.torch_dtype)]
     words += ["--trust-remote-code"] * options.trust_remote_code
     os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # without a route to the hub, a GPU could not load the model
     return [sys.executable, "-P", "-m", "transformers.cli.transformers", *words]

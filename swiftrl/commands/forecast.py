@@ -7,28 +7,32 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import torch
+from accelerate.utils import gather_object
 
 from swiftrl.console import is_debugging, is_first_rank, notice, say
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.device import narrow_to_one_gpu
+from swiftrl.model.oom import is_oom
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import ModelSource
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.topics.scale import ZERO_PRESETS
-from swiftrl.planning import flags
+from swiftrl.planning import flags, micro_batches
+from swiftrl.planning.cures import shorter_rows
 from swiftrl.planning.hardware import GIB, PCIE, Cluster, detected, like
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import KNOBS, PLAIN, Layout
 from swiftrl.planning.lengths import sampled
+from swiftrl.planning.memory import MARGIN, usable
+from swiftrl.planning.passes import mean_pass
 from swiftrl.planning.report import in_one_line
 from swiftrl.planning.search import BATCH, Estimate, estimate, fastest, ranked
 from swiftrl.planning.survey import survey
 
 WORTH_SAYING = 0.15  # of a step
 LEANER = 0.75  # of the peak that did not fit
-SMALLER = "shorter rows, LoRA, quantisation or more cards; `swiftrl plan` says which would do"
+SMALLER = "a lower --max_length, --tuner_type lora, --quant_bits 4 or more GPUs; `swiftrl plan` says which would do"
 
 
 def adjustable(options: Options) -> set[str]:
@@ -45,7 +49,6 @@ def this_machine(options: Options) -> Cluster:
     cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
     if not cluster.is_cpu or options.use_cpu:
         return cluster
-    narrow_to_one_gpu(options)
     if not torch.cuda.is_available():
         return cluster
     own = torch.cuda.get_device_properties()
@@ -64,19 +67,36 @@ def surveyed(options: Options, source: ModelSource) -> Job | None:
         return None
 
 
-@dataclass(frozen=True)
+def as_free_now(cluster: Cluster) -> Cluster:
+    """With the free memory of the rank that has least. Every rank must call it, before any weights load."""
+    free = cluster.free
+    if not cluster.is_cpu:
+        unused, total = torch.cuda.mem_get_info()
+        free = min(unused + torch.cuda.memory_reserved(), torch.cuda.get_per_process_memory_fraction() * total)
+    cluster = replace(cluster, taken=max(0, cluster.card.gib * GIB - free))
+    return min(gather_object([cluster]), key=lambda each: each.free)
+
+
+@dataclass
 class Forecast:
     job: Job
     cluster: Cluster
-    given: Estimate
+    chooser: micro_batches.Chooser
+    given: Estimate  # of the run as it is now set
 
     @classmethod
     def of(cls, job: Job, source: ModelSource, rows: Tokenised) -> "Forecast":
         options = job.options
         lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
-        job = replace(job, lengths=lengths)
-        cluster = this_machine(options)
-        return cls(job, cluster, estimate(job, Layout.of(options), cluster))
+        if options.streaming and "max_length" in options.given:  # a later row may be that long
+            lengths = replace(lengths, longest=job.lengths.longest)
+        job, cluster, layout = replace(job, lengths=lengths), as_free_now(this_machine(options)), Layout.of(options)
+        chooser = micro_batches.Chooser(job, layout, cluster)
+        return cls(job, cluster, chooser, estimate(job, layout, cluster))
+
+    @property
+    def micro_batch_seconds(self) -> float:
+        return self.given.phases["training"] / mean_pass(self.job, self.given.layout)[1]
 
     def announce(self) -> None:
         given, options = self.given, self.job.options
@@ -102,10 +122,13 @@ class Forecast:
         lines = [f"The plan was {in_one_line(given.memory, self.cluster)}."]
         if given.fits:
             lines.append("That should have fitted, so look for another program that holds memory there.")
+        elif (shortfall := given.memory.peak - usable(self.cluster)) > 0:
+            lines.append(f"With a margin of {MARGIN:.0%}, that is {shortfall / GIB:.2f} GiB too much.")
         if not found:
-            return "\n".join([*lines, f"No layout needs less. Try {SMALLER}."])
+            shorter = not given.fits and shorter_rows(self.job, given.layout, self.cluster, micro_batches.FLAGS)
+            return "\n".join([*lines, f"No layout needs less. Try {shorter or SMALLER}."])
         cure = flags.changes(found.layout, given.layout)
-        return "\n".join([*lines, f"Try {cure}, which needs about {found.memory.peak / GIB:.1f} GiB."])
+        return "\n".join([*lines, f"Try {cure}, which needs about {found.memory.peak / GIB:.1f} GiB; or {SMALLER}."])
 
 
 @contextmanager
@@ -113,8 +136,7 @@ def explaining_memory(forecast: Forecast | None, doing: Callable[[], str]) -> It
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(s in str(error) for s in signs):
+        if not is_oom(error):
             raise
         rank = f"rank {os.environ['RANK']} ran " if "RANK" in os.environ else ""
         advice = forecast.advice() if forecast else f"Try --gradient_checkpointing true, a smaller batch, {SMALLER}."

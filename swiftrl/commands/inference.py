@@ -21,7 +21,7 @@ from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import tokenise
 from swiftrl.errors import require
-from swiftrl.model.device import computes_bfloat16, device_name, settle_precision
+from swiftrl.model.device import avoid_cudnn_attention, computes_bfloat16, device_name, settle_precision
 from swiftrl.model.scorers import is_scorer
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
@@ -78,6 +78,8 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
 def _settle(options: Options, source: ModelSource) -> None:
     """The dtype of the run counts as the checkpoint's own does: this device may have to take another."""
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
+    if not options.use_cpu:
+        avoid_cudnn_attention()
     stored = options.torch_dtype or source.config.dtype
     options.torch_dtype = options.torch_dtype if "torch_dtype" in options.given else None
     settle_precision(options, stored, computes_bfloat16(options.use_cpu))

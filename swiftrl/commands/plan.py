@@ -21,7 +21,7 @@ from swiftrl.model.source import ModelSource, open_config
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse, split_hardware
-from swiftrl.planning import flags
+from swiftrl.planning import flags, micro_batches
 from swiftrl.planning.cures import cures
 from swiftrl.planning.hardware import Cluster, cluster_of
 from swiftrl.planning.job import Job
@@ -63,7 +63,8 @@ def auto_parallel(options: Options) -> str:
             f"no layout fits {cluster}: even in the leanest, {best.memory.obstacle}. Any one of these would fit:\n"
             + "\n".join(f"  {cure}" for cure in cures(job, source, given, cluster, free))
         )
-    chosen = flags.as_text({name: v for name, v in flags.settings(best, given, cluster).items() if name in free})
+    settled = free - set(micro_batches.FLAGS)  # the run chooses those, and can lower them after an OOM
+    chosen = flags.as_text({name: v for name, v in flags.settings(best, given, cluster).items() if name in settled})
     say(f"Layout   {chosen or 'as given'}")
     for found, why in runners_up(best, others):
         say(f"         not {flags.changes(found.layout, best.layout)}, which {why.replace('as fast', 'is as fast')}")

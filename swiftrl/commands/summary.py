@@ -52,7 +52,7 @@ def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | No
     say(f"Device   {device_name(options)}, {precision}{_sharding(options)}")
     if options.engine:
         say(f"Sampler  {_engine(options)}")
-    say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}\n")
+    say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}")
 
 
 def _sharding(options: Options) -> str:

@@ -61,12 +61,15 @@ def _run_job(chunk: list[Any]) -> Any:
     return _job(chunk)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "swiftrl")
+
+
 def stored(
     key: object, write: Callable[[BinaryIO], Result], reuse: bool, lasting: Callable[[Result], bool] = bool
 ) -> tuple[Path, Result]:
     """The file that `write` fills, and what it returns. With `reuse`, `lasting` ones are found again by `key`."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "swiftrl")
-    folder = home if reuse else Path(_scratch().name)
+    folder = cache_folder() if reuse else Path(_scratch().name)
     name = hashlib.sha256(repr((_code_version(), key)).encode() if reuse else os.urandom(16)).hexdigest()[:32]
     data, summary = folder / f"{name}.data", folder / f"{name}.summary"
     if data.exists() and summary.exists():

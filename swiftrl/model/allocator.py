@@ -16,3 +16,9 @@ def keep_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(MMAP_THRESHOLD, LARGEST_KEPT)
     mallopt(TRIM_THRESHOLD, -1)  # never
+
+
+def trim_heap() -> None:
+    """Give the memory that was kept back to the kernel."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

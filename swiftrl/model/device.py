@@ -1,6 +1,5 @@
 """The device, and the precision that suits it."""
 
-import os
 from importlib.util import find_spec
 
 import torch
@@ -16,10 +15,11 @@ from swiftrl.options.resolve import resolve_mixed_precision
 
 def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
     """Fill in the options that depend on the device."""
-    narrow_to_one_gpu(options)
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
     if options.use_cpu:
         keep_freed_memory()
+    else:
+        avoid_cudnn_attention()
     settle_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))
     if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
         options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader
@@ -32,11 +32,9 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
         options.use_liger_kernel = False
 
 
-def narrow_to_one_gpu(options: Options) -> None:
-    """For a single process. Counting GPUs does not start CUDA, so the visible ones can still be narrowed."""
-    if not options.use_cpu and options.world_size == 1 and (count := torch.cuda.device_count()) > 1:
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        notice(f"using one of {count} GPUs. To use all, set NPROC_PER_NODE={count}.")
+def avoid_cudnn_attention() -> None:
+    """cuDNN builds and keeps a graph for every new sequence length, and decoding has a new length at each token."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def settle_precision(options: Options, stored_dtype: torch.dtype | str | None, has_bfloat16: bool) -> None:

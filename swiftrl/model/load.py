@@ -16,6 +16,7 @@ from trl.trainer.utils import disable_dropout_in_model
 from swiftrl.console import notice
 from swiftrl.errors import UserError, first_line
 from swiftrl.model import shards
+from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource, hub_arguments, opening
 from swiftrl.model.tuner import freeze, skeleton
@@ -37,6 +38,7 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
             config=source.config,
             dtype=options.torch_dtype,
             attn_implementation=_attention(options, config),
+            **NO_HUB_KERNELS,
             **experts,
             **_quantisation(options, source),
             **hub_arguments(options),

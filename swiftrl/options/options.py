@@ -153,6 +153,11 @@ class Options(
         return next((name for name, present in terms.items() if present), None)
 
     @property
+    def has_token_budget(self) -> bool:
+        """Whether swiftrl may size micro-batches in tokens. Label smoothing needs the logits of a padded batch."""
+        return not (self.micro_batch_term or self.router_aux_loss_coef or self.label_smoothing_factor)
+
+    @property
     def world_size(self) -> int:
         return environment.world_size()
 

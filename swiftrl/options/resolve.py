@@ -69,6 +69,8 @@ def _fold_synonyms(options: Options) -> None:
         options.response_prefix = options.response_prefix.replace("\\n", "\n")
     if (options.save_total_limit or 0) <= 0:
         options.save_total_limit = None
+    if options.gradient_checkpointing_kwargs and options.gradient_checkpointing is None:
+        options.gradient_checkpointing = True
     if options.quant_bits and not options.quant_method:
         options.quant_method = "bnb"
 
@@ -138,10 +140,12 @@ def _fold_ppo_names(options: Options) -> None:
 
 def _resolve_batches(options: Options) -> None:
     grpo, micro_batch = options.method == "grpo", options.per_device_train_batch_size * options.world_size
+    sizes_rollout = options.generation_batch_size is not DERIVED or options.steps_per_generation is not DERIVED
+    for_whole_groups = 1 if sizes_rollout else math.lcm(micro_batch, options.num_generations) // micro_batch
     _default(
         options,
         dataloader_drop_last=options.has_rewards,
-        gradient_accumulation_steps=1 if grpo else math.ceil(GLOBAL_BATCH / micro_batch),
+        gradient_accumulation_steps=for_whole_groups if grpo else math.ceil(GLOBAL_BATCH / micro_batch),
         num_generations_eval=options.num_generations,
     )
     if options.generation_batch_size is not DERIVED:

@@ -4,6 +4,7 @@ A call opts in with the keyword `swiftrl_attention`, which checkpointing hands t
 gets plain SDPA.
 """
 
+import inspect
 from bisect import bisect_left
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
@@ -24,6 +25,10 @@ KEYWORD = "swiftrl_attention"
 # cuDNN is left out: it builds and keeps a graph for every new length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LONG = 512  # queries, from which the causal kernel's skipping of masked blocks pays
+# Newer releases of torch must be told that key heads are grouped. The kernel has always taken them.
+GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 class Attention(Protocol):
@@ -128,9 +133,11 @@ class SegmentAttention:
         self._varlen_layout = self._varlen_layout or self._lay_out_keys(query.device)
         key_places, query_edges, key_edges, most_queries, most_keys = self._varlen_layout
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        if len(key_places) > len(k):  # otherwise no keys are shared, and indexing would only cost a slow backward pass
+            k, v = k[key_places], v[key_places]
         output: Any = varlen_attn(
-            q.contiguous(), k[key_places], v[key_places], query_edges, key_edges, most_queries, most_keys,
-            scale=scale, window_size=(window - 1 if window else -1, 0), enable_gqa=q.size(1) != k.size(1),
+            q.contiguous(), k.contiguous(), v.contiguous(), query_edges, key_edges, most_queries, most_keys,
+            scale=scale, window_size=(window - 1 if window else -1, 0), **GROUPED_HEADS,
         )  # fmt: skip
         return output[None]
 

@@ -4,11 +4,15 @@ All ranks cut at the same places. So they run the same number of passes, and the
 have one shape.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from swiftrl.data.media.inputs import Media
 from swiftrl.packing.hooks import Packing
+
+REPEATED_SHARE = 0.05  # of a step's tokens, that splitting groups may add in order to save forward passes
 
 
 @dataclass(frozen=True)
@@ -59,27 +63,49 @@ def token_count(shapes: Sequence[Shape], packing: Packing) -> int:
     return prompts + sum(sum(shape.replies) for shape in live)
 
 
+def batch_budget(shapes: Sequence[Shape], batch_size: int) -> int:
+    """The tokens of a padded batch of the longest example."""
+    return batch_size * max((len(shape.replies) * shape.longest_row for shape in shapes), default=0)
+
+
 def cut(ranks: Sequence[Sequence[Shape]], packing: Packing, batch_size: int, max_tokens: int | None) -> list[slice]:
     """Pieces of each rank's shapes, which are in `grouped_order`. An example that is too large goes alone."""
     # Where every rank has only dead examples, no pass is needed. One must remain, to give zero gradients.
     total = max(1, *(sum(shape.live for shape in shapes) for shapes in ranks))
     if max_tokens is None and not packing.packed:
         return [slice(start, min(start + batch_size, total)) for start in range(0, total, batch_size)]
-    budget = max_tokens or batch_size * max(len(s.replies) * s.longest_row for shapes in ranks for s in shapes)
+    budget = max_tokens or max(batch_budget(shapes, batch_size) for shapes in ranks)
 
-    def fits(start: int, end: int) -> bool:
-        return all(token_count(shapes[start:end], packing) <= budget for shapes in ranks)
+    filled = _cut_at(range(1, total + 1), ranks, packing, budget)
+    if not packing.share_prefix:
+        return filled
+    edges = [end for end in range(1, total) if not any(s[end].live and s[end].group == s[end - 1].group for s in ranks)]
+    aligned = _cut_at([*edges, total], ranks, packing, budget)
 
-    def splits_no_group(place: int) -> bool:
-        return place == total or not any(s[place].live and s[place].group == s[place - 1].group for s in ranks)
+    def tokens(pieces: list[slice]) -> int:
+        return sum(token_count(shapes[piece], packing) for shapes in ranks for piece in pieces)
 
-    pieces, start = [], 0
+    # Groups stay whole, unless that takes more forward passes only to save a few tokens of short prompts.
+    if len(aligned) > len(filled) and tokens(filled) <= (1 + REPEATED_SHARE) * tokens(aligned):
+        return filled
+    return aligned
+
+
+def _cut_at(edges: Sequence[int], ranks: Sequence[Sequence[Shape]], packing: Packing, budget: int) -> list[slice]:
+    """Each micro-batch ends at the last of the sorted `edges` that fits the budget, or else where it is full."""
+
+    def tokens(start: int, end: int) -> int:
+        return max(token_count(shapes[start:end], packing) for shapes in ranks)
+
+    pieces, start, total = [], 0, edges[-1]
     while start < total:
-        end = start + 1
-        while end < total and fits(start, end + 1):
-            end += 1
-        if packing.share_prefix:
-            end = next((place for place in range(end, start, -1) if splits_no_group(place)), end)
+        reach = 2
+        while start + reach < total and tokens(start, start + reach) <= budget:
+            reach *= 2
+        ends = range(start + 1, min(total, start + reach) + 1)
+        full = start + max(1, bisect_right(ends, budget, key=partial(tokens, start)))
+        fitting = bisect_right(edges, full)
+        end = edges[fitting - 1] if fitting and edges[fitting - 1] > start else full
         pieces.append(slice(start, end))
         start = end
     return pieces

@@ -1,7 +1,10 @@
-"""The start-up check: a tiny batch is scored by the plain model and by each packing, fastest first."""
+"""The parity check: each packing, fastest first, is compared with the plain model.
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+A tiny batch goes through the whole model, with any image. `long_probe` then tries long rows on a few layers.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,77 +15,51 @@ from swiftrl.data.encode import IGNORED
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.parts import placeholder_ids
 from swiftrl.packing.attention import SegmentAttention, attention_inputs
 from swiftrl.packing.hooks import PADDED, Packer, Packing
 from swiftrl.packing.layout import Segment
+from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.media import plain_inputs, token_types
+from swiftrl.packing.probes import compute_dtype, disagreement, evaluating, probe_tokens
 
-# The mean gap between log-probabilities that rounding alone stays under.
-TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Rows of (prompt, reply), as spans of one random text: a group of two, and a prompt that shares a stem with theirs.
 # The last row is the start of the first, so the plain model, with its vision tower, need not run for it.
 ROWS = [((0, 21), (21, 26)), ((0, 18), (26, 30)), ((0, 21), (21, 25))]
 
 
-def compute_dtype(model: Any) -> torch.dtype:
-    device = model.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
-
-
-def probe_tokens(model: Any, count: int) -> Tensor:
-    """From a generator of its own, which leaves the run's random state alone."""
-    vocabulary = min(model.config.get_text_config().vocab_size, 1000)
-    words = torch.tensor(sorted({*range(vocabulary)} - {*placeholder_ids(model.config)}))
-    return words[torch.randint(len(words), (count,), generator=torch.Generator().manual_seed(0))].to(model.device)
-
-
-def disagreement(model: Any, got: Tensor, expected: Tensor, slack: float = 1.0) -> str | None:
-    gap = (got - expected).abs().mean().item()
-    return None if gap <= slack * _tolerance(model) else f"its log-probabilities are off by {gap:.2g}"
-
-
-def _tolerance(model: Any) -> float:
-    dtypes, quantisation = [compute_dtype(model)], getattr(model.config, "quantization_config", None)
-    if getattr(quantisation, "load_in_8bit", False):
-        dtypes.append(torch.bfloat16)  # it rounds activations too, in a way that depends on the batch
-    elif getattr(quantisation, "load_in_4bit", False):
-        dtypes.append(model.config.quantization_config.bnb_4bit_compute_dtype)
-    return max(TOLERANCE[dtype] for dtype in dtypes)
-
-
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
-
-
 def safest_needed(
-    packer: Packer, wanted: Packing, temperature: float = 1.0, picture: Prompt | None = None
+    packer: Packer,
+    wanted: Packing,
+    temperature: float = 1.0,
+    picture: Prompt | None = None,
+    long_probe: LongProbe | None = None,
 ) -> tuple[Packing, str | None]:
-    """The fastest packing, from `wanted` down, that scores as the plain model does, and why `wanted` failed."""
+    """The fastest packing, from `wanted` down, that computes as the plain model does, and why `wanted` failed."""
     model = packer.model
     reason = _obstacle(model, picture) if wanted.packed else None
     ladder = [wanted, replace(wanted, varlen=False), replace(wanted, varlen=False, share_prefix=False)]
     ladder = ladder * (wanted.packed and not reason) + [replace(PADDED, features=True)] * wanted.features
+    packer.use(PADDED)
     with evaluating(model):
-        packer.use(PADDED)
         batch, expected = _plain_scores(model, temperature, picture)
-        for packing in dict.fromkeys(ladder):
-            try:
-                packer.use(packing)
+    if wanted.packed and not reason:
+        long_probe = long_probe or LongProbe(model)
+    for packing in dict.fromkeys(ladder):
+        try:
+            packer.use(packing)
+            with evaluating(model):
                 problem = disagreement(model, _scores(model, batch), expected) or _attention_problem(model, packing)
-            except Exception as error:  # whatever a model or kernel raises here, a safer path exists
-                problem = f"it failed with {first_line(error)}"
-            if problem is None:
-                return packing, reason
-            reason = reason or problem
+            if long_probe and packing.packed and not problem:
+                problem = long_probe.problem()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever a model or kernel raises here, a safer path exists
+            problem = f"it failed with {first_line(error)}"
+        if problem is None:
+            return packing, reason
+        reason = reason or problem
+    with evaluating(model):
         packer.use(PADDED)
         if problem := disagreement(model, _scores(model, batch), expected, slack=5):
             raise UserError(
@@ -92,18 +69,22 @@ def safest_needed(
     return PADDED, reason
 
 
-def change_problem(model: Any, change: Callable[[], ExitStack], undo: ExitStack) -> str | None:
-    """Make a change that should leave the scores as they are, and see whether it does."""
+def change_problem(
+    model: Any, change: Callable[[], ExitStack], undo: ExitStack, long_probe: LongProbe | None
+) -> str | None:
+    """Make a change that should leave scores and gradients as they are, and see whether it does."""
     ids = probe_tokens(model, 12).view(2, 6)
     labels = ids.index_fill(1, torch.arange(3, device=ids.device), IGNORED)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
     with evaluating(model):
         expected = _scores(model, batch)
-        try:
-            undo.enter_context(change())
-            return disagreement(model, _scores(model, batch), expected)
-        except Exception as error:  # whatever a model raises here, it ran without the change
-            return f"it failed with {first_line(error)}"
+    try:
+        undo.enter_context(change())
+        with evaluating(model):
+            problem = disagreement(model, _scores(model, batch), expected)
+        return problem or (long_probe.problem() if long_probe else None)
+    except Exception as error:  # whatever a model raises here, it ran without the change
+        return f"it failed with {first_line(error)}"
 
 
 def plain_probes(model: Any, picture: Prompt | None) -> list[dict[str, Any]]:

@@ -6,11 +6,12 @@ from trl.kernels.chunked_divergence import TOKEN_CHUNK_SIZE, VOCAB_CHUNK_SIZE
 
 from swiftrl.planning.job import Job, as_run, has_tuned_head, zero_of
 from swiftrl.planning.layout import Layout
-from swiftrl.planning.passes import Pass, mean_pass
+from swiftrl.planning.passes import Pass, largest_pass, mean_pass, step_tokens
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import Parts, gathered, passing_gradients, trained_models
 from swiftrl.rewards.judges import BATCH_TOKENS
 from swiftrl.rollout.decoders import FIRST_CAPACITY, PREFILL_TOKENS
+from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 from swiftrl.tuned.head import TOKENS, WORDS
 
 # The float32 copies of a tile that TRL's head holds on a CPU, where it has no kernel that works in place.
@@ -39,6 +40,7 @@ def training_moments(job: Job, layout: Layout, piece: Pass, cpu: bool) -> list[P
     models = [as_run(job, layout, sizes) for sizes in trained_models(job)]
     kept = sum(_kept(job, sizes, piece, checkpointing) + sizes.casts * (not layout.deepspeed) for sizes in models)
     layer = max(_layer_peak(job, sizes, piece, checkpointing) for sizes in models)
+    layer += _widened_key_gradients(job, piece, cpu)
     passes = mean_pass(job, layout)[1]
     first, last = passing_gradients(job, layout, passes)
     whole = sum(
@@ -59,6 +61,16 @@ def training_moments(job: Job, layout: Layout, piece: Pass, cpu: bool) -> list[P
     ]  # fmt: skip
 
 
+def activation_bytes(job: Job, layout: Layout, cpu: bool) -> float:
+    """All that grows with a micro-batch, for one that fills its token budget."""
+    piece = largest_pass(job, layout)
+    moments = training_moments(job, layout, piece, cpu)
+    size = max(moment.get("activations", 0) + moment.get("logits", 0) for moment in moments)
+    return size * max(
+        1, min(layout.max_tokens_per_micro_batch or 0, step_tokens(job, job.batch // layout.ranks)) / piece.tokens
+    )
+
+
 def sampling_parts(job: Job, layout: Layout, cpu: bool) -> Parts:
     policy, zero, prompt = job.policy, zero_of(job, layout.deepspeed), job.lengths.longest.prompt
     rows = job.rollout // layout.ranks
@@ -76,6 +88,13 @@ def sampling_parts(job: Job, layout: Layout, cpu: bool) -> Parts:
         "activations": max(prefill * policy.language.scoring_peak, _tower_peak(policy, pictures)),
         "logits": 24 * rows * policy.vocabulary,
     }
+
+
+def engine_tower_bytes(job: Job) -> float:
+    """vLLM encodes as many images at once as its forward pass has room for."""
+    policy, tokens = job.policy, job.lengths.longest.pictures
+    at_once = max(tokens, min(BATCHED_TOKENS, tokens * math.ceil(job.rollout / job.group)))
+    return at_once * policy.patches * policy.tower.scoring_peak
 
 
 def sampler_cache_bytes(job: Job, prompts: int, prompt: int, rows: int, reply: int) -> int:
@@ -107,6 +126,15 @@ def _layer_peak(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> flo
 
 def _borrowed(job: Job, sizes: Sizes, piece: Pass) -> float:
     return max(0, piece.borrowed - piece.scored) * (sizes.language.keys + sizes.language.values) * job.itemsize
+
+
+def _widened_key_gradients(job: Job, piece: Pass, cpu: bool) -> float:
+    """FlashAttention's backward pass holds one layer's key and value gradients for every query head."""
+    if cpu or not job.packing.packed:
+        return 0
+    policy = job.policy
+    width = (policy.language.keys + policy.language.values) / policy.layers * policy.heads / policy.key_heads
+    return max(piece.borrowed, piece.tokens) * width * job.itemsize
 
 
 def _scores(sizes: Sizes, piece: Pass) -> float:

@@ -46,12 +46,8 @@ def cures(job: Job, source: ModelSource, given: Layout, cluster: Cluster, free: 
     elif cards := fewest_cards(job, given, cluster):
         grown = f", with a global batch of {cards[1]}" * (cards[1] != job.batch)
         found.append(f"{cards[0]} x {cluster.card.name}{grown}")
-    longest = max(job.lengths.longest.longest, options.max_completion_length * options.has_sampler)
-    limits = (2**power for power in range(math.ceil(math.log2(longest)) - 1, int(math.log2(SHORTEST)) - 1, -1))
-    if limit := next((limit for limit in limits if fits(_shortened(job, limit))), None):
-        sizes = {"max_length": job.lengths.longest.longest}
-        sizes["max_completion_length"] = options.max_completion_length * options.has_sampler
-        found.append(" ".join(f"--{name} {limit}" for name, size in sizes.items() if size > limit))
+    if shorter := shorter_rows(job, given, cluster, free):
+        found.append(shorter)
     adapters = replace(options, tuner_type="lora", sync_ref_model=False)
     flags = "--tuner_type lora " * (options.tuner_type == "full")
     if flags and fits(tuned(adapters)):
@@ -59,6 +55,16 @@ def cures(job: Job, source: ModelSource, given: Layout, cluster: Cluster, free: 
     elif options.quant_bits != 4 and fits(tuned(replace(adapters, quant_method="bnb", quant_bits=4))):
         found.append(f"{flags}--quant_method bnb --quant_bits 4")
     return found or ["cards with more memory, or a smaller model"]
+
+
+def shorter_rows(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) -> str | None:
+    """The flags for the longest rows that would fit, as a power of two."""
+    sizes = {"max_length": job.lengths.longest.longest}
+    sizes["max_completion_length"] = job.options.max_completion_length * job.options.has_sampler
+    for power in range(math.ceil(math.log2(max(sizes.values()))) - 1, int(math.log2(SHORTEST)) - 1, -1):
+        if can_fit(_shortened(job, 2**power), given, cluster, free):
+            return " ".join(f"--{name} {2**power}" for name, size in sizes.items() if size > 2**power)
+    return None
 
 
 def _shortened(job: Job, limit: int) -> Job:

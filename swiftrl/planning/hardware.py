@@ -4,13 +4,12 @@ import math
 import os
 import re
 import subprocess
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
 from swiftrl.options.options import Options
+from swiftrl.planning.free_memory import host_budget, host_total
 
 GIB = 2**30
 PCIE = 12.0  # GB/s that a collective reaches without NVLink
@@ -63,6 +62,11 @@ class Cluster:
     nodes: int
     host_gib: float  # a node's
     network: float = 25.0  # GB/s that a collective reaches across nodes
+    taken: float = 0  # bytes of the fullest device that other programs hold, or that a limit withholds
+
+    @property
+    def free(self) -> float:
+        return self.card.gib * GIB - self.taken
 
     @property
     def devices(self) -> int:
@@ -121,19 +125,21 @@ def _known(name: str, gib: float) -> Card | None:
 
 
 def detected(use_cpu: bool, nodes: int) -> Cluster:
-    """By nvidia-smi, since asking torch would start CUDA before the visible cards are settled."""
-    query = "--query-gpu=index,uuid,name,memory.total,compute_cap"
+    """By nvidia-smi, so that `plan` does not start CUDA."""
+    query = "--query-gpu=index,uuid,name,memory.total,compute_cap,memory.used"
     rows = [] if use_cpu else [line.split(", ") for line in _smi(query, "--format=csv,noheader,nounits")]
-    rows = [row for row in rows if len(row) == 5 and row[3].isdecimal()]
+    rows = [row for row in rows if len(row) == 6 and row[3].isdecimal() and row[5].isdecimal()]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         wanted = [name for name in visible.replace(" ", "").split(",") if name]
         rows = [row for row in rows if any(name == row[0] or row[1].startswith(name) for name in wanted)]
     if not rows:
-        return _cpu(environment.ranks_a_node(), nodes)
-    _, _, name, mib, capability = min(rows, key=lambda row: int(row[3]))
+        cpu = _cpu(environment.ranks_a_node(), nodes)
+        return replace(cpu, taken=max(0, cpu.free - host_budget(cpu.per_node)))
+    _, _, name, mib, capability, used = min(rows, key=lambda row: int(row[3]) - int(row[5]))
     card = like(name, int(mib) / 1024, float(capability))
     nvlink = any(re.search(r"\bNV\d+", line) for line in _smi("topo", "-m") if line.startswith(f"GPU{rows[0][0]}"))
-    return Cluster(replace(card, link=max(card.link, 50) if nvlink else PCIE), len(rows), nodes, _host_gib())
+    card = replace(card, link=max(card.link, 50) if nvlink else PCIE)
+    return Cluster(card, len(rows), nodes, _host_gib(), taken=int(used) * 2**20)
 
 
 def like(name: str, gib: float, capability: float) -> Card:
@@ -157,9 +163,4 @@ def _cpu(ranks: int, nodes: int) -> Cluster:
 
 
 def _host_gib() -> float:
-    """A container may have less than its machine."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits) / GIB
+    return host_total() / GIB

@@ -34,6 +34,7 @@ class Layout:
     @classmethod
     def of(cls, options: Options, servers: int = 1) -> "Layout":
         values: dict[str, Any] = {name: getattr(options, name) for name in KNOBS}
+        values["gradient_checkpointing"] = options.gradient_checkpointing is not False  # until it has been chosen
         values["use_vllm"] = bool(options.engine)
         return cls(options.world_size, servers * (options.engine == "server"), **values)
 

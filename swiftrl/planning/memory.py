@@ -3,19 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from swiftrl.planning.activations import Parts, sampling_parts, scoring_parts, training_moments
+from swiftrl.planning.activations import Parts, engine_tower_bytes, sampling_parts, scoring_parts, training_moments
 from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import largest_pass
 from swiftrl.planning.states import gathered, held, trained_states, update_bytes
+from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 
 MARGIN = 0.1  # of a device, for the allocator's waste and for what the model misses
 RUNTIME = 1 * GIB  # CUDA's context and NCCL's buffers, or on a CPU the libraries
 PROCESS = 3 * GIB  # of the host's memory, for each rank on a GPU
 GRAPHS = GIB // 2  # vLLM's
 AMPLE_CACHE = 2 * GIB  # where there is room: vLLM refuses to start if its own needs were guessed too low
-ENGINE_TOKENS = 8192  # in one of vLLM's passes
 MOST_SHARE = 0.9
 SHARE_STEP = 0.001  # a share is rounded down to this
 RESTING = {"reference": "offload_ref_model", "teacher": "offload_teacher_model", "reward": "offload_reward_model"}
@@ -28,6 +28,7 @@ class Memory:
     share: float | None  # vLLM's, of a device
     cached_tokens: float  # that its cache has room for
     obstacle: str | None  # why it does not fit
+    fits_device: bool  # whatever the host needs
 
     @property
     def fullest(self) -> str:
@@ -39,7 +40,7 @@ class Memory:
 
 
 def usable(cluster: Cluster) -> float:
-    return (1 - MARGIN) * cluster.card.gib * GIB
+    return (1 - MARGIN) * cluster.free
 
 
 def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
@@ -56,9 +57,10 @@ def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
     host = min(layout.ranks, cluster.per_node) * (totals[fullest] if cluster.is_cpu else host + PROCESS) + saving
     if totals[fullest] > usable(cluster) + 1:
         obstacle = f"{fullest} needs {totals[fullest] / GIB:,.1f} GiB"
-    elif host > cluster.host_gib * GIB:
+    fits_device = not obstacle
+    if fits_device and host > cluster.host_gib * GIB:
         obstacle = f"the host needs {host / GIB:,.0f} GiB"
-    return Memory(phases, host, share, tokens, obstacle)
+    return Memory(phases, host, share, tokens, obstacle, fits_device)
 
 
 def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Parts], float]:
@@ -81,6 +83,8 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Part
         phases["sync"] = _joined(always | dict.fromkeys(parked, 0), _sync_parts(job, layout))
         parked += ["weights", "reference", "critic", "teacher"] * (lent and layout.offload_model)
         phases["generation"] = {name: size for name, size in always.items() if name not in parked}
+        if layout.colocated:  # its vision tower's, which lie outside its share
+            phases["generation"]["activations"] = engine_tower_bytes(job)
         host += sum(always.get(name, 0) for name in parked)
     elif options.has_sampler:
         phases["generation"] = _joined(always, sampling_parts(job, layout, cpu))
@@ -118,7 +122,7 @@ def _add_engine(
     rows = job.rollout * width / (layout.servers or layout.ranks)
     prompt = job.lengths.longest.prompt
     weights = policy.parameters * job.itemsize / width
-    work = GRAPHS + ENGINE_TOKENS * policy.language.scoring_peak / width + 12 * min(rows, 1024) * policy.vocabulary
+    work = GRAPHS + BATCHED_TOKENS * policy.language.scoring_peak / width + 12 * min(rows, 1024) * policy.vocabulary
     least = token * ((job.options.engine and job.options.vllm_max_model_len) or prompt + job.reply(prompt))
     wanted = max(AMPLE_CACHE, 2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt)))
 

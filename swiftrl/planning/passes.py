@@ -2,13 +2,15 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from swiftrl.packing.cuts import Shape, cut, grouped_order, token_count
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Row
+
+MOST_TOKENS = 2**16  # in a micro-batch; beyond that nothing gets faster
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,30 @@ def largest_pass(job: Job, layout: Layout) -> Pass:
 def mean_pass(job: Job, layout: Layout) -> tuple[Pass, float]:
     """And how many of them a rank makes in a step."""
     return _mean(job, layout.per_device_train_batch_size, *_cuts(layout))
+
+
+def token_budgets(job: Job, count: int) -> list[int]:
+    """The budgets worth trying for a rank's `count` examples, smallest first. The last holds a whole step."""
+    most = min(step_tokens(job, count), MOST_TOKENS)
+    median = _shape(job, 0, job.lengths.typical[len(job.lengths.typical) // 2])
+    powers = {2**power for power in range(8, 17) if token_count([median], job.packing) <= 2**power < most}
+    return sorted(powers | {tokens for tokens in (most, group_tokens(job, count)) if 0 < tokens <= most})
+
+
+def step_tokens(job: Job, count: int) -> int:
+    """At most this many go through the model on one rank in a step."""
+    if job.options.packing and not job.options.has_sampler:
+        return count * _pack_size(job)
+    longest = _shape(job, 0, job.lengths.longest)
+    return token_count([replace(longest, group=index // job.group) for index in range(count)], job.packing)
+
+
+def group_tokens(job: Job, count: int) -> int:
+    """Of the largest group on one rank; 0 if there is no group that a micro-batch could split."""
+    size = min(job.group, count)
+    if size == 1 or not job.packing.share_prefix:
+        return 0
+    return token_count([_shape(job, 0, job.lengths.longest)] * size, job.packing)
 
 
 def _cuts(layout: Layout) -> tuple[int, int | None]:

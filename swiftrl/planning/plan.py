@@ -10,7 +10,8 @@ from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.memory import usable
-from swiftrl.planning.search import BATCH, EVERYTHING, Estimate, estimate, ranked
+from swiftrl.planning.micro_batches import Chooser
+from swiftrl.planning.search import BATCH, EVERYTHING, Estimate, ranked
 
 RUNNERS_UP = 3  # of each kind: slower, and too large
 MINOR = {*BATCH, "max_tokens_per_micro_batch", "move_model_batches", "vllm_gpu_memory_utilization"}
@@ -60,16 +61,20 @@ def measures(found: Estimate) -> dict[str, Any]:
             phase: {name: round(size / GIB, 3) for name, size in parts.items() if size}
             for phase, parts in memory.phases.items()
         },
+        "max_tokens_per_micro_batch": found.layout.max_tokens_per_micro_batch,
+        "gradient_checkpointing": found.layout.gradient_checkpointing,
         "step_seconds": found.seconds,
         "phase_seconds": {phase: float(f"{seconds:.3g}") for phase, seconds in found.phases.items()},
     }
 
 
 def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) -> Plan:
-    best, *others = ranked(job, given, cluster)
+    chooser = Chooser(job, given, cluster)
+    as_run = chooser.estimate(chooser.choose())
+    best, *others = ranked(job, as_run.layout, cluster)
     cards, resident = (fewest_cards(job, given, cluster, offloading) for offloading in (True, False))
     return Plan(
-        job, cluster, best, estimate(job, given, cluster), runners_up(best, others) if best.fits else [],
+        job, cluster, best, as_run, runners_up(best, others) if best.fits else [],
         cards, [] if best.fits else cures(job, source, given, cluster, EVERYTHING),
         resident if cards and resident and resident > cards else None,
     )  # fmt: skip

@@ -6,6 +6,7 @@ from swiftrl.planning import flags
 from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
 from swiftrl.planning.memory import MARGIN, Memory, usable
+from swiftrl.planning.micro_batches import MicroBatchSetting
 from swiftrl.planning.plan import Plan, why_lost
 from swiftrl.planning.search import Estimate
 
@@ -21,11 +22,12 @@ def report(plan: Plan) -> str:
     job, cluster, best, given = plan.job, plan.cluster, plan.best, plan.given
     title = "Fastest layout that fits" if best.fits else "The leanest layout"
     blocks = [_heading(job, cluster), [f"{title}: {_verdict(best)}", *_command(plan)], _chart(best, cluster)]
+    batching = f"  {MicroBatchSetting.of(given.layout).describe(given.layout.per_device_train_batch_size)}"
     if given.layout == best.layout:
-        blocks.append(["That is the layout as given."])
+        blocks.append(["That is the layout as given:", batching])
     else:
         loss = f"; it {why_lost(given, best)}" if given.fits and given.seconds > best.seconds else ""
-        blocks += [[f"As given: {_verdict(given)}{loss}"], _chart(given, cluster)]
+        blocks += [[f"As given: {_verdict(given)}{loss}", batching], _chart(given, cluster)]
     if plan.runners_up:
         lines = (f"{flags.changes(found.layout, best.layout)}: {why}" for found, why in plan.runners_up)
         blocks.append(["Runners-up", *(line for text in lines for line in _wrapped(text))])
@@ -44,7 +46,9 @@ def report(plan: Plan) -> str:
 def in_one_line(memory: Memory, cluster: Cluster) -> str:
     parts = sorted(memory.phases[memory.fullest].items(), key=lambda part: -part[1])
     largest = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts[:4] if size >= 0.05 * GIB)
-    return f"about {memory.peak / GIB:,.1f} of {cluster.card.gib:.1f} GiB a device, in {memory.fullest}: {largest}"
+    return (
+        f"about {memory.peak / GIB:,.1f} of {cluster.free / GIB:.1f} GiB free a device, in {memory.fullest}: {largest}"
+    )
 
 
 def _heading(job: Job, cluster: Cluster) -> list[str]:

@@ -12,11 +12,11 @@ from swiftrl.planning.hardware import Cluster
 from swiftrl.planning.job import Job, zero_of
 from swiftrl.planning.layout import KNOBS, PLAIN, Layout
 from swiftrl.planning.memory import RESTING, Memory, memory
+from swiftrl.planning.passes import MOST_TOKENS, token_budgets
 from swiftrl.planning.seconds import seconds
 
 EVERYTHING = frozenset({"ranks", *KNOBS})
 BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
-MOST_TOKENS = 2**16  # in a pass; beyond that nothing gets faster
 OLDEST_FOR_VLLM = 7.5
 ELEMENTWISE = re.compile(r"(paged_|schedule_free_)?(adamw|radam|sgd|lion|rmsprop|adagrad|ademamix)\w*")
 
@@ -113,22 +113,19 @@ def keeps_micro_batch(job: Job) -> bool:
 
 
 def _batches(job: Job, given: Layout, ranks: int, free: Collection[str]) -> list[Choice]:
-    """Smallest passes first."""
+    """Smallest micro-batches first. Where a token budget sizes them, the batch size changes only to suit the ranks."""
     count, row = job.batch // ranks, job.lengths.longest
     limit = "max_tokens_per_micro_batch"
     tokens = row.longest + job.reply(row.prompt) * job.options.has_sampler
     sizes, limits = [given.per_device_train_batch_size], [given.max_tokens_per_micro_batch]
-    cuttable = limit in free and not job.options.micro_batch_term
+    if limit in free and job.options.has_token_budget:
+        limits = [*token_budgets(job, count)]
     if not BATCH - set(free) and not keeps_micro_batch(job):
         even = math.gcd(count, job.rollout // ranks)
-        sizes = [
-            size for size in range(1, even + 1) if even % size == 0 and (size == 1 or size * tokens <= MOST_TOKENS)
-        ]
-        sizes = list({size.bit_length(): size for size in sizes}.values())
-        limits = [None] if cuttable else limits
-    elif cuttable:
-        limits = [*(2**power for power in range(9, 17) if tokens <= 2**power < 4 * count * tokens), None]
-        limits = [tokens, *limits] if sizes[0] > 1 else [None, *limits[:-1]]
+        sizes = [math.gcd(even, given.per_device_train_batch_size)]
+        if limits == [None]:
+            sizes = [s for s in range(1, even + 1) if even % s == 0 and (s == 1 or s * tokens <= MOST_TOKENS)]
+            sizes = list({size.bit_length(): size for size in sizes}.values())
     return [
         {"per_device_train_batch_size": size, "gradient_accumulation_steps": count // size, limit: most}
         for size, most in product(sizes, limits)

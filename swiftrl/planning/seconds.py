@@ -16,6 +16,7 @@ from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_byt
 
 EFFICIENCY = 0.6  # of the maker's figures for products and for memory
 CALL = 12e-6  # seconds of Python for each kernel
+DRAIN = 5e-3  # for each micro-batch, whose packing and metrics wait for the device, and leave it idle
 HOOK = 250e-6  # and for each weight that ZeRO-3 gathers or reduces
 LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
 CPU_LATENCY = 2e-3  # between CPU ranks
@@ -110,14 +111,14 @@ def _head(job: Job, sizes: Sizes, piece: Pass, machine: Machine, backward: bool)
 
 def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
     layers = _layers(as_run(job, layout, sizes), piece, machine, backward=False)
-    return layers + _head(job, sizes, piece, machine, backward=False) + _gather(job, layout, sizes, machine)
+    return DRAIN + layers + _head(job, sizes, piece, machine, backward=False) + _gather(job, layout, sizes, machine)
 
 
 def _trained_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
     forward, backward = (_layers(as_run(job, layout, sizes), piece, machine, back) for back in (False, True))
     gathers = _gather(job, layout, sizes, machine) + _gather(job, layout, sizes, machine, again=True)
     head = _head(job, sizes, piece, machine, backward=True)
-    return forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
+    return DRAIN + forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
 
 
 def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: bool = False) -> float:

@@ -19,6 +19,7 @@ from swiftrl.data.media.tags import MARKS
 from swiftrl.data.rows import SEEN, Row
 from swiftrl.data.tools import for_template
 from swiftrl.errors import require
+from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.load import causal_lm, require_loaded
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.roles import Role, base_and_adapters
@@ -133,6 +134,7 @@ class Judge:
                 dtype=self.options.torch_dtype,
                 trust_remote_code=self.options.trust_remote_code,
                 output_loading_info=True,
+                **NO_HUB_KERNELS,
             )
             brought = {HEAD for folder in self.adapters if stored_head(folder) is not None}
             require_loaded(FLAG, self.name, set(report["missing_keys"]) - brought)

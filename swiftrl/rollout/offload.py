@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,13 +38,12 @@ def parked(tensors: Iterable[Tensor], device: torch.device, clock: PhaseClock, c
     """
     storages = [t.untyped_storage() for t in tensors if t.device.type == device.type and t.numel()]
     movable = {storage.data_ptr(): storage for storage in storages if storage.resizable()}.values()
-    copies: list[tuple[torch.UntypedStorage, Tensor]] = []
+    copies: list[tuple[torch.UntypedStorage, list[Tensor]]] = []
     try:
         with clock.phase("offload"):
             for storage in movable:
-                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=device.type == "cuda")
-                copy.untyped_storage().copy_(storage)
-                copies.append((storage, copy))
+                pinned = partial(torch.empty, dtype=torch.uint8, pin_memory=device.type == "cuda")
+                copies.append((storage, [pinned(len(block)).copy_(block) for block in _blocks(storage, device)]))
                 storage.resize_(0)
             if collect:
                 gc.collect()
@@ -54,9 +54,17 @@ def parked(tensors: Iterable[Tensor], device: torch.device, clock: PhaseClock, c
         raise
     finally:
         with clock.phase("offload"):
-            for storage, copy in copies:
-                storage.resize_(len(copy))
-                storage.copy_(copy.untyped_storage())
+            for storage, blocks in copies:
+                storage.resize_(sum(map(len, blocks)))
+                for block, copy in zip(_blocks(storage, device), blocks, strict=True):
+                    block.copy_(copy)
+
+
+def _blocks(storage: torch.UntypedStorage, device: torch.device) -> list[Tensor]:
+    """Its bytes, as views whose sizes are powers of two. torch rounds each pinned allocation up to the next one."""
+    size = storage.nbytes()
+    sizes = [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
+    return list(torch.empty(0, dtype=torch.uint8, device=device).set_(storage).split(sizes))
 
 
 class Resting:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from swiftrl.data.media.inputs import Prompt
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError
 from swiftrl.model.merged import Rounding
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.hooks import Packing
-from swiftrl.packing.media import padded_inputs
-from swiftrl.packing.selfcheck import disagreement, evaluating, probe_tokens
+from swiftrl.packing.probes import evaluating
 from swiftrl.rollout.choose import choose
 from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
+from swiftrl.rollout.decoding_check import decoding_problem
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.frozen import merged_weights
 
@@ -55,7 +55,7 @@ class Sampler:
         def completion(row: int) -> Completion:
             return Completion(ids[row], log_probs[row], not stopped[row])
 
-        with self._decoder(len(owners)) as decoder:
+        with self.decoder(len(owners)) as decoder:
             logits = decoder.start(
                 [Prompt(ids, request.media) for ids, request in zip(prompts, requests, strict=True)],
                 torch.tensor(owners, device=device),
@@ -85,37 +85,17 @@ class Sampler:
 
     def self_check(self, picture: Prompt | None = None) -> str | None:
         """Compare decoding with the plain model. If that means leaving the shared store, return the reason."""
-        reason = self._problem(picture) if self.shared else None
+        reason = decoding_problem(self, picture, strict=True) if self.shared else None
         self.shared = self.shared and reason is None
-        if not self.shared and (problem := self._problem(picture, slack=5)):
+        if not self.shared and (problem := decoding_problem(self, picture, strict=False)):
             raise UserError(
                 f"the built-in sampler cannot decode this model: {problem}. Try --sampler_merge_weights false; "
                 "if that stops too, the architecture is not supported for GRPO."
             )
         return reason
 
-    def _problem(self, picture: Prompt | None, slack: float = 1.0) -> str | None:
-        text = probe_tokens(self.model, 14)
-        first = Prompt(picture.ids.to(text.device), picture.media) if picture else Prompt(text[:5])
-        prompts, owners, replies = [first, Prompt(text[5:8])], [0, 0, 1], text[8:].view(3, 2)
-
-        def plain_logits(owner: int, reply: Tensor) -> Tensor:
-            row, shown = torch.cat([prompts[owner].ids, reply])[None], [prompts[owner].media]
-            media = padded_inputs(self.model, shown, torch.ones_like(row), self.features) if any(shown) else {}
-            return self.model(input_ids=row, use_cache=False, **media).logits[0, -3:]
-
-        with evaluating(self.model):
-            expected = torch.stack(list(map(plain_logits, owners, replies)))
-        try:
-            with self._decoder(len(owners)) as decoder:
-                logits = [decoder.start(prompts, text.new_tensor(owners)), *map(decoder.step, replies.T)]
-        except Exception as error:  # whatever a model or kernel raises here, the caller has an answer to it
-            return f"it failed with {first_line(error)}"
-        got = torch.stack(logits, dim=1)
-        return disagreement(self.model, got.float().log_softmax(-1), expected.float().log_softmax(-1), slack)
-
     @contextmanager
-    def _decoder(self, rows: int) -> Iterator[Decoder]:
+    def decoder(self, rows: int) -> Iterator[Decoder]:
         # Repacked weights cannot be read as tensors, which some of the architectures that need the cache do.
         repack = rows if self.shared else None
         weights = merged_weights(self.model, repack, self._vision, self.rounding) if self.merge else nullcontext()

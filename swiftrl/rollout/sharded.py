@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from swiftrl import ranks
-from swiftrl.packing.selfcheck import evaluating, probe_tokens
+from swiftrl.packing.probes import evaluating, probe_tokens
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.sampler import Sampler
 

@@ -26,6 +26,7 @@ class PhaseClock:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        depth = len(self._open)
         self.start(name)
         try:
             yield
@@ -33,7 +34,8 @@ class PhaseClock:
             self.failed_in = self.failed_in or name
             raise
         finally:
-            self.stop()
+            self._charge()
+            del self._open[depth:]  # with any phase that an exception left open
 
     @property
     def current(self) -> str | None:

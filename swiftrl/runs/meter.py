@@ -15,6 +15,11 @@ class Meter:
             if weight and not math.isnan(value):
                 self._values[name].append((value, weight))
 
+    def copy(self) -> "Meter":
+        other = Meter()
+        other._values.update({name: list(pairs) for name, pairs in self._values.items()})
+        return other
+
     def take(self) -> dict[str, float]:
         values, self._values = self._values, defaultdict(list)
         return {name: _combined(name, pairs) for name, pairs in values.items()}

@@ -6,7 +6,8 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from swiftrl.console import is_first_rank, say
-from swiftrl.runs.recorder import duration, peak_memory_gib
+from swiftrl.runs.memory import PeakMemory
+from swiftrl.runs.recorder import duration
 
 # The metrics worth a glance, and their short names. The first that evaluation has is the run's headline.
 SHOWN = {
@@ -25,8 +26,8 @@ SHOWN = {
 
 
 class Progress(TrainerCallback):
-    def __init__(self, with_bar: bool, planned_gib: float | None) -> None:
-        self.with_bar, self.planned_gib = with_bar, planned_gib
+    def __init__(self, with_bar: bool, peak_memory: PeakMemory) -> None:
+        self.with_bar, self.peak_memory = with_bar, peak_memory
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # In a file or a pipe a bar is only noise, and the step lines tell the same.
@@ -44,8 +45,8 @@ class Progress(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.close()
-        took, memory = duration(state.log_history[-1]["train_runtime"]), peak_memory_gib(args.device)
-        planned = f", against {self.planned_gib} planned" if self.planned_gib else ""
+        took, memory = duration(state.log_history[-1]["train_runtime"]), self.peak_memory.gib
+        planned = f", against {self.peak_memory.planned_gib} planned" if self.peak_memory.planned_gib else ""
         say(f"\nTrained to step {state.global_step} in {took}; peak memory {memory} GiB{planned}.")
         if evaluations := [row for row in state.log_history if "eval_loss" in row]:
             name = next(name for name in SHOWN if f"eval_{name}" in evaluations[-1])

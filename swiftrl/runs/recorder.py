@@ -1,20 +1,18 @@
 """The trainer callback that keeps the run folder's logs."""
 
-import resource
-import sys
 import time
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from swiftrl.runs.checkpoints import checkpoints_in, step_of
 from swiftrl.runs.folder import RunFolder
+from swiftrl.runs.memory import PeakMemory
 
 
 class Recorder(TrainerCallback):
-    def __init__(self, folder: RunFolder, planned_gib: float | None) -> None:
-        self.folder, self.planned_gib = folder, planned_gib
+    def __init__(self, folder: RunFolder, peak_memory: PeakMemory) -> None:
+        self.folder, self.peak_memory = folder, peak_memory
         self._started, self._first_step = time.perf_counter(), 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -33,7 +31,7 @@ class Recorder(TrainerCallback):
             "global_step/max_steps": f"{state.global_step}/{state.max_steps}",
             "elapsed_time": duration(elapsed),
             "remaining_time": duration(pace * (state.max_steps - state.global_step)),
-            "memory(GiB)": peak_memory_gib(args.device),
+            "memory(GiB)": self.peak_memory.gib,
             "train_speed(s/it)": round(pace, 4),
         }
         self.folder.append("logging.jsonl", [logs | progress])
@@ -46,8 +44,8 @@ class Recorder(TrainerCallback):
             "best_metric": state.best_metric,
             "global_step": state.global_step,
             "log_history": state.log_history,
-            "memory": peak_memory_gib(args.device),
-            "planned_memory": self.planned_gib,
+            "memory": self.peak_memory.gib,
+            "planned_memory": self.peak_memory.planned_gib,
         }
         self.folder.append("logging.jsonl", [closing])
 
@@ -58,10 +56,3 @@ def duration(seconds: float) -> str:
     days, hours = divmod(hours, 24)
     parts = [f"{count}{unit}" for count, unit in ((days, "d"), (hours, "h"), (minutes, "m")) if count]
     return " ".join([*parts, f"{seconds}s"])
-
-
-def peak_memory_gib(device: torch.device) -> float:
-    if device.type == "cuda":
-        return round(torch.cuda.max_memory_reserved() / 2**30, 2)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30, 2)

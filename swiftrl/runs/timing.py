@@ -15,6 +15,7 @@ from swiftrl.options.options import Options
 from swiftrl.runs.advice import TITLES, advice
 from swiftrl.runs.clock import PhaseClock
 from swiftrl.runs.gpu import Utilisation
+from swiftrl.runs.memory import PeakMemory
 
 FIRST_ADVICE = 4  # steps; the first is left out of it, since it pays for what is done once
 
@@ -39,8 +40,8 @@ class Tally:
 class Timing(TrainerCallback):
     """Evaluation and saving fall between steps, and are left out."""
 
-    def __init__(self, options: Options, device: torch.device) -> None:
-        self.options, self.device = options, device
+    def __init__(self, options: Options, peak_memory: PeakMemory) -> None:
+        self.options, self.peak_memory, self.device = options, peak_memory, peak_memory.device
         self.clock = PhaseClock(self._now)
         self.tokens = 0  # of the step that is running, on all ranks
         self._since_log, self._run = Tally(), Tally()
@@ -97,4 +98,5 @@ class Timing(TrainerCallback):
     def _now(self) -> float:
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # or a phase's queued kernels would be charged to the next
+            self.peak_memory.sample()
         return time.perf_counter()

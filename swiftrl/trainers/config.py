@@ -8,7 +8,9 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 from trl import DPOConfig, GRPOConfig, SFTConfig
 
+from swiftrl.console import notice
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.source import hub_arguments
 from swiftrl.options.options import Options
 from swiftrl.trainers.zero import deepspeed_settings, join_ranks
@@ -19,7 +21,7 @@ SAME_NAME = """
     bf16 fp16 use_cpu dataloader_num_workers dataloader_drop_last logging_steps save_strategy save_steps
     save_only_model eval_strategy eval_steps trust_remote_code
     lr_scheduler_kwargs optim optim_args full_determinism tf32 neftune_noise_alpha label_smoothing_factor
-    ignore_data_skip use_liger_kernel liger_kernel_config torch_empty_cache_steps ddp_timeout ddp_bucket_cap_mb
+    ignore_data_skip torch_empty_cache_steps ddp_timeout ddp_bucket_cap_mb
     ddp_find_unused_parameters logging_strategy logging_first_step run_name save_on_each_node eval_delay
     greater_is_better load_best_model_at_end router_aux_loss_coef
 """
@@ -31,6 +33,10 @@ SAME_NAME_IN_GRPO = """
 def trl_config(options: Options) -> Any:
     try:
         config = _config(options)
+        if config.n_gpu > 1:
+            # Hiding the other GPUs would not help once an import, such as bitsandbytes, has started CUDA.
+            notice(f"using one of {config.n_gpu} GPUs. To use all, set NPROC_PER_NODE={config.n_gpu}.")
+            config._n_gpu = 1
         if options.deepspeed:
             join_ranks()
         if options.use_cpu and torch.distributed.group.WORLD is not None:  # transformers passes it on for GPUs only
@@ -56,10 +62,11 @@ def _config(options: Options) -> Any:
     workers = options.dataloader_num_workers
     common = _copied(options, SAME_NAME) | {
         "output_dir": options.output_dir,
-        checkpointing: options.gradient_checkpointing,
+        checkpointing: bool(options.gradient_checkpointing),  # if it is open, the trainer sets it later
         f"{checkpointing}_kwargs": {"use_reentrant": False} | options.gradient_checkpointing_kwargs,
         "warmup_steps": options.warmup_steps or options.warmup_ratio,  # below 1 it is read as a share
         "train_sampling_strategy": order,
+        "dataloader_pin_memory": False,  # batches hold lists of token ids, which it would search for tensors
         "dataloader_persistent_workers": bool(workers) and options.dataloader_persistent_workers,
         "dataloader_prefetch_factor": options.dataloader_prefetch_factor if workers else None,
         "report_to": [name for name in options.report_to if name != "none"],
@@ -74,7 +81,12 @@ def _config(options: Options) -> Any:
         "ddp_backend": options.ddp_backend or ("gloo" if options.use_cpu else None) if options.world_size > 1 else None,
         "deepspeed": deepspeed_settings(options) if options.deepspeed else None,
         # TRL loads full tuning's reference model with these.
-        "model_init_kwargs": {"dtype": options.torch_dtype, "device_map": None, **hub_arguments(options)},
+        "model_init_kwargs": {
+            "dtype": options.torch_dtype,
+            "device_map": None,
+            **NO_HUB_KERNELS,
+            **hub_arguments(options),
+        },
     }
     if options.method not in ("dpo", "kto", "grpo", "ppo"):
         return SFTConfig(

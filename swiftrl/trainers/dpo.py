@@ -81,7 +81,7 @@ class DpoTrainer(PieceTrainer, DPOTrainer):
             ):
                 # Ranks must have equally many rows, so the last ones wrap around.
                 places = [(start + rank + index * world) % len(rows) for index in range(min(size, len(rows)))]
-                examples = self.examples(self.received(self.data_collator([rows[place] for place in places])))
+                examples = self.examples(self.received(self.load_rows([rows[place] for place in places])))
                 known.update(zip(map(_identity, examples), self.scored(examples, score), strict=True))
         self._known = dict(gather_object(list(known.items())))
         self.precompute_ref_logps = True

@@ -88,6 +88,13 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
             states = self.scored(examples, last_states)
         return super().run_pieces(model, [e | {"teacher": s} for e, s in zip(examples, states, strict=True)], sizes)
 
+    def trial_loss(self, rows: Batch) -> Tensor:
+        def compare(states: Tensor, targets: Tensor) -> Tensor:
+            theirs = self.teacher_head.weight.new_zeros(len(states), self.teacher_head.weight.size(1))
+            return Head.of(causal_lm(self.model)).divergence(states, self.teacher_head, theirs, self.options.beta, 1.0)
+
+        return self.model(**rows, **reading(compare)).mean()
+
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         options, theirs, sampler = self.options, inputs.pop("teacher"), inputs.pop("sampler", None)
 

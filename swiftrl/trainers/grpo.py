@@ -14,6 +14,7 @@ from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch
 from swiftrl.trainers.correction import row_mean
 from swiftrl.trainers.dead_groups import Watch, refilled
+from swiftrl.trainers.loading import read_rows
 from swiftrl.trainers.measures import add_means
 from swiftrl.trainers.rollouts import RolloutTrainer
 
@@ -56,8 +57,8 @@ class GrpoTrainer(RolloutTrainer):
         draws = seeded((self.args.seed, self._micro_step // self._period, attempt))
         rows = draws.sample(range(len(self.train_dataset)), self.options.generation_batch_size // size)
         with self.clock.phase("data"):
-            prompts = [self.train_dataset[rows[place // size]] for place in range(first, first + count)]
-            return self.received(self.data_collator(prompts))
+            prompts = read_rows(self.train_dataset, [rows[place // size] for place in range(first, first + count)])
+            return self.received(self.load_rows(prompts))
 
     def _dead(self, scores: Tensor) -> Tensor:
         if self.options.scale_rewards != "gdpo":

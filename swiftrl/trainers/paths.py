@@ -9,17 +9,21 @@ from accelerate.utils import gather_object
 
 from swiftrl.console import notice
 from swiftrl.errors import require
+from swiftrl.model.kernels import add_liger_kernels
 from swiftrl.model.load import causal_lm
 from swiftrl.model.parts import Parts
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.hooks import PADDED, Packer, Packing
-from swiftrl.packing.selfcheck import change_problem, compute_dtype, plain_probes, safest_needed
+from swiftrl.packing.long_probe import LongProbe
+from swiftrl.packing.probes import compute_dtype
+from swiftrl.packing.selfcheck import change_problem, plain_probes, safest_needed
 from swiftrl.tuned.install import tune
 
 
 def install_packing(trainer: Any) -> Packing:
     options, vision, zero, accelerator = trainer.options, trainer.vision, trainer.zero, trainer.accelerator
     models = list(map(causal_lm, trainer.scored_models))
+    add_liger_kernels(models, options)
     policy, packers = models[0], list(map(Packer, models))
     picture = vision.attach(models, trainer.strangers, options, zero) if vision else None
     if accelerator.ddp_handler and any(_may_idle(model, bool(vision)) for model in models):
@@ -32,7 +36,11 @@ def install_packing(trainer: Any) -> Packing:
         wanted = Packing(True, options.share_prefix, has_varlen(policy.device, compute_dtype(policy)), bool(picture))
         wanted = wanted if options.padding_free else slowest
         distinct = [packer for packer in packers if packer.model in (policy, *trainer.strangers)]
-        verdicts = [safest_needed(packer, wanted, trainer.head_temperature, picture) for packer in distinct]
+        probes = {packer.model: LongProbe(packer.model) for packer in distinct if wanted.packed or options.tuned_layers}
+        verdicts = [
+            safest_needed(packer, wanted, trainer.head_temperature, picture, probes.get(packer.model))
+            for packer in distinct
+        ]
     # Ranks and models must cut alike, so the most cautious one decides.
     packing, reason = min(gather_object(verdicts), key=lambda verdict: verdict[0])
     require(packing >= slowest, f"this model's pictures cannot be trained under DeepSpeed: {reason}. Leave that out.")
@@ -42,13 +50,15 @@ def install_packing(trainer: Any) -> Packing:
         packer.use(packing)
     if options.tuned_layers:
         with accelerator.autocast():
-            _tune(models, trainer.head_temperature)
+            _tune(models, trainer.head_temperature, probes)
     return packing
 
 
-def _tune(models: list[Any], temperature: float) -> None:
+def _tune(models: list[Any], temperature: float, probes: dict[Any, LongProbe]) -> None:
     with ExitStack() as undo:
-        problems = [change_problem(model, partial(tune, model, temperature), undo) for model in models]
+        problems = [
+            change_problem(model, partial(tune, model, temperature), undo, probes.get(model)) for model in models
+        ]
         if problem := next(filter(None, gather_object(problems)), None):
             notice(f"this model cannot take the tuned layers: {problem}. Falling back to --tuned_layers false.")
         else:

@@ -1,13 +1,13 @@
 """What all trainers share: an optimizer step's examples are collected, cut into pieces and trained on.
 
-The loader's micro-batches only say how large a pass may be. A piece's loss is the mean over that piece, weighted
+A piece is one micro-batch, of up to the run's token budget. Its loss is the mean over that piece, weighted
 by its share of the global batch, so the update does not depend on the cuts.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, islice, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import gather_object, send_to_device
@@ -18,16 +18,20 @@ from trl.trainer.utils import add_fused_lm_head, identity
 from swiftrl import ranks
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.load import causal_lm
+from swiftrl.model.oom import is_oom, release_memory
 from swiftrl.options.options import Options
 from swiftrl.packing.balance import balanced
 from swiftrl.packing.cuts import Shape, cut, grouped_order
 from swiftrl.packing.media import items_of
 from swiftrl.rollout.offload import Resting
+from swiftrl.runs.memory import PeakMemory
 from swiftrl.runs.meter import Meter
 from swiftrl.runs.timing import Timing
 from swiftrl.trainers.batches import Batch
 from swiftrl.trainers.guard import Guard
+from swiftrl.trainers.loading import Collator, Load
 from swiftrl.trainers.measures import add_means
 from swiftrl.trainers.paths import install_packing
 from swiftrl.trainers.rates import rates_of, set_rates
@@ -35,23 +39,29 @@ from swiftrl.trainers.saving import SavingTrainer
 from swiftrl.trainers.vision import Vision
 from swiftrl.trainers.zero import Zero
 
+Result = TypeVar("Result")
+
 
 class PieceTrainer(SavingTrainer):
     """Goes before one of TRL's trainers in a class's bases. That class defines `shape` and `collate`."""
 
-    def __init__(self, options: Options, vision: Vision | None = None, **arguments: Any) -> None:
+    def __init__(
+        self, options: Options, peak_memory: PeakMemory, vision: Vision | None = None, **arguments: Any
+    ) -> None:
         super().__init__(options, **arguments)
         self.vision, self.guard = vision, Guard(self.folder)
         # Loaders hand over plain examples. They are collated once the pieces are known.
-        self.data_collator = vision.loader if vision else identity
+        self.load_rows: Load = vision.loader if vision else identity
+        self.data_collator = Collator(self.load_rows)
         self.widen(self.model)
-        self.timing = Timing(options, self.args.device)
+        self.timing = Timing(options, peak_memory)
         self.clock = self.timing.clock
         self.meters = {"train": Meter(), "eval": Meter()}
         self.add_callback(self.timing)
         self.zero: Zero | None = None
         self.strangers: list[Any] = []  # the scored models that did not start from the policy's weights
         self.resting = Resting(self.args.device, self.clock)
+        self.step_down: Callable[[], bool] = lambda: False  # after an OOM: whether there was a leaner setting to take
         self._waiting: list[list[Example]] = []
 
     def settle(self) -> None:
@@ -59,6 +69,13 @@ class PieceTrainer(SavingTrainer):
         if self.options.deepspeed:
             self.zero = Zero(self.model_wrapped, self.model)
         self.packing = install_packing(self)
+
+    def use_checkpointing(self, on: bool) -> None:
+        set_checkpointing(self.model, on, self.options.gradient_checkpointing_kwargs)
+
+    def trial_loss(self, rows: Batch) -> Tensor:
+        """A loss that takes the memory of the real one, and makes no collective call."""
+        return self.model(**rows, fused_lm_head=True).log_probs.mean()
 
     def close(self) -> None:
         """Once everything is saved."""
@@ -135,12 +152,30 @@ class PieceTrainer(SavingTrainer):
         examples = self.step_examples(batches)
         self.wait_for_ranks()
         sizes = list(map(len, batches)) if self.options.micro_batch_term else None
-        with self.clock.phase("train"):
-            loss = self.run_pieces(model, examples if sizes else self._balanced(examples), sizes)
+
+        def train() -> Tensor:
+            with self.clock.phase("train"):
+                return self.run_pieces(model, examples if sizes else self._balanced(examples), sizes)
+
+        loss = self._retrying_after_oom(train)
         if self.zero:
             with self.clock.phase("optimizer"):
                 self.guard.conclude(self.state.global_step + 1, self.zero.step(), scaling=self.args.fp16)
         return loss
+
+    def _retrying_after_oom(self, passes: Callable[[], Result]) -> Result:
+        """Only for one process without DeepSpeed: other ranks would be waiting in the middle of the failed pass."""
+        while True:
+            meters, tokens = {mode: meter.copy() for mode, meter in self.meters.items()}, self.timing.tokens
+            try:
+                return passes()
+            except (RuntimeError, MemoryError) as error:
+                if not is_oom(error) or self.zero or ranks.several() or not self.step_down():
+                    raise
+            self.meters, self.timing.tokens, self.clock.failed_in = meters, tokens, None
+            self._metrics[self.mode].clear()
+            self.policy.zero_grad()
+            release_memory()
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         """transformers calls it just before the optimizer, which leaves a weight without a gradient alone."""
@@ -160,7 +195,7 @@ class PieceTrainer(SavingTrainer):
         with torch.no_grad():
             examples = self.step_examples([self.examples(self.received(inputs))])
             sizes = [len(examples)] if self.options.micro_batch_term else None
-            return self.run_pieces(model, examples, sizes), None, None
+            return self._retrying_after_oom(lambda: self.run_pieces(model, examples, sizes)), None, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -219,15 +254,21 @@ class PieceTrainer(SavingTrainer):
             return list(range(len(shapes))), pieces, gather_object([list(shapes)])
         options, training = self.options, self.model.training
         batch_size = options.per_device_train_batch_size if training else options.per_device_eval_batch_size
-        limit = options.max_tokens_per_micro_batch
-        if options.packing and training and not limit:
-            limit = batch_size * (options.packing_length or 0) or None
         order = grouped_order(shapes)
         hands = gather_object([[shapes[index] for index in order]])
-        return order, cut(hands, self.packing, batch_size, limit), hands
+        return order, cut(hands, self.packing, batch_size, self.token_budget(training)), hands
+
+    def token_budget(self, training: bool) -> int | None:
+        options = self.options
+        if options.packing and training and not options.max_tokens_per_micro_batch:
+            return options.per_device_train_batch_size * (options.packing_length or 0) or None
+        return options.max_tokens_per_micro_batch
 
     def scored(self, examples: list[Example], score: Callable[[Batch], Iterable[Any]]) -> list[Any]:
         """What `score` gives for each example, in passes without gradients. A dead example may get None."""
+        return self._retrying_after_oom(lambda: self._scored(examples, score))
+
+    def _scored(self, examples: list[Example], score: Callable[[Batch], Iterable[Any]]) -> list[Any]:
         order, pieces, _ = self.plan(list(map(self.shape, examples)))
         results: dict[int, Any] = {}
         with self.clock.phase("reference"), torch.no_grad(), self.accelerator.autocast():

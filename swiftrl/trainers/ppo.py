@@ -9,6 +9,7 @@ from torch import Tensor
 from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.head import Head
 from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
@@ -33,11 +34,6 @@ class PpoTrainer(RolloutTrainer):
         self.strangers.append(self.critic)
         self.widen(self.critic)
         add_fused_lm_head(self.critic, self.head_temperature)  # for the self-check
-        if options.gradient_checkpointing:
-            enable = getattr(self.critic, "activation_checkpointing_enable", None)
-            (enable or self.critic.gradient_checkpointing_enable)(
-                {"use_reentrant": False} | options.gradient_checkpointing_kwargs
-            )
         trained = {name: parameter for name, parameter in self.critic.named_parameters() if parameter.requires_grad}
         self.extras.append(Extras("critic", self.critic, trained, self.resting))
 
@@ -52,6 +48,14 @@ class PpoTrainer(RolloutTrainer):
     @property
     def policy(self) -> Any:
         return self.pair
+
+    def use_checkpointing(self, on: bool) -> None:
+        super().use_checkpointing(on)
+        set_checkpointing(self.critic, on, self.options.gradient_checkpointing_kwargs)
+
+    def trial_loss(self, rows: Batch) -> Tensor:
+        output, values = self.pair("both", **rows, fused_lm_head=True)
+        return output.log_probs.mean() + values.mean()
 
     def learning_rates(self) -> dict[Any, float]:
         options, sees = self.options, bool(self.vision)

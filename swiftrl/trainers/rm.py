@@ -44,6 +44,9 @@ class RewardTrainer(PieceTrainer, SFTTrainer):
         add_means(self.meter, pair_measures(chosen, rejected))
         return losses.ranking(chosen, rejected, margin, self.options.center_rewards_coefficient or 0.0).mean()
 
+    def trial_loss(self, rows: Batch) -> Tensor:
+        return self.model(**rows, **reading_scores(causal_lm(self.model))).mean()
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if self.options.tuner_type == "full" and self.args.should_save:

@@ -25,6 +25,7 @@ from swiftrl.rollout.replies import sample_of
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch, media_of
+from swiftrl.trainers.loading import RepeatedBatch, RolloutPrompts, read_rows, repeat_stream
 from swiftrl.trainers.lookahead import Lookahead
 from swiftrl.trainers.reference import Reference
 from swiftrl.trainers.sampling import SamplingTrainer
@@ -90,6 +91,22 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         for _ in range(int(self.state.epoch)):  # each epoch's order follows from those before it
             next(iter(self._order), None)
 
+    def get_train_dataloader(self) -> Any:
+        """The batches of TRL's loader: a whole rollout's prompts for each micro-step."""
+        options, size = self.options, self.options.per_device_train_batch_size * self.options.steps_per_generation
+        if options.streaming:
+            prompts = options.generation_batch_size // options.num_generations
+            rows = repeat_stream(self.train_dataset, prompts, options.num_generations, self._period)
+        else:
+            rows = RolloutPrompts(self.train_dataset)
+        return self._get_dataloader(rows, "Training", size, self._get_train_sampler, is_training=True)
+
+    def _prompts_in(self, batch: Any) -> list[Example]:
+        """A run that resumes inside a rollout, or has a single rollout's prompts, may need a repeat's rows."""
+        if isinstance(batch, RepeatedBatch):
+            return self.received(self.load_rows(read_rows(self.train_dataset, batch.indices)))
+        return list(batch)
+
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._order = super()._get_train_sampler(*args, **kwargs)
         return self._order
@@ -113,11 +130,11 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
     def examples(self, batch: list[Example]) -> list[Example]:
         """The loader repeats a rollout's prompts for each of its micro-steps. Unlike TRL, keep its groups together."""
         if not self.model.training:
-            return self._rollout(batch)
+            return self._rollout(list(batch))
         parts, size = self.args.steps_per_generation, self.args.per_device_train_batch_size
         self._lookahead.advance()
         if not self._buffer or self._micro_step % self._period == 0:
-            self._buffer = self._rollout(batch)
+            self._buffer = self._rollout(self._prompts_in(batch))
         start = self._micro_step % parts * size
         self._micro_step += 1
         return self._buffer[start : start + size]
@@ -199,8 +216,8 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         # An epoch's first rollout is sampled when it is needed.
         distance = self._period - self._micro_step % self._period
         step = (self._micro_step + distance) // self.args.gradient_accumulation_steps
-        if step < self.state.max_steps and (prompts := self._lookahead.peek(distance)):
-            self._ahead = self.engine.submit(self._requests(prompts, step), self.sampling)
+        if step < self.state.max_steps and (batch := self._lookahead.peek(distance)) is not None:
+            self._ahead = self.engine.submit(self._requests(self._prompts_in(batch), step), self.sampling)
         return completions
 
     def gathered(self, values: list[Any]) -> Tensor:

@@ -83,11 +83,12 @@ class SavingTrainer(Trainer):
             return "There is no checkpoint yet."
         return f"{self.last_checkpoint} is whole. To resume:\n  {resume_command(self.options, self.last_checkpoint)}"
 
-    def get_train_dataloader(self) -> Any:
-        return _outlasting(super().get_train_dataloader())
-
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        return _outlasting(super().get_eval_dataloader(*args, **kwargs))
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """Its workers ignore SIGTERM, so that the step can finish."""
+        loader = super()._get_dataloader(*args, **kwargs)
+        base = getattr(loader, "base_dataloader", loader)
+        base.worker_init_fn = partial(outlast_sigterm, base.worker_init_fn)
+        return loader
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
         if not checkpoint:
@@ -190,13 +191,6 @@ class SavingTrainer(Trainer):
         }
         checkpoints.publish(draft, manifest)
         self.folder.link("last-checkpoint", final)
-
-
-def _outlasting(loader: Any) -> Any:
-    base = getattr(loader, "base_dataloader", loader)
-    if getattr(base.worker_init_fn, "func", None) is not outlast_sigterm:  # a loader may be used again
-        base.worker_init_fn = partial(outlast_sigterm, base.worker_init_fn)
-    return loader
 
 
 def _require_weights(draft: Path, model: Any) -> None:

@@ -29,6 +29,6 @@ class Vision:
             kin = model if model in strangers else models[0]
             Tower(model, Parts(kin).training(), reuse, company, id(kin))
             tower = Parts(model).tower if model is kin else None
-            if tower and options.vit_gradient_checkpointing not in (None, options.gradient_checkpointing):
-                checkpoint_apart(tower, bool(options.vit_gradient_checkpointing))
+            if tower and options.vit_gradient_checkpointing is not None:
+                checkpoint_apart(tower, options.vit_gradient_checkpointing)
         return self.picture

@@ -24,7 +24,10 @@ def options(line):
     [
         ("sft", {"tuner_type": "lora", "lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05, "learning_rate": 1e-4}),
         ("sft", {"lr_scheduler_type": "cosine", "weight_decay": 0.1, "adam_beta2": 0.95, "output_dir": "output/name"}),
-        ("sft", {"gradient_accumulation_steps": 16, "eval_strategy": "no", "gradient_checkpointing": True}),
+        ("sft", {"gradient_accumulation_steps": 16, "eval_strategy": "no", "gradient_checkpointing": None}),
+        ("rlhf --rlhf_type grpo --reward_funcs format", {"gradient_accumulation_steps": 8}),
+        ("rlhf --rlhf_type grpo --reward_funcs format --per_device_train_batch_size 6", {"generation_batch_size": 24}),
+        ("rlhf --rlhf_type grpo --reward_funcs format --steps_per_generation 8", {"gradient_accumulation_steps": 1}),
         ("sft --per_device_train_batch_size 3", {"gradient_accumulation_steps": 6}),
         ("sft --train_type full", {"tuner_type": "full", "learning_rate": 1e-5}),
         ("sft --val_dataset v --save_steps 7", {"eval_strategy": "steps", "eval_steps": 7}),

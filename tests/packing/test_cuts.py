@@ -54,6 +54,23 @@ def test_a_group_too_large_is_split_and_each_part_counts_the_prompt():
     assert sizes(cut([group(0, 100, [100] * 8)], SHARED, 2, None)) == [3, 3, 2]
 
 
+@pytest.mark.parametrize(("batch_size", "size"), [(7, 8), (6, 4), (12, 8)])
+def test_groups_with_short_prompts_take_no_more_passes_than_the_batch_size_would(batch_size, size):
+    shapes = [shape for number in range(8 * batch_size // size) for shape in group(number, 10, [200] * size)]
+    assert len(cut([shapes], SHARED, batch_size, None)) == 8
+
+
+def test_whole_groups_cost_passes_only_where_they_save_tokens():
+    for seed in range(200):
+        rng = random.Random(seed)
+        size, prompt = rng.choice([2, 4, 8]), rng.choice([5, 50, 500])
+        groups = [group(number, prompt, rng.choices(range(1, 200), k=size)) for number in range(rng.randint(1, 9))]
+        shapes = [shape for members in groups for shape in members]
+        budget = max(token_count(members, SHARED) for members in groups) + rng.randint(0, 900)
+        computed = sum(token_count(shapes[piece], SHARED) for piece in cut([shapes], SHARED, 1, budget))
+        assert computed <= 1.05 * token_count(shapes, SHARED)
+
+
 def test_token_counts():
     pairs = [Shape(0, 10, (3, 5)), Shape(1, 20, (1, 2))]
     assert [token_count(pairs, packing) for packing in (SHARED, Packing(True), PADDED)] == [41, 71, 100]

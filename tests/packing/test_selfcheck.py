@@ -5,10 +5,14 @@ import torch
 from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.errors import UserError
-from swiftrl.packing import attention
+from swiftrl.model.load import causal_lm
+from swiftrl.packing import attention, hooks
 from swiftrl.packing.hooks import PADDED, Packer, Packing
+from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.selfcheck import safest_needed, varlen_problem
+from swiftrl.rollout.sampler import Sampler
 from tests import tiny
+from tests.packing import faults
 
 SHARED, VARLEN = Packing(True, True), Packing(True, True, varlen=True)
 
@@ -18,7 +22,9 @@ def verdict(model, wanted=SHARED):
     return safest_needed(Packer(model), wanted, 0.7)
 
 
-def varlen_by_its_contract(q, k, v, q_edges, k_edges, most_q, most_k, *, scale, window_size, enable_gqa, shift=True):
+def varlen_by_its_contract(
+    q, k, v, q_edges, k_edges, most_q, most_k, *, scale, window_size, enable_gqa=True, shift=True
+):
     """What torch documents for its CUDA kernel, so that the arguments we build for it can be checked on a CPU."""
     assert q_edges.dtype == k_edges.dtype == torch.int32
     assert (most_q, most_k) == (q_edges.diff().max(), k_edges.diff().max())
@@ -45,6 +51,64 @@ def test_ordinary_models_pass_and_are_left_as_they_were(family, dtype):
     assert model.training
     assert torch.equal(torch.get_rng_state(), states[0])
     assert random.getstate() == states[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", faults.PACKING)
+def test_a_planted_fault_is_caught(fault, dtype, monkeypatch):
+    faults.PACKING[fault](monkeypatch)
+    packing, reason = verdict(causal_lm(tiny.model("llama", lora=True)).to(dtype))
+    assert packing < SHARED and "off by" in reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", faults.SAMPLER)
+def test_a_fault_planted_in_the_sampler_is_caught(fault, dtype, monkeypatch):
+    model = tiny.model("qwen3").to(dtype)
+    Packer(model).use(SHARED)
+    assert Sampler(model, None, SHARED).self_check() is None
+    faults.SAMPLER[fault](monkeypatch)
+    assert "off by" in Sampler(model, None, SHARED).self_check()
+
+
+def test_a_leak_that_is_smaller_than_rounding_is_caught():
+    model = tiny.model("llama").to(torch.bfloat16)
+
+    def leak(module, args, output):
+        """From a packed row's first completion, which the plain model never has beside another."""
+        return output + 0.02 * output[:, 205] if output.size(1) > 240 else output
+
+    model.model.layers[0].mlp.register_forward_hook(leak)
+    assert "one completion changes the others" in verdict(model)[1]
+
+
+def test_a_fault_that_shows_only_in_train_mode_is_caught():
+    model = tiny.model("llama")
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda mlp, args, output: output.cumsum(1) if mlp.training else None
+    )
+    assert verdict(model)[0] == PADDED
+
+
+def test_long_rows_pass_through_one_layer_of_each_type_and_the_last():
+    config, ran = tiny.CONFIGS["gemma3"](), set()
+    config.num_hidden_layers, config.layer_types = 6, ["sliding_attention", "sliding_attention", "full_attention"] * 2
+    model = tiny.hf.AutoModelForCausalLM.from_config(config)
+    for index, layer in enumerate(model.model.layers):
+        layer.mlp.register_forward_hook(lambda *call, index=index: ran.add(index))
+    add_fused_lm_head(model)
+    packer, probe = Packer(model), LongProbe(model)
+    packer.use(SHARED)
+    assert probe.problem() is None and ran == {0, 2, 5}
+    assert not any("forward" in vars(layer) or layer.gradient_checkpointing for layer in model.model.layers)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_an_oom_on_long_rows_leaves_the_fast_path_on(monkeypatch, capsys):
+    pack = hooks.pack
+    monkeypatch.setattr(hooks, "pack", lambda ids, *args: pack(ids, *args) if ids.size(1) < 99 else torch.empty(2**50))
+    assert verdict(tiny.model("llama")) == (SHARED, None)
+    assert "only short rows were checked" in capsys.readouterr().err
 
 
 def test_capped_attention_falls_back_to_eager():

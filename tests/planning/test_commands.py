@@ -18,7 +18,7 @@ from tests.running import argv, swiftrl
 SMI = """#!/bin/sh
 case $1 in
 topo) printf 'GPU0\\tX\\t{link}\\nGPU1\\t{link}\\tX\\n' ;;
-*) for index in 0 1 2; do echo "$index, GPU-ab$index, NVIDIA A100-SXM4-40GB, 40960, 8.0"; done ;;
+*) for index in 0 1 2; do echo "$index, GPU-ab$index, NVIDIA A100-SXM4-40GB, 40960, 8.0, ${{index}}024"; done ;;
 esac
 """
 
@@ -48,6 +48,7 @@ def test_detecting_hardware(link, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,GPU-ab2")
     found = cluster("")
     assert (found.per_node, found.card.gib, found.card.bandwidth) == (2, 40, 1555)
+    assert found.free == (40960 - 2024) * 2**20  # on the fullest of them
     assert (found.card.link == PCIE) == (link == "PHB")
     assert cluster("--use_cpu true").is_cpu
 
@@ -127,9 +128,10 @@ def test_auto_parallel_sets_only_what_was_left_and_learns_the_same(model_folder,
     assert done.returncode == 0, done.stderr
     args = json.loads(Path("auto/args.json").read_text())
     assert done.stdout.count(f"Layout   {args['auto_parallel_flags']}\n") == 1
-    assert "--gradient_checkpointing false" in args["auto_parallel_flags"] and not args["gradient_checkpointing"]
+    assert "--gradient_checkpointing" not in args["auto_parallel_flags"]  # the run chooses that, and the token budget
+    assert args["gradient_checkpointing"] is False and args["max_tokens_per_micro_batch"] > 100
     assert "--deepspeed" not in args["auto_parallel_flags"]
-    assert (args["per_device_train_batch_size"], args["gradient_accumulation_steps"]) == (8, 1)
+    assert (args["per_device_train_batch_size"], args["gradient_accumulation_steps"]) == (1, 8)
     assert main([*line, "--output_dir", "plain"]) == 0
     ours, theirs = (tiny.read_jsonl(Path(name, "logging.jsonl"))[1] for name in ("auto", "plain"))
     assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)

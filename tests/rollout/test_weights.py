@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from swiftrl.model.load import causal_lm
 from swiftrl.model.merged import Rounding
-from swiftrl.rollout.offload import model_tensors, optimizer_tensors, parked
+from swiftrl.rollout.offload import _blocks, model_tensors, optimizer_tensors, parked
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 from tests import tiny
@@ -86,3 +86,9 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
         assert sizes[what] == {0} and 0 not in sizes[other]
         assert all(map(torch.equal, held[what], before)) and view.equal(before[0][1:])
         assert clock.take().keys() == {"offload"}
+
+
+def test_offloaded_bytes_are_pinned_in_sizes_that_torch_does_not_round_up():
+    weight = torch.zeros(18944, 7, dtype=torch.bfloat16)
+    sizes = [len(block) for block in _blocks(weight.untyped_storage(), weight.device)]
+    assert sum(sizes) == weight.nbytes and all(size.bit_count() == 1 for size in sizes)

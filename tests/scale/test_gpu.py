@@ -1,4 +1,4 @@
-"""What only a card can show."""
+"""What only a real GPU can show."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests.running import argv, assert_close, on_ranks
 from tests.scale.outcomes import TRAINING, outcome
 from tests.scale.test_zero import ZERO2, ZERO3, ZERO3_OFFLOAD
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu]
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])

@@ -19,6 +19,7 @@ METHODS = [
     (Trainer, "_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
     (Trainer, "_load_rng_state", ["checkpoint"]),
     (Trainer, "_load_best_model", []),
+    (Trainer, "_get_dataloader", ["dataset", "description", "batch_size", "sampler_fn", "is_training"]),
     (Trainer, "_get_grad_norm", ["model", "grad_norm"]),
     (trl.GRPOTrainer, "_get_train_sampler", []),
     (trl.DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),
@@ -36,6 +37,7 @@ METHODS = [
 ]
 ATTRIBUTES = [
     (GradientCheckpointingLayer, "self._gradient_checkpointing_func"),
+    (transformers.TrainingArguments, "self._n_gpu"),
     (core_model_loading.revert_weight_conversion, "_weight_conversions"),
     (torch.nn.Module, "self._non_persistent_buffers_set"),
     (torch.utils._pytree, "def tree_leaves"),

@@ -145,6 +145,13 @@ def test_the_flag_and_the_fallback(model_folder, tmp_path, monkeypatch, capsys):
     assert_same_steps(steps, expected)
 
 
+def test_a_tuned_layer_with_a_wrong_gradient_is_taken_out(model_folder, tmp_path, monkeypatch, capsys):
+    rows, forward = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8)), gated.forward
+    monkeypatch.setattr(gated, "forward", lambda layer, x: forward(layer, x.detach()))
+    build(argv("sft", model_folder(), rows))
+    assert "cannot take the tuned layers: on long rows its input gradients" in capsys.readouterr().err
+
+
 def test_label_smoothings_two_passes_under_checkpointing(model_folder, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
     flags = "--max_steps 1 --per_device_train_batch_size 4 --label_smoothing_factor 0.1 --gradient_checkpointing true"

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+import torch
 from safetensors.torch import save_file
 
+from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_GRPO
 from tests.running import logged, on_ranks, recipe, swiftrl, weights
@@ -69,11 +71,26 @@ def test_one_rank(launch, model_folder, rows):
     }
     assert runs["lora"].calls == ["wake weights", "sync", "wake kv_cache", "sleep 1"] * 4
     assert runs["lora"].requests == {4: 4}
+    # The folder's name is part of the key of vLLM's compile cache.
+    assert runs["lora"].engine_folder == runs["resumed"].engine_folder != runs["full"].engine_folder
+    assert runs["lora"].batched_tokens == BATCHED_TOKENS
     assert len(runs["full"].syncs) == 5  # an evaluation and the rollout after it share one
     assert max(runs["full"].logged("eval_sampler/log_prob_gap")) < 1e-4
     assert all(".lora_" in name for sent in runs["apart"].syncs[1:] for name in sent)
     assert len(runs["discarded"].syncs) > 5  # even with no step between
     assert len(set(map(len, runs["discarded"].syncs))) == 1
+
+
+def watched_with_tf32(words):
+    torch.backends.fp32_precision = "tf32"  # as --tf32 true does on a GPU
+    return watched(words)
+
+
+def test_vllm_and_the_trainer_keep_their_own_precision(model_folder, rows, tmp_path):
+    line = words(model_folder("qwen2", wide=True), rows, "--torch_dtype bfloat16 --max_steps 1")
+    ((seen,),), _ = on_ranks(watched_with_tf32, [line], tmp_path, 1)
+    assert seen.requests and not seen.under_autocast and seen.matmul_precision == "tf32"
+    assert seen.logged("sampler/log_prob_gap")[0] < 0.05
 
 
 def test_two_ranks(launch, rows, tmp_path):
@@ -92,6 +109,7 @@ def test_two_ranks(launch, rows, tmp_path):
             "in 3": words(deep, rows, f"{ZERO3} --move_model_batches 3 {kept}"),
             "resumed": words(deep, rows, f"{ZERO3} {APART} --resume_from_checkpoint kept/checkpoint-2"),
             "split": words(deep, rows, f"{split} --per_device_train_batch_size 6"),  # a group lies on both ranks
+            "split apart": words(deep, rows, f"{split} {APART} --sleep_level 2"),
         },
         ranks=2,
     )
@@ -180,6 +198,7 @@ def test_gspo_on_verls_data_and_reward(model_folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_sleep_and_offload_on_a_card(model_folder, rows, tmp_path):
     knobs = "--use_cpu false --offload_model true --offload_optimizer true --vllm_enforce_eager true"
     for flags in ("--sleep_level 1", f"--sleep_level 2 {FULL} {ZERO3}"):  # vLLM allows one sleeping engine a process

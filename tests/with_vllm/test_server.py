@@ -172,6 +172,7 @@ def test_pictures_and_a_server_that_dies(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_weights_go_over_nccl(model_folder, tmp_path, monkeypatch):
     if tiny.torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a card for each side")

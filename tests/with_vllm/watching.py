@@ -24,6 +24,10 @@ class Watched:
     peak_gathered: int = 0  # bytes
     calls: list = field(default_factory=list)  # to the engine, in order
     requests: Counter = field(default_factory=Counter)  # by their number of completions
+    under_autocast: bool = False
+    engine_folder: str = ""
+    batched_tokens: int = 0
+    matmul_precision: str = ""  # as training ended
 
     def logged(self, name):
         return [row[name] for row in self.logs if name in row]
@@ -48,6 +52,7 @@ def watched(words):
         trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
     seen.folder, seen.logs = Path(trainer.args.output_dir), trainer.state.log_history
     trainer.accelerator.wait_for_everyone()
+    seen.matmul_precision = torch.backends.cuda.matmul.fp32_precision
     if hasattr(trainer.engine, "llm"):
         from vllm.distributed import destroy_model_parallel
 
@@ -75,6 +80,8 @@ def _watch_weights(weights, seen):
 
 
 def _watch_engine(llm, seen):
+    config = llm.llm_engine.vllm_config
+    seen.engine_folder, seen.batched_tokens = config.model_config.model, config.scheduler_config.max_num_batched_tokens
     sleep, wake_up, add_request = llm.sleep, llm.wake_up, llm.llm_engine.add_request
 
     def discarding_sleep(level):
@@ -82,14 +89,23 @@ def _watch_engine(llm, seen):
         seen.calls.append(f"sleep {level}")
         sleep(level)
         if level == 2 and not torch.cuda.is_available():
-            llm.apply_model(lambda model: [p.data.fill_(torch.nan) for p in model.parameters()])
+            llm.apply_model(_discard)
 
     def add(name, prompt, parameters, **others):
+        seen.under_autocast |= torch.is_autocast_enabled("cuda" if torch.cuda.is_available() else "cpu")
         seen.requests[parameters.n] += 1
         return add_request(name, prompt, parameters, **others)
 
     llm.sleep, llm.llm_engine.add_request = discarding_sleep, add
     llm.wake_up = lambda tags: (seen.calls.append(f"wake {tags[0]}"), wake_up(tags))
+
+
+def _discard(model):
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan)
+    for module in model.modules():  # under tensor parallelism, LoRA's LM head orders the logits by this
+        if (order := getattr(module, "sharded_to_full_mapping_gpu", None)) is not None:
+            order.zero_()
 
 
 def assert_engine_follows(seen, name="", first_step=0, tolerance=1e-4):

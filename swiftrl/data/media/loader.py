@@ -35,7 +35,7 @@ class MediaLoader:
         self._media: dict[tuple[bytes, tuple[int, ...]], Media] = {}
 
     def __call__(self, batch: list[Example]) -> list[Example]:
-        # GRPO's loader repeats each prompt for its group, and each batch for its micro-steps.
+        # GRPO's loader repeats each prompt for its group, and a stream's batch for its micro-steps.
         self._earlier, self._items, self._media = self._items, {}, {}
         loaded = [
             {"pack": list(map(self._load, item["pack"]))} if "pack" in item else self._load(item) for item in batch

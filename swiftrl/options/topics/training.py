@@ -17,7 +17,9 @@ class TrainingFlags:
 
     per_device_train_batch_size: int = flag(1, "Rows, pairs or completions in a device's micro-batch.", least=1)
     gradient_accumulation_steps: int = flag(
-        DERIVED, "Micro-batches in an optimizer step. Default: enough for a global batch of 16; 1 for GRPO.", least=1
+        DERIVED,
+        "Micro-batches in an optimizer step. Default: enough for a global batch of 16; in GRPO, the fewest that hold whole groups.",
+        least=1,
     )
     num_train_epochs: float = flag(3, "Passes over the data.", above=0)
     max_steps: int = flag(-1, "Optimizer steps to take, in place of --num_train_epochs; -1 is off.", least=-1)
@@ -59,11 +61,13 @@ class TrainingFlags:
 class SpeedFlags:
     """Speed and memory (none of these changes the update)"""
 
-    gradient_checkpointing: bool = flag(
-        True, "Recompute activations in the backward pass: slower, less memory.", aliases=("activation_checkpointing",)
+    gradient_checkpointing: bool | None = flag(
+        None,
+        "Recompute activations in the backward pass: slower, less memory. Default: only where memory is short.",
+        aliases=("activation_checkpointing",),
     )
     gradient_checkpointing_kwargs: dict[str, Any] = flag(
-        {}, "Settings for torch's checkpointing.", aliases=("activation_checkpointing_kwargs",)
+        {}, "Settings for torch's checkpointing. They turn it on.", aliases=("activation_checkpointing_kwargs",)
     )
     padding_free: bool = flag(True, "Pack a micro-batch into one row. False trains on padded batches.")
     share_prefix: bool = flag(DERIVED, "Compute a prompt once for all its replies. Default: as --padding_free.")
@@ -72,8 +76,8 @@ class SpeedFlags:
     )
     max_tokens_per_micro_batch: int | None = flag(
         None,
-        "Cut each step's rows into passes of at most this many tokens. "
-        "Default: the tokens of a padded micro-batch of the step's longest row.",
+        "Cut each step's rows into micro-batches of at most this many tokens. "
+        "Default: as many as still make a step faster, and fit in the free memory.",
         least=1,
     )
     attn_impl: str | None = flag(

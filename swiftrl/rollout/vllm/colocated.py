@@ -1,14 +1,10 @@
 """vLLM inside each rank, sharing its GPU with the trainer."""
 
-import copy
 import os
-import random
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 
@@ -18,7 +14,9 @@ from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.holdings import Holdings
-from swiftrl.rollout.vllm.settings import engine_arguments, prepare_environment
+from swiftrl.rollout.vllm.isolation import EngineStream, keeping_trainer_settings
+from swiftrl.rollout.vllm.model_folder import model_folder
+from swiftrl.rollout.vllm.settings import BATCHED_TOKENS, engine_arguments, prepare_environment
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
@@ -38,14 +36,16 @@ class Colocated:
         self.weights, self.holdings, self.lend, self.clock = weights, holdings, lend, clock
         self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size if options.trains else 1
         self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
-        self._folder = tempfile.TemporaryDirectory(prefix="swiftrl-")
-        _write_model_folder(self._folder.name, source, weights)
-        with lend("optimizer"), lend("model"):
-            self.llm = _start(options, self._folder.name, weights)
+        self.device = "cpu" if options.use_cpu else "cuda"
+        self.engine_stream = EngineStream(on_gpu=not options.use_cpu)
+        folder = model_folder(source, weights)
+        with lend("optimizer"), lend("model"), self.engine_stream():
+            self.llm = _start(options, str(folder), weights)
             self._sleep(2)  # it has nothing worth keeping yet
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        with self.lend("optimizer"):
+        # vLLM was profiled and compiled without the trainer's autocast.
+        with torch.autocast(self.device, enabled=False), self.lend("optimizer"), self.engine_stream():
             self._wake("weights")
             if not self.holdings.current:
                 with self.clock.phase("sync"):
@@ -115,16 +115,6 @@ class Colocated:
                 self.llm.wake_up([what])
 
 
-def _write_model_folder(folder: str, source: ModelSource, weights: Weights) -> None:
-    """The policy as it is trained, without weights: those come from the trainer, so none is read from disk twice."""
-    config = copy.deepcopy(weights.model.config)
-    vars(config).pop("quantization_config", None)
-    config.architectures = [type(weights.model).__name__]
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = weights.tied
-    config.save_pretrained(folder)
-    (source.scenes.processing.processor if source.scenes else source.tokenizer).save_pretrained(folder)
-
-
 def _start(options: Options, folder: str, weights: Weights) -> Any:
     prepare_environment(options)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -141,11 +131,15 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
         "enable_sleep_mode": bool(options.sleep_level) and not options.use_cpu,
         "seed": options.seed,
     }
+    if options.trains:
+        # Its share of the GPU is planned for these. It would otherwise leave room for the largest possible video.
+        defaults["max_num_batched_tokens"] = max(BATCHED_TOKENS, options.vllm_max_num_seqs or defaults["max_num_seqs"])
+        defaults["skip_mm_profiling"] = True
     if not options.use_cpu:
         free, total = torch.cuda.mem_get_info()  # another program may hold some
         defaults["gpu_memory_utilization"] = min(options.planned_share, 0.95 * free / total)
     try:
-        with _keeping_random_state():
+        with keeping_trainer_settings():
             return LLM(**engine_arguments(options, defaults, weights.adapter_rank))
     except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
         details = " ".join(str(error).split())[:600] or first_line(error)
@@ -153,13 +147,3 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
             "vLLM did not start. Mend what it names, with the --vllm_* flags, or do without vLLM. "
             f"LOG_LEVEL=DEBUG shows its log.\n  {details}"
         ) from None
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """vLLM seeds every generator as it starts."""
-    python, arrays = random.getstate(), numpy.random.get_state()
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        yield
-    random.setstate(python)
-    numpy.random.set_state(arrays)

@@ -8,6 +8,7 @@ from swiftrl.console import notice
 from swiftrl.options.options import Options
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
+BATCHED_TOKENS = 8192  # in one forward pass of a colocated engine
 SAME_NAME = """
     gpu_memory_utilization max_model_len tensor_parallel_size max_num_seqs enable_prefix_caching enforce_eager
     enable_expert_parallel limit_mm_per_prompt

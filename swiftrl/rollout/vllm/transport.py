@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from swiftrl.rollout.vllm.client import Client, in_background
+from swiftrl.rollout.vllm.isolation import EngineStream
 
 Tell = Callable[[Client, str, dict[str, Any]], Any]
 
@@ -36,12 +37,14 @@ class OverNccl:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
         self.tell, self.groups = tell, {}
+        engine_stream = EngineStream(on_gpu=True)
         for server, count, port in zip(servers, workers, ports or [0] * len(servers), strict=True):
             address, port = _own_address(server.url, port)
             joined = in_background(tell, server, "join", {"address": address, "port": port, "size": count + 1})
-            self.groups[server] = trainer_init(
-                {"master_address": address, "master_port": port, "world_size": count + 1}
-            )
+            with engine_stream():
+                self.groups[server] = trainer_init(
+                    {"master_address": address, "master_port": port, "world_size": count + 1}
+                )
             joined.result()
 
     def send(self, bucket: dict[str, Tensor]) -> None:

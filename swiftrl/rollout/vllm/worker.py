@@ -100,6 +100,9 @@ class Worker:
         """Returns the engine's weights that a whole update left out."""
         update = vars(self).pop("swiftrl_update")
         update.close()
+        if whole and hasattr(self.model_runner, "reset_lora_state"):
+            # Sleeping at level 2 also discards the index by which LoRA's LM head orders the ranks' logits.
+            self.model_runner.reset_lora_state()
         if update.adapter:
             self.remove_lora(ADAPTER["lora_int_id"])
             # vLLM takes an adapter only as a folder, so one is made in memory where the system allows.

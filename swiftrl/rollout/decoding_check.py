@@ -1,0 +1,58 @@
+"""The built-in sampler's parity check: a few decoded tokens against the plain model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swiftrl.data.media.inputs import Prompt
+from swiftrl.errors import first_line
+from swiftrl.packing.media import padded_inputs
+from swiftrl.packing.probes import (
+    NOISE_FACTOR,
+    TOLERANCE,
+    evaluating,
+    probe_length,
+    probe_tokens,
+    rounding_dtype,
+    rounding_noise,
+    rounds_by_batch,
+)
+
+PROBE_TOKENS = 128
+OWNERS = [0, 0, 1]  # each row's prompt
+LOOSE_FACTOR = 5  # of the tolerance, where the only alternative is to stop
+
+
+def decoding_problem(sampler: Any, picture: Prompt | None, strict: bool) -> str | None:
+    """The two prompts have very unequal lengths, so that a fault in the padding or in a window shows."""
+    model = sampler.model
+    text = probe_tokens(model, probe_length(model, PROBE_TOKENS))
+    first = Prompt(picture.ids.to(text.device), picture.media) if picture else Prompt(text[:5])
+    prompts, completions = [first, Prompt(text[14:])], text[8:14].view(3, 2)
+
+    def plain_logits(owner: int, completion: Tensor) -> Tensor:
+        row, shown = torch.cat([prompts[owner].ids, completion])[None], [prompts[owner].media]
+        media = padded_inputs(model, shown, torch.ones_like(row), sampler.features) if any(shown) else {}
+        return model(input_ids=row, use_cache=False, logits_to_keep=3, **media).logits[0, -3:]
+
+    limit = TOLERANCE[rounding_dtype(model)] * (1 if strict else LOOSE_FACTOR)
+    with evaluating(model):
+        expected = torch.stack(list(map(plain_logits, OWNERS, completions)))
+        if strict and limit > TOLERANCE[torch.float32] and not rounds_by_batch(model):
+            with rounding_noise(model):
+                noise = _gap(torch.stack(list(map(plain_logits, OWNERS, completions))), expected)
+            limit = min(limit, NOISE_FACTOR * noise)
+    try:
+        with sampler.decoder(len(OWNERS)) as decoder:
+            logits = [decoder.start(prompts, text.new_tensor(OWNERS)), *map(decoder.step, completions.T)]
+    except Exception as error:  # whatever a model or kernel raises here, the caller has an answer to it
+        return f"it failed with {first_line(error)}"
+    gap = _gap(torch.stack(logits, dim=1), expected)
+    return None if gap <= limit else f"its log-probabilities are off by {gap:.2g}"
+
+
+def _gap(logits: Tensor, expected: Tensor) -> float:
+    """The first logits come from the prefill. They must not dilute a fault in the decoding steps."""
+    gaps = (logits.float().log_softmax(-1) - expected.float().log_softmax(-1)).abs()
+    return gaps.mean().maximum(gaps[:, 1:].mean()).item()

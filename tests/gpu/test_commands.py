@@ -1,0 +1,80 @@
+"""Every command on a GPU, real or simulated, with the hub offline."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from swiftrl.cli import main
+from tests import tiny, tiny_vision
+from tests.running import COMMANDS, build, logged, weights
+
+pytestmark = pytest.mark.gpu
+FAST = "no padding, each prompt once, variable-length attention"
+
+
+@pytest.mark.parametrize("method", COMMANDS)
+def test_every_method_trains_on_the_fast_path(method, run):
+    printed = run(method, "--split_dataset_ratio 0.25 --eval_steps 2")
+    assert FAST in printed.out and torch.cuda.get_device_name() in printed.out
+    assert "no gradient checkpointing" in printed.out and "Falling back" not in printed.err
+    assert all(0 < norm < 1000 for norm in logged(Path("out"), "grad_norm"))
+    assert logged(Path("out"), "eval_loss")
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_a_gpu_computes_what_the_cpu_does(method, run):
+    """In float32, where a GPU takes SDPA and TRL's Triton head."""
+    flags = "--torch_dtype float32 --lora_dropout 0 --max_steps 1 --dataset_shuffle false"
+    for device, cpu in (("gpu", "false"), ("cpu", "true")):
+        run(method, f"{flags} --use_cpu {cpu} --output_dir {device}")
+        AcceleratorState._reset_state(reset_partial_state=True)
+    for name in ("loss", "grad_norm"):
+        assert logged(Path("gpu"), name) == pytest.approx(logged(Path("cpu"), name), rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+def test_a_vision_model_trains_on_the_fast_path(method, run, tmp_path):
+    tiny_vision.save("qwen2_5_vl", "seeing")
+    printed = run(method, f"--model seeing --dataset {tiny_vision.write_rows(tmp_path / 'data')} --max_steps 1")
+    assert FAST in printed.out and "Falling back" not in printed.err
+    assert logged(Path("out"), "grad_norm")[0] > 0
+
+
+def test_no_model_of_a_run_downloads_kernels(words, tmp_path):
+    trainer = build(words("ppo", f"--tuner_type full --reward_model {tiny.classifier(tmp_path / 'judge')}"))
+    models = trainer.scored_models + trainer.judges
+    assert len(models) == 4 and not any(model.train().eval().use_kernels for model in models)
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_a_resumed_run_ends_where_the_whole_run_does(method, run):
+    run(method, "--save_steps 1")
+    printed = run(method, "--resume_from_checkpoint out/checkpoint-1 --output_dir resumed")
+    assert "as in the checkpoint's run" in printed.out
+    # FlashAttention's backward pass adds in no fixed order.
+    ours, theirs = (weights(Path(folder, "checkpoint-2")) for folder in ("resumed", "out"))
+    assert sum((ours[name] - theirs[name]).abs().mean() for name in theirs) / len(theirs) < 1e-5
+
+
+def test_infer_and_export(run, model_folder, capsys):
+    run("sft")
+    infer = (
+        "infer --adapters out/checkpoint-2 --val_dataset rows.jsonl#3 --max_new_tokens 4 --result_path replies.jsonl"
+    )
+    assert main(infer.split()) == 0
+    assert main(["export", "--adapters", "out/checkpoint-2", "--merge_lora", "true", "--output_dir", "merged"]) == 0
+    printed = capsys.readouterr()
+    assert torch.cuda.get_device_name() in printed.out and "Falling back" not in printed.err
+    assert len(tiny.read_jsonl(Path("replies.jsonl"))) == 3
+    merged, base = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False)
+        for name in ("merged", model_folder("qwen2"))
+    )
+    ids = torch.arange(10, 30)[None]
+    before = base(ids).logits
+    trained = PeftModel.from_pretrained(base, "out/checkpoint-2", torch_device="cpu")(ids).logits
+    assert (merged(ids).logits - trained).norm() < 0.3 * (before - trained).norm()

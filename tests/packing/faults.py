@@ -1,0 +1,99 @@
+"""Faults to plant in the packed path and the sampler. Each takes pytest's monkeypatch."""
+
+from dataclasses import replace
+
+import torch
+
+from swiftrl.packing import attention, hooks
+from swiftrl.packing.attention import SegmentAttention
+from swiftrl.packing.layout import Segment
+from swiftrl.rollout.decoders import SharedDecoder
+
+
+def in_attention(change):
+    """`change` maps the arguments of a packed attention call to wrong ones."""
+
+    def plant(monkeypatch):
+        call = SegmentAttention.__call__
+
+        def faulty(self, query, key, value, scale, window, dropout, **others):
+            return call(self, *change(query, key, value, scale, window), dropout, **others)
+
+        monkeypatch.setattr(SegmentAttention, "__call__", faulty)
+
+    return plant
+
+
+def in_packed_row(change):
+    def plant(monkeypatch):
+        pack = hooks.pack
+        monkeypatch.setattr(hooks, "pack", lambda *args: change(pack(*args)))
+
+    return plant
+
+
+def mask_aligned_at_the_first_key(monkeypatch):
+    monkeypatch.setattr(SegmentAttention, "_mask", lambda *args: None)
+
+
+def tiled(query, states):
+    return states.repeat(1, query.size(1) // states.size(1), 1, 1)
+
+
+def a_completion_sees_its_sibling(monkeypatch):
+    lineage = attention.lineage
+
+    def with_siblings(segments, index):
+        parent = segments[index].prompt
+        siblings = [i for i in range(index) if parent is not None and segments[i].prompt == parent]
+        return sorted({*lineage(segments, index), *siblings})
+
+    monkeypatch.setattr(attention, "lineage", with_siblings)
+
+
+def completion_positions_off_by_one(row):
+    parents = {segment.prompt for segment in row.segments}
+    shifts = [
+        torch.full((segment.length,), int(segment.prompt is not None and index not in parents))
+        for index, segment in enumerate(row.segments)
+    ]
+    return replace(row, position_ids=row.position_ids + torch.cat(shifts).to(row.position_ids.device))
+
+
+def halved_gradient(states):
+    return states / 2 + states.detach() / 2
+
+
+PACKING = {
+    "mask aligned at the first key": mask_aligned_at_the_first_key,
+    "key heads tiled": in_attention(lambda q, k, v, scale, window: (q, tiled(q, k), tiled(q, v), scale, window)),
+    "segments ignored": in_packed_row(lambda row: replace(row, segments=[Segment(row.input_ids.size(1))])),
+    "a completion sees its sibling": a_completion_sees_its_sibling,
+    "positions ignored": in_packed_row(
+        lambda row: replace(row, position_ids=torch.ones_like(row.position_ids).cumsum(dim=1) - 1)
+    ),
+    "completion positions off by one": in_packed_row(completion_positions_off_by_one),
+    "scale x 1.1": in_attention(lambda q, k, v, scale, window: (q, k, v, 1.1 * scale, window)),
+    "a false window of 32": in_attention(lambda q, k, v, scale, window: (q, k, v, scale, 32)),
+    "half the keys' gradient": in_attention(lambda q, k, v, scale, window: (q, halved_gradient(k), v, scale, window)),
+}
+
+
+def after_prefill(change):
+    def plant(monkeypatch):
+        start = SharedDecoder.start
+
+        def faulty(decoder, prompts, owners):
+            logits = start(decoder, prompts, owners)
+            change(decoder)
+            return logits
+
+        monkeypatch.setattr(SharedDecoder, "start", faulty)
+
+    return plant
+
+
+SAMPLER = {
+    "positions off by one": after_prefill(lambda decoder: decoder.first_positions.add_(1)),
+    "left padding not masked": after_prefill(lambda decoder: decoder.prompt_lengths.fill_(decoder.width)),
+}

@@ -1,0 +1,55 @@
+"""Stand-ins for the kernels that exist only on a GPU. Each checks what the real one requires of its arguments."""
+
+import inspect
+from functools import wraps
+from itertools import pairwise
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from tests.simulated_cuda.state import gpu, tensors_in
+
+SIGNATURE = inspect.signature(varlen_attn)  # it depends on the release of torch
+
+
+@wraps(varlen_attn, assigned=())
+def flash_attention(q, k, v, q_edges, k_edges, most_q, most_k, *, scale=None, window_size=(-1, -1), **others):
+    """`varlen_attn` as FlashAttention 2 computes it: the causal mask is aligned at the last key."""
+    assert q.is_cuda and q_edges.is_cuda and k_edges.is_cuda
+    assert q_edges.dtype == k_edges.dtype == torch.int32
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    assert q.size(2) == v.size(2) <= 256 and q.size(2) % 8 == 0
+    assert q.size(1) % k.size(1) == 0 and window_size[1] == 0
+    arguments = SIGNATURE.bind(q, k, v, q_edges, k_edges, most_q, most_k, **others)
+    arguments.apply_defaults()
+    assert q.size(1) == k.size(1) or arguments.arguments.get("enable_gqa", True)
+    outputs = []
+    with gpu.kernel(), torch.autocast("cpu", enabled=False):
+        for rows, columns in zip(pairwise(q_edges.tolist()), pairwise(k_edges.tolist()), strict=True):
+            parts = q[slice(*rows)], k[slice(*columns)], v[slice(*columns)]
+            query, key, value = (part.transpose(0, 1)[None].float() for part in parts)
+            queries, keys = query.size(2), key.size(2)
+            assert 0 < queries <= most_q and keys <= most_k
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+            if window_size[0] >= 0:
+                visible = visible.triu(keys - queries - window_size[0])
+            output = scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+            outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs).to(q.dtype)
+
+
+class TritonKernel:
+    """Launched as `kernel[grid](...)`, and computed by TRL's own PyTorch version of it."""
+
+    def __init__(self, tile):
+        self.tile = tile
+
+    def __getitem__(self, grid):
+        return self
+
+    def __call__(self, *args, enable_fp_fusion=None, **kwargs):
+        assert all(tensor.is_cuda for tensor in tensors_in(args)), "Triton was given a CPU tensor"
+        with gpu.kernel():
+            return self.tile(*args, **kwargs)
