@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# LoRA tuning at full speed: no layer is computed twice, and the system prompt is computed once a pass.
+# LoRA tuning at full speed with no speed flag. The `Batching` line says which micro-batches the free memory allowed.
 # Hardware: a CPU.
 #   bash examples/fast.sh [--flag value ...]    # compare with --tuned_layers false --padding_free false
 set -euo pipefail
@@ -9,11 +9,6 @@ swiftrl sft \
     --model HuggingFaceTB/SmolLM2-135M-Instruct \
     --dataset "$data/train.jsonl" \
     --system "You answer questions about a note. Read the note, find the value that is asked for, and give it alone." \
-    --tuner_type lora \
-    --lora_dropout 0 \
-    --gradient_checkpointing false \
-    --per_device_train_batch_size 8 \
-    --gradient_accumulation_steps 1 \
     --max_steps 20 \
     --learning_rate 3e-4 \
     --output_dir output/fast \

@@ -6,7 +6,7 @@ set -euo pipefail
 checkpoint=${CHECKPOINT:-$(ls -dt output/demo/v*/last-checkpoint | sed -n 1p)}
 root=$(dirname "$0")/../..
 scored=(
-    --val_dataset "$root/examples/demo/val.jsonl" --system "Answer in one word." --max_new_tokens 12
+    --val_dataset "$root/examples/demo/val.jsonl" --system "Reply with one word only." --max_new_tokens 12
     --external_plugins "$root/plugins/short_answer.py" --reward_funcs short_answer --num_generations 4
 )
 

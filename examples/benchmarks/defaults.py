@@ -25,7 +25,7 @@ SETTINGS = {
     **{f"{tokens:,} tokens": f"{BY_HAND} {tokens}" for tokens in (512, 2048, 8192)},
     "Row by row, checkpointed": "--gradient_checkpointing true --max_tokens_per_micro_batch 1",
 }
-QUIET = "--max_steps 3 --logging_steps 1 --save_strategy no --report_to none --write_report false"
+QUIET = "--max_steps 2 --logging_steps 1 --save_strategy no --report_to none --write_report false"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

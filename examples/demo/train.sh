@@ -6,12 +6,13 @@
 set -euo pipefail
 root=$(dirname "$0")/../..
 
+# The system prompt avoids the word "answer". With it, the model may settle on "Answer: X", which scores 0.67.
 exec swiftrl rlhf --rlhf_type grpo \
     --model HuggingFaceTB/SmolLM2-135M-Instruct \
     --torch_dtype float32 \
     --dataset "$root/examples/demo/train.jsonl" \
     --val_dataset "$root/examples/demo/val.jsonl" \
-    --system "Answer in one word." \
+    --system "Reply with one word only." \
     --external_plugins "$root/plugins/short_answer.py" \
     --reward_funcs short_answer \
     --num_generations 8 \
@@ -20,8 +21,7 @@ exec swiftrl rlhf --rlhf_type grpo \
     --beta 0 \
     --lora_rank 16 \
     --learning_rate 3e-4 \
-    --max_steps 50 \
-    --gradient_checkpointing false \
+    --max_steps 80 \
     --eval_on_start true \
     --num_generations_eval 2 \
     --per_device_eval_batch_size 40 \

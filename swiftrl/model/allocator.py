@@ -18,6 +18,12 @@ def keep_freed_memory() -> None:
     mallopt(TRIM_THRESHOLD, -1)  # never
 
 
+def limit_kernel_cache() -> None:
+    """oneDNN keeps a kernel for each of 1,024 shapes. Packed rows seldom repeat one, so memory would only grow."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+
+
 def trim_heap() -> None:
     """Give the memory that was kept back to the kernel."""
     if platform.libc_ver()[0] == "glibc":

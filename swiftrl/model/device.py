@@ -6,7 +6,7 @@ import torch
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError
-from swiftrl.model.allocator import keep_freed_memory
+from swiftrl.model.allocator import keep_freed_memory, limit_kernel_cache
 from swiftrl.options import environment
 from swiftrl.options.idle import notice_idle, switched_on
 from swiftrl.options.options import Options
@@ -18,6 +18,7 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
     if options.use_cpu:
         keep_freed_memory()
+        limit_kernel_cache()
     else:
         avoid_cudnn_attention()
     settle_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))

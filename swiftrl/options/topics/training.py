@@ -18,7 +18,8 @@ class TrainingFlags:
     per_device_train_batch_size: int = flag(1, "Rows, pairs or completions in a device's micro-batch.", least=1)
     gradient_accumulation_steps: int = flag(
         DERIVED,
-        "Micro-batches in an optimizer step. Default: enough for a global batch of 16; in GRPO, the fewest that hold whole groups.",
+        "Batches in an optimizer step. "
+        "Default: enough for a global batch of 16; in GRPO, the fewest that hold whole groups.",
         least=1,
     )
     num_train_epochs: float = flag(3, "Passes over the data.", above=0)
