@@ -41,7 +41,7 @@ RANDOM = {  # with random weights, and SmolLM2's tokenizer
     "gemma3": hf.Gemma3TextConfig(**SIZES),
 }
 FULL, KEEP, ZERO = "--tuner_type full", "--gradient_checkpointing false", "--deepspeed zero"
-ONE_BY_ONE = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"
+ONE_BY_ONE = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4 --max_tokens_per_micro_batch 1"
 LOCKSTEP = f"{ZERO}3 --ds3_gather_for_generation false"
 PICTURES = '--per_device_train_batch_size 1 --processor_kwargs {"size":{"longest_edge":%d}}'
 # A job is a method, a model, the words of a prompt and of a reply, the ranks and flags; then its layouts.
@@ -127,6 +127,7 @@ def measure(job: tuple, layout: str) -> list[float]:
         command += f" --reward_funcs checksum --max_completion_length {reply} --num_generations 4"
     words = f"""{command} --model {model} --dataset rows.jsonl --max_steps {TRACKED + TIMED} --use_cpu true
         --per_device_train_batch_size 4 --gradient_accumulation_steps 1 --torch_dtype float32 --logging_steps 1
+        --gradient_checkpointing true --max_tokens_per_micro_batch 65536
         --save_strategy no --report_to none {flags} {layout}""".split()
     words += ["--external_plugins", str(Path(__file__).resolve().with_name("reward.py"))]
     with socket.create_server(("127.0.0.1", 0)) as probe:

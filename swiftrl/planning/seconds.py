@@ -16,7 +16,7 @@ from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_byt
 
 EFFICIENCY = 0.6  # of the maker's figures for products and for memory
 CALL = 12e-6  # seconds of Python for each kernel
-DRAIN = 5e-3  # for each micro-batch, whose packing and metrics wait for the device, and leave it idle
+DRAIN = 5e-3  # that a GPU idles in each micro-batch, while the host packs it and reads its metrics
 HOOK = 250e-6  # and for each weight that ZeRO-3 gathers or reduces
 LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
 CPU_LATENCY = 2e-3  # between CPU ranks
@@ -36,6 +36,10 @@ class Machine:
     across: float  # between all ranks
     latency: float
     cpu: bool
+
+    @property
+    def drain(self) -> float:
+        return 0 if self.cpu else DRAIN
 
     def work(self, flops: float, traffic: float, calls: float) -> float:
         """A GPU runs kernels while Python queues the next."""
@@ -111,14 +115,19 @@ def _head(job: Job, sizes: Sizes, piece: Pass, machine: Machine, backward: bool)
 
 def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
     layers = _layers(as_run(job, layout, sizes), piece, machine, backward=False)
-    return DRAIN + layers + _head(job, sizes, piece, machine, backward=False) + _gather(job, layout, sizes, machine)
+    return (
+        machine.drain
+        + layers
+        + _head(job, sizes, piece, machine, backward=False)
+        + _gather(job, layout, sizes, machine)
+    )
 
 
 def _trained_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
     forward, backward = (_layers(as_run(job, layout, sizes), piece, machine, back) for back in (False, True))
     gathers = _gather(job, layout, sizes, machine) + _gather(job, layout, sizes, machine, again=True)
     head = _head(job, sizes, piece, machine, backward=True)
-    return DRAIN + forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
+    return machine.drain + forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
 
 
 def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: bool = False) -> float:
