@@ -8,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Two workers of one thread each: the models are too small for more threads to help.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q --numprocesses 2 --dist $(2)
 
-.PHONY: install install-vllm demo test test-simulated test-vllm gpu-check lint docs bench
+.PHONY: install install-vllm demo test test-slow test-simulated test-vllm gpu-check lint docs bench
 
 install: $(VENV)/.installed
 install-vllm: $(VLLM_VENV)/.installed
@@ -35,7 +35,10 @@ demo: install
 	bash examples/demo/train.sh $(FLAGS)
 
 test: install
-	$(call PYTEST,$(VENV),worksteal) $(FLAGS)
+	$(call PYTEST,$(VENV),worksteal) -m 'not slow' $(FLAGS)
+
+test-slow: install
+	$(call PYTEST,$(VENV),worksteal) -m slow $(FLAGS)
 
 # The GPU branches on a simulated device, with two GPUs visible and the hub offline; then `make gpu-check` at toy size.
 test-simulated: install

@@ -7,7 +7,6 @@ set -euo pipefail
 swiftrl rlhf --rlhf_type grpo \
     --model Qwen/Qwen2.5-1.5B-Instruct \
     --dataset openai/gsm8k:main \
-    --columns '{"answer": "solution"}' \
     --split_dataset_ratio 0.02 \
     --system "Solve the problem step by step. End with '#### ' and the number." \
     --external_plugins "$(dirname "$0")/../plugins/gsm8k.py" \

@@ -1,30 +1,41 @@
 """Rewards for GSM8K and other problems whose answer is one number.
 
-`gsm8k_accuracy`: 1 if the last number marked by `####` or `\\boxed{}` equals the row's. It reads the column
-`solution`, a bare number or a worked answer that ends in `#### 72`.
+`gsm8k_accuracy`: 1 if the last answer marked by `####` or `\\boxed{}` equals the row's. It reads the column
+`solution`, or else GSM8K's own `answer`: a bare number, or a worked answer that ends in `#### 72`.
 `gsm8k_format`: 1 if the completion has exactly one `####`, and ends with the number after it.
 """
 
 import re
-from decimal import Decimal
 
-from swiftrl.rewards import ORM, orms
+from swiftrl.rewards import ORM, MathAccuracy, orms
 
 NUMBER = r"\\?\$?\s*(-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?)"
-MARKED = re.compile(rf"(?:####|\\boxed\{{)\s*+{NUMBER}")
 FINAL = re.compile(rf"####\s*+{NUMBER}\.?\s*\Z")
 
 
-def marked_number(text: str) -> Decimal | None:
-    found = MARKED.findall(text)
-    return Decimal(found[-1].replace(",", "")) if found else None
+def last_marked(text: str) -> str:
+    """The last marked answer alone, as `accuracy` takes it."""
+    hashes, box = text.rfind("####"), text.rfind("\\boxed")
+    if box > hashes or hashes < 0:
+        return text[box:] if box >= 0 else ""
+    line = text[hashes + 4 :].strip().partition("\n")[0]
+    return f"<answer>{line}</answer>"
 
 
 class Gsm8kAccuracy(ORM):
-    def __call__(self, completions: list[str], solution: list[object], **kwargs: object) -> list[float | None]:
-        truths = [marked_number(f"#### {truth}") for truth in solution]
-        pairs = zip(completions, truths, strict=True)
-        return [None if truth is None else float(marked_number(text) == truth) for text, truth in pairs]
+    def __call__(
+        self,
+        completions: list[str],
+        solution: list[object] | None = None,
+        answer: list[object] | None = None,
+        **kwargs: object,
+    ) -> list[float | None]:
+        if solution is None and answer is None:
+            raise ValueError("the data has neither a `solution` nor an `answer` column. Rename one with --columns")
+        absent = [None] * len(completions)
+        pairs = zip(solution or absent, answer or absent, strict=True)
+        truths = [worked if own is None else own for own, worked in pairs]
+        return MathAccuracy()(list(map(last_marked, completions)), truths)
 
 
 class Gsm8kFormat(ORM):

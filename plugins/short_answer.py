@@ -17,7 +17,7 @@ def words(text: str) -> Counter[str]:
 def short_answer(completions: list[str], solution: list[object]) -> list[float | None]:
     scores: list[float | None] = []
     for completion, truth in zip(completions, solution, strict=True):
-        given, wanted = words(completion), words(str(truth))
+        given, wanted = words(completion.rpartition("</think>")[2]), words(str(truth))
         overlap = 2 * (given & wanted).total() / max(1, given.total() + wanted.total())
         scores.append(None if truth is None else overlap)
     return scores

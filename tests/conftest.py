@@ -17,6 +17,12 @@ ROOT = Path(__file__).parent.parent
 PLUGIN_FOLDERS = (str(ROOT / "plugins"), str(ROOT / "tests" / "rewards_plugin.py"))
 
 
+def pytest_itemcollected(item):
+    launches = "on_ranks" in item.function.__code__.co_names
+    if (launches or item.path.parent.name == "scale") and not item.get_closest_marker("vllm"):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish(session):
     gc.freeze()  # what was imported, which each of the trainers' many full collections would visit
 

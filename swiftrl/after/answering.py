@@ -13,7 +13,6 @@ from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.model.load import causal_lm, load_base, with_adapter
-from swiftrl.model.merged import Rounding
 from swiftrl.model.source import ModelSource, generation_config
 from swiftrl.model.tower import Tower
 from swiftrl.options.idle import notice_idle
@@ -80,7 +79,7 @@ def open_answerer(options: Options, source: ModelSource, picture: Prompt | None)
     if not options.use_vllm:
         return Answerer(options, source, _built_in(options, source, picture))
     # This copy stays in the host's memory, and vLLM has the GPUs to itself.
-    weights = Weights(load_merged(options, source), None, False, Rounding())
+    weights = Weights(load_merged(options, source), None, False)
     engine = Colocated(options, source, weights, Holdings(lambda: 0), lambda what: nullcontext(), PhaseClock())
     return Answerer(options, source, engine)
 

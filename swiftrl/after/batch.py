@@ -76,8 +76,10 @@ class Batch:
             scoring.start(start, samples[start : start + part], state, options.seed, first)
         with torch.no_grad():
             scores, calls = scoring.finish(samples, state)
-        if complaint := scoring.verdict(calls)[0]:
+        complaint, failed = scoring.verdict(calls)
+        if complaint:
             raise UserError(f"{complaint}\nThe replies so far are in {self.results.path}.")
+        scoring.count_skipped(samples, scores, failed)
         totals = groups.total_rewards(torch.tensor(scores, dtype=torch.float64), torch.tensor(options.reward_weights))
         names = [f"rewards/{label}" for label in scoring.labels]
         return [

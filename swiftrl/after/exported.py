@@ -33,10 +33,7 @@ def writing(folder: Path, cure: str) -> Iterator[None]:
 def write_model(options: Options, source: ModelSource, folder: Path) -> None:
     expected: list[torch.Tensor] = []
     model = load_merged(options, source, lambda adapted: expected.append(_log_probs(adapted)))
-    # transformers refuses to save the settings that some models ship with, such as a temperature without sampling.
-    generation, model.generation_config = model.generation_config, type(model.generation_config)()
     model.save_pretrained(folder, max_shard_size=options.max_shard_size.upper())
-    generation.to_json_file(folder / "generation_config.json", use_diff=True)
     if hasattr(model, "score"):
         save_as_classifier(model.config, folder)
         trained = [head for head in map(stored_head, options.adapters) if head is not None]
@@ -68,7 +65,7 @@ def write_preprocessing(options: Options, source: ModelSource, folder: Path) -> 
 def write_settings(options: Options, folder: Path, merged_adapters: list[str]) -> None:
     """What infer and deploy take from args.json, without the paths of the machine that trained."""
     record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, "command": "export"}
-    record |= {name: getattr(options, name) for name in ("torch_dtype", *PROMPTING.split())}
+    record |= {name: getattr(options, name) for name in ("torch_dtype", *PROMPTING.split(), "preserve_thinking")}
     media = environment.portable_media_settings()
     record |= {"env": media, "merged_adapters": merged_adapters}
     (folder / "args.json").write_text(json.dumps(record, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -7,17 +7,13 @@ from typing import Any
 import torch
 from peft.utils import ModulesToSaveWrapper
 
-from swiftrl.console import notice
 from swiftrl.errors import require
 from swiftrl.model.load import causal_lm, load_base, with_adapter
-from swiftrl.model.merged import Rounding, merged_weight
 from swiftrl.model.scorers import add_score_head, is_scorer
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.options.readiness import require_package
 from swiftrl.rollout.weights import Weights
-
-LEAST_KEPT = 0.5  # of the adapters' update, after rounding
 
 
 def is_quantised(options: Options, source: ModelSource) -> bool:
@@ -26,7 +22,7 @@ def is_quantised(options: Options, source: ModelSource) -> bool:
 
 def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], None] = lambda model: None) -> Any:
     """`witness` is shown the model before its last adapter is merged."""
-    scores, rounding = is_scorer(options, source), Rounding()
+    scores = is_scorer(options, source)
     require(
         source.is_mergeable,
         f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",
@@ -45,25 +41,24 @@ def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], 
         adapted = with_adapter(model, replace(options, adapters=[folder])).eval()
         if folder == options.adapters[-1]:
             witness(causal_lm(adapted))
-        model = _merged(adapted, rounding)
-    if (kept := rounding.take()) is not None and kept < LEAST_KEPT:
-        notice(f"rounding to {options.torch_dtype} erases {1 - kept:.0%} of the update. Add --torch_dtype float32.")
+        model = _merged(adapted)
     return model.eval().requires_grad_(False)
 
 
 @torch.no_grad()
-def _merged(adapted: Any, rounding: Rounding) -> Any:
-    """PEFT's own merge rounds twice, and adds an embedding's adapter to the head that is tied to it."""
-    weights = Weights(causal_lm(adapted), None, False, rounding)
+def _merged(adapted: Any) -> Any:
+    """PEFT's own merge rounds small updates away, and adds an embedding's adapter to the head that is tied to it."""
+    weights = Weights(causal_lm(adapted), None, False)
     for entry in (entry for entry in weights.entries if entry.merged):
         # A new parameter, so that one which was shared stays as it is for the other layer.
-        weight = torch.nn.Parameter(merged_weight(entry.layer, entry.tensor, entry.merged, rounding))
+        weight = torch.nn.Parameter(entry.value())
         setattr(entry.layer, entry.name.rpartition(".")[2], weight)
         entry.tensor = weight  # which frees the old one
     for wrapper in [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]:
         wrapper.original_module = wrapper.modules_to_save[wrapper.active_adapters[0]]  # which is what stays
     model = adapted.unload()
     vars(model).pop("peft_config", None)
-    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+    if weights.tied:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = weights.tied
     return model

@@ -8,7 +8,6 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from swiftrl.after.exported import write_model, write_preprocessing
-from swiftrl.console import notice
 from swiftrl.errors import UserError
 from swiftrl.model.source import ModelSource, generation_config, opening
 from swiftrl.options.flag import flags_of
@@ -17,6 +16,7 @@ from swiftrl.options.topics.after import DecodingFlags
 
 # Each would be preferred to what is written here. All but the first are Mistral's own formats.
 LEFT_OUT = ("chat_template.json", "consolidated*", "params.json", "tekken.json", "tokenizer.model.v*")
+AS_GOOD_AS_GREEDY = 1e-6  # a temperature
 
 
 def write_served(options: Options, source: ModelSource, folder: Path) -> None:
@@ -52,22 +52,29 @@ def _write_decoding(options: Options, source: ModelSource, folder: Path) -> None
     settings |= given | {"eos_token_id": source.stop_ids, "do_sample": bool(samples)}
     settings |= {} if samples else {"temperature": 0.0}
     settings |= {"top_k": 0} if given.get("top_k") == -1 else {}
-    if not samples and not options.use_vllm:
-        notice(
-            "transformers' server will answer greedily, whatever a request asks. To sample, give --temperature here."
-        )
+    if not samples and not options.use_vllm:  # transformers' server would ignore a request's own temperature
+        settings |= {"do_sample": True, "temperature": AS_GOOD_AS_GREEDY}
     settings.pop("_from_model_config", None)
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
 
 
 def _with_defaults(options: Options, source: ModelSource) -> Any:
     """The chat template, after a few lines that fill in what a request leaves out. Servers have no flag for that."""
-    template, lead = source.tokenizer.chat_template, ""
-    if options.enable_thinking is not None:
-        lead = f"{{%- set enable_thinking = enable_thinking | default({json.dumps(options.enable_thinking)}) -%}}"
-    if not (lead or options.system):
+    template, chat, lead = source.tokenizer.chat_template, source.template, ""
+    if options.enable_thinking is not None or (chat and chat.has_thinking_switch):
+        switch = json.dumps(bool(options.enable_thinking))
+        lead = f"{{%- set enable_thinking = enable_thinking | default({switch}) -%}}"
+    unwanted = chat.default_system if chat and options.system == "" else ()
+    if not (lead or options.system or unwanted):
         return template
     template = source.tokenizer.get_chat_template()
+    if unwanted:
+        first, last = (json.dumps(part, ensure_ascii=False) for part in (unwanted[0], unwanted[-1]))
+        return (
+            f"{lead}{{%- set has_system = messages[0]['role'] == 'system' -%}}"
+            f"{{%- set whole %}}{template}{{% endset -%}}"
+            f"{{{{- whole if has_system else whole.replace({first} if {first} in whole else {last}, '', 1) -}}}}"
+        )
     if not options.system:
         return lead + template
     # Templates take a message's content as text or as parts. A string in JSON is one in Jinja too.

@@ -14,18 +14,21 @@ from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.commands.folders import run_folder
 from swiftrl.commands.forecast import Forecast, explaining_memory, surveyed
 from swiftrl.commands.micro_batching import MicroBatching
+from swiftrl.commands.new_tokens import tokens_to_train
 from swiftrl.commands.run import Run
 from swiftrl.commands.summary import print_plan
-from swiftrl.console import notice, say
+from swiftrl.console import notice, quoted, say
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
+from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
 from swiftrl.model.device import settle_device
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import Parts
 from swiftrl.model.scorers import add_score_head
 from swiftrl.model.source import ModelSource
+from swiftrl.model.token_rows import train_token_rows
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
@@ -95,6 +98,8 @@ def assemble(options: Options, splits: Splits) -> Run:
     folder = run_folder(options, splits)
     config.output_dir = str(folder.path)
     say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *cast.lines(options)]))
+    if options.system is not None and "system" not in options.given:
+        say(f"System   as in the checkpoint: {quoted(options.system, 200) if options.system else 'none'}")
     if options.resume_from_checkpoint:
         say(f"Resume   from {options.resume_from_checkpoint}")
     forecast = Forecast.of(job, source, checked) if job else None
@@ -127,7 +132,7 @@ def assemble(options: Options, splits: Splits) -> Run:
     if options.method == "ppo":
         arguments["ptx_rows"] = ptx_rows
     with explaining_memory(forecast, lambda: "loading the models"):
-        arguments |= _models(options, source, cast)
+        arguments |= _models(options, source, cast, peft_config, checked)
         if pool:
             rewards, arguments["judges"] = cast.rewards(options, config.device)
             # Under ZeRO-3 every rank must call a reward model equally often.
@@ -138,16 +143,22 @@ def assemble(options: Options, splits: Splits) -> Run:
         return Run(options, splits, folder, _trainer(options, source, folder, batching, arguments), forecast)
 
 
-def _models(options: Options, source: ModelSource, cast: Cast) -> dict[str, Any]:
+def _models(options: Options, source: ModelSource, cast: Cast, peft_config: Any, rows: Tokenised) -> dict[str, Any]:
     """Here the weights load. Only from_pretrained knows a whole checkpoint's names, which may not be the model's."""
     start = options.resume_from_checkpoint
     resumes = start and options.tuner_type == "full" and (options.resume_only_model or not options.deepspeed)
     weights = replace(source, path=str(start)) if resumes else source
+    if resumes and source.new_token_ids:  # the checkpoint's embedding has grown already
+        text_config = source.config.get_text_config()
+        text_config.vocab_size = max(text_config.vocab_size, len(source.tokenizer))
     base = load_base(options, weights)
     base.config._name_or_path = base.name_or_path = source.path  # from where TRL loads the reference
     if options.method == "rm":
         add_score_head(base, options, weights, spread=0.02)
-    return {**cast.load(options, base), "model": with_adapter(base, options)}
+    tokens = tokens_to_train(options, source, base, rows)
+    if peft_config:
+        train_token_rows(peft_config, base, tokens, whole_layers=zero_stage(options) == 3)
+    return {**cast.load(options, base), "model": with_adapter(base, options, tokens=tokens)}
 
 
 def _trainer(

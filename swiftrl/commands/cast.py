@@ -1,12 +1,15 @@
 """The models that a run has beside its policy. All are checked before any weights load."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from swiftrl.console import notice
+from swiftrl.data.chat import ChatTemplate
+from swiftrl.data.rows import BadRow
 from swiftrl.errors import UserError, located, require
 from swiftrl.model.roles import Role
 from swiftrl.model.source import ModelSource
@@ -83,11 +86,27 @@ def open_cast(options: Options, policy: ModelSource, has_media: bool) -> Cast:
         reference = reader("--ref_model", options.ref_model or options.model, options.ref_adapters)
     if options.method == "gkd":
         teacher = reader("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
+        _check_end_token(teacher, policy)
     if options.method == "ppo":
         named = reader("--critic_model", options.critic_model, []) if options.critic_model else None
         itself = Role("--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config)))
         critic = (named or _judge_as_critic(options, judges, policy, has_media) or itself).as_critic()
     return Cast(judges, reference, teacher, critic)
+
+
+def _check_end_token(teacher: Role, student: ModelSource) -> None:
+    """The student learns to end its completions as the teacher does, so that token must stop it."""
+    theirs = teacher.source.tokenizer
+    end = theirs.eos_token
+    if theirs.chat_template and student.template:
+        with suppress(BadRow, ValueError):
+            end = ChatTemplate(theirs, teacher.source.stop_ids).end_of_turn
+    own_end = student.template.end_of_turn if student.template else student.tokenizer.eos_token
+    require(
+        end in student.tokenizer.convert_ids_to_tokens(student.stop_ids),
+        f"--teacher_model {teacher.name} ends its completions with {end}, and --model with {own_end}, so the student "
+        "would never learn to stop. Give a teacher with the same end token, or train the student on its chat template.",
+    )
 
 
 def _judge_as_critic(options: Options, judges: list[Judge], policy: ModelSource, has_media: bool) -> Role | None:

@@ -87,10 +87,13 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     import numpy
 
     from swiftrl.commands.encoding import open_encoder
+    from swiftrl.commands.summary import notice_overlap
     from swiftrl.data.tokenised import tokenise
 
     source, encoder = open_encoder(options, splits)
     train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
+    if splits.validation:
+        notice_overlap(train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
     unit = (

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from swiftrl.commands.summary import data_line
+from swiftrl.commands.summary import data_line, notice_overlap
 from swiftrl.console import notice
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import MEDIA
@@ -17,6 +17,8 @@ def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[A
     """The training set, the validation set or None, the training rows that were checked, and a line about them."""
     train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
+    notice_overlap(train, validation)
+    options.trained_on_reasoning = train.thinks
     options.packing = options.packing and not (options.has_rewards or options.method == "gkd")
     if options.packing:
         options.packing_length = options.packing_length or options.max_length
@@ -33,7 +35,7 @@ def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[A
         train_set,
         validation and validation.dataset,
         train,
-        data_line(options, train, train_set, validation, splits.skipped),
+        data_line(options, train, train_set, validation, splits.skipped, encoder.max_length),
     )
 
 

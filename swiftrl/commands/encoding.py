@@ -5,7 +5,7 @@ import transformers
 
 from swiftrl.console import notice
 from swiftrl.data.encode import Encoder, check_media
-from swiftrl.data.rows import MEDIA
+from swiftrl.data.rows import MEDIA, SAMPLING_METHODS
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model
 from swiftrl.options.idle import notice_idle_media_settings
@@ -29,10 +29,14 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
     options.max_length = None if limit == UNLIMITED else limit
     if options.has_sampler:
         reach = options.vllm_max_model_len if options.engine else None
-        limit = min(limit, min(context, reach or context) - 1)  # room for a reply
+        reach = min(context, reach or context)
+        # Training on completions that have no room would teach nothing. A prompt may always take half the context.
+        keeps_room = options.trains and options.row_kind in SAMPLING_METHODS
+        limit = min(limit, reach - (min(options.max_completion_length, reach // 2) if keeps_room else 1))
     return source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
-        options.enable_thinking, options.response_prefix, source.scenes,
+        options.enable_thinking, options.response_prefix, source.scenes, options.preserve_thinking,
+        options.add_non_thinking_prefix,
     )  # fmt: skip
 
 

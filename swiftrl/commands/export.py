@@ -37,7 +37,7 @@ def export(options: Options) -> int:
     repository = hub.claim(options) if options.push_to_hub else None
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
     if options.quant_method:
-        notice(f"the adapter was trained on {options.quant_bits}-bit weights, so it is merged into their values.")
+        notice(f"the adapter was trained on {options.quant_bits}-bit linear layers, so it is merged into their values.")
     auto_class = "AutoModelForSequenceClassification" if is_scorer(options, source) else source.auto_class.__name__
     with unwinding(), writing(target, CURE):
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,8 @@ from swiftrl.runs.differences import HARMLESS_AMONG_RANKS, differences
 from swiftrl.runs.folder import RunFolder, new_run_path
 from swiftrl.runs.resume import has_finished
 
+LEFT_TO_TEMPLATE = (("enable_thinking", None), ("system", ""))
+
 
 def run_folder(options: Options, splits: Splits) -> RunFolder:
     record = json.loads(RunFolder(Path()).args_text(options))
@@ -60,6 +62,8 @@ def _check_ranks(options: Options, record: dict[str, Any]) -> None:
 def _check_resumed(options: Options, record: dict[str, Any]) -> None:
     start = options.resume_from_checkpoint or options.continued_run
     stored = read_record(Path(start, "args.json")) if start else {}
+    if options.template_decides_thinking:  # the run now records what the template decided
+        stored = {name: value for name, value in stored.items() if (name, value) not in LEFT_TO_TEMPLATE}
     if "swiftrl_version" not in stored or not (found := differences(stored, record)):
         return
     text = f"{start} was made in another way than this command would go on:\n{_listed(found)}"

@@ -15,7 +15,7 @@ from swiftrl.after.results import Results
 from swiftrl.commands.cast import Cast
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
-from swiftrl.console import notice, quoted, say
+from swiftrl.console import quoted, say
 from swiftrl.data.encode import Example
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
@@ -69,8 +69,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
             return outcome.tell(folder=results.path.parent if results else ".", metrics={})
         scores = Batch(answerer, scoring, results, load).run(rows)
     say("\n".join([f"\nMean +/- standard error over {len(rows):,} rows:", *scores.lines()]))
-    if scoring.unscored:
-        notice(f"{scoring.unscored:,} replies were left unscored, since a reward failed on them.")
+    scoring.report_totals()
     say(f"Replies: {results.path}")
     outcome.tell(folder=results.path.parent, metrics=scores.metrics())
 

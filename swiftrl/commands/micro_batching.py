@@ -71,6 +71,7 @@ class MicroBatching:
             self.reason = "after an OOM"
             lost = " The run is no longer bit for bit the same." if self.options.resume_from_checkpoint else ""
             notice(f"{self._describe(first)}, do not fit. Using {self._describe(self.setting)}.{lost}")
+        trainer.load_rows([])  # which frees the images that the loader kept from the trial
         self.peak_memory.reset()
 
     def _step_down_in_training(self, trainer: Any) -> bool:

@@ -16,7 +16,7 @@ from swiftrl.packing.hooks import Packing
 
 
 def data_line(
-    options: Options, train: Tokenised, train_set: Any, validation: Tokenised | None, skipped: Skipped
+    options: Options, train: Tokenised, train_set: Any, validation: Tokenised | None, skipped: Skipped, limit: int
 ) -> str:
     counts = [f"{'streamed; checked the first ' * options.streaming}{len(train.dataset):,} training rows"]
     if options.packing and not options.streaming:
@@ -24,10 +24,18 @@ def data_line(
     if validation:
         counts.append(f"{len(validation.dataset):,} held out")
     if truncated := train.truncated + (validation.truncated if validation else 0):
-        counts.append(f"{truncated:,} truncated to {options.max_length} tokens")
+        counts.append(f"{truncated:,} truncated to {limit} tokens")
     if skipped:
         counts.append(f"{len(skipped):,} skipped, listed in skipped_rows.jsonl:\n{skipped.reasons()}")
     return ", ".join(counts)
+
+
+def notice_overlap(train: Tokenised, validation: Tokenised | None) -> None:
+    if validation and (shared := validation.count_in(train)):
+        notice(
+            f"{shared:,} of the {len(validation.dataset):,} held-out rows are also in the training data, so the "
+            "evaluation will look better than it should."
+        )
 
 
 def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | None) -> None:
@@ -45,7 +53,7 @@ def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | No
         unit += f", from rollouts of {options.generation_batch_size}"
         unit += f" that are used {options.num_iterations} times" * (options.num_iterations > 1)
     unit = "packs" if options.packing else unit
-    tuning += f" on {options.quant_bits}-bit weights" if options.quant_method else ""
+    tuning += _quantisation(options, model, total) if options.quant_method else ""
     say(f"Model    {options.model}, {tuning}: {trained / 1e6:,.2f}M of {total / 1e6:,.2f}M parameters train")
     if parts:
         _print_parts(options, parts)
@@ -53,6 +61,18 @@ def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | No
     if options.engine:
         say(f"Sampler  {_engine(options)}")
     say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}")
+
+
+def _quantisation(options: Options, model: Any, total: int) -> str:
+    """bitsandbytes quantises linear layers alone, and a mixture's fused experts are none."""
+    experts = sum(p.numel() for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
+    if not experts:
+        return f" on {options.quant_bits}-bit weights"
+    notice(
+        f"--quant_bits {options.quant_bits} saves little memory here: the experts, {experts / total:.0%} of the "
+        f"weights, cannot be quantised, and stay in {options.torch_dtype}."
+    )
+    return f" on {options.torch_dtype} experts, with the other linear layers in {options.quant_bits} bits"
 
 
 def _sharding(options: Options) -> str:

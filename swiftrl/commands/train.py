@@ -15,6 +15,7 @@ from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse
 from swiftrl.options.readiness import check_ready
+from swiftrl.options.stored import restore_resumed
 from swiftrl.planning.layout import KNOBS
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
@@ -53,6 +54,7 @@ def _check(options: Options) -> None:
     check_ready(options)
     find_resumption(options)
     check_resumable(options)
+    restore_resumed(options)
 
 
 def _with_layout(options: Options) -> Options:

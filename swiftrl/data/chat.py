@@ -1,36 +1,25 @@
-"""Where the assistant's turns lie in a conversation that the tokenizer's own chat template has rendered.
-
-Searching for a reply's text fails when a user quotes it, and rendering prefixes fails when the template rewrites
-history. So the conversation is rendered a second time with marks on the neighbours of each reply. The gap between
-two marks holds one reply: it starts after the generation prompt and runs through the token that ends the turn.
-"""
+"""A tokenizer's own chat template. What it does with tools, reasoning and system prompts is found by trying it."""
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.data.media.tags import ANY_MARK, KINDS, as_blocks, text_span
+from swiftrl.data import thinking
+from swiftrl.data.media.tags import ANY_MARK, KINDS, as_blocks
 from swiftrl.data.rows import BadRow, Message
-from swiftrl.data.weights import EMPTY_THINKING
+from swiftrl.data.tools import for_template
 from swiftrl.errors import UserError, first_line
 
-# Letters only, so that a template's escaping or trimming leaves them alone.
+# Marks that show where a text lands. Letters only, so that a template's escaping or trimming leaves them alone.
 OPEN, CLOSE = "QJZswiftrlopenZJQ", "QJZswiftrlcloseZJQ"
+QUESTION = {"role": "user", "content": "?"}
 
 Settings = dict[str, Any]  # the template's variables: tools, enable_thinking and so on
 
 
-@dataclass(frozen=True)
-class Turn:
-    message: int  # its index in the conversation
-    start: int
-    end: int
-
-
 class ChatTemplate:
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int], spelt: Callable[[str], str] | None = None) -> None:
-        """`stop_ids` are those that the model declares. The template's own end of turn is added to them.
+        """`stop_ids` are those that the model declares. The tokens that end the template's turns are added to them.
 
         `spelt` is for a vision-language model: it writes the placeholders, if the template cannot.
         """
@@ -45,25 +34,82 @@ class ChatTemplate:
         # Some tokenizers have a second template for rows with tools.
         self.source: str = tokenizer.get_chat_template(tools=[{}])
         self._stops = {tokenizer.convert_ids_to_tokens(token) for token in stop_ids} - {None}
-        self._openings: dict[str, list[str]] = {}
-        self._end_of_turn = self._find_end_of_turn()
-        self._stops.add(self._end_of_turn)
-        self._stop_pattern = re.compile("|".join(re.escape(stop) for stop in sorted(self._stops, reverse=True)))
+        self.end_of_turn = self._find_end_of_turn()
+        self.is_end_declared = self.end_of_turn in self._stops  # a base model does not know it
+        self._stops.add(self.end_of_turn)
+        self.end_of_call = self._find_end_of_call()
+        self._stops.add(self.end_of_call)
+        self.stop_pattern = re.compile("|".join(re.escape(stop) for stop in sorted(self._stops, reverse=True)))
+        self.default_system = self._find_default_system()
+        self._reasoning_field, self._reasoning_tags = self._find_reasoning_field()
+        self._drops_second_call = CLOSE not in self._tried([QUESTION, _calls(OPEN, CLOSE)], instead=CLOSE)
+        self.drops_system = OPEN not in self._tried([{"role": "system", "content": OPEN}, QUESTION], instead=OPEN)
+        earlier = self.adapted([QUESTION, {"role": "assistant", "content": "a", "reasoning_content": OPEN}, QUESTION])
+        self.keeps_earlier_reasoning = OPEN in self._tried(earlier)
+        self.openings: dict[str, list[str]] = {}  # a cache for turns.py
 
     @property
     def stop_ids(self) -> list[int]:
         return sorted(self.tokenizer.convert_tokens_to_ids(list(self._stops)))
 
+    @property
+    def has_thinking_switch(self) -> bool:
+        return "enable_thinking" in self.source
+
+    @property
+    def has_thinking_tags(self) -> bool:
+        return "think>" in self.source or "<channel|>" in self.source
+
+    @property
+    def thinks_by_default(self) -> bool:
+        return self.render([QUESTION], {}, True) == self.render([QUESTION], {"enable_thinking": True}, True)
+
     def require_tool_syntax(self, place: str, messages: list[Message], has_tools: bool) -> None:
         """A template drops what it does not know without a word."""
-        has_calls = any("tool_calls" in message for message in messages)
-        if (has_tools and "tools" not in self.source) or (has_calls and "tool_calls" not in self.source):
+        calls = max(len(message.get("tool_calls", ())) for message in messages)
+        if (has_tools and "tools" not in self.source) or (calls and "tool_calls" not in self.source):
             raise UserError(
                 f"{place} has tools, and the chat template cannot write them. "
                 "Give --chat_template a Jinja file or a model that can."
             )
+        if calls > 1 and self._drops_second_call:
+            raise BadRow("the chat template writes only one tool call a turn, and the row has several")
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """With each message's reasoning where this template reads it."""
+        return [self._with_reasoning(message) if message["role"] == "assistant" else message for message in messages]
+
+    def _with_reasoning(self, message: Message) -> Message:
+        message = dict(message)
+        reasoning, content = message.pop("reasoning_content", ""), message["content"]
+        if self._reasoning_field and (inline := self._reasoning_tags.match(content)):
+            reasoning, content = reasoning or inline[1].strip("\n"), content[inline.end() :].lstrip("\n")
+        if reasoning and self._reasoning_field:
+            message[self._reasoning_field] = reasoning
+        elif reasoning and "</think>" not in content:
+            content = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
+        return message | {"content": content}
+
+    def split(self, message: Message) -> tuple[str, str]:
+        """The reasoning and the answer of a message that has been adapted."""
+        content = message["content"]
+        if self._reasoning_field or message["role"] != "assistant":
+            return message.get(self._reasoning_field or "", "").strip(), content.strip()
+        inline = self._reasoning_tags.match(content)
+        return (inline[1].strip(), content[inline.end() :].strip()) if inline else ("", content.strip())
+
+    def has_reasoning(self, message: Message) -> bool:
+        return bool(self.split(message)[0])
+
+    def without_reasoning(self, message: Message) -> Message:
+        kept = {name: value for name, value in message.items() if name not in thinking.FIELDS}
+        return kept | {"content": self.split(message)[1]} if self.has_reasoning(message) else message
 
     def render(self, messages: list[Message], settings: Settings, prompt: bool = False) -> str:
+        """An empty system message asks for no system turn, not even the template's default one."""
+        if messages[0]["role"] == "system" and not messages[0]["content"]:
+            text = self.render(messages[1:], settings, prompt)
+            return text.replace(next((part for part in self.default_system if part in text), ""), "", 1)
         if self._spelt:
             messages = [message | {"content": self._content(message["content"])} for message in messages]
         return self._render(messages, settings, prompt)
@@ -89,77 +135,15 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template refuses the row ({first_line(error)})") from None
 
-    def turns(self, messages: list[Message], settings: Settings) -> tuple[str, list[Turn]]:
-        """The rendered text, and its assistant turns. A greeting that nothing precedes is not one of them."""
-        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i]
-        if not replies:
-            return "", []
-        messages = messages[: replies[-1] + 1]
-        text, gaps = self._gaps(messages, replies, settings)
-        turns = []
-        for index, (left, right) in zip(replies, gaps, strict=True):
-            gap, content = text[left:right], messages[index]["content"]
-            opening = self._opening(messages[:index], settings)
-            start = len(next(part for part in opening if gap.startswith(part)))
-            if index == replies[-1]:
-                gap, start = self._completed(gap, start, opening[0], messages[index])
-                text = text[:left] + gap
-            end = self._end(gap, start, content)
-            # As in ms-swift, a thinking model is not taught to leave its thinking empty.
-            if "</think>" in self.source and (empty := EMPTY_THINKING.match(gap[start:end])):
-                start += empty.end()
-            turns.append(Turn(index, left + start, left + end))
-        return text, turns
-
-    def _gaps(
-        self, messages: list[Message], replies: list[int], settings: Settings
-    ) -> tuple[str, list[tuple[int, int]]]:
-        marked = [
-            _marked(message, CLOSE * (index - 1 in replies), OPEN * (index + 1 in replies))
-            for index, message in enumerate(messages)
-        ]
-        pieces = re.split(f"({OPEN}|{CLOSE})", self.render(marked, settings))
-        text = "".join(pieces[::2])
-        if pieces[1::2] != ([OPEN, CLOSE] * len(replies))[:-1] or text != self.render(messages, settings):
-            raise BadRow("the assistant's turns cannot be found in the chat template's output")
-        edges = [len("".join(pieces[: index + 1 : 2])) for index in range(0, len(pieces), 2)]
-        return text, list(zip(edges[::2], edges[1::2], strict=False))
-
-    def _opening(self, history: list[Message], settings: Settings) -> list[str]:
-        """What stands between the last message and a sampled reply, then that text a token shorter, and so on."""
-        last = history[-1]
-        variables = {name: value for name, value in settings.items() if name != "tools"}
-        key = repr((last["role"], _outside_text(last["content"]), variables))
-        if key not in self._openings:
-            text = self.render([*history[:-1], _marked(last, "", OPEN)], settings, prompt=True).rpartition(OPEN)[2]
-            cuts = {0, len(text), *token_ends(self.tokenizer, text)[1]}
-            self._openings[key] = [text[:cut] for cut in sorted(cuts, reverse=True)]
-        return self._openings[key]
-
-    def _completed(self, gap: str, start: int, opening: str, message: Message) -> tuple[str, int]:
-        """The last turn as the model must produce it: some templates drop its reasoning, or its end token."""
-        content = message["content"]
-        reasoning = content.rpartition("</think>")[0].replace("<think>", "").strip()
-        if reasoning and reasoning not in gap and "tool_calls" not in message:
-            if opening.rstrip().endswith("<think>"):
-                content = content.lstrip().removeprefix("<think>").lstrip("\n")
-            return opening + content + self._end_of_turn, len(opening)
-        if len(self._stop_pattern.findall(gap, start)) <= len(self._stop_pattern.findall(content)):
-            return gap + self._end_of_turn, start
-        return gap, start
-
-    def _end(self, gap: str, start: int, content: str) -> int:
-        quoted = len(self._stop_pattern.findall(content))
-        if stops := list(self._stop_pattern.finditer(gap, start)):
-            return stops[min(quoted, len(stops) - 1)].end()
-        # An earlier turn may close with a token that never ends a sampled reply, or with none.
-        tail = content.rpartition("</think>")[2].strip()
-        end = max(gap.find(tail, start), start) + len(tail)
-        closer = next(iter(self.tokenizer.tokenize(gap[end:])), "")
-        return end + len(closer) if closer in self._added and gap.startswith(closer, end) else end
+    def _tried(self, messages: list[Message], prompt: bool = False, instead: str = "", **settings: Any) -> str:
+        """The rendering, or `instead` if the template refuses."""
+        try:
+            return self.render(messages, settings, prompt)
+        except BadRow:
+            return instead
 
     def _find_end_of_turn(self) -> str:
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": OPEN}]
+        exchange = [QUESTION, {"role": "assistant", "content": OPEN}]
         _, between, after = self.render(exchange * 2, {}).split(OPEN)
         closers = [token for token in self.tokenizer.tokenize(after) if token in self._added and token.strip()]
         # GLM closes no turn: its replies end with the header of the next speaker.
@@ -170,19 +154,38 @@ class ChatTemplate:
         both = [token for token in declared if token in recurring]
         return str(next(iter(both or recurring[-1:] or declared or closers[-1:]), self.tokenizer.eos_token))
 
+    def _find_end_of_call(self) -> str:
+        """The token that hands over to the tool, such as GLM's <|observation|>."""
+        call = _calls(OPEN)
+        result = {"role": "tool", "content": CLOSE, "name": "f", "tool_call_id": call["tool_calls"][0]["id"]}
+        between = self._tried([QUESTION, call, result]).partition(OPEN)[2].partition(CLOSE)[0]
+        declared = [token for token in self.tokenizer.tokenize(between) if token in self._stops]
+        final = self.tokenizer.tokenize(self._tried([QUESTION, call]).partition(OPEN)[2])[-1:]
+        undeclared = [token for token in final if token in self._added and token in between and "</" not in token]
+        return str(next(iter(declared or undeclared), self.end_of_turn))
 
-def _marked(message: Message, before: str, after: str) -> Message:
-    """Marks go inside the white space, which templates often trim, and inside any pictures, which they may move."""
-    content = message["content"]
-    start, end = text_span(content)
-    return {**message, "content": content[:start] + before + content[start:end] + after + content[end:]}
+    def _find_default_system(self) -> tuple[str, ...]:
+        """The system turn that the template writes if it is given none, then that turn's text alone."""
+        before, _, after = self._tried([{"role": "system", "content": OPEN}, QUESTION]).partition(OPEN)
+        bare = self._tried([QUESTION])
+        text = bare[len(before) : len(bare) - len(after)]
+        if not (after and text.strip() and bare == before + text + after):
+            return ()
+        ending = re.match(rf"{re.escape(self.end_of_turn)}\s*", after)
+        return (before.removeprefix(self.tokenizer.bos_token or "") + text + ending[0], text) if ending else (text,)
+
+    def _find_reasoning_field(self) -> tuple[str | None, re.Pattern[str]]:
+        """The field that it reads, and the pattern of the tags that it writes around the reasoning."""
+        header = self._tried([QUESTION], prompt=True, enable_thinking=True)
+        for field in thinking.FIELDS:
+            text = self._tried([QUESTION, {"role": "assistant", "content": CLOSE, field: OPEN}], enable_thinking=True)
+            if found := re.match(f"(?s)(.*){OPEN}(.*){CLOSE}", text.removeprefix(header)):
+                opening, closing = (re.escape(part.strip()) for part in found.groups())
+                has_own_tags = opening and closing and "think>" not in closing
+                return field, re.compile(rf"(?s)\s*{opening}(.*?){closing}") if has_own_tags else thinking.INLINE
+        return None, thinking.INLINE
 
 
-def _outside_text(content: str) -> str:
-    return content[text_span(content)[1] :]
-
-
-def token_ends(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
-    """The ids of a text, and the character at which each ends."""
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+def _calls(*arguments: str) -> Message:
+    contents = [f'{{"name": "f", "arguments": {{"a": "{argument}"}}}}' for argument in arguments]
+    return for_template([{"role": "tool_call", "content": content} for content in contents])[0]

@@ -3,15 +3,19 @@
 import pickle
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from swiftrl.data.chat import ChatTemplate, Turn, token_ends
+from swiftrl.data import thinking
+from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import kinds_in
 from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Message, Row, Unfit, is_document, prompt_of
 from swiftrl.data.tools import for_template
 from swiftrl.data.truncate import Tokens, fit, split, text_room
+from swiftrl.data.turns import Rendering, Turn, token_ends
 from swiftrl.data.weights import parse_loss_scale, weighted_spans
 from swiftrl.errors import UserError
 
@@ -21,6 +25,7 @@ if TYPE_CHECKING:  # they import torch
 
 IGNORED = -100  # the label of a token that is not learnt
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+DROPS_SYSTEM = "the chat template leaves out the system prompt. Put it in the first user message"
 
 Example = dict[str, Any]
 
@@ -45,6 +50,8 @@ class Encoder:
     enable_thinking: bool | None = None
     response_prefix: str | None = None
     scenes: "Scenes | None" = None  # for a vision-language model
+    preserve_thinking: bool | None = None
+    add_non_thinking_prefix: bool = True
 
     def __post_init__(self) -> None:
         self._base, self._modifiers = parse_loss_scale(self.loss_scale)
@@ -53,7 +60,7 @@ class Encoder:
         self._lead: list[int] = dressed[: dressed.index(bare[0])]
 
     def encode(self, row: Row, method: str) -> list[Example]:
-        """One example, unless the row is split. Each has `tokens`, its size, and `truncated`."""
+        """One example, unless the row is split. Each has `tokens`, its size, `truncated` and `problems`."""
         place, media = f"{row.file}:{row.line}", row.fields.keys() & MEDIA
         check_media(place * ("audios" in media), place * bool(media), bool(self.scenes))
         row = with_found_paths(row)
@@ -93,6 +100,8 @@ class Encoder:
                 "media": media,
                 "tokens": len(part),
                 "truncated": truncated and part is parts[0],
+                "problems": whole.problems,
+                "thinks": whole.thinks,
             }
             for part in parts
         ]
@@ -117,14 +126,18 @@ class Encoder:
             "media": media,
             "rejected_media": rejected_media,
             "tokens": len(chosen) + len(rejected),
+            "problems": pair[0].problems | pair[1].problems,
+            "thinks": pair[0].thinks,
             "truncated": truncated,
         }
 
     def _prompt(self, row: Row, plans: "dict[str, list[Plan]]") -> Example:
         scene = self.scenes.scene(row, row.messages, plans) if self.scenes else None
         messages, prefix = for_template(scene.messages if scene else row.messages), self.response_prefix or ""
+        empty_thinking = ""
         if self.template:
-            text = self.template.render(messages, self._settings(row, messages), prompt=True)
+            text = self._rendering(row, messages, is_prompt=True).prompt()
+            empty_thinking = thinking.empty_block(text)
             # Some templates open the model's thought for it. Rewards expect that tag in the completion.
             if (opened := OPEN_THOUGHT.search(text[-20:])) and not messages[-1]["content"].endswith(opened[0]):
                 text = text.removesuffix(opened[0])
@@ -145,6 +158,8 @@ class Encoder:
         return {
             "prompt": ids,
             "prefix": prefix,
+            "empty_thinking": empty_thinking,
+            "problems": self._dropped(messages),
             # The row travels pickled, so that its columns reach the rewards with their own types.
             "row": pickle.dumps(replace(row, columns=row.columns | scene.columns) if scene else row),
             "media": expansion and expansion.stored,
@@ -152,17 +167,50 @@ class Encoder:
             "truncated": truncated,
         }
 
-    def _ids(self, text: str, lead: bool) -> tuple[list[int], list[int]]:
+    def _ids(self, text: str, lead: bool, starts: Iterable[int] = ()) -> tuple[list[int], list[int]]:
+        """`starts` are where replies begin."""
         ids, ends = token_ends(self.tokenizer, text)
-        # A processor adds BOS where the template has not: LLaVA's relies on that.
-        lead = lead or (bool(self.scenes) and ids[: len(self._lead)] != self._lead)
+        # A reply's leading newline must not merge with the header's, which is the last token of a prompt.
+        if cuts := sorted({start for start in starts if text[start - 1 : start] == "\n"}.difference(ends)):
+            ids, ends = [], []
+            for first, last in pairwise([0, *cuts, len(text)]):
+                more, offsets = token_ends(self.tokenizer, text[first:last])
+                ids, ends = ids + more, ends + [first + offset for offset in offsets]
+        # A processor adds BOS where the template has not: LLaVA's relies on that. Plain text may spell its own.
+        lead = (lead or bool(self.scenes)) and ids[: len(self._lead)] != self._lead
         return self._lead * lead + ids, [0] * len(self._lead) * lead + ends
 
-    def _settings(self, row: Row, messages: list[Message]) -> dict[str, Any]:
-        assert self.template
-        self.template.require_tool_syntax(f"{row.file}:{row.line}", messages, "tools" in row.fields)
-        settings = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-        return {**settings, **row.fields.get("chat_template_kwargs", {}), "tools": row.fields.get("tools")}
+    def _rendering(
+        self, row: Row, messages: list[Message], is_prompt: bool = False, as_it_is: bool = False
+    ) -> Rendering:
+        """With ms-swift's defaults for thinking. A reward model's rows are rendered `as_it_is`, without them."""
+        template = self.template
+        assert template
+        template.require_tool_syntax(f"{row.file}:{row.line}", messages, "tools" in row.fields)
+        given = {"enable_thinking": self.enable_thinking, "preserve_thinking": self.preserve_thinking}
+        settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        settings |= {**row.fields.get("chat_template_kwargs", {}), "tools": row.fields.get("tools")}
+        messages, last_round = template.adapted(messages), len(prompt_of(messages))
+        if not as_it_is:
+            learns_earlier = self._base != "last_round" or any(m.get("loss") for m in messages[:last_round])
+            if learns_earlier and not is_prompt:
+                settings.setdefault("preserve_thinking", True)
+            # Thinking is off, unless a reply that is learnt has reasoning. Both sides of a pair get one prompt.
+            replies = messages[0 if settings.get("preserve_thinking") else last_round :]
+            replies += template.adapted(_last_replies(row))
+            if template.has_thinking_switch:
+                # As in ms-swift, a --response_prefix takes the place of the empty thinking block.
+                thinks = bool(self.response_prefix) if is_prompt else any(map(template.has_reasoning, replies))
+                settings.setdefault("enable_thinking", thinks)
+        if "preserve_thinking" in settings:
+            settings.setdefault("clear_thinking", not settings["preserve_thinking"])  # GLM's name for its opposite
+        if settings.get("preserve_thinking") is False and template.keeps_earlier_reasoning:
+            messages[:last_round] = map(template.without_reasoning, messages[:last_round])
+        return Rendering(template, messages, settings, self.add_non_thinking_prefix and not as_it_is)
+
+    def _dropped(self, messages: list[Message]) -> frozenset[str]:
+        has_system = messages[0]["role"] == "system" and messages[0]["content"]
+        return frozenset([DROPS_SYSTEM] if has_system and self.template and self.template.drops_system else [])
 
     def _tokens(
         self,
@@ -179,22 +227,30 @@ class Encoder:
         scene = self.scenes.scene(row, conversation, plans, rejected) if self.scenes else None
         messages = for_template(scene.messages if scene else conversation)
         chat = None if is_document(conversation) else self.template
-        text, turns = chat.turns(messages, self._settings(row, messages)) if chat else self._plain_turns(messages)
-        if whole and chat and turns:
-            text = chat.render(messages, self._settings(row, messages))
+        rendering = self._rendering(row, messages, as_it_is=whole) if chat else None
+        text, turns = rendering.turns() if rendering else self._plain_turns(messages)
+        if whole and rendering and turns:
+            text = rendering.template.render(rendering.messages, rendering.settings)
             turns[-1] = Turn(turns[-1].message, min(turns[-1].start, len(text) - 1), len(text))
         spans, stored = [], None
         if self.scenes and scene and turns:
             shown = scene.plans[: len(list(kinds_in(messages[: turns[-1].message + 1])))]
             expansion = self.scenes.expand(row, text[: turns[-1].end], shown, self.max_length)
             text, spans, stored = expansion.text + text[turns[-1].end :], expansion.spans, expansion.stored
-            turns = [Turn(turn.message, expansion.moved(turn.start), expansion.moved(turn.end)) for turn in turns]
-        ids, ends = self._ids(text, lead=not chat)
+            turns = [replace(t, start=expansion.moved(t.start), end=expansion.moved(t.end)) for t in turns]
+        ids, ends = self._ids(text, lead=not chat, starts=[turn.start for turn in turns if chat and not whole])
         weights = self._weights(text, ends, messages, turns)
         media = _places(spans, ends)
         for place in media:
             weights[place] = 0.0
-        tokens = Tokens(ids[: len(weights)], weights, _with_neighbours(media, len(weights)))
+        replies = [_token_span(turn, ends) for turn in turns]
+        learnt = [turn for turn, span in zip(turns, replies, strict=True) if any(weights[span.start : span.stop])]
+        problems = self._dropped(messages) | {turn.problem for turn in learnt if turn.problem and not whole}
+        tokens = Tokens(
+            ids[: len(weights)], weights, _with_neighbours(media, len(weights)),
+            frozenset(place for span in replies for place in span), problems,
+            thinks=bool(rendering and rendering.settings.get("enable_thinking")),
+        )  # fmt: skip
         if not tokens.has_target:
             raise BadRow("the row has no token to learn")
         return tokens, stored
@@ -203,11 +259,8 @@ class Encoder:
         weights, last = [float(self._base == "all")] * len(ends), 0
         last_round = len(prompt_of(messages[: turns[-1].message])) if turns else 0
         for turn in turns:
-            # One character can take several tokens, which then end at the same place.
-            first, last = (
-                bisect_right(ends, turn.start),
-                bisect_right(ends, ends[min(bisect_left(ends, turn.end), len(ends) - 1)]),
-            )
+            span = _token_span(turn, ends)
+            first, last = span.start, span.stop
             message = messages[turn.message]
             learnt = message.get("loss", self._base != "last_round" or turn.message >= last_round)
             weights[first:last] = [learnt * float(message.get("loss_scale", 1))] * (last - first)
@@ -227,11 +280,25 @@ class Encoder:
             if "tool_calls" in message:
                 raise BadRow("tool calls need a chat template")
             start = len(text)
+            if reasoning := message.get("reasoning_content"):
+                text += f"<think>\n{reasoning.strip()}\n</think>\n\n"
             text += self.scenes.spelt(message["content"]) if self.scenes else message["content"]
             if message["role"] == "assistant":
                 text += "" if message["content"].endswith(self.tokenizer.eos_token) else self.tokenizer.eos_token
                 turns.append(Turn(index, start, len(text)))
         return text, turns
+
+
+def _last_replies(row: Row) -> list[Message]:
+    """The messages after the last user turn, on both sides of a pair."""
+    sides = [for_template(side) for side in (row.messages, row.rejected or [])]
+    return [message for side in sides for message in side[len(prompt_of(side)) :]]
+
+
+def _token_span(turn: Turn, ends: list[int]) -> range:
+    """One character can take several tokens, which then end at the same place."""
+    last_end = ends[min(bisect_left(ends, turn.end), len(ends) - 1)]
+    return range(bisect_right(ends, turn.start), bisect_right(ends, last_end))
 
 
 def _places(spans: list[tuple[int, int]], ends: list[int]) -> set[int]:

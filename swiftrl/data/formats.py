@@ -30,9 +30,9 @@ def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = Fal
     if not messages:
         found = ", ".join(f"`{column}`" for column in list(record)[:8]) or "none"
         raise BadRow(f"no column holds a prompt or a conversation (found: {found}); name one with --columns")
-    system = text_of(columns.take("system") or "", "`system`")
+    system = text_of(columns.take("system") or "", "`system`") or None
     media |= {f"rejected_{name}": items for name, items in other.items() if items != media.get(name)}
-    fields = _fields(columns, media)
+    fields = _fields(columns, media, messages)
     if "videos" in fields and _are_frames(fields["videos"], messages):
         fields["videos"] = [fields["videos"]]
     extra = {column: value for column, value in record.items() if column != "messages"}
@@ -141,11 +141,19 @@ def _are_frames(videos: list[Any], messages: list[Message]) -> bool:
     return pictures and sum(message["content"].count("<video>") for message in messages) <= 1
 
 
-def _fields(columns: Columns, media: Media) -> dict[str, Any]:
+def _each_once(in_blocks: list[Any], in_column: list[Any], tags: int) -> list[Any]:
+    """A row may name its media both in content blocks and in a column."""
+    if in_blocks and len(in_column) == tags:
+        return in_blocks if len(in_blocks) == tags else in_column
+    return in_blocks + [item for item in in_column if item not in in_blocks]
+
+
+def _fields(columns: Columns, media: Media, messages: list[Message]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name in MEDIA:
         value = structured(columns.take(name)) or []
-        if items := media.get(name, []) + (value if isinstance(value, list) else [value]):
+        tags = sum(message["content"].count(f"<{name.removeprefix('rejected_')[:-1]}>") for message in messages)
+        if items := _each_once(media.get(name, []), value if isinstance(value, list) else [value], tags):
             fields[name] = items
     objects = structured(columns.values.get("objects"))
     if "images" in fields and isinstance(objects, dict) and objects.keys() & {"ref", "bbox"}:

@@ -6,6 +6,7 @@ import math
 from itertools import pairwise
 from typing import Any
 
+from swiftrl.data import thinking
 from swiftrl.data.rows import BadRow, Message
 
 ROLES = {
@@ -86,13 +87,14 @@ def _from_turn(turn: dict[str, Any], media: dict[str, list[Any]]) -> list[Messag
 
 
 def _settings(turn: dict[str, Any]) -> dict[str, Any]:
-    kept: dict[str, Any] = {key: turn[key] for key in ("loss", "loss_scale", "reasoning_content") if key in turn}
+    kept: dict[str, Any] = {key: turn[key] for key in ("loss", "loss_scale") if key in turn}
+    if reasoning := next((turn[field] for field in thinking.FIELDS if turn.get(field)), None):
+        kept["reasoning_content"] = text_of(reasoning, "a message's reasoning")
     if turn.get("weight") in (0, 1):  # OpenAI's name for `loss`
         kept.setdefault("loss", bool(turn["weight"]))
     scale = kept.get("loss_scale", 1)
     if kept.get("loss", True) not in (True, False) or not isinstance(scale, int | float) or not 0 <= scale < math.inf:
         raise BadRow("a message's `loss` is not true or false, or its `loss_scale` is not a number from 0 up")
-    text_of(kept.get("reasoning_content", ""), "`reasoning_content`")
     return kept
 
 

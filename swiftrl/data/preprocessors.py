@@ -41,7 +41,7 @@ class ResponsePreprocessor(RowPreprocessor):
 
     def preprocess(self, row: Record) -> Any:
         messages = plain_messages(row.pop("history", None), row.pop("query", None), row.pop("response", None), {})
-        row["messages"] = messages and with_system(messages, row.pop("system", None))
+        row["messages"] = messages and with_system(messages, row.pop("system", None) or None)
         return row
 
 
@@ -83,7 +83,7 @@ class MessagesPreprocessor(RowPreprocessor):
         media: dict[str, list[Any]] = {}
         messages = to_messages([self.retagged(turn) for turn in turns], "messages", media)
         row = {name: value for name, value in row.items() if name not in ALIASES["messages"]}
-        return row | media | {"messages": with_system(messages, row.pop("system", None))}
+        return row | media | {"messages": with_system(messages, row.pop("system", None) or None)}
 
     def retagged(self, turn: Any) -> Any:
         if not isinstance(turn, dict):

@@ -65,7 +65,8 @@ def prompt_of(messages: list[Message]) -> list[Message]:
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    if not system or messages[0]["role"] == "system" or is_document(messages):
+    """An empty system prompt is kept, since it asks for no system turn."""
+    if system is None or messages[0]["role"] == "system" or is_document(messages):
         return messages
     return [{"role": "system", "content": system}, *messages]
 

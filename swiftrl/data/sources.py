@@ -27,6 +27,7 @@ class Part:
     entries: Callable[[], Iterator[Entry]]
     preprocess: Preprocess | None
     version: object  # it changes when the content does
+    file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -118,4 +119,6 @@ def _file_part(file: Path, preprocess: Preprocess | None, options: Options) -> P
     known = KNOWN | {name.strip().lower() for name in [*options.columns, *getattr(preprocess, "columns", ())]}
     status = file.stat()
     version = (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return Part(str(file), partial(read_file, file, options.dataset_encoding, known), preprocess, version)
+    return Part(
+        str(file), partial(read_file, file, options.dataset_encoding, known), preprocess, version, file.resolve()
+    )

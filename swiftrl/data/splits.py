@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from pathlib import Path
 
-from swiftrl.console import notice, quoted
+from swiftrl.console import notice, printable, quoted
 from swiftrl.data.reading import RowFile, Tally, read_source, stream_source
 from swiftrl.data.rows import Row
 from swiftrl.data.skipped import SEE_FORMATS, Skipped
-from swiftrl.data.sources import find_source
+from swiftrl.data.sources import Source, find_source
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 
@@ -57,6 +58,8 @@ def read_splits(options: Options) -> Splits:
     skipped, rng = Skipped(options.strict), random.Random(options.data_seed)
     # Every name is looked up before any long read.
     sources = [find_source(spec, options) for spec in options.dataset + options.val_dataset]
+    held_out = {part.file for source in sources[len(options.dataset) :] for part in source.parts} - {None}
+    sources[: len(options.dataset)] = [_without(source, held_out) for source in sources[: len(options.dataset)]]
     train: list[Selection] = []
     validation: list[Selection] = []
     for place, source in enumerate(sources):
@@ -104,6 +107,16 @@ def read_splits(options: Options) -> Splits:
         size = len(rest) if options.streaming or not source.count else source.count - count
         kept.append(Selection(selection.file, (rest * -(-size // len(rest)))[:size]))
     return Splits(kept, validation, skipped)
+
+
+def _without(source: Source, held_out: set[Path | None]) -> Source:
+    """A folder of training data may hold the validation file too."""
+    kept = [part for part in source.parts if part.file not in held_out]
+    if not kept or len(kept) == len(source.parts):
+        return source
+    left_out = ", ".join(part.label for part in source.parts if part.file in held_out)
+    notice(printable(f"{source.name} is read without {left_out}, which --val_dataset holds out."))
+    return replace(source, parts=kept)
 
 
 def _held_out_counts(train: list[Selection], options: Options) -> list[int]:

@@ -14,7 +14,9 @@ from typing import Any, BinaryIO
 import datasets
 import numpy
 import pyarrow
+import pyarrow.compute
 
+from swiftrl.console import notice, printable
 from swiftrl.data.encode import Encoder, Example
 from swiftrl.data.media.sources import URL, versions, with_found_paths
 from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
@@ -31,7 +33,8 @@ PACKING_WINDOW = 1000  # examples of a stream that are packed together
 
 def _schema(method: str, with_media: bool) -> Any:
     if method in SAMPLING_METHODS:
-        own = {"prompt": IDS, "prefix": pyarrow.string(), "row": pyarrow.large_binary()}
+        own = {"prompt": IDS, "row": pyarrow.large_binary()}
+        own |= dict.fromkeys(["prefix", "empty_thinking"], pyarrow.string())
     elif method in PAIR_METHODS:
         own = dict.fromkeys(["input_ids", "labels", "rejected_ids", "rejected_labels"], IDS)
     else:
@@ -47,15 +50,29 @@ class Tokenised:
     sizes: Any  # each example's tokens
     truncated: int  # rows
     fingerprint: str  # of the examples in their order, wherever their files lie
+    contents: Any  # a hash of each example's row, by which two sets are compared
+    thinks: bool  # whether any row was rendered with thinking on
+
+    def token_ids(self) -> set[int]:
+        """Those that occur in it."""
+        names = {"prompt", "input_ids", "rejected_ids"}.intersection(self.dataset.column_names)
+        tokens = (pyarrow.compute.list_flatten(self.dataset.data.column(name)) for name in names)
+        return {token for column in tokens for token in column.unique().to_pylist()}
+
+    def count_in(self, other: "Tokenised") -> int:
+        """How many of these examples' rows the other set has too."""
+        return int(numpy.isin(self.contents, other.contents).sum())
 
 
 def tokenise(
     selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool
 ) -> Tokenised:
     tables: list[Any] = []
-    orders, sizes, digests, truncated = [], [], [], 0
+    orders, sizes, digests, hashes, truncated, thinks = [], [], [], [], 0, False
     for selection in selections:
-        path, (rows, tokens, checksums, cut, skips) = _stored(selection, encoder, options)
+        path, (rows, tokens, checksums, contents, cut, thinking, skips, problems) = _stored(selection, encoder, options)
+        for problem, places in problems.items():
+            notice(printable(f"in {places[0]}{f' and {len(places) - 1:,} more rows' * bool(places[1:])}, {problem}."))
         indices = numpy.array(selection.indices)
         if encoder.scenes and options.world_size > 1 and options.command != "data":
             indices, skips = _agreed(indices, rows, skips)
@@ -69,7 +86,8 @@ def tokenise(
             tables.append(datasets.Dataset.from_file(str(path)))
             sizes.append(tokens[order])
             digests.append(checksums[order])
-            truncated += cut
+            hashes.append(contents[order])
+            truncated, thinks = truncated + cut, thinks or thinking
     skipped.check()
     require(
         tables,
@@ -82,7 +100,9 @@ def tokenise(
     mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
     dataset = datasets.concatenate_datasets(tables).select(order[mixed], keep_in_memory=True)
     digest = hashlib.sha256(numpy.concatenate(digests)[mixed].tobytes()).hexdigest()[:12]
-    return Tokenised(dataset, numpy.concatenate(sizes)[mixed], truncated, f"{len(order)} rows, {digest}")
+    fingerprint = f"{len(order)} rows, {digest}"
+    all_sizes, contents = numpy.concatenate(sizes)[mixed], numpy.concatenate(hashes)
+    return Tokenised(dataset, all_sizes, truncated, fingerprint, contents, thinks)
 
 
 def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]]:
@@ -97,31 +117,38 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[A
     schema = _schema(options.row_kind, bool(encoder.scenes))
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
 
-    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[tuple[int, int, int, bool]], list[Skip]]:
+    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[Any], list[Skip], list[tuple[str, str]]]:
         skips: list[Skip] = []
         made = [(index, row, example) for index, row in chunk for example in _examples(row, encoder, options, skips)]
-        facts = [(index, e["tokens"], _checksum(row, e), e["truncated"]) for index, row, e in made]
-        return pyarrow.RecordBatch.from_pylist([example for *_, example in made], schema), facts, skips
+        facts = [
+            (index, e["tokens"], _checksum(row, e), _content_hash(row), e["truncated"], e.get("thinks", False))
+            for index, row, e in made
+        ]
+        problems = [(problem, e["place"]) for *_, e in made for problem in e["problems"]]
+        return pyarrow.RecordBatch.from_pylist([example for *_, example in made], schema), facts, skips, problems
 
-    def write(stream: BinaryIO) -> tuple[Any, Any, Any, int, list[Skip]]:
+    def write(stream: BinaryIO) -> tuple[Any, ...]:
+        problems: dict[str, list[str]] = {}  # the rows that have each
         facts, skips, total = (
-            [numpy.empty((0, 4), dtype=int)],
+            [numpy.empty((0, 6), dtype=int)],
             [],
             min(len(selection.indices), selection.file.tally.kept),
         )
         with pyarrow.ipc.new_stream(stream, schema) as writer:
-            for batch, more, bad in in_chunks(
+            for batch, more, bad, found in in_chunks(
                 job, selection.distinct_rows(), options.dataset_num_proc, "Tokenising", total, size
             ):
                 writer.write_batch(batch)
-                facts.append(numpy.array(more, dtype=int).reshape(-1, 4))
+                facts.append(numpy.array(more, dtype=int).reshape(-1, 6))
                 skips += bad
-        rows, tokens, checksums, cut = numpy.concatenate(facts).T
-        return rows, tokens, checksums, int(cut.sum()), skips
+                for problem, place in dict.fromkeys(found):
+                    problems.setdefault(problem, []).append(place)
+        rows, tokens, checksums, contents, cut, thinking = numpy.concatenate(facts).T
+        return rows, tokens, checksums, contents, int(cut.sum()), bool(thinking.any()), skips, problems
 
     key = _cache_key(selection, encoder) if options.load_from_cache_file else None
     # A server that failed may answer next time.
-    return stored(key, write, options.load_from_cache_file, lambda r: not any(URL.match(s.path or "") for s in r[-1]))
+    return stored(key, write, options.load_from_cache_file, lambda r: not any(URL.match(s.path or "") for s in r[-2]))
 
 
 def _checksum(row: Row, example: Example) -> int:
@@ -129,6 +156,11 @@ def _checksum(row: Row, example: Example) -> int:
     columns = {name: value for name, value in row.columns.items() if name not in MEDIA}
     ids = array("i", [*(example.get("prompt") or example["input_ids"]), *example.get("rejected_ids", ())])
     return zlib.crc32(ids, zlib.crc32(json.dumps(columns, default=lambda _: None, skipkeys=True).encode()))
+
+
+def _content_hash(row: Row) -> int:
+    media = [with_found_paths(row).fields.get(name) for name in MEDIA]
+    return int.from_bytes(hashlib.blake2b(repr((row.messages, row.rejected, media)).encode(), digest_size=7).digest())
 
 
 def _cache_key(selection: Selection, encoder: Encoder) -> object:
@@ -192,6 +224,7 @@ class _Stream:
 
     def __init__(self, splits: Splits, encoder: Encoder, options: Options, capacity: int | None) -> None:
         self.splits, self.encoder, self.options, self.capacity = splits, encoder, options, capacity
+        self._told: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, ("swiftrl stream",)
@@ -211,7 +244,11 @@ class _Stream:
     def _examples(self) -> Iterator[Example]:
         for row in self.splits.stream(self.options):
             skips: list[Skip] = []
-            yield from _examples(row, self.encoder, self.options, skips)
+            for example in _examples(row, self.encoder, self.options, skips):
+                for problem in example.pop("problems") - self._told:
+                    self._told.add(problem)
+                    notice(printable(f"in {example['place']}, {problem}."))
+                yield example
             self.splits.skipped.add(skips)
 
 

@@ -51,6 +51,8 @@ def for_template(messages: list[Message]) -> list[Message]:
             turns.append(link | message | {"role": "tool"})
         elif role == "assistant" and in_turn:
             turns[-1]["content"] += message["content"]
+            if "reasoning_content" in message:
+                turns[-1]["reasoning_content"] = turns[-1].get("reasoning_content", "") + message["reasoning_content"]
         else:
             unanswered.clear()
             turns.append(dict(message))

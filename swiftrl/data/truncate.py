@@ -11,6 +11,9 @@ class Tokens:
     ids: list[int]
     weights: list[float]  # of each token's loss; 0 if it is not learnt
     media: frozenset[int] = frozenset()  # the places that pictures and clips take; slices and sums have none
+    replies: frozenset[int] = frozenset()  # the places of assistant turns, learnt or not; they have none either
+    problems: frozenset[str] = frozenset()  # what the chat template did to the row, for a notice
+    thinks: bool = False  # whether it was rendered with thinking on
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -26,9 +29,9 @@ class Tokens:
         return any(self.weights[1:])  # nothing predicts the first token
 
     def rounds(self) -> list[tuple["Tokens", "Tokens"]]:
-        """Each run of unlearnt tokens, with the learnt run after it."""
-        edges = [0, 0] if self.weights[0] else [0]
-        for _, run in groupby(self.weights, key=bool):
+        """Each prompt, with the reply after it."""
+        edges = [0, 0] if 0 in self.replies else [0]
+        for _, run in groupby(range(len(self)), key=self.replies.__contains__):
             edges.append(edges[-1] + len(list(run)))
         edges += edges[-1:] * (len(edges) % 2 == 0)
         return [(self[edges[i] : edges[i + 1]], self[edges[i + 1] : edges[i + 2]]) for i in range(0, len(edges) - 1, 2)]
@@ -40,12 +43,18 @@ def fit(rows: list[Tokens], limit: int, strategy: str) -> list[Tokens]:
         raise Unfit(f"it is longer than --max_length {limit}")
     room = text_room(rows, limit)
     places = [[place for place in range(len(row)) if place not in row.media] for row in rows]
-    texts = [Tokens(own, [row.weights[place] for place in own]) for row, own in zip(rows, places, strict=True)]
+    texts = list(map(_text_at, rows, places))
     kept = [sorted({*text.ids, *row.media}) for row, text in zip(rows, _cut(texts, room, strategy), strict=True)]
     return [
         Tokens([row.ids[place] for place in own], [row.weights[place] for place in own])
         for row, own in zip(rows, kept, strict=True)
     ]
+
+
+def _text_at(row: Tokens, places: list[int]) -> Tokens:
+    """Its ids are the places themselves, so that what is left after a cut says what to keep."""
+    replies = frozenset(index for index, place in enumerate(places) if place in row.replies)
+    return Tokens(places, [row.weights[place] for place in places], replies=replies)
 
 
 def text_room(rows: list[Tokens], limit: int) -> int:
@@ -76,12 +85,18 @@ def split(row: Tokens, limit: int) -> list[Tokens]:
 
 
 def _in_proportion(rows: list[Tokens], limit: int) -> list[Tokens]:
-    """LLaMA-Factory's rule, round by round: a side under half the room stays whole, or else both lose their ends."""
+    """LLaMA-Factory's rule, round by round: a side under half the room stays whole, or else both lose their ends.
+
+    If the first reply is not learnt, the last round is served first, and then as many whole rounds before it as fit.
+    """
     rounds, kept = [row.rounds() for row in rows], [row[:0] for row in rows]
-    for number in range(max(map(len, rounds))):
+    numbers, backwards = range(max(map(len, rounds))), not any(rounds[0][0][1].weights)
+    for number in reversed(numbers) if backwards else numbers:
         room = limit - max(map(len, kept))
         parts = {place: each[number] for place, each in enumerate(rounds) if number < len(each)}
         prompt, reply = (max(map(len, sides)) for sides in zip(*parts.values(), strict=True))
+        if backwards and number != numbers[-1] and prompt + reply > room:
+            break
         if 2 * reply >= room:
             reply = min(reply, room - prompt if 2 * prompt < room else room * reply // (prompt + reply))
         for place, (source, target) in parts.items():

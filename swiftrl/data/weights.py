@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from swiftrl.data.thinking import EMPTY_THINKING
 from swiftrl.errors import UserError, did_you_mean
 
 BASES = ("default", "last_round", "all")
-EMPTY_THINKING = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
 PATTERNS = {"ignore_empty_think": (EMPTY_THINKING, 0.0), "hermes": (re.compile(r"(?s)<tool_call>.+?</tool_call>"), 2.0)}
 
 # Keyword: its own weight, and that of the text from it to the next keyword. The numbers are ms-swift's.

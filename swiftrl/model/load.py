@@ -1,7 +1,7 @@
 """A model's weights, and the adapter that it continues."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,27 @@ from accelerate import PartialState
 from peft import LoraConfig, PeftConfig, PeftModel
 from peft.utils.other import set_additional_trainable_modules
 from safetensors import SafetensorError, safe_open
-from transformers import BitsAndBytesConfig, set_seed
+from transformers import BitsAndBytesConfig, GenerationConfig, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
 from swiftrl.console import notice
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError, first_line, require
 from swiftrl.model import shards
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource, hub_arguments, opening
+from swiftrl.model.token_rows import expose_head_bias, load_with_new_rows, train_token_rows
 from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
+from swiftrl.options.zero import zero_stage
+from swiftrl.runs.checkpoints import read_record
+
+
+class _SavedAsItIs(GenerationConfig):
+    """transformers refuses to save settings that some models ship with, such as a temperature without sampling."""
+
+    def validate(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 def load_base(options: Options, source: ModelSource, flag: str = "--model", scores: bool = False) -> Any:
@@ -55,11 +65,12 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
     grown = len(source.tokenizer) > model.get_input_embeddings().num_embeddings
-    if grown and (options.new_special_tokens or any(_has_rows(f, len(source.tokenizer)) for f in options.adapters)):
+    if grown and (source.new_token_ids or any(_has_rows(f, len(source.tokenizer)) for f in options.adapters)):
         set_seed(options.seed)
         model.resize_token_embeddings(len(source.tokenizer))
     # Saved with a full checkpoint, so that the result stops where it was taught to.
     model.generation_config.eos_token_id = source.stop_ids
+    model.generation_config.__class__ = _SavedAsItIs
     if options.command == "rlhf":
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
     if options.tuner_type == "full":
@@ -69,6 +80,9 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
 
 def _has_rows(adapter: str, count: int) -> bool:
     """Whether it was trained with that many embeddings. Some tokenizers are longer than their model's to begin with."""
+    rows = read_record(Path(adapter, "adapter_config.json")).get("trainable_token_indices")
+    if isinstance(rows, dict) and any(count - 1 in tokens for tokens in rows.values()):
+        return True
     try:
         with safe_open(Path(adapter, "adapter_model.safetensors"), "pt") as stored:
             return any(count in stored.get_slice(name).get_shape() for name in stored.keys())  # noqa: SIM118
@@ -111,7 +125,8 @@ def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
+def with_adapter(model: Any, options: Options, flag: str = "--adapters", tokens: Sequence[int] = ()) -> Any:
+    """The rows of `tokens` train too, if the adapter did not train them already."""
     if not options.adapters:
         return model
     folder = options.adapters[0]
@@ -122,12 +137,22 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
         config.task_type = "CAUSAL_LM"  # a reward model is a language model with a further head
         if options.command == "rlhf" or "lora_dropout" in options.given:
             config.lora_dropout = options.lora_dropout
+        is_sharded = options.trains and zero_stage(options) == 3
+        require(
+            not (is_sharded and config.trainable_token_indices),
+            f"{flag} {folder} trains single tokens' embeddings, which ZeRO-3 cannot shard. Merge it with `swiftrl "
+            f"export --merge_lora true`, and give that as {flag.replace('adapters', 'model')}; or use zero2.",
+        )
+        has_grown = train_token_rows(config, model, list(tokens), whole_layers=is_sharded)
         try:
             with warnings.catch_warnings():
                 # PEFT would go on, with adapters that add nothing.
                 warnings.filterwarnings("error", ".*Found missing adapter keys", UserWarning)
                 device = None if options.trains else str(model.device)  # or it is read onto a GPU
-                model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True, torch_device=device)
+                if has_grown:
+                    model = load_with_new_rows(model, folder, config)
+                else:
+                    model = PeftModel.from_pretrained(model, folder, "default", True, config, torch_device=device)
         except SafetensorError as error:
             raise UserError(f"{flag} {folder} is damaged ({first_line(error)}). Copy it again.") from None
         except (RuntimeError, UserWarning) as error:
@@ -136,6 +161,7 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters") -> Any:
                 f"{config.base_model_name_or_path}. Leave out {flag.replace('adapters', 'model')} to use that."
                 f"\n  {first_line(error)}"
             ) from None
+    expose_head_bias(model)
     if options.trains and hasattr(model.get_output_embeddings(), "lora_A") and not hasattr(model, "score"):
         raise UserError(
             f"{flag} {folder} adapts the output head, which the chunked loss would pass by. Merge it into its base "

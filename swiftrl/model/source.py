@@ -1,6 +1,7 @@
 """Everything about a model but its weights, so that mistakes show before those load."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from swiftrl.data.media.scenes import Scenes
 
 UNLIMITED = 2**31 - 1  # the context size of a model that states none
+SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_turn>")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ModelSource:
     template: ChatTemplate | None
     stop_ids: list[int]
     scenes: "Scenes | None" = None  # a vision-language model's
+    new_token_ids: tuple[int, ...] = ()  # those that this run adds to the vocabulary
 
     @property
     def sees(self) -> bool:
@@ -130,10 +133,12 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
         raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    new_tokens, known = _listed_tokens(options.new_special_tokens), len(tokenizer)
     if options.chat_template:
-        tokenizer.chat_template = _borrowed_template(options.chat_template)
-    if options.new_special_tokens:
-        tokenizer.add_tokens(_listed_tokens(options.new_special_tokens), special_tokens=True)
+        tokenizer.chat_template, its_tokens = _borrowed_template(options.chat_template)
+        vocabulary = tokenizer.get_vocab()
+        new_tokens += _tokens_for_template(options, [token for token in its_tokens if token not in vocabulary])
+    tokenizer.add_tokens(new_tokens, special_tokens=True)
     stop_ids = _declared_stop_ids(path, options.model_revision, config, tokenizer)
     scenes = None
     if sees:
@@ -144,9 +149,36 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
     template = _chat_template(options, tokenizer, stop_ids, scenes) if needs_template else None
     if template and options.agent_template:
         check_agent_template(options.agent_template, template.source)
-    if template and options.enable_thinking is not None and "enable_thinking" not in template.source:
-        notice("--enable_thinking: no effect, since this chat template has no such switch.")
-    return ModelSource(path, config, tokenizer, template, template.stop_ids if template else stop_ids, scenes)
+    if template:
+        _settle_thinking(options, template)
+    stop_ids = template.stop_ids if template else stop_ids
+    return ModelSource(path, config, tokenizer, template, stop_ids, scenes, tuple(range(known, len(tokenizer))))
+
+
+def _settle_thinking(options: Options, template: ChatTemplate) -> None:
+    if not template.has_thinking_switch:
+        if "enable_thinking" in options.given and options.enable_thinking is not None:
+            notice("--enable_thinking: no effect, since this chat template has no such switch.")
+    elif options.enable_thinking is None and options.template_decides_thinking:
+        options.enable_thinking = template.thinks_by_default
+    elif options.enable_thinking is None and options.trained_on_reasoning:
+        options.enable_thinking = True
+    if options.resume_from_checkpoint and options.template_decides_thinking and options.preserve_thinking is None:
+        options.preserve_thinking = template.keeps_earlier_reasoning
+
+
+def _tokens_for_template(options: Options, lacking: list[str]) -> list[str]:
+    """Those to add. Spelt out in pieces, a template's end token could not stop a completion."""
+    if (start := options.resume_from_checkpoint) and Path(start).is_dir():  # its vocabulary stays as it was
+        stored = AutoTokenizer.from_pretrained(start, **hub_arguments(options)).get_vocab()
+        return [token for token in lacking if token in stored]
+    if lacking and not (options.trains and options.method == "sft"):
+        notice(
+            f"the model has no tokens for {' '.join(lacking)} in --chat_template, so they are spelt out, and its own "
+            "end token ends a completion. `swiftrl sft` with this template adds and trains them."
+        )
+        return []
+    return lacking
 
 
 def _sees(name: str, config: Any) -> bool:
@@ -174,14 +206,17 @@ def _listed_tokens(items: list[str]) -> list[str]:
     return tokens
 
 
-def _borrowed_template(name: str) -> Any:
+def _borrowed_template(name: str) -> tuple[Any, list[str]]:
+    """The template, and the special tokens that it writes."""
     with opening("--chat_template", name):
         if Path(name).is_file() or name.endswith((".jinja", ".j2")):
-            return Path(name).read_text(encoding="utf-8-sig")
-        template = AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
-    if not template:
+            text = Path(name).read_text(encoding="utf-8-sig")
+            return text, list(dict.fromkeys(SPECIAL_TOKEN.findall(text)))
+        donor = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if not donor.chat_template:
         raise UserError(f"--chat_template {name} has no chat template either. Name an instruct model or a Jinja file.")
-    return template
+    added = sorted(donor.added_tokens_decoder.items())
+    return donor.chat_template, [t.content for _, t in added if t.special and t.content in str(donor.chat_template)]
 
 
 def generation_config(path: str, revision: str | None, config: Any) -> Any:

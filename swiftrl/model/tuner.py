@@ -4,6 +4,7 @@ import copy
 import re
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from swiftrl.model import shards
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
+from swiftrl.runs.checkpoints import read_record
 
 
 def skeleton(options: Options, source: ModelSource) -> Any:
@@ -44,6 +46,12 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
         kinds = [name for name in options.target_modules if name.startswith("all-")]
         named = [name for name in options.target_modules if name not in kinds]
         targets = _endings("target_modules", kinds, unfrozen) + _endings("target_modules", named, adaptable)
+    elif any("experts" in name for name, _ in model.named_parameters()) and not _resumes_on_experts(options):
+        # Given all-linear or a bare gate_proj, PEFT would also adapt some families' routed experts and routers.
+        kinds = [name for name in options.target_modules if name.startswith("all-")]
+        named = [name for name in options.target_modules if name not in kinds]
+        targets = sorted({".".join(path.split(".")[-2:]) for path in _endings("target_modules", kinds, adaptable)})
+        targets += _endings("target_modules", named, adaptable)
     elif options.target_modules != ["all-linear"]:
         targets = _endings("target_modules", options.target_modules, adaptable)
     parameters = dict(model.named_parameters())
@@ -70,6 +78,19 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
     return config
 
 
+def _resumes_on_experts(options: Options) -> bool:
+    """Whether the checkpoint to resume has adapters on experts that no flag asked for, which it then keeps."""
+    start = options.resume_from_checkpoint
+    stored = read_record(Path(start, "adapter_config.json")) if start else {}
+    return not set(stored.get("target_parameters") or ()) <= set(options.target_parameters)
+
+
+def _is_linear(layer: Any) -> bool:
+    """ms-swift's rule. A router may be a subclass of Linear under another name."""
+    name = type(layer).__name__
+    return name == "Conv1D" or (isinstance(layer, torch.nn.Linear) and "linear" in name.lower())
+
+
 def _adapts_bare_weights(model: Any, config: Any) -> bool:
     """PEFT adds a mixture's experts to the targets by rules of its own, so it is asked."""
     if not config.target_parameters and all(weight.ndim != 3 for weight in model.parameters()):
@@ -82,7 +103,7 @@ def _adapts_bare_weights(model: Any, config: Any) -> bool:
 def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:
     """`wanted`, checked, with all-linear, all-embedding and all-norm spelt out."""
     kinds = {
-        "all-linear": lambda layer: isinstance(layer, torch.nn.Linear) or type(layer).__name__ == "Conv1D",
+        "all-linear": _is_linear,
         "all-embedding": lambda layer: isinstance(layer, torch.nn.Embedding),
         "all-norm": lambda layer: "norm" in type(layer).__name__.lower(),
     }

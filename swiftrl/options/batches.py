@@ -31,13 +31,6 @@ def check_groups(options: Options) -> None:
             f"a rollout has {rollout} completions (batch size {batch}{processes} x {steps} micro-batches), which "
             f"--num_generations {group} does not divide.\nAny one of these works: {'; '.join(cures)}."
         )
-    batch, group = options.per_device_eval_batch_size, options.num_generations_eval
-    require(
-        not options.has_validation or batch * world % group == 0,
-        f"--per_device_eval_batch_size {batch}{processes} does not hold whole groups of {group} completions. Use "
-        f"--per_device_eval_batch_size {_raised(batch, world, group)}, "
-        f"or --num_generations_eval {math.gcd(batch * world, group)}.",
-    )
 
 
 def _raised(value: int, factor: int, divisor: int) -> int:

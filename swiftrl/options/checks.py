@@ -72,11 +72,6 @@ def _check_model(options: Options) -> None:
     require(lora or not options.adapters, "--adapters continues a LoRA run, but --tuner_type is full. Leave out one.")
     require(lora or not options.quant_method, "quantised weights cannot be trained. Use --tuner_type lora.")
     require(not options.quant_method or options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
-    require(
-        not options.new_special_tokens or not lora or options.modules_to_save or options.adapters,
-        "--new_special_tokens with LoRA would leave the new embeddings untrained. "
-        "Add `--modules_to_save embed_tokens lm_head`.",
-    )
     require(options.trainable_layers != 0, "--trainable_layers 0 would train nothing. Give another number.")
     for name in ("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"):
         try:

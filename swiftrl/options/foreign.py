@@ -14,7 +14,7 @@ from swiftrl.options.options import AFTER_TRAINING, TOPICS, flags_in
 # Flag: the value with which it asks for what happens anyway.
 AS_IT_IS: dict[str, str | bool] = {
     "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
-    "add_non_thinking_prefix": True, "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
+    "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
     "template_backend": "jinja", "train_sampling_strategy": "random", "packing_strategy": "binpack",
     "completion_length_limit_scope": "per_round", "num_beams": "1",
 }  # fmt: skip
@@ -75,7 +75,7 @@ UNSUPPORTED = {
         "rope_scaling max_model_len init_strategy resize_vocab"
     ),
     "Leave it out: the chat template renders each turn, and --chat_template gives another.": (
-        "template_backend add_non_thinking_prefix preserve_thinking disable_ignore_empty_think"
+        "template_backend disable_ignore_empty_think"
     ),
     "Mix data sets with NAME#rows in --dataset.": "interleave_prob* stopping_strategy mix_strategy",
     "Use --train_dataloader_shuffle or --group_by_length.": "train_sampling_strategy",

@@ -42,7 +42,7 @@ LOADING = borrowed(
 PROMPTING = borrowed(
     "Rows and prompts",
     (DataFlags, TemplateFlags),
-    without="streaming shuffle_buffer_size loss_scale packing packing_length",
+    without="streaming shuffle_buffer_size loss_scale packing packing_length add_non_thinking_prefix",
 )
 SEEING = borrowed("Pictures", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
 SCORING = borrowed("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
@@ -95,6 +95,8 @@ class Options(
     planned_share: float = 0.4  # of a GPU, for a colocated vLLM that is given none
     continued_run: str | None = None  # the run folder that `--resume_from_checkpoint auto` found
     data_fingerprint: str | None = None
+    trained_on_reasoning: bool = False  # in this run or in the checkpoint that it uses, so that thinking is on in use
+    template_decides_thinking: bool = False  # as in the checkpoints whose args.json has no `preserve_thinking`
 
     @property
     def trains(self) -> bool:

@@ -10,7 +10,7 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.options import Options
-from swiftrl.options.stored import adapter_config, checkpoint_of, recorded_base, restore, restore_data
+from swiftrl.options.stored import adapter_config, checkpoint_of, inherit, recorded_base, restore, restore_data
 from swiftrl.options.topics.rlhf import LOSSES
 
 GLOBAL_BATCH = 16
@@ -26,6 +26,8 @@ def resolve(options: Options) -> None:
     _fold_synonyms(options)
     _resolve_model(options)
     _resolve_method(options)
+    if options.trains:
+        inherit(options)
     _resolve_batches(options)
     _resolve_evaluation(options)
 

@@ -67,6 +67,7 @@ def restore(options: Options) -> None:
         return
     args = stored_args(checkpoint_of(options))
     _take(options, args, f"torch_dtype {PROMPTING}")
+    _take_thinking(options, args)
     if isinstance(variables := args.get("env"), dict):
         media = {name: variables[name] for name in environment.MEDIA.split() if name in variables}
         environment.export(media, "args.json", overwrite=False)
@@ -81,6 +82,41 @@ def restore(options: Options) -> None:
     _take(options, first, BASE + " use_hf" * ("swiftrl_version" in first))
     if "swiftrl_version" not in args and isinstance(tokens := args.get("new_special_tokens"), list):
         options.new_special_tokens = [str(token) for token in tokens if not str(token).endswith(".txt")]
+
+
+def inherit(options: Options) -> None:
+    """A run that goes on from a checkpoint prompts the model as that was trained."""
+    folder = checkpoint_of(options)
+    args = read_record(folder / "args.json") if folder else {}
+    _take(options, args, "system norm_bbox")
+    if options.has_sampler:
+        _take(options, args, "enable_thinking")
+        _take_thinking(options, args)
+
+
+def restore_resumed(options: Options) -> None:
+    """A resumed run renders its rows as it did, whatever the defaults are now."""
+    start = options.resume_from_checkpoint or options.continued_run
+    args = read_record(Path(start, "args.json")) if start else {}
+    if "swiftrl_version" not in args:
+        return
+    for name in {"system", "norm_bbox", "enable_thinking", "preserve_thinking"} - options.given:
+        setattr(options, name, None)
+    _take(options, args, "system norm_bbox enable_thinking preserve_thinking add_non_thinking_prefix")
+    options.template_decides_thinking = _has_template_defaults(args)
+    if options.template_decides_thinking:
+        options.add_non_thinking_prefix &= "add_non_thinking_prefix" in options.given
+        options.system = options.system or None
+
+
+def _has_template_defaults(args: dict[str, Any]) -> bool:
+    """In an args.json without `preserve_thinking`, no thinking flag and an empty system prompt meant the template's."""
+    return "swiftrl_version" in args and "preserve_thinking" not in args
+
+
+def _take_thinking(options: Options, args: dict[str, Any]) -> None:
+    options.template_decides_thinking = _has_template_defaults(args)
+    options.trained_on_reasoning = args.get("trained_on_reasoning") is True
 
 
 def restore_data(options: Options) -> None:
@@ -98,7 +134,9 @@ def restore_data(options: Options) -> None:
 def _take(options: Options, args: dict[str, Any], names: str) -> None:
     flags = flags_in(*COMMON)
     for name in names.split():
-        if name not in options.given and (value := args.get(name)) not in (None, "", [], {}):
+        value = args.get(name)
+        is_no_system_turn = (name, value) == ("system", "") and not _has_template_defaults(args)
+        if name not in options.given and (value not in (None, "", [], {}) or is_no_system_turn):
             flag = flags[name]
             text = str(value).removeprefix("torch.") if "dtype" in name else as_text(value)
             with suppress(UserError) if "dtype" in name else _explained(name):  # ms-swift also writes "auto"

@@ -28,6 +28,15 @@ class Plan:
     cures: list[str]
     resident_cards: tuple[int, int] | None = None  # the fewest without DeepSpeed's offloading, if those are more
 
+    @property
+    def notes(self) -> list[str]:
+        """Where the plan is for something else than the flags ask for."""
+        asked, context = self.job.options.max_length or 0, self.job.policy.context
+        beyond = (
+            f"--max_length {asked} is beyond the model's context, so the plan and the run are for {context} tokens."
+        )
+        return [beyond] if asked > context else []
+
     def as_dict(self) -> dict[str, Any]:
         """docs/planning.md describes it."""
 
@@ -44,6 +53,8 @@ class Plan:
             "hardware": str(self.cluster),
             "usable_gib": round(usable(self.cluster) / GIB, 3),
             "fewest_cards": self.cards and self.cards[0],
+            "longest_row_tokens": self.job.lengths.longest.longest,
+            "notes": self.notes,
             "cures": self.cures,
             "given": record(self.given),
             "runners_up": [record(found) | {"lost_because": why} for found, why in self.runners_up],

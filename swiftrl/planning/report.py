@@ -21,7 +21,8 @@ MARKS = {
 def report(plan: Plan) -> str:
     job, cluster, best, given = plan.job, plan.cluster, plan.best, plan.given
     title = "Fastest layout that fits" if best.fits else "The leanest layout"
-    blocks = [_heading(job, cluster), [f"{title}: {_verdict(best)}", *_command(plan)], _chart(best, cluster)]
+    blocks = [[*_heading(job, cluster), *plan.notes], [f"{title}: {_verdict(best)}", *_command(plan)]]
+    blocks.append(_chart(best, cluster))
     batching = f"  {MicroBatchSetting.of(given.layout).describe(given.layout.per_device_train_batch_size)}"
     if given.layout == best.layout:
         blocks.append(["That is the layout as given:", batching])

@@ -30,6 +30,7 @@ class Sizes:
     trained: int
     weight_bytes: int
     trained_bytes: int
+    trained_bfloat16: tuple[int, int]  # parameters that train in bfloat16, and the most in one tensor
     casts: int  # bytes of the copies that mixed precision makes
     rebuilt: int  # and of the experts' weights, which PEFT adds their adapters to in every pass
     adapted: int  # parameters of the weights that have adapters
@@ -67,6 +68,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
     text, vision = source.config.get_text_config(), getattr(source.config, "vision_config", None)
     weights = list(model.parameters())
     trained = [weight for weight in weights if weight.requires_grad]
+    narrow = [weight.numel() for weight in trained if weight.dtype == torch.bfloat16]
     parts = Parts(model) if source.sees else None
     decoder, head = model.get_decoder() if parts else model.base_model, model.get_output_embeddings()
     linear = [m for m in (*decoder.modules(), head) if isinstance(m, nn.Linear)]
@@ -77,6 +79,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         trained=sum(weight.numel() for weight in trained),
         weight_bytes=sum(_quantised_bytes(w, options) if w in quantised else w.nbytes for w in weights),
         trained_bytes=sum(weight.nbytes for weight in trained),
+        trained_bfloat16=(sum(narrow), max(narrow, default=0)),
         casts=sum(m.weight.numel() * compute.itemsize for m in linear[:-1] if m.weight.dtype != compute),
         rebuilt=sum(m.get_param().nbytes for m in model.modules() if hasattr(m, "parameter_name")),
         adapted=sum(m.base_layer.weight.numel() for m in model.modules() if is_plain_lora(m)),

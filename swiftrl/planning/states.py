@@ -4,6 +4,7 @@ from swiftrl.options.options import Options
 from swiftrl.planning.job import Job, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.sizes import Sizes
+from swiftrl.trainers.half_precision import BUCKET
 
 Parts = dict[str, float]  # bytes, by what they are for
 
@@ -111,6 +112,8 @@ def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, f
 def update_bytes(job: Job, layout: Layout, cpu: bool) -> Parts:
     """What the optimizer's step adds."""
     zero, whole, count = zero_of(job, layout.deepspeed), gradient_bytes(job, layout), trained_count(job)
+    if not zero and (widened := _widened_bytes(job, whole, cpu)):
+        return {"gradients": widened}
     if not zero:
         return {"gradients": whole * (1 if "fused" in job.options.optim or cpu else 2)}
     if not zero.stage:
@@ -121,3 +124,12 @@ def update_bytes(job: Job, layout: Layout, cpu: bool) -> Parts:
     if zero.stage == 3:
         return {"gradients": min(shard, zero.group) * (4 + job.itemsize * (job.itemsize < 4))}
     return {"gradients": shard * (4 + job.itemsize + job.itemsize * (job.itemsize < 4))}
+
+
+def _widened_bytes(job: Job, gradients: int, cpu: bool) -> float:
+    """The peak of a step that widens bfloat16 weights a bucket at a time, and frees their gradients. 0 if none."""
+    count, largest = max(sizes.trained_bfloat16 for sizes in trained_models(job))
+    # For each parameter: a float32 weight and gradient, what widening adds to the moments, and the rounding's bits.
+    each = 8 + moment_bytes(job.options, 4) - moment_bytes(job.options, 2) + 2
+    not_reused = gradients if cpu else 0  # the host's allocator does not join freed gradients into one large block
+    return count and max(gradients + each * min(count, BUCKET), not_reused + each * largest)

@@ -5,39 +5,33 @@ import re
 from typing import Any
 
 from swiftrl.errors import UserError
+from swiftrl.rewards.answers import TAGGED, is_right, last_boxed
 from swiftrl.rewards.registry import ORM, orms
 
-ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+# Any number in running text might be a guess, so without a box or tags only a stated answer counts.
+STATED = re.compile(r"(?i)\banswer(?: is|:)[:*\s]*(\$\$?[^$]+\$\$?|\\\(.+?\\\)|\\\[.+?\\\])")
 
 
 class MathAccuracy(ORM):
-    """1 if the completion's answer is mathematically equal to `solution`, else 0."""
+    """1 if the completion's answer is mathematically equal to `solution`, else 0. None if that cannot be read."""
 
     def __call__(self, completions: list[str], solution: list[Any], **kwargs: Any) -> list[float | None]:
-        pairs = zip(completions, solution, strict=True)
-        return [None if truth is None else float(_is_correct(text, str(truth))) for text, truth in pairs]
+        return [is_right(self.answer_in(text), truth) for text, truth in zip(completions, solution, strict=True)]
 
-
-def _is_correct(completion: str, solution: str) -> bool:
-    from math_verify import LatexExtractionConfig, parse, verify  # it imports SymPy, which takes a second
-
-    tagged_solution, tagged_answer = ANSWER.search(solution), ANSWER.search(completion)
-    truth = parse(tagged_solution[1].strip() if tagged_solution else solution, extraction_mode="first_match")
-    if tagged_answer:
-        answer = parse(tagged_answer[1].strip(), extraction_mode="first_match")
-    else:
-        # Any number in running text might be a guess, so only a marked answer counts.
-        marked = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
-        answer = parse(completion, extraction_config=[marked], extraction_mode="first_match")
-    return bool(truth) and verify(truth, answer)
+    @staticmethod
+    def answer_in(completion: str) -> str | None:
+        if tagged := TAGGED.search(completion):
+            return tagged[1]
+        boxed = last_boxed(completion)
+        return next(reversed(STATED.findall(completion)), None) if boxed is None else boxed
 
 
 class MathORM(MathAccuracy):
     """The same, but only a `\\boxed{}` answer counts."""
 
-    def __call__(self, completions: list[str], solution: list[Any], **kwargs: Any) -> list[float | None]:
-        boxed = [text[text.rindex("\\boxed") :] if "\\boxed" in text else "" for text in completions]
-        return super().__call__(boxed, solution)
+    @staticmethod
+    def answer_in(completion: str) -> str | None:
+        return last_boxed(completion)
 
 
 class Format(ORM):

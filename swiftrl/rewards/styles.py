@@ -20,6 +20,7 @@ class Sample:
     text: str
     token_ids: list[int]
     truncated: bool
+    empty_thinking: str = ""  # the block that ends the prompt when thinking is off
 
     def value(self, column: str) -> Any:
         return self.row.columns.get(column, self.row.fields.get(column))
@@ -58,7 +59,9 @@ def swift_keywords(samples: Sequence[Sample]) -> Lists:
 
 def _call_swift(function: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:
     keywords = {**columns, **swift_keywords(samples), "trainer_state": state}
-    return function([sample.text for sample in samples], **accepted(function, keywords, 1))
+    # As in ms-swift, whose format rewards expect a thinking block whether or not the model was let think.
+    completions = [sample.empty_thinking + sample.text for sample in samples]
+    return function(completions, **accepted(function, keywords, 1))
 
 
 def _call_reward_model(plugin: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:

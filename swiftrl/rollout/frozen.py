@@ -1,14 +1,16 @@
 """Weights for sampling: LoRA merged into a scratch copy, so that the base weights are never written to."""
 
+import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from swiftrl.model.merged import Rounding, is_plain_lora, merged_weight
+from swiftrl.model.merged import is_plain_lora, merged_weight
 
 
 class FrozenLinear(nn.Module):
@@ -26,32 +28,34 @@ class FrozenLinear(nn.Module):
 
 
 @contextmanager
-def merged_weights(
-    model: nn.Module, repack_for_rows: int | None, leave: Collection[nn.Module], rounding: Rounding
-) -> Iterator[None]:
+def merged_weights(model: nn.Module, repack_for_rows: int | None, leave: Collection[nn.Module]) -> Iterator[None]:
     """Swap in merged layers, and put the trained ones back after. Adapters that cannot be merged run as they are."""
     swapped: list[tuple[nn.Module, str, nn.Module]] = []
 
-    def swap_children(parent: nn.Module) -> None:
+    def swap_children(parent: nn.Module, prefix: str) -> None:
         for name, child in list(parent.named_children()):
             if child in leave:
                 continue
-            if (frozen := _frozen(child, repack_for_rows, rounding)) is not None:
+            if (frozen := _frozen(prefix + name, child, repack_for_rows)) is not None:
                 swapped.append((parent, name, child))
                 setattr(parent, name, frozen)
             elif not isinstance(child, BaseTunerLayer):
-                swap_children(child)
+                swap_children(child, f"{prefix}{name}.")
 
     try:
         with torch.no_grad():
-            swap_children(model)
+            swap_children(model, "")
         yield
     finally:
         for parent, name, child in swapped:
             setattr(parent, name, child)
 
 
-def _frozen(layer: Any, rows: int | None, rounding: Rounding) -> FrozenLinear | None:
+def _frozen(path: str, layer: Any, rows: int | None) -> nn.Module | None:
+    if isinstance(layer, TrainableTokensWrapper):  # it would copy the whole table for every token
+        plain = copy.copy(layer.original_module)
+        plain._parameters = plain._parameters | {"weight": nn.Parameter(layer.weight, requires_grad=False)}
+        return _frozen(path, plain, rows) or plain
     adapted = is_plain_lora(layer)
     base = layer.base_layer if adapted else layer
     if type(base) is not nn.Linear:
@@ -59,7 +63,7 @@ def _frozen(layer: Any, rows: int | None, rounding: Rounding) -> FrozenLinear | 
     repack = rows if _suits_onednn(base.weight) else None
     if not adapted and not repack:
         return None
-    return FrozenLinear(merged_weight(base, base.weight, [layer] * adapted, rounding), base.bias, repack)
+    return FrozenLinear(merged_weight(f"{path}.weight", base, base.weight, [layer] * adapted), base.bias, repack)
 
 
 def _suits_onednn(weight: Tensor) -> bool:

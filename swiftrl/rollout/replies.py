@@ -36,4 +36,5 @@ def text_of(source: ModelSource, ids: list[int]) -> str:
 
 def sample_of(source: ModelSource, prompt: Example, completion: Completion) -> Sample:
     ids = completion.token_ids
-    return Sample(pickle.loads(prompt["row"]), prompt["prefix"] + text_of(source, ids), ids, completion.truncated)
+    text = prompt["prefix"] + text_of(source, ids)
+    return Sample(pickle.loads(prompt["row"]), text, ids, completion.truncated, prompt["empty_thinking"])

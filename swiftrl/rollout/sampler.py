@@ -9,7 +9,6 @@ from torch import Tensor
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError
-from swiftrl.model.merged import Rounding
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.hooks import Packing
 from swiftrl.packing.probes import evaluating
@@ -21,13 +20,10 @@ from swiftrl.rollout.frozen import merged_weights
 
 
 class Sampler:
-    def __init__(
-        self, model: Any, tokenizer: Any, packing: Packing, merge: bool = True, rounding: Rounding | None = None
-    ) -> None:
+    def __init__(self, model: Any, tokenizer: Any, packing: Packing, merge: bool = True) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model
         self.call: Callable[..., Any] = model  # how a decoder runs it
-        self.rounding = rounding or Rounding()
         self.tokenizer = tokenizer
         self.merge = merge
         self.shared = packing.share_prefix
@@ -98,7 +94,7 @@ class Sampler:
     def decoder(self, rows: int) -> Iterator[Decoder]:
         # Repacked weights cannot be read as tensors, which some of the architectures that need the cache do.
         repack = rows if self.shared else None
-        weights = merged_weights(self.model, repack, self._vision, self.rounding) if self.merge else nullcontext()
+        weights = merged_weights(self.model, repack, self._vision) if self.merge else nullcontext()
         with evaluating(self.model), weights:
             if self.shared:
                 yield SharedDecoder(self.model, self.call, self.varlen)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from peft.utils import ModulesToSaveWrapper
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from swiftrl.model import shards
-from swiftrl.model.merged import Rounding, is_plain_lora, merged_weight
+from swiftrl.model.merged import is_plain_lora, merged_weight
 from swiftrl.model.parts import Parts
 
 LAYER = re.compile(r"(.*?)\.(\d+)\.")  # the list that a weight's layer is in, and its place there
@@ -34,6 +34,9 @@ class Entry:
     def needs(self) -> list[Any]:
         return [self.tensor, *(p for layer in self.merged for p in _adapter_parameters(layer))]
 
+    def value(self) -> Tensor:
+        return merged_weight(self.name, self.layer, self.tensor, self.merged)
+
     @property
     def fused_with(self) -> tuple[str, int | None]:
         """An engine loads a layer whole or not at all, and fuses neighbours that read one input, as q, k and v do."""
@@ -43,16 +46,16 @@ class Entry:
 
 
 class Weights:
-    def __init__(self, model: Any, batches: int | None, adapters_apart: bool, rounding: Rounding) -> None:
+    def __init__(self, model: Any, batches: int | None, adapters_apart: bool) -> None:
         """`batches` is how many gathers a list of layers takes. By default each layer has its own."""
-        self.model, self.batches, self.rounding = model, batches, rounding
+        self.model, self.batches = model, batches
         entries = list(_entries(model, ""))
         paths = {module: name for name, module in model.named_modules()}
         embedding, head = (
             next(entry for entry in entries if entry.name == f"{paths[layer]}.weight")
             for layer in (model.get_input_embeddings(), model.get_output_embeddings())
         )
-        self.tied = head.tensor is embedding.tensor and not embedding.merged + head.merged
+        self.tied = head.tensor is embedding.tensor and set(head.needs) == set(embedding.needs)
         self.entries = [entry for entry in entries if not (self.tied and entry is head)]
         parts = Parts(model)
         for entry in self.entries if adapters_apart else ():
@@ -81,7 +84,7 @@ class Weights:
 
     @torch.no_grad()
     def _bucket(self, entries: list[Entry], sent: set[Entry]) -> dict[str, Tensor]:
-        weights = {e.name: merged_weight(e.layer, e.tensor, e.merged, self.rounding) for e in entries if e in sent}
+        weights = {entry.name: entry.value() for entry in entries if entry in sent}
         bucket = revert_weight_conversion(self.model, weights)
         for entry in entries:
             if layer := entry.apart:
@@ -103,13 +106,15 @@ def _layer(entry: Entry) -> tuple[str, int]:
 
 
 def _adapter_parameters(layer: Any) -> list[Any]:
-    return [parameter for name, parameter in layer.named_parameters() if not name.startswith("base_layer.")]
+    return [parameter for name, parameter in layer.named_parameters() if "base_layer." not in name]
 
 
 def _entries(module: Any, prefix: str) -> Iterator[Entry]:
     if isinstance(module, ModulesToSaveWrapper):
         module = module.modules_to_save[module.active_adapters[0]]
-    adapters = []
+    adapters: list[Any] = []
+    if isinstance(module, TrainableTokensWrapper):
+        adapters, module = [module], module.original_module
     while isinstance(module, LoraLayer):  # fused experts have one wrapper for each of their weights
         adapters.append(module)
         module = module.base_layer

@@ -61,6 +61,7 @@ class RunFolder:
     def args_text(self, options: Options) -> str:
         record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, **options.as_dict()}
         record |= {"output_dir": str(self.path), "data_fingerprint": options.data_fingerprint}
+        record |= {"trained_on_reasoning": options.trained_on_reasoning}
         return json.dumps(record, indent=2, ensure_ascii=False)
 
     def write_args(self, options: Options) -> None:

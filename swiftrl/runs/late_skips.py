@@ -20,11 +20,15 @@ class LateSkips(TrainerCallback):
         self._waiting += skips
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._report("Another row takes its place.")
+
+    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._report("It is left out of the evaluation.")
+
+    def _report(self, consequence: str) -> None:
         skips, self._waiting = gather_object(self._waiting), []
         for skip in skips:
             if skip not in self.skipped:
                 self.skipped.add([skip])
                 self.folder.append("skipped_rows.jsonl", [skip.as_record()])
-                notice(printable(f"skipped {skip.place}: {skip.reason}. Another row takes its place."))
-
-    on_evaluate = on_step_end
+                notice(printable(f"skipped {skip.place}: {skip.reason}. {consequence}"))

@@ -9,14 +9,16 @@ class Meter:
 
     def __init__(self) -> None:
         self._values: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        self.scale = 1.0  # of the weights that are added
 
     def add(self, metrics: dict[str, float], weight: float) -> None:
         for name, value in metrics.items():
             if weight and not math.isnan(value):
-                self._values[name].append((value, weight))
+                self._values[name].append((value, weight * self.scale))
 
     def copy(self) -> "Meter":
         other = Meter()
+        other.scale = self.scale
         other._values.update({name: list(pairs) for name, pairs in self._values.items()})
         return other
 

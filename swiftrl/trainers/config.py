@@ -129,6 +129,7 @@ def _rollout_config(options: Options, common: dict[str, Any]) -> Any:
     grpo, scale = options.method == "grpo", options.scale_rewards
     rescaled = options.advantage_estimator == "reinforce_plus_plus" and scale == "batch"  # by the trainer
     factor = 2 if options.num_generations == 1 else 1  # TRL refuses groups of one, which a critic allows
+    common["per_device_eval_batch_size"] = options.num_generations_eval  # TRL checks it; the trainer has its own loader
     config = GRPOConfig(
         **common,
         **_copied(options, SAME_NAME_IN_GRPO),

@@ -7,7 +7,6 @@ from typing import Any
 
 from swiftrl.console import notice
 from swiftrl.model.load import causal_lm
-from swiftrl.model.merged import Rounding
 from swiftrl.rollout.engine import Engine
 from swiftrl.rollout.offload import model_tensors, optimizer_tensors, parked
 from swiftrl.rollout.sampler import Sampler
@@ -18,11 +17,11 @@ from swiftrl.rollout.vllm.remote import Remote, Servers
 from swiftrl.rollout.weights import Weights
 
 
-def build_engine(trainer: Any, servers: Servers, rounding: Rounding) -> Engine:
+def build_engine(trainer: Any, servers: Servers) -> Engine:
     options = trainer.options
     if not options.engine:
-        return _built_in(trainer, rounding)
-    weights = Weights(causal_lm(trainer.model), options.move_model_batches, options.vllm_enable_lora, rounding)
+        return _built_in(trainer)
+    weights = Weights(causal_lm(trainer.model), options.move_model_batches, options.vllm_enable_lora)
     if options.vllm_enable_lora and not weights.adapter_rank:
         notice("--vllm_enable_lora: no effect, since vLLM can apply none of these adapters itself. They are merged.")
     holdings = Holdings(lambda: trainer.state.global_step)
@@ -31,10 +30,10 @@ def build_engine(trainer: Any, servers: Servers, rounding: Rounding) -> Engine:
     return Colocated(options, trainer.source, weights, holdings, partial(_lend, trainer), trainer.clock)
 
 
-def _built_in(trainer: Any, rounding: Rounding) -> Engine:
+def _built_in(trainer: Any) -> Engine:
     options, zero = trainer.options, trainer.zero
     sampler = Sampler(
-        causal_lm(trainer.model), trainer.source.tokenizer, trainer.packing, options.sampler_merge_weights, rounding
+        causal_lm(trainer.model), trainer.source.tokenizer, trainer.packing, options.sampler_merge_weights
     )
     engine: Engine = sampler
     weights = nullcontext()

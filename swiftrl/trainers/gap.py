@@ -9,7 +9,6 @@ from swiftrl.trainers import correction
 from swiftrl.trainers.measures import add_means
 
 GAP = "sampler/log_prob_gap"
-UPDATE_KEPT = "sampler/update_kept"
 PREFIX = "rollout_correction/"
 
 
@@ -17,7 +16,7 @@ class Gap:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.mode = options.rollout_importance_sampling_mode if options.has_rewards else None
-        self._warned: set[str] = set()
+        self._has_warned = False
 
     def corrected(self, log_probs: Tensor, batch: dict[str, Tensor], meter: Meter, stale: bool) -> Tensor:
         """The policy's log-probabilities, for the loss. If `stale`, the loss's own ratio is against the sampler."""
@@ -40,13 +39,13 @@ class Gap:
         return log_probs
 
     def review(self, logs: dict[str, float]) -> None:
-        """Complete a log row, and warn once of each thing that sets the sampler apart from the policy."""
+        """Complete a log row, and warn once if the sampler is far from the policy."""
         for split in ("", "eval_"):
             if (square := logs.pop(f"{split}{PREFIX}is_weight_square", None)) is not None:
                 logs[f"{split}{PREFIX}ess"] = logs[f"{split}{PREFIX}is_weight_mean"] ** 2 / (square or 1.0)
         options = self.options
-        if logs.get(GAP, 0.0) > (0.3 if options.async_generate else 0.1) and GAP not in self._warned:
-            self._warned.add(GAP)
+        if logs.get(GAP, 0.0) > (0.3 if options.async_generate else 0.1) and not self._has_warned:
+            self._has_warned = True
             can_correct = options.has_rewards and not self.mode
             cures = ["a lower --learning_rate"] * options.async_generate
             cures += ["--rollout_importance_sampling_mode token_truncate, which corrects for it"] * can_correct
@@ -54,13 +53,6 @@ class Gap:
             notice(
                 f"the sampler's log-probabilities are {logs[GAP]:.2g} a token from the trainer's, so the samples are "
                 f"not quite this policy's. Try {'; '.join(cures) or '--sampler_merge_weights false'}."
-            )
-        if logs.get(UPDATE_KEPT, 1.0) < 0.5 and UPDATE_KEPT not in self._warned:
-            self._warned.add(UPDATE_KEPT)
-            cure = "--vllm_enable_lora true" if options.engine else "--sampler_merge_weights false"
-            notice(
-                f"merging into half precision rounds away {1 - logs[UPDATE_KEPT]:.0%} of the adapters' update. That is "
-                f"usual while it is small; if {UPDATE_KEPT} stays low in the log, use {cure}."
             )
 
 

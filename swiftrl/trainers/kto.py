@@ -31,6 +31,8 @@ class KtoTrainer(DpoTrainer):
 
     def step_examples(self, batches: list[list[Example]]) -> list[Example]:
         """A row gets the reply before it in its micro-batch, over all ranks; a row that is alone, that in its step."""
+        if not self.model.training:
+            return self._held_out_pairs(*batches)
         hands = gather_object([[list(map(_reply, batch)) for batch in batches]])
         before = hands[-1][-1][-1] if len(batches) > 1 else self._latest.get(self.mode, hands[-1][-1][-1])
         paired: list[Example] = []
@@ -40,6 +42,18 @@ class KtoTrainer(DpoTrainer):
             paired += map(self._mismatched, batch, others)
             self._latest[self.mode] = before = replies[-1]
         return paired
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._latest.pop("eval", None)
+        return super().evaluate(*args, **kwargs)
+
+    def _held_out_pairs(self, rows: list[Example]) -> list[Example]:
+        """Each gets the reply before it in the data, whatever the batch size. The first keeps its own."""
+        own = list(map(_reply, rows))
+        replies = own if self.is_replicated else gather_object(own)
+        first = 0 if self.is_replicated else self.accelerator.process_index * len(rows)
+        before, self._latest["eval"] = [self._latest.get("eval", replies[0]), *replies], replies[-1]
+        return list(map(self._mismatched, rows, before[first:]))
 
     def _mismatched(self, example: Example, reply: Reply) -> Example:
         start, limit = reply_start(example), self.options.max_length
@@ -62,13 +76,13 @@ class KtoTrainer(DpoTrainer):
             with self.reference() as reference:
                 anchor, mismatched_anchor = reference(**inputs, fused_lm_head=True).log_probs.sum(dim=1).chunk(2)
             drift = self.policy(**mismatched, fused_lm_head=True).log_probs.sum(dim=1) - mismatched_anchor
-            kl = reduce(drift.mean(), "mean").clamp(min=0)
+            kl = (reduce(drift.mean(), "mean") if self.model.training else drift.mean()).clamp(min=0)
         output, balancing = self.forward(model, real)
         log_probs = output.log_probs.sum(dim=1)
         for side, rows in (("chosen", desirable), ("rejected", ~desirable)):
             measures = {f"rewards/{side}": options.beta * (log_probs - anchor), f"logps/{side}": log_probs}
             add_means(self.meter, measures, rows)
-        self.meter.add({"kl": kl.item()}, len(desirable))
+        add_means(self.meter, {"kl": kl.expand(len(desirable))})
         weights = options.desirable_weight, options.undesirable_weight
         return losses.kto(log_probs - anchor, desirable, kl, options.beta, weights).mean() + balancing
 

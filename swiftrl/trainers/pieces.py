@@ -7,6 +7,7 @@ by its share of the global batch, so the update does not depend on the cuts.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, islice, pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,23 +19,28 @@ from trl.trainer.utils import add_fused_lm_head, identity
 from swiftrl import ranks
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.errors import require
 from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.load import causal_lm
 from swiftrl.model.oom import is_oom, release_memory
+from swiftrl.model.token_rows import expose_head_bias
 from swiftrl.options.options import Options
 from swiftrl.packing.balance import balanced
 from swiftrl.packing.cuts import Shape, cut, grouped_order
 from swiftrl.packing.media import items_of
 from swiftrl.rollout.offload import Resting
+from swiftrl.runs.checkpoints import read_record
 from swiftrl.runs.memory import PeakMemory
 from swiftrl.runs.meter import Meter
 from swiftrl.runs.timing import Timing
 from swiftrl.trainers.batches import Batch
+from swiftrl.trainers.evaluation import evened_out, held_out_loader
 from swiftrl.trainers.guard import Guard
+from swiftrl.trainers.half_precision import keep_small_updates
 from swiftrl.trainers.loading import Collator, Load
 from swiftrl.trainers.measures import add_means
 from swiftrl.trainers.paths import install_packing
-from swiftrl.trainers.rates import rates_of, set_rates
+from swiftrl.trainers.rates import GroupSettings, apply_settings, rates_of, set_rates, settings_of
 from swiftrl.trainers.saving import SavingTrainer
 from swiftrl.trainers.vision import Vision
 from swiftrl.trainers.zero import Zero
@@ -54,6 +60,7 @@ class PieceTrainer(SavingTrainer):
         self.load_rows: Load = vision.loader if vision else identity
         self.data_collator = Collator(self.load_rows)
         self.widen(self.model)
+        expose_head_bias(self.model)
         self.timing = Timing(options, peak_memory)
         self.clock = self.timing.clock
         self.meters = {"train": Meter(), "eval": Meter()}
@@ -63,6 +70,8 @@ class PieceTrainer(SavingTrainer):
         self.resting = Resting(self.args.device, self.clock)
         self.step_down: Callable[[], bool] = lambda: False  # after an OOM: whether there was a leaner setting to take
         self._waiting: list[list[Example]] = []
+        self.is_replicated = False  # whether all ranks are evaluating the same rows
+        self._group_settings: list[GroupSettings] = []  # empty if DeepSpeed builds the optimizer from its config
 
     def settle(self) -> None:
         """Run the self-checks, and choose the paths. Under DeepSpeed the model cannot run until training begins."""
@@ -189,19 +198,44 @@ class PieceTrainer(SavingTrainer):
             )
         return norm
 
-    def prediction_step(
-        self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, None, None]:
-        with torch.no_grad():
-            examples = self.step_examples([self.examples(self.received(inputs))])
-            sizes = [len(examples)] if self.options.micro_batch_term else None
-            return self._retrying_after_oom(lambda: self.run_pieces(model, examples, sizes)), None, None
+    @property
+    def eval_rows(self) -> int:
+        """Held-out rows in a rank's batch."""
+        return int(self.options.per_device_eval_batch_size)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        load = self.vision.loader.without_spares() if self.vision else identity
+        return held_out_loader(rows, load, self.eval_rows, self.accelerator.process_index, self.options)
+
+    def prediction_step(self, model: Any, inputs: list[Example], *args: Any, **kwargs: Any) -> tuple[None, None, None]:
+        """The loss goes to the meter, like the other metrics."""
+        readable = [row for row in self.received(inputs) if not row.get("is_unreadable")]
+        for rows, is_replicated in evened_out(readable, self.eval_rows):
+            self.is_replicated, self.meter.scale = is_replicated, 1 / self.options.world_size if is_replicated else 1.0
+            self._evaluate_rows(model, rows)
+        self.is_replicated = False
+        return None, None, None
+
+    @torch.no_grad()
+    def _evaluate_rows(self, model: Any, rows: list[Example]) -> None:
+        examples = self.step_examples([self.examples(rows)])
+        # A term that is defined over a micro-batch is taken row by row, so that no batch size changes it.
+        sizes = [1] * len(examples) if self.options.micro_batch_term else None
+        loss = self._retrying_after_oom(lambda: self.run_pieces(model, examples, sizes))
+        units = sum(gather_object([sum(self.shape(example).units for example in examples)]))
+        self.meter.add({"loss": self.accelerator.reduce(loss, "mean").item()}, units)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs |= self.meters["train"].take() | self.timing.take()
         else:
-            logs |= {f"eval_{name}": value for name, value in self.meters["eval"].take().items()}
+            measured = self.meters["eval"].take()
+            require(
+                measured or "eval_runtime" not in logs,
+                "no held-out row can be read any more. Check that their media are still there, and resume.",
+            )
+            logs |= {f"eval_{name}": value for name, value in measured.items()}
         self.review(logs)
         super().log(logs, start_time)
 
@@ -215,9 +249,21 @@ class PieceTrainer(SavingTrainer):
                 ranks.meet()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
-        set_rates(optimizer, self.learning_rates(), self.options.learning_rate)
+        if is_new:
+            set_rates(optimizer, self.learning_rates(), self.options.learning_rate)
+            self._group_settings = settings_of(optimizer)
+        if is_new and not self.options.deepspeed:
+            keep_small_updates(optimizer, lambda: (self.args.seed, self.state.global_step))
         return optimizer
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """A checkpoint also holds the learning rates, the betas and the weight decay of the command that wrote it."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint:
+            stored = read_record(Path(checkpoint, "args.json")).get("learning_rate")
+            apply_settings(self.lr_scheduler, self._group_settings, self.options, stored)
 
     def learning_rates(self) -> dict[Any, float]:
         return rates_of(causal_lm(self.model), self.options, bool(self.vision), self.options.learning_rate)

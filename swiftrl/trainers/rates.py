@@ -1,9 +1,21 @@
-"""Learning rates that differ by model, by part (--vit_lr, --aligner_lr) and by matrix (LoRA+)."""
+"""Learning rates that differ by model, by part (--vit_lr, --aligner_lr) and by matrix (LoRA+), and after a resume."""
 
+from dataclasses import dataclass
 from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
 
 from swiftrl.model.parts import Parts
 from swiftrl.options.options import Options
+
+
+@dataclass(frozen=True)
+class GroupSettings:
+    """What the flags ask of one of the optimizer's parameter groups."""
+
+    rate: float
+    others: dict[str, Any]
+    is_empty: bool = False
 
 
 def rates_of(model: Any, options: Options, sees: bool, common: float) -> dict[Any, float]:
@@ -24,3 +36,29 @@ def set_rates(optimizer: Any, rates: dict[Any, float], common: float) -> None:
         group["params"] = [parameter for parameter in members if rates[parameter] == common]
         for value in sorted({rates[parameter] for parameter in members} - {common}):
             optimizer.add_param_group(group | {"params": [p for p in members if rates[p] == value], "lr": value})
+
+
+def settings_of(optimizer: Any) -> list[GroupSettings]:
+    names = ("betas", "eps", "weight_decay")
+    return [
+        GroupSettings(group["lr"], {name: group[name] for name in names if name in group}, not group["params"])
+        for group in optimizer.param_groups
+    ]
+
+
+def apply_settings(scheduler: Any, settings: list[GroupSettings], options: Options, stored_rate: Any) -> None:
+    """Put this command's settings into a resumed optimizer, with each rate at its place in the schedule."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # through accelerate's wrapper
+    groups = scheduler.optimizer.param_groups
+    if len(settings) != len(groups):  # DeepSpeed drops empty groups
+        settings = [each for each in settings if not each.is_empty]
+    if len(settings) != len(groups):
+        settings = [GroupSettings(options.learning_rate, {})] * len(groups)
+    for place, (group, wanted) in enumerate(zip(groups, settings, strict=True)):
+        group.update(wanted.others)
+        if isinstance(scheduler, LambdaLR):
+            group["initial_lr"] = scheduler.base_lrs[place] = wanted.rate
+            group["lr"] = wanted.rate * scheduler.lr_lambdas[place](scheduler.last_epoch)
+        elif isinstance(stored_rate, int | float) and stored_rate:  # it keeps the reductions that it has made
+            group["lr"] *= options.learning_rate / stored_rate
+    scheduler._last_lr = [group["lr"] for group in groups]

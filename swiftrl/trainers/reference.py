@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 from transformers import TrainerCallback
 from trl.trainer.callbacks import SyncRefModelCallback
@@ -12,6 +14,8 @@ from trl.trainer.utils import use_adapter
 from swiftrl.errors import UserError, first_line
 from swiftrl.model import shards
 from swiftrl.model.load import causal_lm
+from swiftrl.model.rounding import round_stochastically
+from swiftrl.model.token_rows import expose_head_bias
 from swiftrl.trainers.extras import Extras
 
 ADAPTER = "ref"  # TRL's name for its copy of a loaded adapter
@@ -22,6 +26,8 @@ class Reference(TrainerCallback):
         self.trainer, options = trainer, trainer.options
         if trainer.ref_model is None and options.ref_adapters not in ([], options.adapters):
             _load_adapter(trainer.model, options.ref_adapters[0])
+        elif ADAPTER in getattr(trainer.model, "peft_config", ()):
+            _copy_token_rows(trainer.model)
         if options.sync_ref_model:
             model, parameters = trainer.ref_model, dict(causal_lm(trainer.ref_model).named_parameters())
             sizes = [list(map(shards.shape, each.parameters())) for each in (model, trainer.model)]
@@ -44,11 +50,10 @@ class Reference(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
         options = self.trainer.options
         if state.global_step % options.ref_model_sync_steps == 0:
-            with self() as reference:
-                # A weight at a time, since TRL gathers all that it is given.
-                for pair in zip(self.trainer.model.parameters(), reference.parameters(), strict=True):
-                    policy, own = (nn.ParameterList([parameter]) for parameter in pair)
-                    SyncRefModelCallback.sync_target_model(policy, own, options.ref_model_mixup_alpha)
+            with self() as reference, torch.no_grad():
+                pairs = zip(self.trainer.model.parameters(), reference.parameters(), strict=True)
+                for place, (policy, own) in enumerate(pairs):
+                    _move_towards(own, policy, options.ref_model_mixup_alpha, (state.global_step, place))
 
     def free(self) -> None:
         """Hooks and DeepSpeed may keep the model alive, so its weights are let go one by one."""
@@ -56,6 +61,21 @@ class Reference(TrainerCallback):
         for parameter in () if model is None else model.parameters():
             for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
                 tensor.data = tensor.new_empty(0)
+
+
+def _move_towards(own: nn.Parameter, policy: nn.Parameter, share: float, seed: object) -> None:
+    if shards.is_sharded(policy):
+        # A weight at a time, since TRL gathers all that it is given.
+        SyncRefModelCallback.sync_target_model(nn.ParameterList([policy]), nn.ParameterList([own]), share)
+    else:
+        own.copy_(round_stochastically(own.float().lerp(policy.float(), share), own.dtype, seed))
+
+
+def _copy_token_rows(policy: Any) -> None:
+    """TRL's copy of a loaded adapter leaves them out."""
+    for module in policy.modules():
+        if isinstance(module, TrainableTokensLayer):
+            module.trainable_tokens_delta[ADAPTER].data.copy_(module.trainable_tokens_delta["default"])
 
 
 def _load_adapter(policy: Any, folder: str) -> None:
@@ -68,3 +88,4 @@ def _load_adapter(policy: Any, folder: str) -> None:
             f"--ref_adapters {folder} does not fit --model. Name its base with --ref_model.\n  {first_line(error)}"
         ) from None
     policy.set_adapter("default")
+    expose_head_bias(policy)

@@ -11,11 +11,10 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from accelerate.utils import gather
+from accelerate.utils import broadcast_object_list, gather
 from torch import Tensor
 from trl import GRPOTrainer
 
-from swiftrl.console import notice
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
@@ -73,9 +72,13 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
 
     def close(self) -> None:
         self.scoring.close(patience=10)
-        if self.scoring.unscored:
-            notice(f"{self.scoring.unscored:,} completions were left unscored, since a reward failed on them.")
+        self.scoring.report_totals()
         super().close()
+
+    def review(self, logs: dict[str, float]) -> None:
+        if "eval_runtime" in logs:
+            logs.setdefault("eval_reward", torch.nan)  # no row was scored, and the best checkpoint is chosen by it
+        super().review(logs)
 
     def carried(self) -> dict[str, Any]:
         """A rollout that has steps left to serve, and one that was sampled ahead."""
@@ -130,7 +133,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
     def examples(self, batch: list[Example]) -> list[Example]:
         """The loader repeats a rollout's prompts for each of its micro-steps. Unlike TRL, keep its groups together."""
         if not self.model.training:
-            return self._rollout(list(batch))
+            return self._rollout([prompt for prompt in batch for _ in range(self.group_size)])
         parts, size = self.args.steps_per_generation, self.args.per_device_train_batch_size
         self._lookahead.advance()
         if not self._buffer or self._micro_step % self._period == 0:
@@ -146,6 +149,16 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
     @property
     def group_size(self) -> int:
         return int(self.num_generations if self.model.training else self.num_generations_eval)
+
+    @property
+    def eval_rows(self) -> int:
+        """The batch size counts completions, and a batch holds whole groups."""
+        return max(1, self.options.per_device_eval_batch_size // self.options.num_generations_eval)
+
+    @property
+    def repeats_first_rank(self) -> bool:
+        """Then the first rank alone calls the reward functions, and logs the completions."""
+        return self.is_replicated and self.accelerator.process_index > 0
 
     @property
     def stale(self) -> bool:
@@ -183,6 +196,8 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             if self.model.training:
                 self._micro_step, self._buffer, self._ahead = self._at_step_start
             self.stop(2, f"error: {complaint}")
+        self.scoring.count_skipped([] if self.repeats_first_rank else samples, scores, unscored)
+        scores = broadcast_object_list([scores])[0] if self.is_replicated else scores
         if self.options.reward_on_error == "skip":
             self.meter.add({"frac_reward_failed": unscored / (len(samples) * self.options.world_size)}, len(samples))
         return [example | {"scores": own, "live": True} for example, own in zip(examples, scores, strict=True)]
@@ -197,7 +212,8 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             with self.clock.phase("reward"):
                 parts[first] = list(map(partial(sample_of, self.source), prompts[first:], completions))
                 occasion = self.args.seed, self.accelerator.process_index, self.mode, self._micro_step, *attempt
-                self.scoring.start(first, parts[first], self.state, *occasion)
+                if not self.repeats_first_rank:
+                    self.scoring.start(first, parts[first], self.state, *occasion)
 
         requests, edges = self._requests(prompts, step, *attempt), [0, len(prompts)]
         if self.options.reward_num_workers:
@@ -270,9 +286,16 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             del metrics["frac_reward_zero_std"]
         # TRL counts a stop word as clipping.
         metrics["completions/clipped_ratio"] = self.gathered([e["sample"].truncated for e in examples]).mean().item()
+        # A mean weighs as much as the completions that were scored.
+        means = {
+            f"rewards/{name}/mean": column for name, column in zip(self.scoring.labels, scores.cpu().T, strict=True)
+        }
+        for name, values in (means | {"reward": rewards.cpu()}).items():
+            self.meter.add({name: metrics.pop(name)}, int(values.isfinite().sum()))
         self.meter.add(metrics, len(rewards))
         if self.completion_log:
-            self.completion_log.add(list(map(self._record, examples, self.mine(rewards).tolist())), self.mode)
+            records = list(map(self._record, examples, self.mine(rewards).tolist()))
+            self.completion_log.add([] if self.repeats_first_rank else records, self.mode)
         for example in examples:
             del example["sample"]  # it holds the whole row, and examples travel between ranks
         return examples

@@ -7,7 +7,6 @@ from typing import Any
 from swiftrl import ranks
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
-from swiftrl.model.merged import Rounding
 from swiftrl.model.shards import require_finite
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
@@ -16,22 +15,21 @@ from swiftrl.rollout.replies import room_after, sampling_of
 from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.seeds import seeded
 from swiftrl.trainers.engines import build_engine
-from swiftrl.trainers.gap import UPDATE_KEPT, Gap
+from swiftrl.trainers.gap import Gap
 from swiftrl.trainers.pieces import PieceTrainer
 
 
 class SamplingTrainer(PieceTrainer):
     def __init__(self, options: Options, source: ModelSource, servers: Servers, **arguments: Any) -> None:
         super().__init__(options, **arguments)
-        self.source, self.servers, self.gap, self.rounding = source, servers, Gap(options), Rounding()
+        self.source, self.servers, self.gap = source, servers, Gap(options)
         self.sampling = sampling_of(options, source)
 
     def settle(self) -> None:
         super().settle()
         self.put_to_rest()  # first, so that vLLM finds that memory free
         if self.options.has_sampler:
-            self.engine: Any = build_engine(self, self.servers, self.rounding)
-            self.rounding.take()  # the self-check's
+            self.engine: Any = build_engine(self, self.servers)
 
     def put_to_rest(self) -> None:
         """Offload the frozen models that the flags name."""
@@ -64,8 +62,6 @@ class SamplingTrainer(PieceTrainer):
         require_finite(self.model, self.state.global_step)
         with self.clock.phase("generate"), self.accelerator.autocast():
             completions = list(map(self._without_placeholders, self.sample(requests)))
-        if (kept := self.rounding.take()) is not None:
-            self.meter.add({UPDATE_KEPT: kept}, 1)
         self.wait_for_ranks()
         return completions
 

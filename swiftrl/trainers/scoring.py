@@ -1,6 +1,7 @@
 """A rollout's scores: from the pool, which works meanwhile, and from the reward models. Ranks agree on failures."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -12,12 +13,16 @@ from swiftrl.rewards.pool import Pool, Scored
 from swiftrl.rewards.styles import Sample
 from swiftrl.seeds import seeded
 
+SKIPPING = "A reward does that if it cannot read the row's solution, or does not apply to the row. These are counted."
+
 
 class Scoring:
     def __init__(self, functions: Pool, models: Pool) -> None:
         self.functions, self.models = functions, models
         self.labels = functions.labels + models.labels
         self.unscored = 0  # completions of all ranks, since this process started
+        self.skipped: Counter[str] = Counter()  # those that each reward returned None for
+        self._first_skipped: dict[str, str] = {}
         self._jobs: dict[int, Future[Scored]] = {}
         self._next_notice = 1
 
@@ -40,6 +45,27 @@ class Scoring:
         # A sum without the reward that failed would pass for a low score.
         blank = [math.nan] * len(self.labels)
         return [blank if place in failed else own + judged.scores[place] for place, own in enumerate(scores)], parts
+
+    def count_skipped(self, samples: Sequence[Sample], scores: list[list[float]], failed: int) -> None:
+        """Every rank must call it. `failed` completions of all ranks lack every score, and are counted apart."""
+        own = [
+            (label, f"{sample.row.file}:{sample.row.line}")
+            for sample, values in zip(samples, scores, strict=True)
+            for label, value in zip(self.labels, values, strict=True)
+            if math.isnan(value)
+        ]
+        skipped = gather_object(own)
+        self.skipped += Counter(label for label, _ in skipped) - Counter(dict.fromkeys(self.labels, failed))
+        for label, place in skipped:
+            if self.skipped[label] and label not in self._first_skipped:
+                self._first_skipped[label] = place
+                notice(printable(f"the reward {label} gave no score for {place}. {SKIPPING}"))
+
+    def report_totals(self) -> None:
+        if self.unscored:
+            notice(f"{self.unscored:,} completions were left unscored, since a reward failed on them.")
+        for label, count in self.skipped.items():
+            notice(printable(f"the reward {label} left {count:,} completions unscored."))
 
     def verdict(self, parts: list[Scored]) -> tuple[str | None, int]:
         """Every rank must call it. Why the run has to stop, or else how many completions went unscored."""

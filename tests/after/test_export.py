@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 import transformers as hf
 from huggingface_hub import ModelCard
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -47,7 +46,7 @@ def assert_exports_the_same(base, checkpoint, **settings):
         ("qwen2", "--use_dora true --use_rslora true --lora_bias all", False),
         ("qwen2", "--init_weights pissa", False),
         ("gpt2", "", True),
-        ("moe", "", False),
+        ("moe", "--target_parameters gate_up_proj down_proj", False),
     ],
 )
 def test_an_export_has_the_checkpoints_logits(trained, model_folder, family, flags, tied):
@@ -198,14 +197,9 @@ def test_an_adapter_that_would_add_nothing_or_is_cut_short_is_refused(trained, c
 
 def test_a_merge_that_changes_the_model_is_not_kept(trained, capsys):
     checkpoint = trained()
-    with mock.patch("swiftrl.after.merging.merged_weight", lambda layer, weight, *_: weight):
+    with mock.patch("swiftrl.rollout.weights.merged_weight", lambda name, layer, weight, adapters: weight):
         assert export(f"--adapters {checkpoint} --output_dir merged") == 2
     assert "does not behave as the checkpoint" in capsys.readouterr().err and not Path("merged").exists()
-
-
-def test_half_precision_says_when_it_erases_the_update(trained, capsys):
-    assert export(f"--adapters {trained('--learning_rate 1e-4')} --torch_dtype bfloat16 --output_dir merged") == 0
-    assert "rounding to bfloat16 erases" in capsys.readouterr().err and plain.load("merged").dtype == torch.bfloat16
 
 
 def test_pushing(trained, capsys):

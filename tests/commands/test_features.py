@@ -299,7 +299,7 @@ def test_nproc_per_node_starts_ranks_and_passes_on_their_verdict(words, tmp_path
 
 
 def test_lora_on_experts_has_no_dropout(words, run, model_folder, capsys):
-    flags = f"--model {model_folder('moe')} --max_steps 1"
+    flags = f"--model {model_folder('moe')} --max_steps 1 --target_parameters gate_up_proj down_proj"
     folder = run("sft", flags)
     assert json.loads((folder / "args.json").read_text())["lora_dropout"] == 0
     assert any("experts" in name for name in weights(folder / "checkpoint-1"))

@@ -167,8 +167,8 @@ def test_flags_reach_the_optimizer_the_adapters_and_the_sampler(words):
 def test_a_long_prompt_is_cut_and_its_replies_stay_inside_the_context(run, model_folder, tmp_path, capsys):
     tiny.write_jsonl(tmp_path / "long.jsonl", [{"messages": tiny.chat("the cat " * 300)}] * 2)
     folder = run("grpo", f"--model {model_folder('gpt2')} --dataset long.jsonl --max_steps 1 --max_length 253")
-    assert "2 truncated" in capsys.readouterr().out
-    assert logged(folder, "completions/max_length") == [3]
+    assert "2 truncated to 246 tokens" in capsys.readouterr().out
+    assert logged(folder, "completions/max_length") == [10]
 
 
 def test_a_borrowed_template_is_saved_and_skipped_rows_are_listed(run, tmp_path, model_folder, capsys):

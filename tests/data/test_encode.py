@@ -71,13 +71,16 @@ def test_split_keeps_every_token():
 def test_proportional_truncation(rounds, kept):
     def row(sizes):
         parts = [(100 * side + 1000 * n, size, side) for n, pair in enumerate(sizes) for side, size in enumerate(pair)]
-        return Tokens(
-            [start + i for start, size, _ in parts for i in range(size)],
-            [w for _, size, w in parts for _ in range(size)],
-        )
+        weights = [w for _, size, w in parts for _ in range(size)]
+        replies = frozenset(place for place, weight in enumerate(weights) if weight)
+        return Tokens([start + i for start, size, _ in parts for i in range(size)], weights, replies=replies)
 
-    assert fit([row(rounds)], 20, "proportional") == [row(kept)]
-    assert fit([row([(30, 10)]), row([(30, 3)])], 20, "proportional") == [row([(15, 5)]), row([(15, 3)])]
+    def assert_cut(rows, expected):
+        cut = fit(list(map(row, rows)), 20, "proportional")
+        assert [(each.ids, each.weights) for each in cut] == [(each.ids, each.weights) for each in map(row, expected)]
+
+    assert_cut([rounds], [kept])
+    assert_cut([[(30, 10)], [(30, 3)]], [[(15, 5)], [(15, 3)]])
 
 
 @pytest.mark.parametrize(

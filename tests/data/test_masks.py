@@ -17,7 +17,7 @@ from swiftrl.errors import UserError
 from tests import tiny
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
-SPECIAL = re.compile(r"<[|\uff5c][^<>'\"{} ]+[|\uff5c]>|</?think>|<(?:start|end)_of_\w+>|\[/?INST\]|</?s>")
+SPECIAL = re.compile(r"<[|\uff5c][^<>'\"{} ]+>|<\w+\|>|</?think>|<(?:start|end)_of_\w+>|\[/?INST\]|</?s>")
 DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # Template: the end tokens that its model declares, EOS first, and the token that really ends a reply.
 FAMILIES = {
@@ -79,7 +79,8 @@ def test_replies_alone_are_learnt_each_with_its_end_token(name):
         system = [{"role": "system", "content": contents[1]}] * (index % 2 and name not in ("gemma", "mistral_v3"))
         messages = system + tiny.chat(*contents)
         assert [span.lstrip() for span in learnt(built, messages)] == [reply + end for reply in contents[1::2]]
-        ids = built.encode(Row("", 0, {}, messages), "sft")[0]["input_ids"]
+        as_the_template = replace(built, enable_thinking=True, preserve_thinking=False)
+        ids = as_the_template.encode(Row("", 0, {}, messages), "sft")[0]["input_ids"]
         rendered = built.tokenizer.apply_chat_template(messages, return_dict=False)
         assert ids[:-1] == rendered[: len(ids) - 1]
 
@@ -100,27 +101,21 @@ def test_a_reply_may_quote_the_end_token():
     assert learnt(encoder("smollm2"), messages) == ["it is <|im_end|>, see<|im_end|>", "also <|im_end|> here<|im_end|>"]
 
 
-@pytest.mark.parametrize(
-    ("name", "last"),
-    [
-        ("qwen3", "<think>\nso\n</think>\n\nblue<|im_end|>"),
-        ("qwen3_5_think", "so\n</think>\n\nblue<|im_end|>"),  # the generation prompt opens the thought
-        ("deepseek_r1_distill", f"so\n</think>\n\nblue{DEEPSEEK_END}"),  # and this template would drop it
-    ],
-)
-def test_the_last_turn_keeps_its_reasoning_and_follows_the_generation_prompt(name, last):
-    built = encoder(name)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill"])  # the last would drop it
+def test_the_last_turn_keeps_its_reasoning_and_follows_the_generation_prompt(name):
+    built, end = replace(encoder(name), preserve_thinking=False), FAMILIES[name][1]
     messages = tiny.chat("one", "<think>\nhm\n</think>\n\nred", "two", "<think>\nso\n</think>\n\nblue")
     earlier, final = learnt(built, messages)
-    assert (earlier.lstrip(), final) == ("red" + FAMILIES[name][1], last)
+    assert (earlier.lstrip(), final) == ("red" + end, messages[-1]["content"] + end)
     text = built.tokenizer.decode(built.encode(Row("", 0, {}, messages), "sft")[0]["input_ids"])
-    assert text == built.tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True) + last
+    prompt = built.tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
+    assert text.startswith(prompt) and text == prompt.removesuffix("<think>\n") + final
 
 
 def test_text_that_the_template_makes_the_model_write_is_learnt():
     built = encoder("gptoss", stops=["<|return|>", "<|call|>"])
     lead = "<|channel|>final<|message|>"
-    assert learnt(built, tiny.chat("a", "one", "b", "two")) == [f"{lead}one<|end|>", f"{lead}two<|return|>"]
+    assert learnt(built, tiny.chat("a", "one", "b", "two")) == [f"{lead}one", f"{lead}two<|return|>"]
 
 
 def test_a_template_with_no_end_token_gets_eos_on_the_last_turn():
@@ -212,11 +207,12 @@ def test_modifiers_and_a_messages_own_weight():
 @pytest.mark.parametrize(
     ("name", "settings", "fields", "ending", "prefix"),
     [
-        ("qwen3", {}, {}, "assistant\n", ""),
+        ("qwen3", {}, {}, "<think>\n\n</think>\n\n", ""),
+        ("qwen3", {"enable_thinking": True}, {}, "assistant\n", ""),
         ("qwen3", {"enable_thinking": False}, {}, "<think>\n\n</think>\n\n", ""),
         ("qwen3", {"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": True}}, "assistant\n", ""),
         ("qwen3", {"response_prefix": "So"}, {}, "assistant\nSo", "So"),
-        ("qwen3_5_think", {}, {}, "assistant\n<think>\n", "<think>\n"),
+        ("qwen3_5_think", {"enable_thinking": True}, {}, "assistant\n<think>\n", "<think>\n"),
         ("qwen3_5_think", {"response_prefix": "<think>\nSo"}, {}, "assistant\n<think>\nSo", "<think>\nSo"),
     ],
 )

@@ -118,7 +118,6 @@ def test_every_spelling_of_a_value_reads_the_same():
         ("sft --eval_on_start true", "needs validation data"),
         ("rlhf --rlhf_type grpo", "needs a reward"),
         (f"{GRPO} --reward_weights 1 2", "2 values for 1 rewards"),
-        (f"{GRPO} --per_device_train_batch_size 8 --val_dataset v --per_device_eval_batch_size 3", "batch_size 8"),
     ],
 )
 def test_mistakes_name_their_cure(line, message):

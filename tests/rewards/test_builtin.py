@@ -18,7 +18,7 @@ from tests.conftest import ROOT
         ("<think>3</think><answer> 12 </answer>", "<answer>12</answer>", 1),
         ("<answer>1</answer><answer>2</answer>", "2", 0),
         ("Perhaps 3", "3", 0),
-        (r"\boxed{3}", "", 0),
+        (r"\boxed{3}", "", None),
         ("", "3", 0),
         (r"\boxed{3}", None, None),
     ],

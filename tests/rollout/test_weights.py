@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from swiftrl.model.load import causal_lm
-from swiftrl.model.merged import Rounding
+from swiftrl.model.rounding import round_stochastically
 from swiftrl.rollout.offload import _blocks, model_tensors, optimizer_tensors, parked
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
@@ -16,7 +16,7 @@ from tests.running import argv, assert_close, build, weights
 
 
 def sent(model, whole=True, apart=False):
-    return {n: t for b in Weights(causal_lm(model), None, apart, Rounding()).buckets(whole) for n, t in b.items()}
+    return {n: t for b in Weights(causal_lm(model), None, apart).buckets(whole) for n, t in b.items()}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,8 @@ def test_half_precision_is_rounded_once():
     layer.base_layer.bfloat16()
     update = layer.lora_B["default"].weight.double() @ layer.lora_A["default"].weight.double() * 2
     got = sent(model)["model.layers.0.mlp.up_proj.weight"]
-    assert (got != (layer.base_layer.weight.double() + update).bfloat16()).sum() <= 1
+    exact = (layer.base_layer.weight.double() + update).detach().float()
+    assert (got != round_stochastically(exact, torch.bfloat16, "model.layers.0.mlp.up_proj.weight")).sum() <= 1
 
 
 def test_adapters_apart_carry_their_scale():

@@ -68,17 +68,6 @@ def test_with_stale_samples_the_capped_weight_takes_the_ratios_place(trainer):
         assert_close(gradient, 2 * plain.gradients[0][name], name)
 
 
-def test_an_update_that_rounding_erases_is_warned_of(trainer, capsys):
-    def kept(rate):
-        run = trainer(f"--max_steps 2 --torch_dtype bfloat16 --adam_epsilon 1e-8 --learning_rate {rate}")
-        run.train()
-        return run.state.log_history[1]["sampler/update_kept"], "rounds away" in capsys.readouterr().err
-
-    (little, warned), (most, warned_again) = kept(1e-7), kept(1e-2)
-    assert little < 0.2 and warned
-    assert most > 0.95 and not warned_again
-
-
 def test_weights_that_are_not_finite_stop_the_run(trainer):
     run = trainer("--max_steps 1")
     name, weight = next((name, p) for name, p in run.model.named_parameters() if "lora_B" in name)

@@ -12,8 +12,9 @@ from safetensors.torch import save_file
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_GRPO
-from tests.running import logged, on_ranks, recipe, swiftrl, weights
+from tests.running import build, logged, on_ranks, recipe, swiftrl, weights
 from tests.scale.test_zero import ZERO3
+from tests.trainers.test_half_precision import share_kept
 from tests.with_vllm.watching import assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm
@@ -205,3 +206,29 @@ def test_sleep_and_offload_on_a_card(model_folder, rows, tmp_path):
         ((seen,),), _ = on_ranks(watched, [words(model_folder("qwen2", True), rows, f"{knobs} {flags}")], tmp_path, 1)
         assert_engine_follows(seen, flags, tolerance=1e-2)
         assert min(seen.logged("time/offload") + seen.logged("time/sleep")) > 0
+
+
+def kept_by_engine(words):
+    """The share of the adapters' update that the engine's own down projections hold, after a last sync."""
+    trainer = build(words)
+    trainer.train()
+    trainer.evaluate()
+
+    def read(model):
+        """On a CPU vLLM repacks its weights, so they are read by a product with the identity."""
+        identity = torch.eye(64, dtype=torch.bfloat16, device=trainer.args.device)
+        return {n: layer(identity)[0].T.float() for n, layer in model.named_modules() if n.endswith("down_proj")}
+
+    (held,) = trainer.engine.llm.apply_model(read)
+    got, exact = {}, {}
+    for name, layer in trainer.model.get_base_model().named_modules():
+        if name.endswith("down_proj"):
+            got[name] = held[name] - layer.base_layer.weight.float()
+            exact[name] = layer.get_delta_weight("default").detach()
+    return share_kept(got, exact)
+
+
+def test_an_engine_in_bfloat16_holds_a_small_update(model_folder, rows, tmp_path):
+    flags = f"--torch_dtype bfloat16 --learning_rate 5e-5 --adam_epsilon 1e-8 --max_steps 2 --val_dataset {rows}#1"
+    ((kept,),), _ = on_ranks(kept_by_engine, [words(model_folder("qwen2", wide=True), rows, flags)], tmp_path, 1)
+    assert kept == pytest.approx(1, abs=0.15)

@@ -23,16 +23,20 @@ class Unreadable(Exception):
 
 
 class MediaLoader:
-    """A row that can no longer be read gives its place to a spare one, so that batches and groups stay whole."""
+    """A training row that can no longer be read gives its place to a spare one, so that batches stay whole."""
 
-    def __init__(self, processing: Processing, spares: Any) -> None:
-        self.processing, self.spares = processing, spares
+    def __init__(self, processing: Processing, spares: Any, marks_unreadable: bool = False) -> None:
+        self.processing, self.spares, self.marks_unreadable = processing, spares, marks_unreadable
         # Each tensor from a worker holds a file open for a whole step, and the usual limit is 1,024.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._items: dict[Plan, Item] = {}
         self._earlier: dict[Plan, Item] = {}
         self._media: dict[tuple[bytes, tuple[int, ...]], Media] = {}
+
+    def without_spares(self) -> "MediaLoader":
+        """For held-out rows, which no other row may stand in for."""
+        return MediaLoader(self.processing, [], marks_unreadable=True)
 
     def __call__(self, batch: list[Example]) -> list[Example]:
         # GRPO's loader repeats each prompt for its group, and a stream's batch for its micro-steps.
@@ -52,6 +56,8 @@ class MediaLoader:
                 return example | {"media": media, "rejected_media": rejected, "skips": skips}
             except Unreadable as problem:
                 skips.append(problem.skip)
+                if self.marks_unreadable:
+                    return {"skips": skips, "is_unreadable": True}
                 if not self.spares:
                     raise UserError(f"{problem.skip.place}: {problem.skip.reason}. Check the file.") from None
                 # Every copy of the row, on any rank, draws the same spare.

@@ -51,8 +51,23 @@ class TemplateFlags:
     template: str | None = flag(None, "Not applied: see --chat_template.")
     agent_template: str | None = flag(None, "The tool syntax, such as hermes. The run stops if the template's differs.")
     use_chat_template: bool = flag(DERIVED, "False joins the messages as plain text. Default: true; false for pt.")
-    system: str | None = flag(None, "System prompt for rows that have none: text, or a file ending in .txt.")
-    enable_thinking: bool | None = flag(None, "The chat template's switch of that name. Default: the template's own.")
+    system: str | None = flag(
+        None,
+        "System prompt for rows that have none: text, or a file ending in .txt. '' is no system turn. "
+        "Default: that of the checkpoint in --adapters or --model, or else the template's.",
+    )
+    enable_thinking: bool | None = flag(
+        None,
+        "The chat template's switch of that name. Default: false; true for a row that has reasoning, and for a "
+        "checkpoint that was trained on such rows.",
+    )
+    preserve_thinking: bool | None = flag(
+        None,
+        "Keep the reasoning of earlier rounds. Default: true where those are learnt, or else as the template does.",
+    )
+    add_non_thinking_prefix: bool = flag(
+        True, "Start a reply that has no reasoning with the empty thinking block that its prompt will end with in use."
+    )
     response_prefix: str | None = flag(None, "GRPO: text that every completion is made to start with.")
     max_length: int | None = flag(
         None, "Most tokens in a row; for GRPO, in a prompt. Default: the model's context size.", least=2

@@ -1,0 +1,39 @@
+"""Which tokens' rows a run must train, so that the model can learn to read and write them."""
+
+from pathlib import Path
+from typing import Any
+
+from swiftrl.console import printable, say
+from swiftrl.data.tokenised import Tokenised
+from swiftrl.errors import require
+from swiftrl.model.source import ModelSource
+from swiftrl.model.token_rows import untrained_tokens
+from swiftrl.options.options import Options
+from swiftrl.runs.checkpoints import read_record
+
+MOST_NAMED = 8
+
+
+def tokens_to_train(options: Options, source: ModelSource, model: Any, rows: Tokenised) -> list[int]:
+    """Under LoRA. Where the model samples its own targets, or only scores, no loss would teach it to write them."""
+    if options.tuner_type == "full":
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        require(
+            not source.new_token_ids or all(layer.weight.requires_grad for layer in layers),
+            "the new tokens' rows could not learn, since the embedding or the head is frozen. "
+            "Name both with --trainable_parameters.",
+        )
+        return []
+    if options.has_rewards or options.method in ("rm", "gkd"):
+        return []
+    tokens = untrained_tokens(model, source, rows.token_ids())
+    if options.resume_from_checkpoint:  # the optimizer's state is for what the checkpoint trained
+        stored = read_record(Path(options.resume_from_checkpoint, "adapter_config.json"))
+        rows_by_layer = stored.get("trainable_token_indices") or {}
+        saves_more = set(stored.get("modules_to_save") or ()) - set(options.modules_to_save)
+        tokens = max(rows_by_layer.values(), key=len) if rows_by_layer else tokens if saves_more else []
+    if tokens:
+        names = " ".join(source.tokenizer.convert_ids_to_tokens(tokens[:MOST_NAMED]))
+        more = f" and {len(tokens) - MOST_NAMED:,} more" if len(tokens) > MOST_NAMED else ""
+        say(printable(f"Tokens   new or untrained, so their embeddings train too: {names}{more}"))
+    return tokens
