@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from trl.trainer.utils import add_fused_lm_head
 
+from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.load import causal_lm
 from swiftrl.packing.hooks import Packer, Packing
 from swiftrl.planning.dry import TensorBytes
@@ -49,7 +50,7 @@ def test_random_groups(family, with_lora):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_under_checkpointing(reentrant):
     plain, model = tiny.model("qwen3", lora=True), tuned(tiny.model("qwen3", lora=True))
-    model.train().activation_checkpointing_enable({"use_reentrant": reentrant})
+    set_checkpointing(model.train(), True, {"use_reentrant": reentrant})
     model.enable_input_require_grads()
     batches = [random_batch(random.Random(seed)) for seed in (1, 2)]
     # Both go forward before either goes back, as KTO's do.

@@ -269,6 +269,8 @@ def test_lower_precision_keeps_the_fast_path(family, flags, vision_folder, data)
     assert trainer.engine.shared
     quantised = {part(family, name) for name, layer in trainer.model.named_modules() if "8bit" in type(layer).__name__}
     assert quantised == ({"llm"} if "quant" in flags else set())
+    if scaler := trainer.accelerator.scaler:  # its first scale overflows, and that step would be skipped
+        scaler._init_scale = 256.0
     steps = record(trainer)
     assert steps.logs[0]["sampler/log_prob_gap"] < 0.1
     assert len({part(family, name) for name, gradient in steps.gradients[0].items() if gradient.any()}) == 2
