@@ -64,6 +64,11 @@ def quieten_libraries() -> None:
         logging.getLogger("DeepSpeed").addFilter(_is_error)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         warnings.filterwarnings("ignore", "This DataLoader will create")  # we say so once
+        # With new tokens PEFT saves both layers whole, and so some of their tensors under two names.
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True`")
+        warnings.filterwarnings(
+            "ignore", r"Found unexpected adapter keys: \[('\S+(tokens_delta|to_save.weight)',? ?)+\]"
+        )
 
 
 def _is_error(record: logging.LogRecord) -> bool:
