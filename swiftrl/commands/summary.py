@@ -64,7 +64,7 @@ def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | No
 
 
 def _quantisation(options: Options, model: Any, total: int) -> str:
-    """bitsandbytes quantises linear layers alone, and a mixture's fused experts are none."""
+    """bitsandbytes quantises only linear layers, and an MoE's fused experts are bare parameters."""
     experts = sum(p.numel() for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
     if not experts:
         return f" on {options.quant_bits}-bit weights"

@@ -159,7 +159,7 @@ def _checksum(row: Row, example: Example) -> int:
 
 
 def _content_hash(row: Row) -> int:
-    media = [with_found_paths(row).fields.get(name) for name in MEDIA]
+    media = list(map(with_found_paths(row).fields.get, MEDIA))
     return int.from_bytes(hashlib.blake2b(repr((row.messages, row.rejected, media)).encode(), digest_size=7).digest())
 
 

@@ -11,7 +11,7 @@ class Tokens:
     ids: list[int]
     weights: list[float]  # of each token's loss; 0 if it is not learnt
     media: frozenset[int] = frozenset()  # the places that pictures and clips take; slices and sums have none
-    replies: frozenset[int] = frozenset()  # the places of assistant turns, learnt or not; they have none either
+    replies: frozenset[int] = frozenset()  # the places of assistant turns, learnt or not; slices and sums have none
     problems: frozenset[str] = frozenset()  # what the chat template did to the row, for a notice
     thinks: bool = False  # whether it was rendered with thinking on
 

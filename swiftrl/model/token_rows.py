@@ -50,12 +50,14 @@ def _is_untrained(weight: Tensor, tokens: list[int], others: list[int]) -> Tenso
 
 def train_token_rows(config: Any, model: Any, tokens: list[int], whole_layers: bool) -> bool:
     """Add them to a LoRA config, for each of the two layers that does not train already. Whether that changed it."""
+    if not tokens:
+        return False
     paths = {module: name for name, module in model.named_modules()}
     layers = embedding, head = paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]
     saved = list(config.modules_to_save or ())
     is_saved = {path: any(f".{path}".endswith(f".{name}") for name in saved) for path in layers}
     frozen = [path for path in layers if not is_saved[path] and not check_target_module_exists(config, path)]
-    if not tokens or not frozen:
+    if not frozen:
         return False
     # PEFT gives a tied head the embedding's rows, which it cannot do if the head trains whole.
     if whole_layers or (is_saved[head] and model.get_output_embeddings().weight is model.get_input_embeddings().weight):

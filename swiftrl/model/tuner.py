@@ -31,6 +31,8 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
     head = model.get_output_embeddings()
     layers = {name: m for name, m in model.named_modules() if isinstance(getattr(m, "weight", None), torch.Tensor)}
     adaptable = {name: module for name, module in layers.items() if module.weight.ndim == 2 and module is not head}
+    kinds = [name for name in options.target_modules if name.startswith("all-")]
+    named = [name for name in options.target_modules if name not in kinds]
     targets: str | list[str] = "all-linear"
     if options.target_regex:
         targets = options.target_regex
@@ -43,13 +45,9 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
         parts = Parts(model)
         unfrozen = {name: layer for name, layer in adaptable.items() if parts.of(name) in options.unfrozen_parts}
         require(unfrozen, "every part is frozen. Set --freeze_llm, --freeze_aligner or --freeze_vit to false.")
-        kinds = [name for name in options.target_modules if name.startswith("all-")]
-        named = [name for name in options.target_modules if name not in kinds]
         targets = _endings("target_modules", kinds, unfrozen) + _endings("target_modules", named, adaptable)
     elif any("experts" in name for name, _ in model.named_parameters()) and not _resumes_on_experts(options):
         # Given all-linear or a bare gate_proj, PEFT would also adapt some families' routed experts and routers.
-        kinds = [name for name in options.target_modules if name.startswith("all-")]
-        named = [name for name in options.target_modules if name not in kinds]
         targets = sorted({".".join(path.split(".")[-2:]) for path in _endings("target_modules", kinds, adaptable)})
         targets += _endings("target_modules", named, adaptable)
     elif options.target_modules != ["all-linear"]:

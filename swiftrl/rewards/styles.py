@@ -59,7 +59,7 @@ def swift_keywords(samples: Sequence[Sample]) -> Lists:
 
 def _call_swift(function: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:
     keywords = {**columns, **swift_keywords(samples), "trainer_state": state}
-    # As in ms-swift, whose format rewards expect a thinking block whether or not the model was let think.
+    # As in ms-swift, whose format rewards expect a thinking block even when thinking is off.
     completions = [sample.empty_thinking + sample.text for sample in samples]
     return function(completions, **accepted(function, keywords, 1))
 

@@ -4,6 +4,7 @@ Ranks must run equally many rows. The few that are left over are run by every ra
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -22,9 +23,9 @@ def held_out_loader(rows: Any, load: Load, batch_size: int, rank: int, options: 
         end = min(len(rows), first + batch_size * world)
         share = (end - first) // world
         batches.append(list(range(first + rank * share, end if rank == world - 1 else first + (rank + 1) * share)))
-    workers = options.dataloader_num_workers
+    workers, on_start = options.dataloader_num_workers, partial(outlast_sigterm, None)
     return DataLoader(
-        rows, batch_sampler=batches, collate_fn=Collator(load), num_workers=workers, worker_init_fn=_prepare_worker
+        rows, batch_sampler=batches, collate_fn=Collator(load), num_workers=workers, worker_init_fn=on_start
     )
 
 
@@ -36,7 +37,3 @@ def evened_out(rows: list[Example], batch_size: int) -> Iterator[tuple[list[Exam
     left_over = gather_object(rows[share:])
     for first in range(0, len(left_over), batch_size):
         yield left_over[first : first + batch_size], True
-
-
-def _prepare_worker(number: int) -> None:
-    outlast_sigterm(None, number)

@@ -22,7 +22,7 @@ class Scoring:
         self.labels = functions.labels + models.labels
         self.unscored = 0  # completions of all ranks, since this process started
         self.skipped: Counter[str] = Counter()  # those that each reward returned None for
-        self._first_skipped: dict[str, str] = {}
+        self._reported: set[str] = set()  # the rewards whose first None has had its notice
         self._jobs: dict[int, Future[Scored]] = {}
         self._next_notice = 1
 
@@ -57,8 +57,8 @@ class Scoring:
         skipped = gather_object(own)
         self.skipped += Counter(label for label, _ in skipped) - Counter(dict.fromkeys(self.labels, failed))
         for label, place in skipped:
-            if self.skipped[label] and label not in self._first_skipped:
-                self._first_skipped[label] = place
+            if self.skipped[label] and label not in self._reported:
+                self._reported.add(label)
                 notice(printable(f"the reward {label} gave no score for {place}. {SKIPPING}"))
 
     def report_totals(self) -> None:
