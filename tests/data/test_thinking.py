@@ -108,6 +108,12 @@ def test_preserve_thinking_decides_on_earlier_rounds(name):
     }
 
 
+def test_add_non_thinking_prefix_decides_whether_a_plain_reply_follows_the_empty_block():
+    messages = tiny.chat("Q1", "A1")
+    assert "model\n<|channel>thought\n<channel|>[[A1" in marked(built("gemma4_v10"), messages)
+    assert "model\n[[A1" in marked(built("gemma4_v10", add_non_thinking_prefix=False), messages)
+
+
 def test_both_sides_of_a_pair_have_one_prompt():
     messages = [*tiny.chat("Q1"), {"role": "assistant", "content": "A1", "thinking": "T1"}]
     own = built("gemma4_v10", "last_round")
