@@ -2,13 +2,13 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from swiftrl import outcome
+from swiftrl.scratch import Scratch
 
 COMMANDS = ("sft", "pt", "rlhf", "train", "infer", "export", "merge-lora")
 
@@ -38,9 +38,10 @@ def run(command: str, /, *words: str | Path, env: Mapping[str, object] | None = 
         raise Failed(f"swiftrl.run takes {', '.join(COMMANDS)}, not {command!r}.", 2)
     listed = {name: list(value) if isinstance(value, tuple) else value for name, value in flags.items()}
     line = [sys.executable, "-P", "-m", "swiftrl", command, *map(str, words), *as_words(listed, {})]
-    with tempfile.NamedTemporaryFile(prefix="swiftrl-") as file:
-        variables = os.environ | {name: str(value) for name, value in (env or {}).items()} | {outcome.FILE: file.name}
-        code, facts = supervised(line, env=variables), outcome.told(Path(file.name))
+    with Scratch() as place:
+        (file := Path(place, "outcome")).touch()
+        variables = os.environ | {name: str(value) for name, value in (env or {}).items()} | {outcome.FILE: str(file)}
+        code, facts = supervised(line, env=variables), outcome.told(file)
     folder, checkpoint = (Path(facts[name]) if facts.get(name) else None for name in ("folder", "checkpoint"))
     if code == 130:
         raise KeyboardInterrupt(facts.get("error"))

@@ -1,5 +1,6 @@
 """The `swiftrl` command: pick a subcommand, and turn users' mistakes into exit code 2."""
 
+import errno
 import io
 import json
 import os
@@ -9,8 +10,8 @@ from contextlib import nullcontext, redirect_stderr
 from importlib import import_module
 
 from swiftrl.commands.failures import Failure, leave, lookout
-from swiftrl.console import printable, quieten_libraries, say
-from swiftrl.errors import Stopped, UserError
+from swiftrl.console import outlast_output, printable, quieten_libraries, say
+from swiftrl.errors import Stopped, UserError, first_line
 from swiftrl.options.environment import RELAUNCHED, is_launched
 from swiftrl.options.parser import parse
 from swiftrl.redact import redacted
@@ -20,6 +21,8 @@ RUNNERS = {
     "data": ("data", "preview"), "rollout": ("rollout", "serve"), "infer": ("infer", "infer"),
     "export": ("export", "export"), "deploy": ("deploy", "deploy"),
 }  # fmt: skip
+WRITE_WEIGHTS = {"sft", "pt", "rlhf", "train", "export", "merge-lora", "merge_lora"}
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,10 +30,13 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding cannot
     if RELAUNCHED in os.environ:
         lookout.start()
+    words = sys.argv[1:] if argv is None else argv
+    if WRITE_WEIGHTS.intersection(words[:1]):
+        outlast_output()
     try:
-        return _run(sys.argv[1:] if argv is None else argv)
+        return _run(words)
     except UserError as error:
-        failure = Failure(2, f"swiftrl: error: {printable(str(error))}")
+        failure = Failure(2, f"swiftrl: error: {printable(redacted(str(error)))}")
     except Stopped as stopped:
         if not stopped.code:
             say(str(stopped))
@@ -42,16 +48,22 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        rank, text = os.environ.get("RANK", 0), traceback.format_exc().rstrip()
-        if not is_launched() and redacted(text) == text:
+        failure = _explained(error)
+        if not is_launched() and failure.text.endswith(traceback.format_exc().rstrip()):
             raise
-        failure = Failure(1, f"swiftrl: rank {rank} failed.\n{text}")
-        if is_launched() and "Timed out waiting" in str(error):
-            failure = Failure(1, f"swiftrl: rank {rank} waited longer than --ddp_timeout for another.")
-    failure = Failure(failure.code, redacted(failure.text))
     if is_launched():
         leave(failure)
     return failure.shown()
+
+
+def _explained(error: Exception) -> Failure:
+    rank = os.environ.get("RANK", 0)
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        fix = "Make room, or check the quota. A run goes on with --resume_from_checkpoint auto."
+        return Failure(2, f"swiftrl: error: a file cannot be written ({printable(first_line(error))}). {fix}")
+    if is_launched() and "Timed out waiting" in str(error):
+        return Failure(1, f"swiftrl: rank {rank} waited longer than --ddp_timeout for another.")
+    return Failure(1, f"swiftrl: rank {rank} failed.\n{redacted(traceback.format_exc().rstrip())}")
 
 
 def _run(words: list[str]) -> int:
@@ -79,5 +91,7 @@ def _run(words: list[str]) -> int:
         print(json.dumps(options.as_dict(), indent=2))
         return 0
     quieten_libraries()
+    if options.command == "infer" and options.has_validation:
+        outlast_output()
     module, function = RUNNERS.get(options.command, ("train", "run"))
     return int(getattr(import_module(f"swiftrl.commands.{module}"), function)(options))

@@ -1,11 +1,12 @@
 """What swiftrl prints. Only the first rank speaks, and lines go above the progress bar."""
 
+import io
 import logging
 import os
 import re
 import sys
 import warnings
-from typing import TextIO
+from typing import Any, TextIO
 
 from swiftrl.redact import redacted
 
@@ -18,17 +19,18 @@ def is_debugging() -> bool:
     return os.environ.get("LOG_LEVEL", "").upper() == "DEBUG"
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
+def say(text: str, stream: TextIO | None = None, in_colour: bool = False) -> None:
+    """Control characters are shown as text, since any name may come from a user's data."""
     from tqdm import tqdm  # slow to import, and --help never needs it
 
     if is_first_rank():
         stream = stream or sys.stdout
-        tqdm.write(redacted(text), file=stream)
+        tqdm.write(text if in_colour else printable(text), file=stream)
         stream.flush()
 
 
 def notice(text: str) -> None:
-    say(f"note: {text}", sys.stderr)
+    say(f"note: {redacted(text)}", sys.stderr)
 
 
 def quoted(text: str, limit: int = 100) -> str:
@@ -39,6 +41,22 @@ def quoted(text: str, limit: int = 100) -> str:
 def printable(text: str) -> str:
     """The same, but whole, and with its lines kept."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+class _Optional(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def outlast_output() -> None:
+    """From now on, what cannot be printed is dropped. A closed terminal or pipe is no reason to lose work."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+            file = io.BufferedWriter(_Optional(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(file, stream.encoding, "backslashreplace", line_buffering=True))
 
 
 def quieten_libraries() -> None:

@@ -4,7 +4,10 @@ import difflib
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from swiftrl.redact import redacted
 
 OURS = os.path.dirname(__file__) + os.sep
 
@@ -26,7 +29,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """Another package's error, short enough to quote."""
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
@@ -36,11 +39,24 @@ def located(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     if not frames:
         return first_line(error)
-    return f"{first_line(error)}\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+    return f"{first_line(error)}\n  at {frames[-1].filename}:{frames[-1].lineno}: {redacted(frames[-1].line or '')}"
+
+
+@contextmanager
+def plugin_code(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{subject} raised {located(error)}\nMend the plugin.") from None
 
 
 class Stopped(Exception):
-    """A run ends early, and in good order. Its message says why, and how to go on."""
+    """A run ends early, and in good order. Its message says why, and how to go on.
+
+    It may quote a completion or a command, so it is shown without redaction.
+    """
 
     def __init__(self, code: int, text: str) -> None:
         super().__init__(text)

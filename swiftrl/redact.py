@@ -1,4 +1,4 @@
-"""Keeping tokens and keys out of what is printed and written. They are known by their names."""
+"""Keeping tokens and keys out of messages and stored settings. Data and completions never pass through here."""
 
 import json
 import os
@@ -12,15 +12,16 @@ IS_SECRET = re.compile(f"{NAME}$", re.IGNORECASE)
 SETTING = re.compile(
     rf"""((?:--[\w-]*{NAME}\s+|{NAME}["']?[ \t]*[:=][ \t]*)["']?)(?!null\b|<)[^\s"',}}]+""", re.IGNORECASE
 )
+URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+@")
 SHORTEST = 8  # a shorter value may well be an ordinary word too
 
 
 def redacted(text: str) -> str:
-    """Without the values of the environment's secrets, where those of flags and config files are put too."""
+    """Without URLs' passwords and the environment's secrets, where those of flags and config files are put too."""
     for name, value in os.environ.items():
         if len(value) >= SHORTEST and _is_secret(name, value):
             text = text.replace(value, MASK).replace(json.dumps(value)[1:-1], MASK)
-    return text
+    return URL_PASSWORD.sub(rf"\1{MASK}@", text)
 
 
 def redacted_settings(text: str) -> str:
@@ -28,11 +29,20 @@ def redacted_settings(text: str) -> str:
     return redacted(SETTING.sub(rf"\1{MASK}", text))
 
 
-def redacted_values(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: redacted_values(item, str(key)) for key, item in value.items()}
+def redacted_flag(name: str, value: Any) -> Any:
+    """A secret can be in a JSON object or a URL. Other values, such as prompts and paths, are read back as they are."""
     if isinstance(value, list):
-        return [redacted_values(item, name) for item in value]
+        return [redacted_flag(name, item) for item in value]
+    if isinstance(value, dict) or IS_SECRET.search(name) or re.match(r"\w+://|(--\w+=)?\{", str(value)):
+        return _redacted_values(name, value)
+    return value
+
+
+def _redacted_values(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted_values(str(key), item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted_values(name, item) for item in value]
     if isinstance(value, str):
         return MASK if _is_secret(name, value) else redacted(value)
     return value

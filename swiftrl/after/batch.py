@@ -15,7 +15,7 @@ from swiftrl.after.results import Results, record_of
 from swiftrl.after.scores import Scores
 from swiftrl.console import quoted, say
 from swiftrl.data.encode import Example
-from swiftrl.errors import UserError
+from swiftrl.errors import Stopped
 from swiftrl.rewards.styles import Sample
 from swiftrl.trainers import groups
 from swiftrl.trainers.scoring import Scoring
@@ -78,14 +78,18 @@ class Batch:
             scores, calls = scoring.finish(samples, state)
         complaint, failed = scoring.verdict(calls)
         if complaint:
-            raise UserError(f"{complaint}\nThe replies so far are in {self.results.path}.")
+            raise Stopped(2, f"error: {complaint}\nThe replies so far are in {self.results.path}.")
         scoring.count_skipped(samples, scores, failed)
         totals = groups.total_rewards(torch.tensor(scores, dtype=torch.float64), torch.tensor(options.reward_weights))
         names = [f"rewards/{label}" for label in scoring.labels]
         return [
-            dict(zip(names, own, strict=True)) | {"reward": total}
-            for own, total in zip(scores, totals.tolist(), strict=True)
+            _numbers(scoring.extras.of(place)) | dict(zip(names, own, strict=True)) | {"reward": total}
+            for place, (own, total) in enumerate(zip(scores, totals.tolist(), strict=True))
         ]
+
+
+def _numbers(extras: dict[str, Any]) -> dict[str, float]:
+    return {f"rewards/{name}": float(value) for name, value in extras.items() if isinstance(value, int | float)}
 
 
 def _equals_label(sample: Sample) -> float:

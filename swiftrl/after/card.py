@@ -6,28 +6,49 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from swiftrl.hubs import HUB_ID
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.stored import checkpoint_of
 from swiftrl.runs.checkpoints import read_record
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# A model's folder in the cache of Hugging Face or ModelScope, which writes `___` for a dot.
+CACHED = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/|modelscope/hub/(?:models/)?([^/]+)/([^/]+)/?$")
+GENERATED = re.compile(
+    r"---\n((base_model|library_name|tags):.*\n|- .*\n)*---\n\n# A model trained with swiftrl\n\n"
+    r"((It was trained with this system prompt:\n\n)?(?P<fence>`{3,})text\n((?!(?P=fence)).*\n)*(?P=fence)\n\n){1,2}"
+    r"## Use\n\n`\w+\.from_pretrained` loads it\. The base model's licence applies\.\n"
+)
 SHOWN = "tuner_type learning_rate beta reward_funcs"
+
+
+def is_generated(card: Path) -> bool:
+    """Whether it is one of these cards, to which nobody has added."""
+    return bool(GENERATED.fullmatch(card.read_text(encoding="utf-8", errors="replace")))
+
+
+def base_on_hub(options: Options) -> str | None:
+    """The base model's id, if it has a known one."""
+    folder = checkpoint_of(options)
+    trained_on = read_record(folder / "args.json").get("model") if folder and not options.adapters else None
+    base = str(trained_on or options.model).rpartition("::")[2]
+    if cached := CACHED.search(base):
+        return "/".join(filter(None, cached.groups())).replace("___", ".")
+    return base if HUB_ID.fullmatch(base) and not Path(base).exists() else None
 
 
 def model_card(options: Options, auto_class: str) -> str:
     folder = checkpoint_of(options)
     args, state = (read_record(folder / name) if folder else {} for name in ("args.json", "trainer_state.json"))
-    base = str(options.model if options.adapters else args.get("model") or options.model).removeprefix("hf::")
-    is_on_hub = bool(HUB_ID.fullmatch(base)) and not Path(base).exists()
+    base, hub_id = str(options.model if options.adapters else args.get("model") or options.model), base_on_hub(options)
     method = str(args.get("rlhf_type") or "sft")
     is_adapter = options.adapters and not options.merge_lora
     header = ModelCardData(
-        base_model=base if is_on_hub else None,
+        base_model=hub_id,
         library_name="peft" if is_adapter else "transformers",
         tags=["swiftrl", *[method] * bool(args)],
     )
-    facts: dict[str, Any] = {"base model": base if is_on_hub else Path(base).name}
+    facts: dict[str, Any] = {"base model": hub_id or Path(base).name}
     if args:
         facts |= {"method": method, "steps": state.get("global_step"), "data": args.get("dataset")}
         facts |= {name: args.get(name) for name in SHOWN.split() if method != "sft" or name != "beta"}

@@ -17,7 +17,7 @@ from swiftrl.model.scorers import save_as_classifier, stored_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options import environment
 from swiftrl.options.options import Options
-from swiftrl.options.stored import PROMPTING
+from swiftrl.options.stored import BASE, PROMPTING
 from swiftrl.packing.probes import disagreement, probe_tokens
 from swiftrl.runs.folder import FORMAT_VERSION
 
@@ -66,6 +66,8 @@ def write_settings(options: Options, folder: Path, merged_adapters: list[str]) -
     """What infer and deploy take from args.json, without the paths of the machine that trained."""
     record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, "command": "export"}
     record |= {name: getattr(options, name) for name in ("torch_dtype", *PROMPTING.split(), "preserve_thinking")}
+    if options.adapters and not options.merge_lora:  # whoever uses the adapter loads its base
+        record |= {name: getattr(options, name) for name in BASE.split()}
     media = environment.portable_media_settings()
     record |= {"env": media, "merged_adapters": merged_adapters}
     (folder / "args.json").write_text(json.dumps(record, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
+from swiftrl.after.card import is_generated
+from swiftrl.console import notice
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options.options import Options
+from swiftrl.runs.model_files import MODEL_FILE
 
 
 @contextmanager
@@ -39,10 +42,17 @@ def claim(options: Options) -> str:
     return str(name)
 
 
-def upload(options: Options, name: str, folder: Path, files: list[str], stale: tuple[str, ...], kept: bool) -> None:
-    """`stale` has patterns of earlier files, which would be loaded in place of these."""
+def upload(options: Options, name: str, folder: Path, files: list[str], kept: bool) -> None:
+    """In place of the repository's model. Its other files stay, and so does a README that someone wrote."""
+    api = HfApi()
     with _asking(options, f" The model is in {folder}." * kept):
-        HfApi().upload_folder(
+        present = api.list_repo_files(name)
+        if "README.md" in present and not is_generated(Path(api.hf_hub_download(name, "README.md"))):
+            notice(f"the README of {name} is not as swiftrl wrote it, so it is kept.")
+            files = [file for file in files if file != "README.md"]
+        # Whole names, since a `*` in the hub's patterns reaches into folders.
+        stale = [file for file in present if MODEL_FILE.fullmatch(file) and file not in files]
+        api.upload_folder(
             repo_id=name, folder_path=folder, commit_message=options.commit_message, allow_patterns=files,
-            delete_patterns=list(stale),
+            delete_patterns=stale,
         )  # fmt: skip

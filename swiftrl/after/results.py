@@ -6,9 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from swiftrl.data.media.sources import without_url_secrets
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
-from swiftrl.options.stored import checkpoint_of
+from swiftrl.options.stored import own_checkpoint
 from swiftrl.runs.folder import json_line
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class Results:
     def __init__(self, options: Options) -> None:
         """It tries the file at once, so that a mistake costs no sampling."""
-        trained = checkpoint_of(options)
+        trained = own_checkpoint(options)
         folder = trained if trained and (trained / "args.json").is_file() else Path("result", Path(options.model).name)
         self.path = Path(options.result_path or folder / "infer_result" / f"{datetime.now():%Y%m%d-%H%M%S}.jsonl")
         self.path = self.path.expanduser().absolute()
@@ -70,4 +71,4 @@ def record_of(sample: "Sample") -> dict[str, Any]:
         "messages": row.messages + sample.reply,
         "finish_reason": "length" if sample.truncated else "stop",
     }
-    return own | {name: value for name, value in row.as_record().items() if name not in own}
+    return own | {name: value for name, value in without_url_secrets(row).as_record().items() if name not in own}

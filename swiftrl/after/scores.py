@@ -19,8 +19,8 @@ class Scores:
 
     def add(self, group: Sequence[Mapping[str, float]], passable: Sequence[str]) -> None:
         """One row's replies. NaN is a reply that went unscored, and is left out."""
-        for name in group[0]:
-            values = [reply[name] for reply in group if not math.isnan(reply[name])]
+        for name in dict.fromkeys(name for reply in group for name in reply):
+            values = [reply[name] for reply in group if not math.isnan(reply.get(name, math.nan))]
             self._by_row[name] += [fmean(values)] if values else []
             passed = sum(value >= self.threshold for value in values)
             for k in self.ks if name in passable else ():

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ from swiftrl.options.topics.after import DecodingFlags
 # Each would be preferred to what is written here. All but the first are Mistral's own formats.
 LEFT_OUT = ("chat_template.json", "consolidated*", "params.json", "tekken.json", "tokenizer.model.v*")
 AS_GOOD_AS_GREEDY = 1e-6  # a temperature
+SYSTEM_ROLES = ["system", "developer"]  # the second is OpenAI's newer name
+DEVELOPER_AS_SYSTEM = (
+    "{%- if messages[0]['role'] == 'developer' -%}"
+    "{%- set messages = [{'role': 'system', 'content': messages[0]['content']}] + messages[1:] -%}{%- endif -%}"
+)
 
 
 def write_served(options: Options, source: ModelSource, folder: Path) -> None:
@@ -37,10 +43,12 @@ def _files(options: Options, source: ModelSource) -> list[Path]:
     place = source.path
     if not Path(place).is_dir():
         with opening("--model", options.model):
-            wanted = ["*.safetensors", "*.json", "*.py"]
-            place = snapshot_download(
-                place, revision=options.model_revision, allow_patterns=wanted, ignore_patterns=["*/*", *LEFT_OUT]
+            fetch = partial(
+                snapshot_download, place, revision=options.model_revision, ignore_patterns=["*/*", *LEFT_OUT]
             )
+            place = fetch(allow_patterns=["*.safetensors", "*.json", "*.py"])
+            if not any(Path(place).glob("*.safetensors")):
+                fetch(allow_patterns=["pytorch_model*.bin"])
     return [file for file in Path(place).resolve().iterdir() if file.is_file()]
 
 
@@ -65,13 +73,15 @@ def _with_defaults(options: Options, source: ModelSource) -> Any:
         switch = json.dumps(bool(options.enable_thinking))
         lead = f"{{%- set enable_thinking = enable_thinking | default({switch}) -%}}"
     unwanted = chat.default_system if chat and options.system == "" else ()
+    if isinstance(template, str) and "developer" not in template:
+        lead += DEVELOPER_AS_SYSTEM
     if not (lead or options.system or unwanted):
         return template
     template = source.tokenizer.get_chat_template()
     if unwanted:
         first, last = (json.dumps(part, ensure_ascii=False) for part in (unwanted[0], unwanted[-1]))
         return (
-            f"{lead}{{%- set has_system = messages[0]['role'] == 'system' -%}}"
+            f"{lead}{{%- set has_system = messages[0]['role'] in {SYSTEM_ROLES} -%}}"
             f"{{%- set whole %}}{template}{{% endset -%}}"
             f"{{{{- whole if has_system else whole.replace({first} if {first} in whole else {last}, '', 1) -}}}}"
         )
@@ -81,7 +91,7 @@ def _with_defaults(options: Options, source: ModelSource) -> Any:
     for content in (options.system, [{"type": "text", "text": options.system}]):
         system = {"role": "system", "content": content}
         filled = (
-            f"{lead}{{%- if messages[0]['role'] != 'system' -%}}"
+            f"{lead}{{%- if messages[0]['role'] not in {SYSTEM_ROLES} -%}}"
             f"{{%- set messages = [{json.dumps(system, ensure_ascii=False)}] + messages -%}}{{%- endif -%}}{template}"
         )
         asked = [{"role": "user", "content": "?" if isinstance(content, str) else [{"type": "text", "text": "?"}]}]

@@ -1,7 +1,6 @@
 """From checked options and rows to a run that is ready to go."""
 
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -54,6 +53,7 @@ from swiftrl.trainers.rm import RewardTrainer
 from swiftrl.trainers.sampling import SamplingTrainer
 from swiftrl.trainers.scoring import Scoring
 from swiftrl.trainers.sft import SftTrainer
+from swiftrl.trainers.trackers import own_trackers
 from swiftrl.trainers.vision import Vision
 
 TRAINERS: dict[str, type[PieceTrainer]] = {
@@ -94,7 +94,9 @@ def assemble(options: Options, splits: Splits) -> Run:
     if options.engine == "colocate":
         options.vllm_max_model_len = context_needed(options, source, [train_set, eval_set])
 
-    options.data_fingerprint = checked.fingerprint
+    options.data_fingerprint, options.target_fingerprint = checked.fingerprint, checked.target_fingerprint
+    if ptx_rows:
+        options.target_fingerprint += f"; --ptx_dataset {ptx_rows.fingerprint}"
     folder = run_folder(options, splits)
     config.output_dir = str(folder.path)
     say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *cast.lines(options)]))
@@ -116,7 +118,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         "processing_class": source.tokenizer,
         "train_dataset": train_set,
         "eval_dataset": eval_set,
-        "callbacks": _callbacks(options, folder, peak_memory),
+        "callbacks": _callbacks(options, folder, peak_memory) + own_trackers(options, config),
     }
     if source.scenes:
         from swiftrl.data.media.loader import MediaLoader
@@ -130,7 +132,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         arguments["completion_log"] = CompletionLog(folder) if options.log_completions else None
         arguments["has_solutions"] = any("solution" in names for names in _columns(splits).values())
     if options.method == "ppo":
-        arguments["ptx_rows"] = ptx_rows
+        arguments["ptx_rows"] = ptx_rows and ptx_rows.dataset
     with explaining_memory(forecast, lambda: "loading the models"):
         arguments |= _models(options, source, cast, peft_config, checked)
         if pool:
@@ -209,8 +211,5 @@ def _columns(splits: Splits) -> dict[str, set[str]]:
 
 
 def _callbacks(options: Options, folder: RunFolder, peak_memory: PeakMemory) -> list[Any]:
-    # transformers' own reporters take their settings from the environment.
-    settings = {"TENSORBOARD_LOGGING_DIR": options.logging_dir, "SWANLAB_PROJECT": options.swanlab_project}
-    os.environ.update({name: value for name, value in settings.items() if value})
     stopping = [EarlyStoppingCallback(options.early_stop_interval)] if options.early_stop_interval else []
     return [Recorder(folder, peak_memory), Progress(not options.disable_tqdm, peak_memory), *stopping]

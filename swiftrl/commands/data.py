@@ -25,6 +25,7 @@ def preview(options: Options) -> int:
     require(
         not options.output or not os.path.lexists(options.output), f"--output {options.output} exists. Give a new file."
     )
+    options.needs_weights = False
     load_plugins(options.external_plugins)
     splits = read_splits(options)
     for selection in splits.train + splits.validation * bool(options.val_dataset):
@@ -125,7 +126,7 @@ def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]
             say(f"\n{row.file}:{row.line}{side}, with the tokens that are {before}learnt{after} marked:")
             runs = groupby(zip(example[ids], example[labels], strict=True), key=lambda pair: pair[1] != IGNORED)
             texts = [(learnt, printable(_shortened(decode([token for token, _ in run])))) for learnt, run in runs]
-            say("".join(before + text + after if learnt else text for learnt, text in texts))
+            say("".join(before + text + after if learnt else text for learnt, text in texts), in_colour=in_colour)
 
 
 def _shortened(text: str) -> str:

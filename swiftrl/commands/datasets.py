@@ -39,7 +39,7 @@ def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[A
     )
 
 
-def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Any:
+def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Tokenised | None:
     """Those of --ptx_dataset, shuffled, or None. Rows that are left out are listed with the run's own."""
     if options.method != "ppo" or not (options.ptx_dataset and options.ptx_coef):
         return None
@@ -53,7 +53,7 @@ def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Any:
     rows = tokenise(read.train, replace(encoder, loss_scale="default", truncation="split"), own, read.skipped, True)
     splits.skipped.rows_read |= read.skipped.rows_read
     splits.skipped.add(read.skipped)
-    return rows.dataset
+    return rows
 
 
 def _check_size(options: Options, rows: int) -> None:

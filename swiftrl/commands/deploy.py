@@ -4,7 +4,6 @@ import gc
 import os
 import re
 import sys
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from swiftrl.options.idle import notice_idle
 from swiftrl.options.options import Options
 from swiftrl.options.readiness import require_package
 from swiftrl.runs.signals import unwinding
+from swiftrl.scratch import Scratch
 
 TRANSFORMERS_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
 LEAST_TOKENS = 1024  # that it allows a request which names no limit
@@ -38,7 +38,7 @@ def deploy(options: Options) -> int:
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
     require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
-    with unwinding(), tempfile.TemporaryDirectory(prefix="swiftrl-") as place:
+    with unwinding(), Scratch() as place:
         # transformers' server knows a model by its path, so the folder has the model's name.
         folder = Path(place, "model" if options.use_vllm else name)
         with writing(folder, "Set TMPDIR to a folder with room, or deploy the result of `swiftrl export`."):

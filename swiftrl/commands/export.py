@@ -1,7 +1,7 @@
 """`swiftrl export`: a checkpoint as a model of its own, in a folder and perhaps on the hub."""
 
+import json
 import shutil
-import tempfile
 from pathlib import Path
 
 from swiftrl import outcome
@@ -9,26 +9,24 @@ from swiftrl.after.lineage import check_lineage
 from swiftrl.console import notice, say
 from swiftrl.errors import require
 from swiftrl.options.options import Options
-from swiftrl.runs.checkpoints import MANIFEST
+from swiftrl.options.stored import adapter_config
+from swiftrl.runs.checkpoints import MANIFEST, read_record
+from swiftrl.runs.model_files import files_in, replace_model, require_replaceable
 from swiftrl.runs.signals import unwinding
+from swiftrl.scratch import Scratch, draft_folder
 
-# Of an earlier model, these would be loaded in place of the new one's files.
-STALE = (
-    "model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors",
-    "chat_template.json",
-)  # fmt: skip
 CURE = "Make room, or give another --output_dir."
 
 
 def export(options: Options) -> int:
     merged_adapters = check_lineage(options)
     if options.adapters and not options.merge_lora:
-        return _push_adapter(options)
+        return _push_adapter(options, merged_adapters)
     target = Path(options.output_dir).expanduser().resolve()
     _check_target(options, target)
 
     from swiftrl.after import hub
-    from swiftrl.after.card import model_card
+    from swiftrl.after.card import is_generated, model_card
     from swiftrl.after.exported import write_model, write_settings, writing
     from swiftrl.commands.encoding import open_trained
     from swiftrl.model.scorers import is_scorer
@@ -39,20 +37,23 @@ def export(options: Options) -> int:
     if options.quant_method:
         notice(f"the adapter was trained on {options.quant_bits}-bit linear layers, so it is merged into their values.")
     auto_class = "AutoModelForSequenceClassification" if is_scorer(options, source) else source.auto_class.__name__
-    with unwinding(), writing(target, CURE):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".exporting-", dir=target if target.is_dir() else target.parent
-        ) as place:
-            (draft := Path(place, "model")).mkdir()
-            write_model(options, source, draft)
-            write_settings(options, draft, merged_adapters)
-            (draft / "README.md").write_text(model_card(options, auto_class), encoding="utf-8")
-            files = _publish(draft, target)
+    card = target / "README.md"
+    with unwinding(), writing(target, CURE), draft_folder(target if target.is_dir() else target.parent) as draft:
+        write_model(options, source, draft)
+        write_settings(options, draft, merged_adapters)
+        if card.exists() and not is_generated(card):
+            notice(f"{card} is not as swiftrl wrote it, so it is kept, and no model card is written.")
+        else:
+            (draft / card.name).write_text(model_card(options, auto_class), encoding="utf-8")
+        files = files_in(draft)
+        if target.exists():
+            replace_model(draft, target)
+        else:
+            draft.rename(target)
     outcome.tell(folder=target, checkpoint=target)
     say(f"Exported {target}")
     if repository:
-        hub.upload(options, repository, target, files, STALE, kept=True)
+        hub.upload(options, repository, target, files, kept=True)
         say(f"Uploaded {repository}")
     return 0
 
@@ -66,34 +67,34 @@ def _check_target(options: Options, target: Path) -> None:
         options.exist_ok or not (target.is_dir() and any(target.iterdir())),
         f"{target} exists. Give another --output_dir, or add --exist_ok true to replace the model in it.",
     )
+    args = read_record(target / "args.json")
+    is_export = "merged_adapters" in args or "swift_version" in args
+    require(
+        not (target / "logging.jsonl").exists() and (is_export or not (target / "args.json").exists()),
+        f"{target} holds a run's records, or an args.json that would be overwritten. Give another --output_dir.",
+    )
+    require_replaceable(target)
 
 
-def _publish(draft: Path, target: Path) -> list[str]:
-    """In a folder that exists, files that are no part of a model stay. Returns the names of the new ones."""
-    files = [path.relative_to(draft).as_posix() for path in sorted(draft.rglob("*")) if path.is_file()]
-    if not target.exists():
-        draft.rename(target)
-        return files
-    for stale in [path for pattern in STALE for path in target.glob(pattern)]:
-        stale.unlink()
-    for name in files:
-        (target / name).parent.mkdir(exist_ok=True)
-        (draft / name).replace(target / name)
-    return files
-
-
-def _push_adapter(options: Options) -> int:
+def _push_adapter(options: Options, held_adapters: list[str]) -> int:
     """Without the optimizer, and without the records that name this machine's paths."""
     from swiftrl.after import hub
-    from swiftrl.after.card import model_card
+    from swiftrl.after.card import base_on_hub, model_card
+    from swiftrl.after.exported import write_settings
 
     (adapter,), repository = options.adapters, hub.claim(options)
-    with tempfile.TemporaryDirectory(prefix="swiftrl-") as folder:
-        for pattern in ("adapter_*", "tokenizer*", "*processor_config.json", "chat_template.*"):
+    if not (base := base_on_hub(options)):
+        notice(f"the upload names no base, since {options.model} is a local folder. Give its hub id as --model.")
+    with Scratch() as place:
+        (folder := Path(place, "adapter")).mkdir()
+        for pattern in ("adapter_model.*", "tokenizer*", "*processor_config.json", "chat_template.*"):
             for file in Path(adapter).glob(pattern):
                 shutil.copy(file, folder)
-        Path(folder, "README.md").write_text(model_card(options, "PeftModel"), encoding="utf-8")
-        hub.upload(options, repository, Path(folder), ["*"], STALE, kept=False)
+        config = adapter_config(adapter) | {"base_model_name_or_path": base}
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        write_settings(options, folder, held_adapters)
+        (folder / "README.md").write_text(model_card(options, "PeftModel"), encoding="utf-8")
+        hub.upload(options, repository, folder, files_in(folder), kept=False)
     outcome.tell(folder=adapter, checkpoint=adapter)
     say(f"Uploaded {repository}")
     return 0

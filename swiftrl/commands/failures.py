@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from swiftrl import outcome
 from swiftrl.options.environment import RELAUNCHED
+from swiftrl.scratch import remove_own_folder
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def leave(failure: Failure) -> NoReturn:
         print(failure.text, file=sys.stderr)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
+    remove_own_folder()
     os._exit(failure.code)
 
 

@@ -9,13 +9,14 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from swiftrl import outcome, ranks
 from swiftrl.console import is_first_rank, notice
-from swiftrl.data.media.sources import with_found_paths
+from swiftrl.data.media.sources import with_found_paths, with_local_copies
+from swiftrl.data.rows import Row
 from swiftrl.data.splits import Splits
 from swiftrl.errors import Stopped, UserError
 from swiftrl.options.options import Options
 from swiftrl.runs.checkpoints import read_record
 from swiftrl.runs.differences import HARMLESS_AMONG_RANKS, differences
-from swiftrl.runs.folder import RunFolder, new_run_path
+from swiftrl.runs.folder import RunFolder, claim_run_path
 from swiftrl.runs.resume import has_finished
 
 LEFT_TO_TEMPLATE = (("enable_thinking", None), ("system", ""))
@@ -28,7 +29,7 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
     if ranks.on_any_rank(has_finished(options)):  # only the first node marks it
         outcome.tell(folder=options.continued_run)
         raise Stopped(0, f"{options.continued_run} has finished. There is nothing to resume.")
-    path = Path(options.continued_run or (new_run_path(options) if is_first_rank() else ""))
+    path = claim_run_path(options) if is_first_rank() else None
     folder, start = RunFolder(broadcast_object_list([path])[0]), options.resume_from_checkpoint
     outcome.tell(folder=folder.path)
     if start and Path(start).resolve().parent == folder.path:
@@ -37,8 +38,12 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
         folder.append("skipped_rows.jsonl", splits.skipped.records(), "w")
     if splits.validation and not options.val_dataset:
         rows = (row for selection in splits.validation for row in selection.rows())
-        folder.append("val_dataset.jsonl", (with_found_paths(row).as_record() for row in rows), "w")
+        folder.append("val_dataset.jsonl", (_held_out(row, folder) for row in rows), "w")
     return folder
+
+
+def _held_out(row: Row, folder: RunFolder) -> dict[str, Any]:
+    return with_local_copies(with_found_paths(row), folder.path / "val_media").as_record()
 
 
 def _check_ranks(options: Options, record: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ def adjustable(options: Options) -> set[str]:
 
 
 def this_machine(options: Options) -> Cluster:
-    """As the run uses it. torch is asked where nvidia-smi is missing, or does not list the card, as with MIG."""
+    """As the run uses it. torch is asked where NVML is missing, or does not list the card, as with MIG."""
     ranks = environment.ranks_a_node()
     cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
     if not cluster.is_cpu or options.use_cpu:

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import socket
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -15,9 +14,11 @@ from typing import Any
 from swiftrl.commands.failures import Failure, first_failure, whereabouts
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
-from swiftrl.runs.signals import acknowledge, handling
+from swiftrl.runs.signals import acknowledge, handling, stopping_signals
+from swiftrl.scratch import Scratch
 
 FAILED = "swiftrl/failed"  # a key of the nodes' store
+END_NODE = signal.SIGUSR2  # on which torchrun ends this node's ranks at once
 GRACE = 10  # seconds for this node to end by itself, once the first node is gone
 
 
@@ -26,15 +27,16 @@ def relaunch(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    settings, passing = _settings() | {"signals_to_handle": "SIGHUP,SIGQUIT"}, _PassingOn()
+    settings, passing = _settings() | {"signals_to_handle": f"SIGQUIT,{END_NODE.name}"}, _PassingOn()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, environment.cores() // environment.count("NPROC_PER_NODE"))))
     for name in ("multiprocessing.api", "agent.server.api", "rendezvous"):
         logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
     nodes = _Nodes(settings["master_addr"], int(settings["master_port"])) if settings["nnodes"] != "1" else None
-    with tempfile.TemporaryDirectory(prefix="swiftrl-") as folder:
+    with Scratch() as folder:
+        settings["log_dir"] = folder  # or torchrun leaves a folder of its own in TMPDIR
         os.environ[environment.RELAUNCHED] = folder
         try:
-            with handling(passing):
+            with handling(passing, stopping_signals()):
                 run.main([*(f"--{name}={value}" for name, value in settings.items()), "-m", "--", "swiftrl", *words])
             return 0
         except ChildFailedError as ended:
@@ -80,13 +82,15 @@ class _PassingOn:
 
 
 def _settings() -> dict[str, str]:
+    from accelerate.utils.other import get_free_port
+
     given = {name: os.environ.get(name.upper()) or "" for name in ("node_rank", "master_addr", "master_port")}
     nodes = environment.count("NNODES")
     if nodes == 1:
         given = {
             "node_rank": "0",
             "master_addr": given["master_addr"] or "127.0.0.1",
-            "master_port": given["master_port"] or _free_port(),
+            "master_port": given["master_port"] or str(get_free_port()),
         }
     require(given["master_addr"] and given["node_rank"], "NNODES above 1 needs MASTER_ADDR and NODE_RANK too.")
     rank, port = given["node_rank"], given["master_port"] or "29500"
@@ -97,12 +101,6 @@ def _settings() -> dict[str, str]:
         "nnodes": str(nodes),
         "nproc_per_node": str(environment.count("NPROC_PER_NODE")),
     }
-
-
-def _free_port() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 class _Nodes:
@@ -140,4 +138,4 @@ class _Nodes:
             failure = Failure(1, f"swiftrl: the first node, {self.host}, is gone.")
         self.failure = failure
         if self.running:
-            os.kill(os.getpid(), signal.SIGHUP)  # on which torchrun ends this node's ranks
+            os.kill(os.getpid(), END_NODE)

@@ -7,20 +7,24 @@ from itertools import takewhile
 
 from swiftrl.console import say
 from swiftrl.options import environment
-from swiftrl.options.llama_factory import translate
+from swiftrl.options.llama_factory import read_settings, settings_in, translate
 from swiftrl.redact import redacted_settings
 
 
 def equivalent_words(arguments: list[str]) -> list[str]:
     file, *rest = arguments[1:] if arguments[0] == "--config" and arguments[1:] else arguments
-    overrides = list(takewhile(lambda word: not word.startswith("--"), rest))
-    command = translate(file, overrides)
-    words = command.words + rest[len(overrides) :]
+    if file.startswith("--"):
+        settings, flags = settings_in(arguments), []
+    else:
+        overrides = list(takewhile(lambda word: not word.startswith("--"), rest))
+        settings, flags = read_settings(file, overrides), rest[len(overrides) :]
+    command = translate(settings)
+    words = command.words + flags
     only_printing = any(word.replace("-", "_").startswith("__print_config") for word in words)
     variables = dict(command.variables)
     if not environment.is_launched() and "--use_cpu" not in words and (gpus := _gpu_count(only_printing)) > 1:
         variables["NPROC_PER_NODE"] = os.environ.get("NPROC_PER_NODE", str(gpus))  # it trains on all that it sees
-    environment.export(variables, file, overwrite=True)
+    environment.export(variables, settings.file, overwrite=True)
     line = " ".join(
         [*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), "swiftrl", shlex.join(words)]
     )

@@ -91,6 +91,7 @@ def options_on(cluster: Cluster, words: list[str]) -> Options:
 
 
 def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[Job, ModelSource]:
+    options.needs_weights = False
     source = open_config(options)
     options.use_cpu = cluster.is_cpu
     has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.card.capability >= 8

@@ -5,7 +5,6 @@ from pathlib import Path
 from swiftrl.console import notice, say
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options.parser import build_parser
-from swiftrl.redact import redacted
 from swiftrl.report.logs import Logged, find_run
 
 
@@ -36,7 +35,7 @@ def write_report(folders: list[Path], output: str | None) -> Path:
                 require(GENERATOR.encode() in earlier.read(500), f"{target} is not a report. Give another --output.")
         drawn = curves(runs)
         files = {target.parent / "images" / curve.file: curve.png for curve in drawn if is_own}
-        for path, content in (files | {target: redacted(page(runs, drawn)).encode(errors="backslashreplace")}).items():
+        for path, content in (files | {target: page(runs, drawn).encode(errors="backslashreplace")}).items():
             path.parent.mkdir(parents=True, exist_ok=True)
             (draft := path.with_name(f".{path.name}")).write_bytes(content)
             draft.replace(path)

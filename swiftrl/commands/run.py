@@ -10,9 +10,10 @@ from swiftrl.commands.report import report_on_finished
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.splits import Splits
 from swiftrl.options.options import Options
+from swiftrl.runs import lock
 from swiftrl.runs.advice import TITLES
 from swiftrl.runs.folder import FINISHED, RunFolder
-from swiftrl.runs.signals import handling
+from swiftrl.runs.signals import handling, stopping_signals
 from swiftrl.trainers.pieces import PieceTrainer
 
 
@@ -28,7 +29,7 @@ class Run:
         options, trainer = self.options, self.trainer
         failures.lookout.doing = self._doing
         try:
-            with handling(trainer.stop_request):
+            with handling(trainer.stop_request, stopping_signals()):
                 with explaining_memory(self.forecast, self._doing):
                     trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
                 self._finish()
@@ -38,6 +39,7 @@ class Run:
             raise
         finally:
             failures.lookout.doing = None
+            lock.release()
             if options.streaming and self.splits.skipped:
                 self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")
                 notice(f"{len(self.splits.skipped):,} rows were skipped:\n{self.splits.skipped.reasons()}")
@@ -52,7 +54,7 @@ class Run:
             self.folder.link("last", last)
             self.folder.link("best", Path(best or last))
         if options.save_final_model:
-            trainer.save_model()
+            trainer.save_final_model()
             say(f"Weights: {self.folder.path}")
         elif options.save_strategy == "no":
             say("No checkpoint was saved, as --save_strategy no asks.")

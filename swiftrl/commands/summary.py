@@ -13,6 +13,7 @@ from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_stage
 from swiftrl.packing.hooks import Packing
+from swiftrl.redact import redacted
 
 
 def data_line(
@@ -83,7 +84,7 @@ def _sharding(options: Options) -> str:
 
 
 def _engine(options: Options) -> str:
-    place = f"at {', '.join(server_urls(options))}" if options.engine == "server" else "colocated"
+    place = f"at {', '.join(map(redacted, server_urls(options)))}" if options.engine == "server" else "colocated"
     words = [f"vLLM {place}", f"context {options.vllm_max_model_len}"]
     if options.engine == "colocate" and options.vllm_tensor_parallel_size > 1:
         words.append(f"tensor parallel {options.vllm_tensor_parallel_size}")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftrl.commands.launch import relaunch
+from swiftrl.console import is_first_rank
 from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, tally_of
 from swiftrl.imports import import_lasting
@@ -20,6 +21,7 @@ from swiftrl.planning.layout import KNOBS
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
 from swiftrl.runs.checkpoints import read_record
+from swiftrl.runs.folder import check_folder
 from swiftrl.runs.resume import check_resumable, find_resumption
 
 
@@ -29,6 +31,7 @@ def run(options: Options) -> int:
     # DeepSpeed and a colocated vLLM need a process group even for one rank.
     if (options.world_size > 1 or options.deepspeed or options.engine == "colocate") and not environment.is_launched():
         _check(options)
+        os.environ[environment.STARTED] = environment.start_time()
         return relaunch(list(options.words))
     splits = prepare(options)
 
@@ -52,7 +55,11 @@ def prepare(options: Options) -> Splits:
 
 def _check(options: Options) -> None:
     check_ready(options)
+    environment.check_slurm()
+    options.template_time = environment.start_time()
     find_resumption(options)
+    if is_first_rank():
+        check_folder(options)
     check_resumable(options)
     restore_resumed(options)
 

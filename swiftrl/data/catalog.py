@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftrl.data.preprocessors import AutoPreprocessor, Record, ResponsePreprocessor
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError, first_line, require
 
 Preprocess = Callable[[Record], Any]
 
@@ -32,6 +32,7 @@ class DatasetMeta:
     subsets: list[Any] = field(default_factory=lambda: ["default"])  # names, or SubsetDatasets
     split: list[str] = field(default_factory=lambda: ["train"])
     preprocess_func: Preprocess | None = None
+    load_function: Callable[..., Any] | None = None
     tags: list[str] = field(default_factory=list)
     help: str | None = None
     huge_dataset: bool = False
@@ -65,6 +66,11 @@ def read_info_file(file: str | Path, kind: type) -> Any:
     return info
 
 
+def require_text(file: str | Path, entry: dict[str, Any], keys: str) -> None:
+    for key in keys.split():
+        require(isinstance(entry.get(key) or "", str), f"`{key}` in {file} is not text. Put it in quotes.")
+
+
 def custom_entries(file: str) -> list[DatasetMeta]:
     """ms-swift's --custom_dataset_info. A relative path may start at the file's own folder."""
 
@@ -77,7 +83,10 @@ def custom_entries(file: str) -> list[DatasetMeta]:
     try:
         entries = [DatasetMeta(**with_columns(entry)) for entry in read_info_file(file, list)]
         for meta in entries:
+            meta.subsets = [meta.subsets] if isinstance(meta.subsets, str) else meta.subsets
             meta.subsets = [SubsetDataset(**with_columns(s)) if isinstance(s, dict) else s for s in meta.subsets]
+            meta.split = [meta.split] if isinstance(meta.split, str) else meta.split
+            require_text(file, vars(meta), "ms_dataset_id hf_dataset_id dataset_path dataset_name")
     except (TypeError, AttributeError) as error:
         raise UserError(f"{file} has an entry that cannot be used ({first_line(error)}). Mend it.") from None
     for meta in entries:

@@ -1,7 +1,10 @@
 """A tokenizer's own chat template. What it does with tools, reasoning and system prompts is found by trying it."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from swiftrl.data import thinking
@@ -12,18 +15,26 @@ from swiftrl.errors import UserError, first_line
 
 # Marks that show where a text lands. Letters only, so that a template's escaping or trimming leaves them alone.
 OPEN, CLOSE = "QJZswiftrlopenZJQ", "QJZswiftrlcloseZJQ"
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 QUESTION = {"role": "user", "content": "?"}
 
 Settings = dict[str, Any]  # the template's variables: tools, enable_thinking and so on
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int], spelt: Callable[[str], str] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int],
+        spelt: Callable[[str], str] | None = None,
+        now: datetime | None = None,
+    ) -> None:
         """`stop_ids` are those that the model declares. The tokens that end the template's turns are added to them.
 
         `spelt` is for a vision-language model: it writes the placeholders, if the template cannot.
+        `now` is for templates that write the date. It is fixed, so that a resumed run gets the same tokens.
         """
-        self.tokenizer, self._spelt = tokenizer, spelt
+        self.tokenizer, self._spelt, self._now = tokenizer, spelt, now or datetime.now()
         self._needs_blocks = bool(spelt) and not self._written(OPEN)
         text_alone = self._written(as_blocks(OPEN)) if spelt else None
         # The marks that the template writes a placeholder for, given a block.
@@ -40,6 +51,7 @@ class ChatTemplate:
         self.end_of_call = self._find_end_of_call()
         self._stops.add(self.end_of_call)
         self.stop_pattern = re.compile("|".join(re.escape(stop) for stop in sorted(self._stops, reverse=True)))
+        self.control_pattern = self._find_control_tokens()
         self.default_system = self._find_default_system()
         self._reasoning_field, self._reasoning_tags = self._find_reasoning_field()
         self._drops_second_call = CLOSE not in self._tried([QUESTION, _calls(OPEN, CLOSE)], instead=CLOSE)
@@ -51,6 +63,11 @@ class ChatTemplate:
     @property
     def stop_ids(self) -> list[int]:
         return sorted(self.tokenizer.convert_tokens_to_ids(list(self._stops)))
+
+    @property
+    def fingerprint(self) -> object:
+        """What decides a rendering, beside the template's source."""
+        return self.stop_ids, self._tried([QUESTION]), self._tried([{"role": "system", "content": "?"}, QUESTION])
 
     @property
     def has_thinking_switch(self) -> bool:
@@ -129,6 +146,8 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], settings: Settings, prompt: bool) -> str:
         try:
+            source = self.tokenizer.get_chat_template(None, settings.get("tools"))
+            settings = settings | {"chat_template": _at_time(source, self._now)}
             return str(
                 self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **settings)
             )
@@ -164,6 +183,13 @@ class ChatTemplate:
         undeclared = [token for token in final if token in self._added and token in between and "</" not in token]
         return str(next(iter(declared or undeclared), self.end_of_turn))
 
+    def _find_control_tokens(self) -> re.Pattern[str]:
+        """The special tokens that give a conversation its structure. Data may hold those that mark reasoning."""
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        exchange = self._tried([{"role": "system", "content": "?"}, QUESTION, {"role": "assistant", "content": "?"}])
+        written = {token for token in special if token in exchange and not re.search("think|channel", token)}
+        return re.compile("|".join(map(re.escape, sorted(written | self._stops))))
+
     def _find_default_system(self) -> tuple[str, ...]:
         """The system turn that the template writes if it is given none, then that turn's text alone."""
         before, _, after = self._tried([{"role": "system", "content": OPEN}, QUESTION]).partition(OPEN)
@@ -184,6 +210,12 @@ class ChatTemplate:
                 has_own_tags = opening and closing and "think>" not in closing
                 return field, re.compile(rf"(?s)\s*{opening}(.*?){closing}") if has_own_tags else thinking.INLINE
         return None, thinking.INLINE
+
+
+@lru_cache(maxsize=8)
+def _at_time(source: str, now: datetime) -> str:
+    """The template, with each reading of the clock replaced by its result."""
+    return CLOCK.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), source)
 
 
 def _calls(*arguments: str) -> Message:

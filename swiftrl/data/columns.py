@@ -12,7 +12,7 @@ ALIASES = {
         "answer", "output", "targets", "target", "answer_key", "answers", "solution", "text", "completion", "content",
     ),
     "system": ("system_prompt",),
-    "chosen": ("response_chosen", "chosen_response"),
+    "chosen": ("response_chosen", "chosen_response", "chosen_messages"),
     "rejected_response": ("rejected", "response_rejected"),
     "label": ("kto_tag",),
     "images": ("image",),
@@ -21,7 +21,7 @@ ALIASES = {
 }  # fmt: skip
 OTHERS = (
     "history", "rejected_messages", "rejected_images", "rejected_videos", "objects", "tools",
-    "chat_template_kwargs",
+    "chat_template_kwargs", "context",
 )  # fmt: skip
 KNOWN = frozenset({*ALIASES, *OTHERS, *(alias for aliases in ALIASES.values() for alias in aliases)})
 

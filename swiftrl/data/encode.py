@@ -14,7 +14,7 @@ from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import kinds_in
 from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Message, Row, Unfit, is_document, prompt_of
 from swiftrl.data.tools import for_template
-from swiftrl.data.truncate import Tokens, fit, split, text_room
+from swiftrl.data.truncate import Tokens, fit, split, text_room, within_limit
 from swiftrl.data.turns import Rendering, Turn, token_ends
 from swiftrl.data.weights import parse_loss_scale, weighted_spans
 from swiftrl.errors import UserError
@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # they import torch
 IGNORED = -100  # the label of a token that is not learnt
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 DROPS_SYSTEM = "the chat template leaves out the system prompt. Put it in the first user message"
+SPELLS_CONTROL = "the text spells one of the chat template's control tokens, and the model reads it as that token"
 
 Example = dict[str, Any]
 
@@ -63,7 +64,7 @@ class Encoder:
         """One example, unless the row is split. Each has `tokens`, its size, `truncated` and `problems`."""
         place, media = f"{row.file}:{row.line}", row.fields.keys() & MEDIA
         check_media(place * ("audios" in media), place * bool(media), bool(self.scenes))
-        row = with_found_paths(row)
+        row = within_limit(with_found_paths(row), self.max_length, self.truncation)
         plans = self.scenes.plans(row) if self.scenes else {}
         if method in SAMPLING_METHODS:
             return [self._prompt(row, plans)]
@@ -159,7 +160,7 @@ class Encoder:
             "prompt": ids,
             "prefix": prefix,
             "empty_thinking": empty_thinking,
-            "problems": self._dropped(messages),
+            "problems": self._problems(messages),
             # The row travels pickled, so that its columns reach the rewards with their own types.
             "row": pickle.dumps(replace(row, columns=row.columns | scene.columns) if scene else row),
             "media": expansion and expansion.stored,
@@ -208,9 +209,15 @@ class Encoder:
             messages[:last_round] = map(template.without_reasoning, messages[:last_round])
         return Rendering(template, messages, settings, self.add_non_thinking_prefix and not as_it_is)
 
-    def _dropped(self, messages: list[Message]) -> frozenset[str]:
+    def _problems(self, messages: list[Message]) -> frozenset[str]:
+        if not self.template or is_document(messages):
+            return frozenset()
         has_system = messages[0]["role"] == "system" and messages[0]["content"]
-        return frozenset([DROPS_SYSTEM] if has_system and self.template and self.template.drops_system else [])
+        found = {
+            DROPS_SYSTEM: has_system and self.template.drops_system,
+            SPELLS_CONTROL: any(self.template.control_pattern.search(message["content"]) for message in messages),
+        }
+        return frozenset(problem for problem, present in found.items() if present)
 
     def _tokens(
         self,
@@ -245,7 +252,7 @@ class Encoder:
             weights[place] = 0.0
         replies = [_token_span(turn, ends) for turn in turns]
         learnt = [turn for turn, span in zip(turns, replies, strict=True) if any(weights[span.start : span.stop])]
-        problems = self._dropped(messages) | {turn.problem for turn in learnt if turn.problem and not whole}
+        problems = self._problems(messages) | {turn.problem for turn in learnt if turn.problem and not whole}
         tokens = Tokens(
             ids[: len(weights)], weights, _with_neighbours(media, len(weights)),
             frozenset(place for span in replies for place in span), problems,

@@ -4,13 +4,21 @@ import os
 import re
 from typing import Any
 
-from swiftrl.data.columns import Columns
-from swiftrl.data.messages import structured, text_of, tidy_keys, to_messages
+from swiftrl.data import thinking
+from swiftrl.data.cells import structured
+from swiftrl.data.columns import ALIASES, KNOWN, Columns
+from swiftrl.data.messages import ROLES, text_of, tidy_keys, to_messages
 from swiftrl.data.rows import MEDIA, BadRow, Message, Row, prompt_of, with_system
 from swiftrl.options.flag import BOOLEANS
 
 Media = dict[str, list[Any]]
 TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF
+TURN_KEYS = {
+    "role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", "loss", "loss_scale", "weight",
+    "loss_weight", *thinking.FIELDS,
+}  # fmt: skip
+NAMES_A_ROLE = re.compile(r"""['"](role|from)['"]\s*:""", re.IGNORECASE)
+PRINTED_TURNS = re.compile(r"\s*\[\{'(role|from|content|value)': ")
 
 
 def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = False, use_aliases: bool = True) -> Row:
@@ -28,9 +36,10 @@ def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = Fal
     elif messages and (reply := columns.take("rejected_response")) is not None:
         rejected = prompt_of(messages) + _turns(reply, "rejected_response", "assistant", {})
     if not messages:
-        found = ", ".join(f"`{column}`" for column in list(record)[:8]) or "none"
-        raise BadRow(f"no column holds a prompt or a conversation (found: {found}); name one with --columns")
+        raise BadRow(_why_no_prompt(record))
     system = text_of(columns.take("system") or "", "`system`") or None
+    if "tools" not in columns and (tools := _tools_in_turns(columns)):
+        columns.values["tools"] = tools
     media |= {f"rejected_{name}": items for name, items in other.items() if items != media.get(name)}
     fields = _fields(columns, media, messages)
     if "videos" in fields and _are_frames(fields["videos"], messages):
@@ -39,7 +48,22 @@ def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = Fal
     if isinstance(verl := structured(record.get("reward_model")), dict) and "ground_truth" in verl:
         name, extra = "verl", {"solution": verl["ground_truth"], **extra}
     messages, rejected = with_system(messages, system), rejected and with_system(rejected, system)
-    return Row(file, line, extra, messages, rejected, fields, frozenset(columns.taken - {"solution"}), name)
+    return Row(file, line, extra, messages, rejected, fields, tuple(sorted(columns.taken - {"solution"})), name)
+
+
+def _why_no_prompt(record: dict[str, Any]) -> str:
+    for column, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and KNOWN & tidy_keys(value[0]).keys():
+            return f"the rows are wrapped in `{column}`; save that list alone, or if it holds turns, use --columns"
+    found = ", ".join(f"`{column}`" for column in list(record)[:8]) or "none"
+    return f"no column holds a prompt or a conversation (found: {found}); name one with --columns"
+
+
+def _tools_in_turns(columns: Columns) -> Any:
+    """GLM's and Phi's data have them on the system message."""
+    value = next((columns.values[name] for name in ("messages", *ALIASES["messages"]) if name in columns), None)
+    turns = None if isinstance(value, str) and "tools" not in value else structured(value)
+    return turns[0].get("tools") if isinstance(turns, list) and turns and isinstance(turns[0], dict) else None
 
 
 def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str, list[Message]]:
@@ -48,6 +72,7 @@ def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str
         keys = tidy_keys(turns[0]) if isinstance(turns, list) and turns and isinstance(turns[0], dict) else {}
         name = "messages" if "role" in keys else "ShareGPT turns" if "from" in keys else "ShareGPT pairs"
         return name, to_messages(turns, found[0], media)
+    has_context = columns.use_aliases and columns.candidates("query") in (["instruction"], ["question"])
     if "instruction" in columns and ("input" in columns or "output" in columns) and "query" not in columns:
         parts = [text_of(columns.take(part), f"`{part}`") for part in ("instruction", "input") if part in columns]
         name, query = "Alpaca", "\n".join(filter(None, parts))
@@ -59,6 +84,8 @@ def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str
     else:
         name = "prompt/completion" if "prompt" in columns else "query/response"
         query, reply = columns.take("query"), columns.take("response") if with_reply else None
+    if has_context and isinstance(query, str) and isinstance(columns.values.get("context"), str):  # as in Dolly
+        query = "\n".join(filter(None, [query, columns.take("context")]))
     if query is None and reply is not None:
         # Training on answers alone, as if they were documents, would look fine and learn the wrong thing.
         if not columns.taken & columns.values.keys() & {"text", "content"} and len(columns.values) > 1:
@@ -76,19 +103,39 @@ def plain_messages(history: Any, query: Any, reply: Any, media: Media) -> list[M
         messages = [{"role": role, "content": text_of(text, "a turn of `history`")} for role, text in turns]
     if isinstance(reply, list) and reply and not isinstance(reply[0], dict):
         reply = reply[0]  # of several right answers
-    for value, what, role in ((query, "query", "user"), (reply, "response", "assistant")):
-        messages += [] if value is None else _turns(value, what, role, media)
+    if query is not None:
+        messages += _turns(query, "query", "user", media)
+    if isinstance(reply, str) and not _as_turns(query):  # only a prompt of messages has a reply of messages
+        messages.append({"role": "assistant", "content": reply})
+    elif reply is not None:
+        messages += _turns(reply, "response", "assistant", media)
     return messages
 
 
 def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
-    """Text, one message, or several. In a table's cell they are JSON, which a reply may also just be."""
-    parsed = structured(value)
-    items = parsed if isinstance(parsed, list) else [parsed]
-    keys = [tidy_keys(item).keys() if isinstance(item, dict) else set() for item in items]
-    if keys and all(names & {"role", "from"} and names & {"content", "value", "tool_calls"} for names in keys):
-        return to_messages(items, what, media)
+    """Text, one message, or several."""
+    if turns := _as_turns(value):
+        return to_messages(turns, what, media)
+    if isinstance(value, str) and PRINTED_TURNS.match(value) and NAMES_A_ROLE.search(value):
+        raise BadRow(f"`{what}` is a printed list of messages that cannot be read back; save the data as JSONL")
+    if isinstance(value, dict) and all(map(str.isdecimal, value)):
+        raise BadRow(f"`{what}` holds a whole column; with pandas, save the data with orient='records'")
     return [{"role": role, "content": text_of(value, f"`{what}`")}]
+
+
+def _as_turns(value: Any) -> list[Any] | None:
+    """A table's cell has messages as JSON. Text may be JSON too, and then it has other keys or roles."""
+    is_text = isinstance(value, str)
+    parsed = structured(value) if not is_text or NAMES_A_ROLE.search(value) else None
+    items = parsed if isinstance(parsed, list) else [parsed]
+    for turn in (tidy_keys(item) if isinstance(item, dict) else {} for item in items):
+        if not (turn.keys() & {"role", "from"} and turn.keys() & {"content", "value", "tool_calls"}):
+            return None
+        if is_text and str(turn.get("role", turn.get("from"))).strip().lower() not in ROLES:
+            return None
+        if is_text and not isinstance(parsed, list) and turn.keys() - TURN_KEYS:
+            return None
+    return items
 
 
 def _preference(
@@ -96,9 +143,11 @@ def _preference(
 ) -> tuple[list[Message], list[Message] | None]:
     chosen, rejected = (
         columns.take("chosen"),
-        columns.take("rejected" if "rejected" in columns else "rejected_response"),
+        columns.take(
+            next((name for name in ("rejected", "rejected_messages") if name in columns), "rejected_response")
+        ),
     )
-    if not prompt and isinstance(chosen, str) and isinstance(rejected, str) and structured(chosen) is chosen:
+    if not prompt and isinstance(chosen, str) and isinstance(rejected, str) and not _as_turns(chosen):
         return _implicit_prompt(chosen, rejected)
 
     def whole(value: Any, column: str, media: Media) -> list[Message]:
@@ -167,9 +216,8 @@ def _fields(columns: Columns, media: Media, messages: list[Message]) -> dict[str
         if not isinstance(settings, dict):
             raise BadRow("`chat_template_kwargs` is not an object")
         fields["chat_template_kwargs"] = settings
-    if (
-        label := BOOLEANS.get(str(columns.values.get("label", columns.values.get("kto_tag"))).strip().lower())
-    ) is not None:
+    written = str(columns.values.get("label", columns.values.get("kto_tag")))
+    if (label := BOOLEANS.get(written.strip().lower().removesuffix(".0"))) is not None:
         fields["label"] = label
         columns.taken |= {"label", "kto_tag"}
     return fields

@@ -2,15 +2,19 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from swiftrl.data.catalog import DatasetMeta
+from swiftrl.data.readers.folders import card_configs, card_patterns, matching
 from swiftrl.data.readers.tables import numbered
 from swiftrl.data.readers.text import Entry
 from swiftrl.errors import UserError, first_line
 from swiftrl.options.readiness import require_package
+
+MODELSCOPE_INFO = "dataset_infos.json"  # `datasets` has a file of this name too, and fails on ModelScope's
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Place:
         import datasets
 
         with self._opening():
+            if not self.use_hf and (configs := card_configs(self._snapshot(["README.md"]))):
+                return list(configs)
             return list(datasets.get_dataset_config_names(**self._location()))
 
     def open(self, subset: str | None, split: str, streaming: bool) -> Any:
@@ -40,13 +46,28 @@ class Place:
                 table = table.cast_column(name, datasets.List(type(inner)(decode=False)))
         return table
 
+    def files(self, subset: str | None, split: str) -> list[Path]:
+        """ModelScope's files of a split, if its card names them. No others are downloaded."""
+        if self.use_hf:
+            return []
+        with self._opening():
+            patterns = card_patterns(self._snapshot(["README.md"]), subset, [split])
+            return matching(self._snapshot(patterns), patterns) if patterns else []
+
     def _location(self) -> dict[str, Any]:
         if self.use_hf:
             return {"path": self.repository, "revision": self.meta.hf_revision}
+        return {"path": str(self._snapshot(None))}
+
+    def _snapshot(self, patterns: list[str] | None) -> Path:
         require_package("modelscope", f"{self.repository} on ModelScope")
         from modelscope import dataset_snapshot_download
 
-        return {"path": dataset_snapshot_download(self.repository, revision=self.meta.ms_revision)}
+        wanted = {"revision": self.meta.ms_revision, "allow_patterns": patterns, "ignore_patterns": [MODELSCOPE_INFO]}
+        folder = Path(dataset_snapshot_download(self.repository, **wanted))
+        with suppress(FileNotFoundError):  # an earlier download may have brought it
+            (folder / MODELSCOPE_INFO).replace(folder / f".{MODELSCOPE_INFO}")
+        return folder
 
     @contextmanager
     def _opening(self) -> Iterator[None]:
@@ -64,7 +85,8 @@ class Place:
 
 
 def entries(table: Any) -> Iterator[Entry]:
-    return numbered(iter(table))
+    features = getattr(table, "features", None) or {}
+    return numbered(table, {column: kind.names for column, kind in features.items() if hasattr(kind, "names")})
 
 
 def version(table: Any) -> object:

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from swiftrl.data.catalog import DatasetMeta, Preprocess, read_info_file
+from swiftrl.data.catalog import DatasetMeta, Preprocess, read_info_file, require_text
+from swiftrl.data.cells import structured
 from swiftrl.data.columns import KNOWN
-from swiftrl.data.messages import structured
 from swiftrl.data.preprocessors import MessagesPreprocessor, Record
 from swiftrl.data.rows import BadRow
-from swiftrl.errors import UserError, did_you_mean
+from swiftrl.errors import UserError, did_you_mean, require
 
 ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 OUR_NAMES = ALPACA | {"kto_tag": "label"}
@@ -27,6 +27,13 @@ def llama_factory_entry(folder: str, name: str) -> DatasetMeta:
     entry = info.get(name)
     if not isinstance(entry, dict):
         raise UserError(f"{file} has no data set {name!r}.{did_you_mean(name, info) or ' Add it there.'}")
+    require_text(file, entry, "file_name hf_hub_url ms_hub_url subset split folder formatting")
+    for key in ("columns", "tags"):
+        require(isinstance(names := entry.get(key) or {}, dict), f"`{key}` in {file} is not an object. Mend it.")
+        require_text(file, names, " ".join(names))
+    require(entry.get("ranking") in (None, True, False), f"`ranking` in {file} is not true or false, without quotes.")
+    rows = entry.get("num_samples")
+    require(rows is None or str(rows).isdecimal(), f"`num_samples` in {file} is not a whole number. Give one.")
     on_hub = entry.get("hf_hub_url") or entry.get("ms_hub_url")
     if not on_hub and "file_name" not in entry:
         raise UserError(f"{name} in {file} has no `file_name`, `hf_hub_url` or `ms_hub_url`. Give it one.")
@@ -38,7 +45,7 @@ def llama_factory_entry(folder: str, name: str) -> DatasetMeta:
         subsets=[entry.get("subset") or "default"],
         split=[entry.get("split") or "train"],
         preprocess_func=_declared_columns(entry),
-        rows=entry.get("num_samples"),
+        rows=int(rows) if rows else None,
         folder=entry.get("folder"),
     )
 

@@ -1,13 +1,14 @@
 """Lists of turns, in any of the shapes that people write them, as plain messages."""
 
-import ast
 import json
 import math
+import re
 from itertools import pairwise
 from typing import Any
 
 from swiftrl.data import thinking
-from swiftrl.data.rows import BadRow, Message
+from swiftrl.data.cells import structured
+from swiftrl.data.rows import BadRow, ClassLabel, Message
 
 ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user", "assistant": "assistant",
@@ -19,17 +20,7 @@ ROLES = {
 ROUND = {"system": ("system",), "user": ("human", "user", "input"), "assistant": ("assistant", "gpt", "bot", "output")}
 MEDIA_BLOCKS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video", "audio": "audio"}
 MEDIA_BLOCKS |= {"audio_url": "audio", "input_audio": "audio", "input_image": "image"}
-
-
-def structured(value: Any) -> Any:
-    """A list or object that a table cell holds as JSON, or as Python prints it. Anything else stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return value
+TAGGED_CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
 
 
 def tidy_keys(item: dict[Any, Any]) -> dict[str, Any]:
@@ -39,7 +30,7 @@ def tidy_keys(item: dict[Any, Any]) -> dict[str, Any]:
 def text_of(value: Any, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:  # the last is NaN
         raise BadRow(f"{what} is not text")
-    return str(value)
+    return value.name if isinstance(value, ClassLabel) else str(value)
 
 
 def to_messages(value: Any, column: str, media: dict[str, list[Any]]) -> list[Message]:
@@ -73,7 +64,7 @@ def _from_turn(turn: dict[str, Any], media: dict[str, list[Any]]) -> list[Messag
     role, content = ROLES[name], turn.get("content", turn.get("value"))
     calls = structured(turn.get("tool_calls") or turn.get("function_call") or [])
     if role == "tool_call":
-        messages = _calls(structured(content))
+        messages = _call_turn(content)
     elif role == "tool_response":
         messages = [_result(content, turn.get("name"))]
     elif isinstance(content, list):
@@ -83,6 +74,8 @@ def _from_turn(turn: dict[str, Any], media: dict[str, list[Any]]) -> list[Messag
     messages += _calls(calls) if calls else []
     if role in ("assistant", "tool_call"):
         messages[0] |= _settings(turn)
+    elif turn.get("loss_weight"):
+        raise BadRow(f"a {name} message has a `loss_weight` above 0; to learn prompts, use --loss_scale all")
     return messages
 
 
@@ -90,8 +83,8 @@ def _settings(turn: dict[str, Any]) -> dict[str, Any]:
     kept: dict[str, Any] = {key: turn[key] for key in ("loss", "loss_scale") if key in turn}
     if reasoning := next((turn[field] for field in thinking.FIELDS if turn.get(field)), None):
         kept["reasoning_content"] = text_of(reasoning, "a message's reasoning")
-    if turn.get("weight") in (0, 1):  # OpenAI's name for `loss`
-        kept.setdefault("loss", bool(turn["weight"]))
+    if (weight := turn.get("loss_weight", turn.get("weight"))) is not None:  # LLaMA-Factory's name, and OpenAI's
+        kept = {"loss": bool(weight)} | ({} if weight in (0, 1) else {"loss_scale": weight}) | kept
     scale = kept.get("loss_scale", 1)
     if kept.get("loss", True) not in (True, False) or not isinstance(scale, int | float) or not 0 <= scale < math.inf:
         raise BadRow("a message's `loss` is not true or false, or its `loss_scale` is not a number from 0 up")
@@ -99,12 +92,16 @@ def _settings(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_blocks(role: str, blocks: list[Any], media: dict[str, list[Any]]) -> list[Message]:
-    text, calls, results = "", [], []
+    text, reasoning, calls, results = "", "", [], []
     for block in blocks:
         block = tidy_keys(block) if isinstance(block, dict) else {"text": block}
         kind = str(block.get("type", "text"))
         if kind in ("text", "input_text", "output_text"):
-            text += text_of(block.get("text"), "a text block")
+            text += _block_text(block)
+        elif kind in ("reasoning", "thinking"):
+            reasoning += text_of(block.get(kind), "a text block") if kind in block else _block_text(block)
+        elif kind == "tool_call":
+            calls += _calls(structured(block.get("value", block)))
         elif kind in MEDIA_BLOCKS:
             text += f"<{MEDIA_BLOCKS[kind]}>"
             if (source := _media_source(block, kind)) is not None:
@@ -115,12 +112,33 @@ def _from_blocks(role: str, blocks: list[Any], media: dict[str, list[Any]]) -> l
             results.append(_result(block.get("content", ""), None))
         else:
             raise BadRow(f"the content block type {kind[:30]!r} is unknown")
-    return results + [{"role": role, "content": text}] * bool(text or not calls + results) + calls
+    own = [{"role": role, "content": text}] if text or not calls + results else []
+    messages = results + own + calls
+    messages[0] |= {"reasoning_content": reasoning} if reasoning else {}
+    return messages
+
+
+def _block_text(block: dict[str, Any]) -> str:
+    return text_of(block.get("text", block.get("value")), "a text block")
 
 
 def _media_source(block: dict[str, Any], kind: str) -> Any:
-    source = next((block[key] for key in (kind, "image_url", "url", "path", "source") if key in block), None)
+    source = next((block[key] for key in (kind, "image_url", "url", "path", "source", "value") if key in block), None)
     return source.get("url", source.get("data", source)) if isinstance(source, dict) else source
+
+
+def _call_turn(content: Any) -> list[Message]:
+    """In LLaMA-Factory's data, reasoning or text may stand before the calls."""
+    if not isinstance(content, str) or content.lstrip().startswith(("[", "{")):
+        return _calls(structured(content))
+    thought = thinking.INLINE.match(content)
+    rest = content[thought.end() :] if thought else content
+    tagged = TAGGED_CALL.findall(rest)
+    text = TAGGED_CALL.sub("", rest).strip() if tagged else ""
+    messages = [{"role": "assistant", "content": text}] if text else []
+    messages += [call for written in tagged or [rest] for call in _calls(structured(written))]
+    messages[0] |= {"reasoning_content": thought[1].strip()} if thought and thought[1].strip() else {}
+    return messages
 
 
 def _calls(value: Any) -> list[Message]:
@@ -142,7 +160,7 @@ def _calls(value: Any) -> list[Message]:
 
 def _result(content: Any, name: Any) -> Message:
     if isinstance(content, list) and content and all(isinstance(b, dict) and b.get("type") == "text" for b in content):
-        content = "".join(text_of(block.get("text"), "a text block") for block in content)
+        content = "".join(map(_block_text, content))
     if isinstance(content, dict | list):
         content = json.dumps(content, ensure_ascii=False, default=str)
     return {"role": "tool_response", "content": text_of(content, "a tool's reply"), **({"name": name} if name else {})}

@@ -3,30 +3,75 @@
 `preprocess(row)` returns a row, several rows, or None to drop it. What it returns is then read like any record.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from swiftrl.data.cells import structured
 from swiftrl.data.columns import ALIASES, Columns, renamed
 from swiftrl.data.formats import plain_messages
-from swiftrl.data.messages import structured, to_messages
+from swiftrl.data.messages import to_messages
 from swiftrl.data.rows import with_system
 
 Record = dict[str, Any]
 
 
+def as_table(rows: Iterable[Record]) -> Any:
+    """A `datasets.Dataset`, with the columns of all the rows."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    records = list(rows)
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = {name: [record.get(name) for record in records] for name in names}
+    return datasets.Dataset.from_dict(columns, on_mixed_types="use_json")
+
+
 class RowPreprocessor:
     columns: Mapping[str, str] = {}
     aliased: tuple[str, ...] = ("images", "videos", "audios")  # the names that `preprocess` finds their aliases under
+    dataset_sample: int | None = None
+    random_state: Any = 42
 
-    def __init__(self, *, columns: Mapping[str, str] | None = None, **kwargs: Any) -> None:
-        self.columns = columns or {}
+    def __init__(
+        self,
+        *,
+        columns: Mapping[str, str] | None = None,
+        dataset_sample: int | None = None,
+        random_state: Any = 42,
+        **kwargs: Any,
+    ) -> None:
+        self.columns, self.dataset_sample, self.random_state = dict(columns or {}), dataset_sample, random_state
 
-    def __call__(self, row: Record) -> Any:
+    def __call__(self, dataset: Any, **kwargs: Any) -> Any:
+        """ms-swift calls it on a whole `datasets.Dataset`. swiftrl calls it on each row, unless `needs_table`."""
+        if isinstance(dataset, dict):
+            return self.preprocess(self.with_names(dataset))
+        table = self.prepared(dataset)
+        results = (self.preprocess(dict(row)) or [] for row in table)
+        return as_table(row for result in results for row in (result if isinstance(result, list) else [result]))
+
+    @property
+    def needs_table(self) -> bool:
+        return bool(self.dataset_sample) or type(self).prepare_dataset is not RowPreprocessor.prepare_dataset
+
+    def prepared(self, dataset: Any) -> Any:
+        """All that comes before `preprocess`."""
+        if self.dataset_sample:
+            import numpy
+
+            order = numpy.random.default_rng(self.random_state).permutation(len(dataset))
+            dataset = dataset.select(numpy.resize(order, self.dataset_sample))
+        return self.prepare_dataset(as_table(map(self.with_names, dataset)))
+
+    def with_names(self, row: Record) -> Record:
         row = renamed(row, self.columns)
         for name in self.aliased:
             if len(found := Columns(row).candidates(name)) == 1:
                 row[name] = row[found[0]]
-        return self.preprocess(row)
+        return row
+
+    def prepare_dataset(self, dataset: Any) -> Any:
+        return dataset
 
     def preprocess(self, row: Record) -> Any:
         return row

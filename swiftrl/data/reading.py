@@ -9,9 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from swiftrl.data.columns import renamed, tidied
+from swiftrl.console import printable
+from swiftrl.data.cache import digest, file_digest, stored
+from swiftrl.data.columns import ALIASES, renamed, tidied
 from swiftrl.data.formats import to_row
-from swiftrl.data.readers.text import Entry, parse_record
+from swiftrl.data.readers.text import Entry, check_surrogates, parse_record
 from swiftrl.data.rows import (
     MEDIA,
     REPLY_ROLES,
@@ -25,12 +27,17 @@ from swiftrl.data.rows import (
 )
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.sources import Part, Source
-from swiftrl.data.work import digest, in_chunks, stored
+from swiftrl.data.work import in_chunks, length_of
 from swiftrl.errors import located
 from swiftrl.options.options import Options
 
 # The flags that decide what a record becomes.
 SETTINGS = "row_kind columns disable_auto_column_mapping dataset_encoding system model_name model_author"
+# In ms-swift's spelling and LLaMA-Factory's, with the flag that fills each.
+PLACEHOLDERS = {
+    "{{NAME}}": "model_name", "{{name}}": "model_name", "{{AUTHOR}}": "model_author", "{{author}}": "model_author",
+}  # fmt: skip
+SEVERAL_ANSWERS = "several answers"
 
 
 @dataclass
@@ -63,6 +70,7 @@ class RowFile:
     source: Source
     path: Path
     tally: Tally
+    digest: str  # of the rows, if they are cached
 
     def __iter__(self) -> Iterator[Row]:
         with self.path.open("rb") as stream:
@@ -77,22 +85,28 @@ def read_source(source: Source, options: Options, skipped: Skipped, limit: int |
         total = Tally()
         for part in source.parts:
             entries = islice(part.entries(), limit and limit - total.read.total())
-            job = partial(_pickled, source, part, options)
-            for data, tally in in_chunks(job, entries, options.dataset_num_proc, f"Reading {Path(part.label).name}"):
+            job, title = partial(_pickled, source, part, options), printable(f"Reading {Path(part.label).name}")
+            for data, tally in in_chunks(job, entries, length_of, options.dataset_num_proc, title):
                 skipped.add(tally.skips)  # so that --strict true stops at once
                 stream.write(data)
                 total.add(tally)
         return total
 
-    definitions = [*options.external_plugins, *options.custom_dataset_info, f"{options.dataset_dir}/dataset_info.json"]
+    definitions = [*options.custom_dataset_info, f"{options.dataset_dir}/dataset_info.json"]
     key = (
         source.spec.rpartition("#")[0] or source.spec, limit, [(part.label, part.version) for part in source.parts],
         [getattr(options, name) for name in SETTINGS.split()], digest(Path(file).expanduser() for file in definitions),
     )  # fmt: skip
-    path, tally = stored(key, write, options.load_from_cache_file)
+    # A plugin's rows may depend on any module or file that it reads, so they are always made anew.
+    if source.is_from_plugin:
+        file = stored(None, write, reuse=False)
+        file = replace(file, digest=file_digest(file.path)) if options.load_from_cache_file else file
+    else:
+        file = stored(key, write, options.load_from_cache_file)
+    tally = file.summary
     skipped.add(tally.skips)
     skipped.rows_read |= tally.read
-    return RowFile(source, path, tally)
+    return RowFile(source, file.path, tally, file.digest)
 
 
 def stream_source(source: Source, options: Options, skipped: Skipped) -> Iterator[Row]:
@@ -142,7 +156,10 @@ def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
             row = replace(row, columns={"labels": _own_reply(record, options)} | row.columns)
         # A column that was renamed still reaches the rewards under its old name.
         old = {name: value for name, value in written.items() if name not in record and name != "messages"}
-        rows.append(replace(row, columns=old | row.columns, consumed=row.consumed.union(old)) if old else row)
+        rows.append(replace(row, columns=old | row.columns, consumed=(*row.consumed, *old)) if old else row)
+    texts = [entry] if isinstance(entry, str) else [value for value in entry.values() if isinstance(value, str)]
+    if any("\\ud" in text or "\\uD" in text for text in texts):
+        check_surrogates([(row.messages, row.rejected, row.fields, row.columns) for row in rows])
     return rows
 
 
@@ -156,9 +173,10 @@ def _own_reply(record: dict[str, Any], options: Options) -> str | None:
 
 def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
     def dressed(messages: list[Message]) -> list[Message]:
-        for mark, names in (("{{NAME}}", options.model_name), ("{{AUTHOR}}", options.model_author)):
+        for mark, flag in PLACEHOLDERS.items():
             if any(mark in message["content"] for message in messages):
                 traits.append(mark)
+                names = getattr(options, flag)
                 name = names[0 if row.columns.get("tag") == "zh" else -1] if names else mark
                 messages = [message | {"content": message["content"].replace(mark, name)} for message in messages]
         return with_system(messages, options.system)
@@ -166,6 +184,9 @@ def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
     traits = ["chat"] * (not is_document(row.messages)) + [name for name in MEDIA if name in row.fields]
     for name, tag in (("images", "<image>"), ("videos", "<video>")):
         traits += [tag] * (sum(m["content"].count(tag) for m in row.messages) > len(row.fields.get(name, ())))
+    answers = (row.columns.get(name) for name in ("response", *ALIASES["response"]))
+    if any(isinstance(given, list) and given[1:] and str(given[0]) == row.messages[-1]["content"] for given in answers):
+        traits.append(SEVERAL_ANSWERS)
     messages, rejected = dressed(row.messages), row.rejected and dressed(row.rejected)
     for trait in traits:
         tally.traits.setdefault(trait, f"{row.file}:{row.line}")

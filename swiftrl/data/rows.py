@@ -22,7 +22,18 @@ class BadRow(Exception):
 
 
 class Unfit(BadRow):
-    """A well-formed row that the length limit rules out."""
+    """A well-formed row that is too long, or that has nothing to teach."""
+
+
+class ClassLabel(int):
+    """A class of a `datasets` table: its number for rewards and KTO, and its name as text."""
+
+    name: str
+
+    def __new__(cls, number: int, name: str = "") -> "ClassLabel":
+        label = super().__new__(cls, number)
+        label.name = name
+        return label
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +46,7 @@ class Row:
     fields: dict[str, Any] = field(
         default_factory=dict
     )  # tools, media, objects, label, margin and chat_template_kwargs
-    consumed: frozenset[str] = frozenset()  # the columns that the three above were made from
+    consumed: tuple[str, ...] = ()  # the columns that the three above were made from
     format: str = "messages"
     dataset: str = ""
 
@@ -90,7 +101,21 @@ def for_method(row: Row, method: str) -> Row:
         raise BadRow("there is no true or false `label`" + " (pairs are for --rlhf_type dpo)" * bool(row.rejected))
     if method in PAIR_METHODS:
         _check_pair(row)
+    if _has_empty_reply(messages) and not (method == "kto" and row.fields["label"] is False):
+        raise Unfit("the answer is empty")
     return _with_margin(row) if method == "rm" else row
+
+
+def _has_empty_reply(messages: list[Message]) -> bool:
+    """Text beside a tool call may be empty, and so may a reply that is not learnt."""
+    roles = [None, *(message["role"] for message in messages), None]
+    return any(
+        message["role"] == "assistant"
+        and not (message["content"].strip() or message.get("reasoning_content"))
+        and message.get("loss", True)
+        and "tool_call" not in (roles[place], roles[place + 2])
+        for place, message in enumerate(messages)
+    )
 
 
 def _with_margin(row: Row) -> Row:
@@ -103,7 +128,7 @@ def _with_margin(row: Row) -> Row:
         margin = math.nan
     if not abs(margin) < 1e30:
         raise BadRow("`margin` is not a number such as 0.5")
-    return replace(row, fields=row.fields | {"margin": margin}, consumed=row.consumed | {name})
+    return replace(row, fields=row.fields | {"margin": margin}, consumed=(*row.consumed, name))
 
 
 def _check_pair(row: Row) -> None:

@@ -1,19 +1,22 @@
 """From `[hf::|ms::]NAME[:subset/subset][#N]` to the files or hub tables that it stands for."""
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from swiftrl.data import catalog, hub
 from swiftrl.data.catalog import DatasetMeta, Preprocess, SubsetDataset
 from swiftrl.data.columns import KNOWN
 from swiftrl.data.llama_factory_info import llama_factory_entry
-from swiftrl.data.readers.files import KINDS, data_files, kind_of, read_file
+from swiftrl.data.readers.files import KINDS, kind_of, read_file, rereadable
+from swiftrl.data.readers.folders import candidates, chosen_files
 from swiftrl.data.readers.text import Entry
-from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.errors import UserError, did_you_mean, plugin_code, require
 from swiftrl.options.options import Options
 
 SPEC = re.compile(r"(?:(hf|ms)::)?(.+?)(?::([^:#]+))?(?:#(\d+))?", re.DOTALL)
@@ -36,9 +39,11 @@ class Source:
     name: str
     parts: list[Part]
     count: int | None
+    left_out: list[str] | None = None  # of a folder or a pattern: its other data files
+    is_from_plugin: bool = False
 
 
-def find_source(spec: str, options: Options) -> Source:
+def find_source(spec: str, options: Options, for_training: bool = True) -> Source:
     parsed = SPEC.fullmatch(spec)
     if os.path.exists(spec) or not parsed:
         site, name, subsets, count = None, spec, None, None
@@ -49,8 +54,13 @@ def find_source(spec: str, options: Options) -> Source:
     require(name and (count is None or int(count)), f"the data set {spec!r} has no name, or asks for no rows. Mend it.")
     meta, exact = _look_up(name, options)
     path = Path(meta.dataset_path or name if exact else name).expanduser()
-    local = bool(exact and meta.dataset_path) or (site is None and path.exists())
-    if (local and not path.exists()) or (not local and not exact and not _is_hub_id(name)):
+    matches = [] if site else _matches(path)
+    local = bool(exact and meta.dataset_path) or (site is None and (path.exists() or bool(matches)))
+    size, is_from_plugin = int(count) if count else meta.rows, any(meta is known for known in catalog.registered)
+    if meta.load_function:
+        loaded = partial(_loaded, meta, name, subsets.split("/") if subsets else [], options)
+        return Source(spec, name, [Part(name, loaded, None, None)], size, is_from_plugin=True)
+    if (local and not (path.exists() or matches)) or (not local and not exact and not _is_hub_id(name)):
         siblings = [str(other) for other in path.parent.glob("*")] if os.path.isdir(path.parent) else []
         raise UserError(f"{path} does not exist.{did_you_mean(str(path), siblings) or ' Check the path.'}")
 
@@ -60,7 +70,10 @@ def find_source(spec: str, options: Options) -> Source:
         chosen = None if subset.subset == "default" else subset.subset
         if local:
             require(path.is_dir() or not chosen, f"{path} is one file, and has no subset {chosen}. Leave that out.")
-            parts += [_file_part(file, preprocess, options) for file in data_files(path, chosen)]
+            files = matches or [path]
+            if path.is_dir():
+                files = chosen_files(path, chosen, subset.split or meta.split, for_training)
+            parts += [_file_part(file, preprocess, options) for file in files]
             continue
         use_hf = options.use_hf if site is None else site == "hf"
         if exact and bool(meta.hf_dataset_id) != bool(meta.ms_dataset_id) and options.dataset_dir:
@@ -69,10 +82,38 @@ def find_source(spec: str, options: Options) -> Source:
         place = hub.Place(repository or meta.ms_dataset_id or meta.hf_dataset_id or name, use_hf, meta)
         for config in place.subsets() if chosen == "all" else [chosen]:
             for split in subset.split or meta.split:
-                table = place.open(config, split, options.streaming)
-                label = "/".join(filter(None, [place.repository, config, split]))
-                parts.append(Part(label, partial(hub.entries, table), preprocess, hub.version(table)))
-    return Source(spec, name, parts, int(count) if count else meta.rows)
+                parts += _hub_parts(place, config, split, preprocess, options)
+    if not (local and (matches or path.is_dir())):
+        return Source(spec, name, parts, size, None, is_from_plugin)
+    read = {part.file for part in parts}
+    left_out = [] if matches else [str(file) for file in candidates(path) if file.resolve() not in read]
+    return Source(spec, name, parts, size, left_out, is_from_plugin)
+
+
+def _hub_parts(
+    place: hub.Place, config: str | None, split: str, preprocess: Preprocess | None, options: Options
+) -> list[Part]:
+    if files := place.files(config, split):
+        return [_file_part(file, preprocess, options) for file in files]
+    table = place.open(config, split, options.streaming)
+    label = "/".join(filter(None, [place.repository, config, split]))
+    return [Part(label, partial(hub.entries, table), preprocess, hub.version(table))]
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """The files of a pattern that no shell has expanded."""
+    names = [] if pattern.exists() else glob.glob(str(pattern), recursive=True)
+    return [Path(name) for name in sorted(names) if os.path.isfile(name)]
+
+
+def _loaded(meta: DatasetMeta, name: str, subsets: list[str], options: Options) -> Iterator[Entry]:
+    """The rows of a plugin's `load_function`, which is called as ms-swift calls it."""
+    assert meta.load_function
+    kind = "path" if meta.dataset_path else "repo"
+    syntax = SimpleNamespace(dataset=meta.dataset_path or name, subsets=subsets, dataset_sample=None, dataset_type=kind)
+    settings = {"num_proc": options.dataset_num_proc, "strict": bool(options.strict), "use_hf": options.use_hf}
+    with plugin_code(f"the load_function of {name}"):
+        yield from hub.entries(meta.load_function(syntax, meta, streaming=options.streaming, **settings))
 
 
 def is_local(spec: str, options: Options) -> bool:
@@ -81,7 +122,8 @@ def is_local(spec: str, options: Options) -> bool:
     if os.path.exists(spec) or not parsed:
         return os.path.exists(spec)
     meta, exact = _look_up(parsed[2], options)
-    return not parsed[1] and Path(meta.dataset_path or parsed[2] if exact else parsed[2]).expanduser().exists()
+    path = Path(meta.dataset_path or parsed[2] if exact else parsed[2]).expanduser()
+    return not parsed[1] and (path.exists() or bool(_matches(path)))
 
 
 def _look_up(name: str, options: Options) -> tuple[DatasetMeta, bool]:
@@ -117,8 +159,12 @@ def _subsets(name: str, meta: DatasetMeta, asked: list[str]) -> list[SubsetDatas
 
 def _file_part(file: Path, preprocess: Preprocess | None, options: Options) -> Part:
     known = KNOWN | {name.strip().lower() for name in [*options.columns, *getattr(preprocess, "columns", ())]}
-    status = file.stat()
-    version = (str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    require(
+        file.is_file() or options.world_size == 1, f"{file} is a pipe, which only one process can read. Give a file."
+    )
+    content = rereadable(file)
+    status = content.stat()
+    version = (str(content.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return Part(
-        str(file), partial(read_file, file, options.dataset_encoding, known), preprocess, version, file.resolve()
+        str(file), partial(read_file, content, options.dataset_encoding, known), preprocess, version, file.resolve()
     )

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from pathlib import Path
 
-from swiftrl.console import notice, printable, quoted
-from swiftrl.data.reading import RowFile, Tally, read_source, stream_source
+from swiftrl.console import notice, quoted
+from swiftrl.data.hooks import with_table_hooks
+from swiftrl.data.reading import PLACEHOLDERS, SEVERAL_ANSWERS, RowFile, Tally, read_source, stream_source
 from swiftrl.data.rows import Row
 from swiftrl.data.skipped import SEE_FORMATS, Skipped
 from swiftrl.data.sources import Source, find_source
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 
+MOST_LISTED = 30  # files
 STREAM_HEAD = 1000  # rows of a streamed source that are read first, to be checked
 
 
@@ -57,9 +59,10 @@ def tally_of(selections: list[Selection]) -> Tally:
 def read_splits(options: Options) -> Splits:
     skipped, rng = Skipped(options.strict), random.Random(options.data_seed)
     # Every name is looked up before any long read.
-    sources = [find_source(spec, options) for spec in options.dataset + options.val_dataset]
-    held_out = {part.file for source in sources[len(options.dataset) :] for part in source.parts} - {None}
-    sources[: len(options.dataset)] = [_without(source, held_out) for source in sources[: len(options.dataset)]]
+    trained = [find_source(spec, options, for_training=True) for spec in options.dataset]
+    held_out = [find_source(spec, options, for_training=False) for spec in options.val_dataset]
+    held_out_files = {part.file for source in held_out for part in source.parts} - {None}
+    sources = [*(_without(source, held_out_files) for source in trained), *held_out]
     train: list[Selection] = []
     validation: list[Selection] = []
     for place, source in enumerate(sources):
@@ -71,7 +74,8 @@ def read_splits(options: Options) -> Splits:
                 + int((source.count or 0) * (options.split_dataset_ratio if training else 1.2))
             )
             limit = min(limit or head, head)
-        file = read_source(source, options, skipped, limit)
+        _notice_files(source)
+        file = read_source(with_table_hooks(source, options), options, skipped, limit)
         skipped.check()
         if not file.tally.kept:
             raise UserError(
@@ -86,6 +90,8 @@ def read_splits(options: Options) -> Splits:
         )
         (train if training else validation).append(Selection(file, indices[: source.count]))
     _notice_placeholders(options, tally_of(train or validation))
+    if place_of := tally_of(train + validation).first_with(SEVERAL_ANSWERS):
+        notice(f"{place_of} has a list of several answers. In such rows the first one is taken.")
     for file in (selection.file for selection in train):
         if options.use_chat_template and "chat" not in file.tally.traits and (unused := sorted(file.tally.unused)):
             notice(
@@ -114,9 +120,18 @@ def _without(source: Source, held_out: set[Path | None]) -> Source:
     kept = [part for part in source.parts if part.file not in held_out]
     if not kept or len(kept) == len(source.parts):
         return source
-    left_out = ", ".join(part.label for part in source.parts if part.file in held_out)
-    notice(printable(f"{source.name} is read without {left_out}, which --val_dataset holds out."))
-    return replace(source, parts=kept)
+    left_out = [f"{part.label} (held out by --val_dataset)" for part in source.parts if part.file in held_out]
+    return replace(source, parts=kept, left_out=[*left_out, *(source.left_out or ())])
+
+
+def _notice_files(source: Source) -> None:
+    def listed(labels: list[str]) -> str:
+        names = [label.removeprefix(f"{Path(source.name).expanduser()}/") for label in labels]
+        return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED:,} more" * (len(names) > MOST_LISTED)
+
+    if source.left_out is not None:
+        left_out = f"; left out {listed(source.left_out)}" if source.left_out else ""
+        notice(f"in {source.name}, read {listed([part.label for part in source.parts])}{left_out}.")
 
 
 def _held_out_counts(train: list[Selection], options: Options) -> list[int]:
@@ -129,8 +144,10 @@ def _held_out_counts(train: list[Selection], options: Options) -> list[int]:
 
 
 def _notice_placeholders(options: Options, tally: Tally) -> None:
-    for flag, mark in (("model_name", "{{NAME}}"), ("model_author", "{{AUTHOR}}")):
-        if mark in tally.traits and not getattr(options, flag):
-            notice(f"{tally.traits[mark]} has {mark}, and would be learnt as it stands. --{flag} fills it.")
-        elif mark not in tally.traits and getattr(options, flag):
-            notice(f"--{flag}: no effect, since no row has {mark}. The model to train is --model.")
+    for flag in dict.fromkeys(PLACEHOLDERS.values()):
+        marks = [mark for mark in PLACEHOLDERS if PLACEHOLDERS[mark] == flag]
+        found = next((mark for mark in marks if mark in tally.traits), None)
+        if found and not getattr(options, flag):
+            notice(f"{tally.traits[found]} has {found}, and would be learnt as it stands. --{flag} fills it.")
+        elif not found and getattr(options, flag):
+            notice(f"--{flag}: no effect, since no row has {marks[0]}. The model to train is --model.")

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import pickle
 import random
 import zlib
 from array import array
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -16,19 +18,23 @@ import numpy
 import pyarrow
 import pyarrow.compute
 
-from swiftrl.console import notice, printable
+from swiftrl.console import notice
+from swiftrl.data.cache import Stored, stored
 from swiftrl.data.encode import Encoder, Example
+from swiftrl.data.media import downloads
 from swiftrl.data.media.sources import URL, versions, with_found_paths
 from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.splits import Selection, Splits
-from swiftrl.data.work import CHUNK, in_chunks, stored
+from swiftrl.data.work import CHUNK, in_chunks, length_of
 from swiftrl.errors import require
 from swiftrl.options.options import Options
 
 IDS = pyarrow.list_(pyarrow.int32())
 MEDIA_CHUNK = 16  # rows, which may hold what was downloaded for them
 PACKING_WINDOW = 1000  # examples of a stream that are packed together
+# `row` is sorted, and says which row an example came from. A row may have none, or several.
+FACTS = [(name, "int64") for name in ("row", "tokens", "checksum", "target", "content", "truncated", "thinks")]
 
 
 def _schema(method: str, with_media: bool) -> Any:
@@ -45,11 +51,21 @@ def _schema(method: str, with_media: bool) -> Any:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """What is known of a file of examples without reading it."""
+
+    facts: Any  # FACTS of each example
+    skips: list[Skip]
+    problems: list[tuple[str, str]]  # each with a row that has it
+
+
+@dataclass(frozen=True)
 class Tokenised:
     dataset: Any
     sizes: Any  # each example's tokens
     truncated: int  # rows
     fingerprint: str  # of the examples in their order, wherever their files lie
+    target_fingerprint: str  # of their labels, loss weights and media
     contents: Any  # a hash of each example's row, by which two sets are compared
     thinks: bool  # whether any row was rendered with thinking on
 
@@ -68,26 +84,22 @@ def tokenise(
     selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool
 ) -> Tokenised:
     tables: list[Any] = []
-    orders, sizes, digests, hashes, truncated, thinks = [], [], [], [], 0, False
+    orders, chosen, truncated = [], [], 0
     for selection in selections:
-        path, (rows, tokens, checksums, contents, cut, thinking, skips, problems) = _stored(selection, encoder, options)
-        for problem, places in problems.items():
-            notice(printable(f"in {places[0]}{f' and {len(places) - 1:,} more rows' * bool(places[1:])}, {problem}."))
-        indices = numpy.array(selection.indices)
+        file = _stored(selection, encoder, options)
+        facts, skips, indices = file.summary.facts, file.summary.skips, numpy.array(selection.indices)
+        _notice_problems(file.summary.problems)
         if encoder.scenes and options.world_size > 1 and options.command != "data":
-            indices, skips = _agreed(indices, rows, skips)
+            indices, skips = _agreed(indices, facts["row"], skips)
         skipped.add(skips)
-        # `rows` is sorted, and says which row each example came from. A row may have none, or several.
-        starts, ends = (numpy.searchsorted(rows, indices, side) for side in ("left", "right"))
+        starts, ends = (numpy.searchsorted(facts["row"], indices, side) for side in ("left", "right"))
         counts = ends - starts
         order = numpy.repeat(ends - counts.cumsum(), counts) + numpy.arange(counts.sum())
         if len(order):
             orders.append(order + sum(len(table) for table in tables))
-            tables.append(datasets.Dataset.from_file(str(path)))
-            sizes.append(tokens[order])
-            digests.append(checksums[order])
-            hashes.append(contents[order])
-            truncated, thinks = truncated + cut, thinks or thinking
+            tables.append(datasets.Dataset.from_file(str(file.path)))
+            chosen.append(facts[order])
+            truncated += int(facts["truncated"].sum())
     skipped.check()
     require(
         tables,
@@ -99,10 +111,16 @@ def tokenise(
     order = numpy.concatenate(orders)
     mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
     dataset = datasets.concatenate_datasets(tables).select(order[mixed], keep_in_memory=True)
-    digest = hashlib.sha256(numpy.concatenate(digests)[mixed].tobytes()).hexdigest()[:12]
-    fingerprint = f"{len(order)} rows, {digest}"
-    all_sizes, contents = numpy.concatenate(sizes)[mixed], numpy.concatenate(hashes)
-    return Tokenised(dataset, all_sizes, truncated, fingerprint, contents, thinks)
+    facts = numpy.concatenate(chosen)[mixed]
+    digest, targets = (hashlib.sha256(facts[name].tobytes()).hexdigest()[:12] for name in ("checksum", "target"))
+    fingerprint, thinks = f"{len(order)} rows, {digest}", bool(facts["thinks"].any())
+    return Tokenised(dataset, facts["tokens"], truncated, fingerprint, targets, facts["content"], thinks)
+
+
+def _notice_problems(problems: list[tuple[str, str]]) -> None:
+    for problem, count in Counter(problem for problem, _ in problems).items():
+        first = next(place for other, place in problems if other == problem)
+        notice(f"in {first}{f' and {count - 1:,} more rows' * (count > 1)}, {problem}.")
 
 
 def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]]:
@@ -113,42 +131,46 @@ def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]
     return indices[~numpy.isin(indices, lost)], gather_object(skips)
 
 
-def _stored(selection: Selection, encoder: Encoder, options: Options) -> tuple[Any, Any]:
+def _stored(selection: Selection, encoder: Encoder, options: Options) -> Stored[Summary]:
     schema = _schema(options.row_kind, bool(encoder.scenes))
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
+    total = min(len(selection.indices), selection.file.tally.kept)
 
-    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, list[Any], list[Skip], list[tuple[str, str]]]:
+    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, Summary]:
         skips: list[Skip] = []
         made = [(index, row, example) for index, row in chunk for example in _examples(row, encoder, options, skips)]
-        facts = [
-            (index, e["tokens"], _checksum(row, e), _content_hash(row), e["truncated"], e.get("thinks", False))
-            for index, row, e in made
-        ]
-        problems = [(problem, e["place"]) for *_, e in made for problem in e["problems"]]
-        return pyarrow.RecordBatch.from_pylist([example for *_, example in made], schema), facts, skips, problems
+        facts = numpy.array([_facts(*each) for each in made], dtype=FACTS)
+        problems = list(dict.fromkeys((problem, e["place"]) for *_, e in made for problem in e["problems"]))
+        batch = pyarrow.RecordBatch.from_pylist([example for *_, example in made], schema)
+        return batch, Summary(facts, skips, problems)
 
-    def write(stream: BinaryIO) -> tuple[Any, ...]:
-        problems: dict[str, list[str]] = {}  # the rows that have each
-        facts, skips, total = (
-            [numpy.empty((0, 6), dtype=int)],
-            [],
-            min(len(selection.indices), selection.file.tally.kept),
-        )
-        with pyarrow.ipc.new_stream(stream, schema) as writer:
-            for batch, more, bad, found in in_chunks(
-                job, selection.distinct_rows(), options.dataset_num_proc, "Tokenising", total, size
-            ):
+    def write(stream: BinaryIO) -> Summary:
+        facts, skips, problems = [numpy.empty(0, dtype=FACTS)], [], []
+        rows, workers = selection.distinct_rows(), options.dataset_num_proc
+        with pyarrow.ipc.new_stream(stream, schema) as writer, downloads.keeping():
+            for batch, summary in in_chunks(job, rows, _characters, workers, "Tokenising", total, size):
                 writer.write_batch(batch)
-                facts.append(numpy.array(more, dtype=int).reshape(-1, 6))
-                skips += bad
-                for problem, place in dict.fromkeys(found):
-                    problems.setdefault(problem, []).append(place)
-        rows, tokens, checksums, contents, cut, thinking = numpy.concatenate(facts).T
-        return rows, tokens, checksums, contents, int(cut.sum()), bool(thinking.any()), skips, problems
+                facts.append(summary.facts)
+                skips += summary.skips
+                problems += summary.problems
+        return Summary(numpy.concatenate(facts), skips, problems)
+
+    def lasting(summary: Summary) -> bool:
+        """A server that failed may answer next time."""
+        return not any(URL.match(skip.path or "") for skip in summary.skips)
 
     key = _cache_key(selection, encoder) if options.load_from_cache_file else None
-    # A server that failed may answer next time.
-    return stored(key, write, options.load_from_cache_file, lambda r: not any(URL.match(s.path or "") for s in r[-2]))
+    return stored(key, write, options.load_from_cache_file, lasting)
+
+
+def _characters(numbered: tuple[int, Row]) -> int:
+    row = numbered[1]
+    return length_of((row.messages, row.rejected, row.columns, row.fields))
+
+
+def _facts(index: int, row: Row, example: Example) -> tuple[int, ...]:
+    checksums = _checksum(row, example), _target_checksum(example), _content_hash(row)
+    return index, example["tokens"], *checksums, example["truncated"], example.get("thinks", False)
 
 
 def _checksum(row: Row, example: Example) -> int:
@@ -156,6 +178,15 @@ def _checksum(row: Row, example: Example) -> int:
     columns = {name: value for name, value in row.columns.items() if name not in MEDIA}
     ids = array("i", [*(example.get("prompt") or example["input_ids"]), *example.get("rejected_ids", ())])
     return zlib.crc32(ids, zlib.crc32(json.dumps(columns, default=lambda _: None, skipkeys=True).encode()))
+
+
+def _target_checksum(example: Example) -> int:
+    """Of all else that decides what is learnt from it."""
+    stored_media = filter(None, map(example.get, ("media", "rejected_media")))
+    sources = [source for media in stored_media for plan in pickle.loads(media)[-1] for source in plan.sources]
+    rest = [example.get(name) for name in ("label", "margin", "weights")], [source.checksum() for source in sources]
+    labels = array("i", [*example.get("labels", ()), *example.get("rejected_labels", ())])
+    return zlib.crc32(labels, zlib.crc32(repr(rest).encode()))
 
 
 def _content_hash(row: Row) -> int:
@@ -175,7 +206,7 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
         for _, row in selection.distinct_rows():
             files.update(repr(versions(list(map(with_found_paths(row).fields.get, MEDIA)))).encode())
         settings["scenes"] = encoder.scenes.fingerprint, files.hexdigest()
-    return selection.file.path.name, content, settings, template and template.stop_ids
+    return selection.file.digest, content, settings, template and template.fingerprint
 
 
 def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -> list[Example]:
@@ -247,7 +278,7 @@ class _Stream:
             for example in _examples(row, self.encoder, self.options, skips):
                 for problem in example.pop("problems") - self._told:
                     self._told.add(problem)
-                    notice(printable(f"in {example['place']}, {problem}."))
+                    notice(f"in {example['place']}, {problem}.")
                 yield example
             self.splits.skipped.add(skips)
 

@@ -1,9 +1,12 @@
 """A tokenised conversation, and the ways to fit it into --max_length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from swiftrl.data.rows import Unfit
+from swiftrl.data.rows import Message, Row, Unfit
+from swiftrl.data.work import length_of
+
+MOST_CHARACTERS = 4_000_000  # of a row that is tokenised
 
 
 @dataclass(frozen=True)
@@ -102,3 +105,25 @@ def _in_proportion(rows: list[Tokens], limit: int) -> list[Tokens]:
         for place, (source, target) in parts.items():
             kept[place] += source[: room - reply] + target[:reply]
     return kept
+
+
+def within_limit(row: Row, max_length: int, strategy: str) -> Row:
+    """A tokenizer takes about a hundred bytes for each character, so a huge row must not reach it whole."""
+    kept = max(2**15, 32 * max_length)  # characters at each end, which is far more than truncation will keep
+
+    def shortened(messages: list[Message]) -> list[Message]:
+        return [
+            message | {"content": message["content"][:kept] + message["content"][-kept:]}
+            if len(message["content"]) > 2 * kept and message["role"] != "tool_call"
+            else message
+            for message in messages
+        ]
+
+    def is_huge(row: Row) -> bool:
+        return max(length_of(row.messages), length_of(row.rejected)) > MOST_CHARACTERS
+
+    if is_huge(row) and strategy not in ("delete", "split"):
+        row = replace(row, messages=shortened(row.messages), rejected=row.rejected and shortened(row.rejected))
+    if is_huge(row):
+        raise Unfit(f"it has over {MOST_CHARACTERS:,} characters, the most that are tokenised at once")
+    return row

@@ -7,7 +7,13 @@ from swiftrl.data.thinking import EMPTY_THINKING
 from swiftrl.errors import UserError, did_you_mean
 
 BASES = ("default", "last_round", "all")
-PATTERNS = {"ignore_empty_think": (EMPTY_THINKING, 0.0), "hermes": (re.compile(r"(?s)<tool_call>.+?</tool_call>"), 2.0)}
+# With no budget for thinking, Seed-OSS says so in a fixed sentence.
+NO_BUDGET = r"\A<seed:think><seed:cot_budget_reflect>The current thinking budget is 0[^<]*</[^<]*</seed:think>\s*"
+PATTERNS = {
+    "ignore_empty_think": (re.compile(f"{EMPTY_THINKING.pattern}|{NO_BUDGET}"), 0.0),
+    "ignore_think_prefix": (re.compile(r"\A<think>\n?"), 0.0),
+    "hermes": (re.compile(r"(?s)<tool_call>.+?</tool_call>"), 2.0),
+}
 
 # Keyword: its own weight, and that of the text from it to the next keyword. The numbers are ms-swift's.
 PROSE = {"Thought:": (1, 1), "Final Answer:": (1, 1), "Observation:": (2, 0)}

@@ -1,25 +1,18 @@
-"""Long jobs over rows: in chunks, in several processes, with a progress bar, into files that can be reused."""
+"""Long jobs over rows: in chunks, in several processes, with a progress bar."""
 
-import hashlib
 import multiprocessing
-import os
-import pickle
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from functools import cache
-from itertools import islice
-from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from swiftrl.console import is_first_rank
-from swiftrl.errors import UserError
 
 CHUNK = 500
+CHUNK_CHARACTERS = 2**23  # a chunk of long rows ends sooner
 Result = TypeVar("Result")
 
 _job: Any = None  # workers inherit it, since a plugin's functions may not pickle
@@ -28,6 +21,7 @@ _job: Any = None  # workers inherit it, since a plugin's functions may not pickl
 def in_chunks(
     job: Callable[[list[Any]], Result],
     items: Iterable[Any],
+    characters: Callable[[Any], int],
     workers: int,
     title: str,
     total: int | None = None,
@@ -36,8 +30,7 @@ def in_chunks(
     """The results in order. Only a few chunks are under way at once."""
     global _job
     bar = tqdm(items, title, total, leave=False, delay=1, unit=" rows", disable=None if is_first_rank() else True)
-    stream = iter(bar)
-    chunks = iter(lambda: list(islice(stream, size)), [])
+    chunks = _chunks(bar, characters, size)
     if workers == 1:
         yield from map(job, chunks)
         return
@@ -51,6 +44,27 @@ def in_chunks(
         yield from (future.result() for future in waiting)
 
 
+def _chunks(items: Iterable[Any], characters: Callable[[Any], int], size: int) -> Iterator[list[Any]]:
+    chunk, held = [], 0
+    for item in items:
+        chunk.append(item)
+        held += characters(item)
+        if len(chunk) == size or held > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, held = [], 0
+    if chunk:
+        yield chunk
+
+
+def length_of(value: Any) -> int:
+    """The characters and bytes that it holds."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict | list | tuple):
+        return sum(map(length_of, value.values() if isinstance(value, dict) else value))
+    return 8
+
+
 def _one_thread() -> None:
     """OpenMP's threads do not survive a fork, and torch would wait for them."""
     if torch := sys.modules.get("torch"):
@@ -59,48 +73,3 @@ def _one_thread() -> None:
 
 def _run_job(chunk: list[Any]) -> Any:
     return _job(chunk)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "swiftrl")
-
-
-def stored(
-    key: object, write: Callable[[BinaryIO], Result], reuse: bool, lasting: Callable[[Result], bool] = bool
-) -> tuple[Path, Result]:
-    """The file that `write` fills, and what it returns. With `reuse`, `lasting` ones are found again by `key`."""
-    folder = cache_folder() if reuse else Path(_scratch().name)
-    name = hashlib.sha256(repr((_code_version(), key)).encode() if reuse else os.urandom(16)).hexdigest()[:32]
-    data, summary = folder / f"{name}.data", folder / f"{name}.summary"
-    if data.exists() and summary.exists():
-        return data, pickle.loads(summary.read_bytes())
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Both appear whole or not at all, the summary last: other ranks may be doing the same.
-        with tempfile.TemporaryDirectory(dir=folder) as draft:
-            with Path(draft, "data").open("wb") as stream:
-                result = write(stream)
-            Path(draft, "summary").write_bytes(pickle.dumps(result))
-            Path(draft, "data").replace(data)
-            if lasting(result):
-                Path(draft, "summary").replace(summary)
-    except OSError as error:
-        variable = "XDG_CACHE_HOME" if reuse else "TMPDIR"
-        raise UserError(
-            f"rows cannot be stored in {folder}: {error.strerror}. Set {variable} to a roomy folder."
-        ) from None
-    return data, result
-
-
-@cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="swiftrl-")
-
-
-@cache
-def _code_version() -> str:
-    return digest(sorted(Path(__file__).parent.rglob("*.py")))
-
-
-def digest(files: Iterable[Path]) -> str:
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()

@@ -1,5 +1,6 @@
 """A model's weights, and the adapter that it continues."""
 
+import re
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -7,9 +8,9 @@ from typing import Any
 
 import transformers
 from accelerate import PartialState
-from peft import LoraConfig, PeftConfig, PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel, load_peft_weights
 from peft.utils.other import set_additional_trainable_modules
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig, GenerationConfig, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
@@ -64,10 +65,9 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
-    grown = len(source.tokenizer) > model.get_input_embeddings().num_embeddings
-    if grown and (source.new_token_ids or any(_has_rows(f, len(source.tokenizer)) for f in options.adapters)):
+    if (rows := _vocabulary_size(options, source, model)) > model.get_input_embeddings().num_embeddings:
         set_seed(options.seed)
-        model.resize_token_embeddings(len(source.tokenizer))
+        model.resize_token_embeddings(rows)
     # Saved with a full checkpoint, so that the result stops where it was taught to.
     model.generation_config.eos_token_id = source.stop_ids
     model.generation_config.__class__ = _SavedAsItIs
@@ -78,16 +78,22 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
     return model
 
 
-def _has_rows(adapter: str, count: int) -> bool:
-    """Whether it was trained with that many embeddings. Some tokenizers are longer than their model's to begin with."""
-    rows = read_record(Path(adapter, "adapter_config.json")).get("trainable_token_indices")
-    if isinstance(rows, dict) and any(count - 1 in tokens for tokens in rows.values()):
-        return True
-    try:
-        with safe_open(Path(adapter, "adapter_model.safetensors"), "pt") as stored:
-            return any(count in stored.get_slice(name).get_shape() for name in stored.keys())  # noqa: SIM118
-    except (OSError, SafetensorError):
-        return True
+def _vocabulary_size(options: Options, source: ModelSource, model: Any) -> int:
+    """The rows that new tokens and the adapters need. Some tokenizers are longer than their model to begin with."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
+    own = len(source.tokenizer) if source.new_token_ids else 0
+    return max([own, *(rows for folder in options.adapters for rows in _stored_rows(folder, names))])
+
+
+def _stored_rows(adapter: str, layers: list[str]) -> list[int]:
+    """Other tools pad a vocabulary that they grow, so only the adapter's tensors say how large it was."""
+    tokens = read_record(Path(adapter, "adapter_config.json")).get("trainable_token_indices")
+    rows = [max(each) + 1 for each in tokens.values() if each] if isinstance(tokens, dict) else []
+    whole = re.compile(rf"\.({'|'.join(layers)})(\.base_layer|\.token_adapter\.base_layer|\.lora_B)?\.weight$")
+    with opening("--adapters", adapter):
+        tensors = load_peft_weights(adapter, device="cpu")
+    return rows + [len(tensor) for name, tensor in tensors.items() if whole.search(name)]
 
 
 def require_loaded(flag: str, name: str, missing: Collection[str]) -> None:

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -24,10 +26,11 @@ from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.rows import BadRow
 from swiftrl.data.tools import check_agent_template
 from swiftrl.errors import UserError, first_line
+from swiftrl.hubs import WEIGHTS, download
+from swiftrl.model import foreign
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.processor import open_processor
 from swiftrl.options.options import Options
-from swiftrl.options.readiness import require_package
 
 if TYPE_CHECKING:
     from swiftrl.data.media.scenes import Scenes
@@ -82,6 +85,10 @@ def opening(flag: str, name: str) -> Iterator[None]:
         raise UserError(f"{flag} {name} does not exist. Check the path.")
     try:
         yield
+    except SafetensorError as error:
+        raise UserError(
+            f"{flag} {name} has damaged weights ({first_line(error)}). Copy or download it again."
+        ) from None
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
@@ -99,13 +106,7 @@ def locate(name: str, options: Options, revision: str | None = None) -> str:
     site, _, bare = name.rpartition("::")
     if Path(name).expanduser().exists() or site == "hf" or (options.use_hf and site != "ms"):
         return os.path.expanduser(bare)
-    require_package("modelscope", f"{bare} on ModelScope")
-    from modelscope import snapshot_download
-
-    try:
-        return str(snapshot_download(bare, revision=revision))
-    except Exception as error:  # its client raises many kinds
-        raise UserError(f"ModelScope did not give {bare}. Check the id.\n  {first_line(error)}") from None
+    return download(bare, False, revision, without=() if options.needs_weights else WEIGHTS)
 
 
 def open_config(options: Options, flag: str = "--model", scores: bool = False) -> ModelSource:
@@ -115,6 +116,8 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
     with opening(flag, options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))
+    foreign.refuse_value_head(options)
+    foreign.apply_rope_scaling(options, config)
     if not scores:
         _sees(options.model, config)
     return ModelSource(path, config, None, None, [])
@@ -151,6 +154,7 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
         check_agent_template(options.agent_template, template.source)
     if template:
         _settle_thinking(options, template)
+        foreign.notice_template(options)
     stop_ids = template.stop_ids if template else stop_ids
     return ModelSource(path, config, tokenizer, template, stop_ids, scenes, tuple(range(known, len(tokenizer))))
 
@@ -237,8 +241,9 @@ def _chat_template(options: Options, tokenizer: Any, stop_ids: list[int], scenes
             f"{options.model} has no chat template, and the data is conversations. Add --chat_template with a Jinja "
             "file or an instruct model's name, or --use_chat_template false."
         )
+    now = datetime.fromisoformat(options.template_time) if options.template_time else None
     try:
-        return ChatTemplate(tokenizer, stop_ids, scenes.spelt if scenes else None)
+        return ChatTemplate(tokenizer, stop_ids, scenes.spelt if scenes else None, now)
     except (BadRow, ValueError) as error:
         raise UserError(
             f"the chat template cannot render a plain user and assistant exchange: {error}. "

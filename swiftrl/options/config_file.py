@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.flag import Flag
 
@@ -16,19 +16,24 @@ LLAMA_FACTORY_KEYS = {"model_name_or_path", "stage", "finetuning_type"}
 def read_config(file: str) -> dict[str, Any]:
     import yaml
 
+    from swiftrl.options.yaml_text import read_yaml, without_repeats
+
     try:
         data = Path(file).expanduser().read_bytes()
-        config = json.loads(data) if file.lower().endswith(".json") else yaml.safe_load(data)
+        is_json = file.lower().endswith(".json")
+        config = json.loads(data, object_pairs_hook=without_repeats) if is_json else read_yaml(data)
+        if isinstance(config, dict):
+            return without_repeats((key.strip().replace("-", "_"), value) for key, value in config.items())
+    except UserError as error:
+        raise UserError(f"in {file}, {error}") from None
     except OSError as error:
         raise UserError(f"the config file {file} cannot be read: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{file}:{line} is not valid YAML: {error.problem}. Mend that line.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{file} cannot be parsed ({first_line(error)}). Save it as UTF-8 YAML or JSON.") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{file} holds no settings. Write one `flag: value` a line.")
-    return {str(key).strip(): value for key, value in config.items()}
+    raise UserError(f"{file} holds no settings. Write one `flag: value` a line.")
 
 
 def with_config_file(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[str], str | None]:
@@ -45,6 +50,9 @@ def with_config_file(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[
     config = read_config(file)
     if LLAMA_FACTORY_KEYS & config.keys():
         raise UserError(f"{file} is a LLaMA-Factory config. Run it with `swiftrl train {file}`.")
+    for flag in flags.values():
+        names = [name for name in (flag.name, *flag.spec.aliases) if name in config]
+        require(not names[1:], f"in {file}, `{'` and `'.join(names)}` are one setting. Keep one.")
     variables = config.pop("ENV", None) or {}
     if not isinstance(variables, dict):
         raise UserError(f"ENV in {file} is not a mapping. Write one `NAME: value` a line under it.")
@@ -56,8 +64,8 @@ def as_words(config: Mapping[str, Any], flags: Mapping[str, Flag]) -> list[str]:
     words = []
     for name, value in config.items():
         flag = flags.get(name.replace("-", "_"))
-        if value is False and ("no" in flag.spec.choices if flag else name == "evaluation_strategy"):
-            value = "no"  # YAML reads a bare `no` as false
+        if str(value).lower() == "false" and ("no" in flag.spec.choices if flag else name == "evaluation_strategy"):
+            value = "no"  # a program that has read a bare `no` as YAML does writes it back as false
         if value is None or value == []:
             continue
         texts = [as_text(item) for item in value] if isinstance(value, list) else [as_text(value)]

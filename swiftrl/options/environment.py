@@ -4,12 +4,14 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from swiftrl.errors import UserError, require
 
 RELAUNCHED = "SWIFTRL_RELAUNCHED"  # for the ranks that swiftrl itself starts: a folder that they share
 CHOSEN = "SWIFTRL_CHOSEN"  # for those ranks too: the flags that --auto_parallel chose
+STARTED = "SWIFTRL_STARTED"  # and when the command started
 API_KEY = "VLLM_API_KEY"  # of `swiftrl rollout`, for the server and its trainer
 MEDIA = """
     MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS
@@ -25,6 +27,10 @@ LOADS_CODE = re.compile(r"(LD_|DYLD_)\w+|PYTHON(PATH|HOME|STARTUP|USERBASE|WARNI
 
 
 def count(name: str) -> int:
+    if name == "NPROC_PER_NODE" and os.environ.get(name) in ("auto", "gpu"):  # torchrun's words for one a GPU
+        import torch
+
+        os.environ[name] = str(torch.cuda.device_count() or 1)
     text = os.environ.get(name) or "1"
     if not text.isdecimal() or int(text) < 1:
         raise UserError(f"{name}={text} is not a count. Set it to a whole number from 1 up.")
@@ -34,6 +40,22 @@ def count(name: str) -> int:
 def is_launched() -> bool:
     """Whether torchrun or accelerate started this process. Clusters set RANK and WORLD_SIZE for whole nodes too."""
     return "LOCAL_RANK" in os.environ
+
+
+def check_slurm() -> None:
+    """Each of srun's tasks would be a run of its own. A batch script is one task, whatever SLURM_NTASKS says."""
+    if is_launched() or "SLURM_PROCID" not in os.environ:
+        return
+    tasks = count("SLURM_STEP_NUM_TASKS" if os.environ["SLURM_PROCID"] == "0" else "SLURM_NTASKS")
+    require(
+        tasks <= count("NNODES"),
+        f"srun started {tasks} tasks, and each would train alone. Start one task a node, and set NPROC_PER_NODE, "
+        "NNODES and NODE_RANK, as examples/scale/slurm.sh does. For separate runs, unset SLURM_PROCID.",
+    )
+
+
+def start_time() -> str:
+    return os.environ.get(STARTED) or datetime.now().isoformat(timespec="seconds")
 
 
 def world_size() -> int:
@@ -57,6 +79,8 @@ def media_numbers() -> dict[str, float]:
     """The media variables that hold numbers, checked."""
     settings, numbers = {name: text for name, text in media_settings().items() if text}, {}
     settings.pop("ROOT_IMAGE_DIR", None)
+    if re.fullmatch(r"0+\.?0*|-\d+", settings.get("SWIFT_TIMEOUT", "")):  # no limit, as in ms-swift
+        settings["SWIFT_TIMEOUT"] = str(24 * 3600)
     style = settings.pop("QWENVL_BBOX_FORMAT", "new")
     require(style in ("legacy", "new"), f"QWENVL_BBOX_FORMAT={style} is unknown. Set it to legacy or new.")
     for name, text in settings.items():
@@ -78,4 +102,7 @@ def export(variables: Mapping[str, Any], origin: str, overwrite: bool) -> None:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may use, which a container's quota limits too."""
+    from joblib import cpu_count
+
+    return int(cpu_count())

@@ -18,7 +18,8 @@ from swiftrl.errors import UserError, did_you_mean, first_line
 DERIVED: Any = object()
 Topic = typing.TypeVar("Topic")
 
-BOOLEANS = dict.fromkeys(["true", "yes", "t", "y", "1"], True) | dict.fromkeys(["false", "no", "f", "n", "0"], False)
+BOOLEANS = dict.fromkeys(["true", "yes", "on", "t", "y", "1"], True)
+BOOLEANS |= dict.fromkeys(["false", "no", "off", "f", "n", "0"], False)
 
 
 @dataclass(frozen=True)
@@ -114,24 +115,15 @@ def json_object(name: str, text: str) -> dict[str, Any]:
     except (OSError, UnicodeError, RecursionError) as error:
         raise UserError(f"--{name} cannot be read ({first_line(error)}). Give a JSON object.") from None
     except ValueError:
-        value = _repaired(text)
+        from json_repair import loads
+
+        # Shells eat quotes, and Python prints single ones. A file that is cut short is not repaired.
+        value = loads(text) if text.strip().startswith("{") and text.strip().endswith("}") else None
         if isinstance(value, dict):
             notice(f"--{name} is not valid JSON; read as {json.dumps(value, ensure_ascii=False, default=str)}.")
     if not isinstance(value, dict):
         raise UserError(f"""--{name} takes a JSON object such as '{{"a": "b"}}', or a JSON file, not {text[:80]!r}.""")
     return value
-
-
-def _repaired(text: str) -> Any:
-    """Shells eat quotes, and Python prints single ones. YAML reads what is left."""
-    import yaml
-
-    try:
-        value = yaml.safe_load(text) if text.lstrip().startswith("{") else None
-        # `{a:b}` is one key to YAML, which is not what was meant.
-        return None if not isinstance(value, dict) or None in value.values() else json.loads(json.dumps(value))
-    except (yaml.YAMLError, TypeError):
-        return None
 
 
 def flags_of(group: type) -> list[Flag]:

@@ -120,7 +120,7 @@ def _users() -> dict[str, str]:
         "gkd": (GkdFlags,),
     }
     flags = {
-        "dpo": "loss_weights rpo_alpha ld_alpha precompute_ref_log_probs",
+        "dpo": "loss_weights rpo_alpha ld_alpha discopop_tau precompute_ref_log_probs",
         "dpo cpo simpo": "label_smoothing",
         "cpo simpo": "cpo_alpha simpo_gamma",
         "kto": "desirable_weight undesirable_weight",

@@ -8,18 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from swiftrl.console import notice
-from swiftrl.errors import UserError, did_you_mean
-from swiftrl.options import foreign
+from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.options import foreign, llama_factory_defaults
 from swiftrl.options.config_file import LLAMA_FACTORY_KEYS, as_words, read_config
 from swiftrl.options.flag import BOOLEANS
+from swiftrl.options.llama_factory_defaults import SAMPLING, is_default
 from swiftrl.options.options import TOPICS, flags_in
 from swiftrl.options.topics.scale import ZERO_PRESETS
+from swiftrl.runs.checkpoints import checkpoints_in
+from swiftrl.runs.resume import resume_flaw
 
 DEFAULTS = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "weight_decay": 0, "adam_beta2": 0.999,
     "per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "logging_steps": 500,
     "logging_first_step": False, "report_to": "none", "max_length": 2048, "dataset_dir": "data",
     "load_from_cache_file": True, "add_version": False, "save_final_model": True, "output_dir": "trainer_output",
+    "enable_thinking": True,
 }  # fmt: skip
 RENAMED = {
     "model_name_or_path": "model", "adapter_name_or_path": "adapters", "eval_dataset": "val_dataset",
@@ -33,7 +37,7 @@ RENAMED = {
     "quantization_type": "bnb_4bit_quant_type",
     "double_quantization": "bnb_4bit_use_double_quant", "enable_liger_kernel": "use_liger_kernel",
     "moe_aux_loss_coef": "router_aux_loss_coef", "early_stopping_steps": "early_stop_interval",
-    "use_dft_loss": "enable_dft_loss", "swanlab_run_name": "run_name",
+    "use_dft_loss": "enable_dft_loss", "swanlab_run_name": "run_name", "hf_hub_token": "hub_token",
 }  # fmt: skip
 NEGATED = {"overwrite_cache": "load_from_cache_file", "disable_gradient_checkpointing": "gradient_checkpointing"}
 VARIABLES = {
@@ -48,6 +52,7 @@ NO_EFFECT = {
     "preprocessing_batch_size": "rows are tokenised a thousand at a time",
     "export_dir": "training exports nothing",
     "export_size": "training exports nothing",
+    "max_length": "there it limits generation, as `max_new_tokens` does; a row's limit is `cutoff_len`",
 }
 ATTENTION = {"auto": None, "fa2": "flash_attention_2", "fa3": "flash_attention_3", "sdpa": "sdpa", "disabled": "eager"}
 FLAGS = flags_in(*TOPICS["rlhf"])
@@ -63,7 +68,11 @@ class Settings:
     """The keys that have not been translated yet."""
 
     def __init__(self, file: str, values: dict[str, Any]) -> None:
-        self.file, self.values = file, {key: value for key, value in values.items() if value is not None}
+        self.file = file
+        self.values = {key: value for key, value in values.items() if value not in (None, "None", "null")}
+        for key, default in llama_factory_defaults.DEFAULTS.items():
+            if is_default(self.values.get(key), default):
+                del self.values[key]
 
     def take(self, key: str, default: Any = None) -> Any:
         return self.values.pop(key, default)
@@ -85,15 +94,32 @@ class Settings:
             raise UserError(f"`{key}: {value}` in {self.file} is not a number. Give one.") from None
 
 
-def translate(file: str, overrides: list[str]) -> Command:
-    settings = Settings(file, read_config(file) | dict(map(_override, overrides)))
+def read_settings(file: str, overrides: list[str]) -> Settings:
+    return Settings(file, read_config(file) | dict(map(_override, overrides)))
+
+
+def settings_in(words: list[str]) -> Settings:
+    """Keys that are given as `--key value`, with no file."""
+    values: dict[str, list[str]] = {}
+    for word in words:
+        if word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            texts = values[key.replace("-", "_")] = [value] if equals else []
+        else:
+            texts.append(word)
+    given = {key: texts if texts[1:] else next(iter(texts), "true") for key, texts in values.items()}
+    return Settings("the command line", given)
+
+
+def translate(settings: Settings) -> Command:
+    file = settings.file
     if not LLAMA_FACTORY_KEYS & settings.values.keys():
         raise UserError(f"{file} has no `model_name_or_path`. For a file of swiftrl's flags, use `swiftrl sft {file}`.")
     if not settings.switch("do_train", True) or settings.switch("do_predict"):
         raise UserError(f"{file} asks for no training, or for prediction. Set `do_train: true` and no `do_predict`.")
     stage = settings.choice("stage", "sft", ["sft", "pt", "dpo", "kto", "rm", "ppo"])
     flags: dict[str, Any] = {"model": None, **DEFAULTS}
-    for part in (_method, _tuner, _data):
+    for part in (_method, _sampling, _tuner, _data):
         flags |= part(settings, stage)
     flags |= _precision(settings, flags["tuner_type"])
     flags["attn_impl"] = ATTENTION[settings.choice("flash_attn", "auto", list(ATTENTION))]
@@ -103,7 +129,9 @@ def translate(file: str, overrides: list[str]) -> Command:
         flags["use_hf"] = False
     if settings.switch("use_swanlab"):
         settings.values["report_to"] = "swanlab"
-    flags |= _by_name(settings)
+        flags["swanlab_project"] = "llamafactory"
+    command = stage if stage in ("sft", "pt") else "rlhf"
+    flags |= _by_name(settings, command)
     _place(flags)
     if _declares_media(flags):
         variables = MEDIA_DEFAULTS | {"ROOT_IMAGE_DIR": str(flags["dataset_dir"])} | variables
@@ -111,7 +139,7 @@ def translate(file: str, overrides: list[str]) -> Command:
             # There, named layers get no adapter in a frozen tower.
             names = "|".join(map(re.escape, flags.pop("target_modules")))
             flags["target_regex"] = rf"(?!.*(visual|vision_|connector)).*\.({names})"
-    return Command(variables, [stage if stage in ("sft", "pt") else "rlhf", *as_words(flags, FLAGS)])
+    return Command(variables, [command, *as_words(flags, FLAGS)])
 
 
 def _override(word: str) -> tuple[str, str | None]:
@@ -128,6 +156,10 @@ def _method(settings: Settings, stage: str) -> dict[str, Any]:
         settings.number("pref_ftx", 0),
         settings.take("simpo_gamma", 0.5),
     )
+    require(
+        not nll or not (stage == "kto" or (stage, loss) == ("dpo", "orpo")),
+        f"`pref_ftx` in {settings.file} is not supported with KTO or ORPO. Leave it out.",
+    )
     if stage == "ppo" and settings.choice("reward_model_type", "lora", ["lora", "full"]) == "lora":
         base = settings.values.get("model_name_or_path")
         return {"rlhf_type": stage, "reward_model": base, "reward_adapters": settings.take("reward_model")}
@@ -140,6 +172,15 @@ def _method(settings: Settings, stage: str) -> dict[str, Any]:
     if loss == "orpo":
         return {"rlhf_type": loss, "beta": beta}
     return {"rlhf_type": "dpo", "beta": beta, "loss_type": loss, "rpo_alpha": nll or None}
+
+
+def _sampling(settings: Settings, stage: str) -> dict[str, Any]:
+    if stage == "ppo":
+        return SAMPLING | {"kl_coef": 0.2}  # where its adaptive coefficient starts
+    for key, default in SAMPLING.items():
+        if is_default(settings.values.get(key), default):
+            settings.take(key)
+    return {}
 
 
 def _tuner(settings: Settings, stage: str) -> dict[str, Any]:
@@ -174,7 +215,7 @@ def _data(settings: Settings, stage: str) -> dict[str, Any]:
     settings.take("do_eval")  # validation data implies it
     if size or "eval_dataset" in settings.values:
         flags["per_device_eval_batch_size"] = 8
-        if settings.values.get("eval_strategy") in (False, "no"):
+        if str(settings.values.get("eval_strategy")).lower() in ("false", "no"):
             settings.take("eval_strategy")  # there the rows stay held out, and are evaluated at the end
     return flags
 
@@ -188,7 +229,7 @@ def _precision(settings: Settings, tuner: str) -> dict[str, Any]:
     return {"torch_dtype": dtype, "bf16": bf16, "fp16": fp16}
 
 
-def _by_name(settings: Settings) -> dict[str, Any]:
+def _by_name(settings: Settings, command: str) -> dict[str, Any]:
     """The keys that are flags, under their own name or another."""
     flags = {}
     aliases = {alias for flag in FLAGS.values() for alias in flag.spec.aliases}
@@ -197,11 +238,14 @@ def _by_name(settings: Settings) -> dict[str, Any]:
         if key in NO_EFFECT:
             if BOOLEANS.get(str(value).lower(), True):
                 notice(f"`{key}` has no effect: {NO_EFFECT[key]}.")
+        elif name not in flags_in(*TOPICS[command]) and name in FLAGS and is_default(value, FLAGS[name].default):
+            continue  # a setting of another stage
         elif name in FLAGS and FLAGS[name].is_list and isinstance(value, str):
             flags[name] = [item.strip() for item in value.split(",")]
         elif name in FLAGS or name in aliases or foreign.is_known(name):
             flags[name] = value
-        elif value is not False:  # a feature that we lack, switched off, asks for nothing
+        elif BOOLEANS.get(str(value).lower()) is not False or key in llama_factory_defaults.DEFAULTS:
+            # A feature that we lack asks for nothing if it is switched off.
             nearest = did_you_mean(key, [*RENAMED, *NEGATED, *LLAMA_FACTORY_KEYS, *FLAGS])
             raise UserError(f"`{key}` in {settings.file} is not supported.{nearest or ' Leave it out.'}")
     return flags
@@ -223,7 +267,13 @@ def _place(flags: dict[str, Any]) -> None:
     resume = BOOLEANS.get(str(flags.get("resume_from_checkpoint", False)).lower())
     if resume is not None:
         # Unless told to overwrite, it picks up the folder's last checkpoint.
-        found = [path for path in Path(str(flags["output_dir"])).glob("checkpoint-*") if path.name[11:].isdecimal()]
         wanted = resume or not BOOLEANS.get(str(flags.get("overwrite_output_dir")).lower())
-        last = max(found, key=lambda path: int(path.name[11:]), default=None)
-        flags["resume_from_checkpoint"] = last if wanted else None
+        flags["resume_from_checkpoint"] = _last_whole(Path(str(flags["output_dir"]))) if wanted else None
+
+
+def _last_whole(folder: Path) -> Path | None:
+    for checkpoint in reversed(checkpoints_in(folder)):
+        if not (problem := resume_flaw(checkpoint)):
+            return checkpoint
+        notice(f"passing over {checkpoint}: {problem}.")
+    return None

@@ -1,6 +1,6 @@
 """One flat record of a run's options, and the topics that each command has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from swiftrl.options import environment
@@ -22,7 +22,7 @@ from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, ServerFla
 from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
 from swiftrl.options.topics.unbuilt import FurtherMethodFlags
 from swiftrl.options.topics.vision import VisionFlags
-from swiftrl.redact import redacted_values
+from swiftrl.redact import redacted_flag
 
 COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
@@ -93,8 +93,12 @@ class Options(
     words: tuple[str, ...] = ()  # the command line
     chosen: str = ""  # the flags that --auto_parallel added
     planned_share: float = 0.4  # of a GPU, for a colocated vLLM that is given none
+    downloaded: dict[str, str] = field(default_factory=dict)  # the hub id of each adapter's folder that has one
+    needs_weights: bool = True  # a plan and a preview download none
     continued_run: str | None = None  # the run folder that `--resume_from_checkpoint auto` found
-    data_fingerprint: str | None = None
+    data_fingerprint: str | None = None  # of the rows' tokens and columns
+    target_fingerprint: str | None = None  # of their labels, loss weights and media
+    template_time: str | None = None  # the time that the chat template is told, in ISO format
     trained_on_reasoning: bool = False  # in this run or in the checkpoint that it uses, so that thinking is on in use
     template_decides_thinking: bool = False  # as in the checkpoints whose args.json has no `preserve_thinking`
 
@@ -183,5 +187,5 @@ class Options(
             values["loss_type"] = next(iter(self.loss_type), None)
         if self.auto_parallel:
             values["auto_parallel_flags"] = self.chosen
-        values = redacted_values(values)
+        values = {name: redacted_flag(name, value) for name, value in values.items()}
         return {"command": self.command, **values, "world_size": self.world_size, "env": environment.media_settings()}

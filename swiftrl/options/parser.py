@@ -28,7 +28,7 @@ SUMMARIES = {
     "data": "Show what training would see of a data set. It takes any training command's flags.",
     "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
 }
-ARGUMENTS = {"train": "CONFIG.yaml [key=value ...]", "plan": "sft|pt|rlhf|train ...", "report": "RUN [RUN ...]"}
+ARGUMENTS = {"train": "[CONFIG.yaml [key=value ...]]", "plan": "sft|pt|rlhf|train ...", "report": "RUN [RUN ...]"}
 SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
 SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox"}
 
@@ -92,7 +92,11 @@ def build_parser(chosen: str | None = None) -> Parser:
             usage=f"swiftrl {name} {arguments} [--flag VALUE ...]",
         )  # fmt: skip
         if name == "train":
-            command.add_argument("config", help="The YAML or JSON file. Each key=value, then each flag, overrides it.")
+            command.add_argument(
+                "config",
+                help="The YAML or JSON file. Each key=value, then each flag, overrides it. "
+                "With no file, give its keys as --key value.",
+            )
         elif name == "plan":
             _add_topic(command.add_argument_group(PlanFlags.__doc__), PlanFlags, name)
         elif name == "report":

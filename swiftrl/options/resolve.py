@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from swiftrl.errors import UserError, first_line, require
+from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
 from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.options import Options
-from swiftrl.options.stored import adapter_config, checkpoint_of, inherit, recorded_base, restore, restore_data
+from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
 from swiftrl.options.topics.rlhf import LOSSES
 
 GLOBAL_BATCH = 16
@@ -21,6 +22,11 @@ def resolve(options: Options) -> None:
     """Replace every DERIVED value."""
     environment.export({name.upper(): value for name, value in options.model_kwargs.items()}, "--model_kwargs", True)
     options.system = _system_prompt(options)
+    _default(options, use_hf=BOOLEANS.get(os.environ.get("USE_HF", "").lower(), True))
+    _export_token(options)
+    if options.command == "deploy":
+        _split_served_name(options)
+    _find_adapters(options)
     if not options.trains:
         _resolve_use(options)
     _fold_synonyms(options)
@@ -38,13 +44,38 @@ def _default(options: Options, **values: Any) -> None:
             setattr(options, name, value)
 
 
-def _resolve_use(options: Options) -> None:
-    """For the commands that use a trained model."""
-    if options.command == "deploy" and any("=" in name and not os.path.exists(name) for name in options.adapters):
+def _export_token(options: Options) -> None:
+    if options.hub_token:
+        environment.export(
+            {"HF_TOKEN" if options.use_hf else "MODELSCOPE_API_TOKEN": options.hub_token}, "--hub_token", True
+        )
+
+
+def _find_adapters(options: Options) -> None:
+    """A hub id is replaced with the folder that it is downloaded to."""
+
+    def folder(name: str) -> str:
+        site, _, bare = name.rpartition("::")
+        is_path = os.path.exists(name) or not HUB_ID.fullmatch(bare) or os.path.isdir(name.partition("/")[0])
+        if is_path or options.print_config:
+            return os.path.expanduser(name)
+        path = download(bare, site == "hf" or (options.use_hf and site != "ms"))
+        options.downloaded[path] = bare
+        return path
+
+    for flag in ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters"):
+        setattr(options, flag, list(map(folder, getattr(options, flag))))
+
+
+def _split_served_name(options: Options) -> None:
+    if any("=" in name and not os.path.exists(name) for name in options.adapters):
         require(len(options.adapters) == 1, "a server has one model. Start one for each NAME=FOLDER in --adapters.")
         name, _, options.adapters[0] = options.adapters[0].partition("=")
         options.served_model_name = options.served_model_name or name
-    options.adapters = list(map(os.path.expanduser, options.adapters))
+
+
+def _resolve_use(options: Options) -> None:
+    """For the commands that use a trained model."""
     if (
         options.model is DERIVED
         and options.adapters
@@ -56,7 +87,8 @@ def _resolve_use(options: Options) -> None:
     if options.command == "infer":
         options.max_new_tokens = options.max_new_tokens or MOST_NEW_TOKENS
     if options.command == "export":
-        trained = checkpoint_of(options) or f"output/{Path(str((options.adapters or [options.model])[-1])).name}"
+        last = str((options.adapters or [options.model])[-1])
+        trained = own_checkpoint(options) or f"output/{Path(options.downloaded.get(last, last)).name}"
         _default(options, output_dir=f"{trained}-merged")
     _default(options, infer_backend="vllm" if options.command == "deploy" and find_spec("vllm") else "transformers")
     options.use_vllm = options.infer_backend == "vllm"
@@ -82,11 +114,8 @@ def _resolve_model(options: Options) -> None:
         options.model = adapter_config(options.adapters[0]).get("base_model_name_or_path") or DERIVED
     if options.model is DERIVED and options.command != "data" and not (options.adapters and options.print_config):
         raise UserError("--model is missing. Give a Hugging Face id or a folder.")
-    _default(options, model=None, use_hf=BOOLEANS.get(os.environ.get("USE_HF", "").lower(), True))
-    if options.hub_token:
-        environment.export(
-            {"HF_TOKEN" if options.use_hf else "MODELSCOPE_API_TOKEN": options.hub_token}, "--hub_token", True
-        )
+    _default(options, model=None)
+    _export_token(options)  # again, since a checkpoint may have named the other hub
     _default(
         options,
         output_dir=f"output/{Path(options.model or '').name}",

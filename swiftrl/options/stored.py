@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.config_file import as_text
 from swiftrl.options.options import COMMON, Options, flags_in
-from swiftrl.runs.checkpoints import MANIFEST, flaw, read_record
+from swiftrl.runs.checkpoints import MANIFEST, missing_file, read_record
 
 PROMPTING = "system use_chat_template enable_thinking response_prefix max_pixels processor_kwargs norm_bbox"
 BASE = "model_revision quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype"
@@ -25,6 +26,11 @@ def checkpoint_of(options: Options) -> Path | None:
     """The folder that was trained last. Its settings are those that the model expects."""
     name = options.adapters[-1] if options.adapters else options.model
     return Path(name).expanduser().resolve() if isinstance(name, str) and Path(name).expanduser().is_dir() else None
+
+
+def own_checkpoint(options: Options) -> Path | None:
+    """The same, unless it lies in a hub's cache, where results do not belong."""
+    return None if options.downloaded.keys() & options.adapters[-1:] else checkpoint_of(options)
 
 
 def stored_args(folder: Path | None) -> dict[str, Any]:
@@ -58,7 +64,8 @@ def recorded_base(adapter: str) -> str | None:
 
 
 def require_whole(folder: str) -> None:
-    reason = Path(folder, MANIFEST).exists() and flaw(Path(folder))
+    """Its weights, that is: users delete the optimizer to save room."""
+    reason = Path(folder, MANIFEST).exists() and missing_file(Path(folder), "*model*.safetensors")
     require(not reason, f"{folder} is not whole: {reason}. Copy it again, or give another checkpoint.")
 
 
@@ -80,8 +87,18 @@ def restore(options: Options) -> None:
         first.pop("model_revision", None)
     # ms-swift's default hub is ModelScope, which says little about where its user's models are.
     _take(options, first, BASE + " use_hf" * ("swiftrl_version" in first))
-    if "swiftrl_version" not in args and isinstance(tokens := args.get("new_special_tokens"), list):
-        options.new_special_tokens = [str(token) for token in tokens if not str(token).endswith(".txt")]
+    _take_swift_tokens(options, args)
+
+
+def _take_swift_tokens(options: Options, args: dict[str, Any]) -> None:
+    """ms-swift saves no tokenizer with an adapter."""
+    if (
+        options.adapters
+        and "swiftrl_version" not in args
+        and isinstance(tokens := args.get("new_special_tokens"), list)
+    ):
+        stored = [str(token) for token in tokens if not str(token).endswith(".txt")]
+        options.new_special_tokens = list(dict.fromkeys([*stored, *options.new_special_tokens]))
 
 
 def inherit(options: Options) -> None:
@@ -89,6 +106,7 @@ def inherit(options: Options) -> None:
     folder = checkpoint_of(options)
     args = read_record(folder / "args.json") if folder else {}
     _take(options, args, "system norm_bbox")
+    _take_swift_tokens(options, args)
     if options.has_sampler:
         _take(options, args, "enable_thinking")
         _take_thinking(options, args)
@@ -100,6 +118,7 @@ def restore_resumed(options: Options) -> None:
     args = read_record(Path(start, "args.json")) if start else {}
     if "swiftrl_version" not in args:
         return
+    options.template_time = _template_time(args) or options.template_time
     for name in {"system", "norm_bbox", "enable_thinking", "preserve_thinking"} - options.given:
         setattr(options, name, None)
     _take(options, args, "system norm_bbox enable_thinking preserve_thinking add_non_thinking_prefix")
@@ -107,6 +126,14 @@ def restore_resumed(options: Options) -> None:
     if options.template_decides_thinking:
         options.add_non_thinking_prefix &= "add_non_thinking_prefix" in options.given
         options.system = options.system or None
+
+
+def _template_time(args: dict[str, Any]) -> str | None:
+    """An args.json that does not record it has the run's start in the name of its folder."""
+    with suppress(ValueError):
+        started = args.get("template_time") or str(args.get("output_dir"))[-15:].replace("-", "T")
+        return datetime.fromisoformat(str(started)).isoformat()
+    return None
 
 
 def _has_template_defaults(args: dict[str, Any]) -> bool:

@@ -39,7 +39,7 @@ def check_zero(options: Options) -> None:
     if config["zero_optimization"]["stage"] == 3:
         require(not options.quant_method, "ZeRO-3 cannot shard quantised weights. Use --deepspeed zero2.")
         require(
-            options.init_weights not in ("pissa", "olora"),
+            not options.init_weights.startswith(("pissa", "olora")),
             f"--init_weights {options.init_weights} rewrites weights that ZeRO-3 shards. Use --deepspeed zero2.",
         )
         require(

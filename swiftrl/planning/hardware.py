@@ -3,8 +3,11 @@
 import math
 import os
 import re
-import subprocess
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
+
+import pynvml
 
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
@@ -125,35 +128,45 @@ def _known(name: str, gib: float) -> Card | None:
 
 
 def detected(use_cpu: bool, nodes: int) -> Cluster:
-    """By nvidia-smi, so that `plan` does not start CUDA."""
-    query = "--query-gpu=index,uuid,name,memory.total,compute_cap,memory.used"
-    rows = [] if use_cpu else [line.split(", ") for line in _smi(query, "--format=csv,noheader,nounits")]
-    rows = [row for row in rows if len(row) == 6 and row[3].isdecimal() and row[5].isdecimal()]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        wanted = [name for name in visible.replace(" ", "").split(",") if name]
-        rows = [row for row in rows if any(name == row[0] or row[1].startswith(name) for name in wanted)]
-    if not rows:
-        cpu = _cpu(environment.ranks_a_node(), nodes)
-        return replace(cpu, taken=max(0, cpu.free - host_budget(cpu.per_node)))
-    _, _, name, mib, capability, used = min(rows, key=lambda row: int(row[3]) - int(row[5]))
-    card = like(name, int(mib) / 1024, float(capability))
-    nvlink = any(re.search(r"\bNV\d+", line) for line in _smi("topo", "-m") if line.startswith(f"GPU{rows[0][0]}"))
-    card = replace(card, link=max(card.link, 50) if nvlink else PCIE)
-    return Cluster(card, len(rows), nodes, _host_gib(), taken=int(used) * 2**20)
+    """By NVML, so that `plan` does not start CUDA."""
+    try:
+        gpus = [] if use_cpu else _visible_gpus()
+        if gpus:
+            fullest = min(gpus, key=lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).free)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(fullest)
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(fullest)
+            card = like(pynvml.nvmlDeviceGetName(fullest), memory.total / GIB, major + minor / 10)
+            card = replace(card, link=max(card.link, 50) if _has_nvlink(gpus[0]) else PCIE)
+            return Cluster(card, len(gpus), nodes, _host_gib(), taken=memory.used)
+    except pynvml.NVMLError:  # there is no driver, or it does not tell, as with MIG
+        pass
+    cpu = _cpu(environment.ranks_a_node(), nodes)
+    return replace(cpu, taken=max(0, cpu.free - host_budget(cpu.per_node)))
+
+
+def _visible_gpus() -> list[Any]:
+    pynvml.nvmlInit()
+    gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    names = tuple(filter(None, visible.replace(" ", "").split(",")))
+    return [
+        gpu for index, gpu in enumerate(gpus) if str(index) in names or pynvml.nvmlDeviceGetUUID(gpu).startswith(names)
+    ]
+
+
+def _has_nvlink(gpu: Any) -> bool:
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with suppress(pynvml.NVMLError):  # the GPU has no such link
+            if pynvml.nvmlDeviceGetNvLinkState(gpu, link):
+                return True
+    return False
 
 
 def like(name: str, gib: float, capability: float) -> Card:
     """A card as its driver describes it, with the speed of the nearest known one."""
     known = next(filter(None, (_known(word, gib) for word in re.split(r"[ -]", name.lower()))), UNKNOWN)
     return replace(known, name=name.removeprefix("NVIDIA "), gib=gib, capability=capability)
-
-
-def _smi(*arguments: str) -> list[str]:
-    try:
-        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.splitlines()
 
 
 def _cpu(ranks: int, nodes: int) -> Cluster:

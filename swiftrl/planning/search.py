@@ -136,7 +136,7 @@ def _shardings(job: Job, ranks: int, cluster: Cluster, choices: Any) -> Iterator
     options = job.options
     presets = [name for name in ZERO_PRESETS[1:] if ("offload" in name and not cluster.is_cpu) or ranks > 1]
     presets = [name for name in presets if not (cluster.is_cpu and "offload" in name)]
-    if options.quant_method or options.init_weights in ("pissa", "olora"):
+    if options.quant_method or options.init_weights.startswith(("pissa", "olora")):
         presets = [name for name in presets if "zero3" not in name]
     pure_half = options.torch_dtype != "float32" and not (options.bf16 or options.fp16)
     if pure_half or (options.save_only_model and options.load_best_model_at_end):

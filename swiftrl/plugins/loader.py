@@ -1,8 +1,10 @@
 """Running plugin files. What they register is a side effect."""
 
+import ast
 import sys
-from importlib.machinery import SourceFileLoader
-from importlib.util import find_spec, module_from_spec, spec_from_loader
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec, module_from_spec, spec_from_file_location, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 
@@ -26,7 +28,7 @@ def load_plugin(file: str, flag: str) -> ModuleType:
         raise UserError(
             f"the plugin {file} is not valid Python: {error.msg}\n  at {error.filename}:{error.lineno}"
         ) from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cure = "Mend the plugin."
         if isinstance(error, ImportError):
             from_swift = (error.name or "").partition(".")[0] == "swift"
@@ -39,6 +41,39 @@ def load_plugin(file: str, flag: str) -> ModuleType:
 
 
 def _run(path: Path) -> ModuleType:
+    root = path.parent  # of the outermost package that it is in
+    while (root.parent / "__init__.py").is_file():
+        root = root.parent
+    if (root / "__init__.py").is_file():
+        sys.path.append(str(root.parent))  # so that it can import its package by name
+    nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
+    if not any(isinstance(node, ast.ImportFrom) and node.level for node in nodes):
+        return _load(path)
+    sys.path.insert(0, str(path.parent))
+    inner = path.relative_to(root).with_suffix("").parts
+    return import_module(".".join([_package(root), *inner]).removesuffix(".__init__"))
+
+
+def _package(folder: Path) -> str:
+    """Import a folder as a package, under its own name unless another has that."""
+    name = folder.name.replace(".", "_")
+    while name in sys.modules or ((found := find_spec(name)) and not _is_in(found, folder)):
+        if name in sys.modules and _is_in(sys.modules[name].__spec__, folder):
+            return name
+        name += "_plugin"
+    if (init := folder / "__init__.py").is_file():
+        _execute(spec_from_file_location(name, init))
+    else:
+        sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+        sys.modules[name].__path__.append(str(folder))
+    return name
+
+
+def _is_in(spec: ModuleSpec | None, folder: Path) -> bool:
+    return str(folder) in ((spec and spec.submodule_search_locations) or ())
+
+
+def _load(path: Path) -> ModuleType:
     # Under its own name, its neighbours can import it; but `random.py` must not replace the real one.
     name = path.stem.replace(".", "_")
     while name in sys.modules or ((found := find_spec(name)) and found.origin != str(path)):
@@ -46,9 +81,11 @@ def _run(path: Path) -> ModuleType:
             return sys.modules[name]
         name += "_plugin"
     sys.path.insert(0, str(path.parent))
-    loader = SourceFileLoader(name, str(path))
-    spec = spec_from_loader(name, loader)
-    assert spec is not None
-    module = sys.modules[name] = module_from_spec(spec)
-    loader.exec_module(module)
+    return _execute(spec_from_loader(name, SourceFileLoader(name, str(path))))
+
+
+def _execute(spec: ModuleSpec | None) -> ModuleType:
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module

@@ -31,7 +31,7 @@ class ReactORM(ORM):
 
 def _same_call(completion: str, solution: str) -> bool:
     (action, given), (wanted_action, wanted) = _last_call(completion), _last_call(solution)
-    if not action or action != wanted_action:
+    if action != wanted_action:
         return False
     if isinstance(given, dict) or isinstance(wanted, dict):
         return bool(given == wanted)
@@ -39,14 +39,17 @@ def _same_call(completion: str, solution: str) -> bool:
 
 
 def _last_call(text: str) -> tuple[str, Any]:
+    """A final answer has no action, and is compared as free text."""
     _, found, call = text.rpartition("Action:")
-    action, has_input, argument = call.partition("Action Input:")
-    argument = argument.partition("Observation:")[0].strip()
+    if not found:
+        return "", text.rpartition("Final Answer:")[2].strip()
+    action, has_input, argument = call.partition("Observation:")[0].partition("Action Input:")
+    argument = argument.strip() if has_input else "{}"
     try:
         parsed = json.loads(argument)
     except (ValueError, RecursionError):
         parsed = None
-    return action.strip() if found and has_input else "", parsed if isinstance(parsed, dict) else argument
+    return action.strip(), parsed if isinstance(parsed, dict) else argument
 
 
 def _rouge_l(first: list[str], second: list[str]) -> float:

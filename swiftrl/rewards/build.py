@@ -89,7 +89,7 @@ def _instantiate(key: str, entry: Any, options: Options, tokenizer: Any) -> Call
             function = entry(**arguments)
         except UserError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(
                 f"the reward {key} could not be created: {located(error)}\n"
                 "Its constructor may take `args`, `tokenizer` and the names of flags."

@@ -51,33 +51,43 @@ class Format(ORM):
 class CosineReward(ORM):
     """Half a cosine wave over length: short is best when right, long is least bad when wrong."""
 
+    def __init__(self, args: Any = None, accuracy_orm: Any = None) -> None:
+        super().__init__(args)
+        self.accuracy_orm, self.max_len = accuracy_orm or MathAccuracy(), args.cosine_max_len
+        self.min_len_value_correct = args.cosine_min_len_value_correct
+        self.max_len_value_correct = args.cosine_max_len_value_correct
+        self.min_len_value_wrong = args.cosine_min_len_value_wrong
+        self.max_len_value_wrong = args.cosine_max_len_value_wrong
+
+    @staticmethod
+    def cosfn(length: float, longest: float, at_longest: float, at_zero: float) -> float:
+        return at_zero + (at_longest - at_zero) * (1 - math.cos(math.pi * length / longest)) / 2
+
     def __call__(
         self, completions: list[str], solution: list[Any], response_token_ids: list[list[int]], **kwargs: Any
     ) -> list[float | None]:
-        args = self.args
-        ends = {
-            1.0: (args.cosine_min_len_value_correct, args.cosine_max_len_value_correct),
-            0.0: (args.cosine_min_len_value_wrong, args.cosine_max_len_value_wrong),
-        }
-        values: list[float | None] = []
-        for accuracy, ids in zip(MathAccuracy()(completions, solution), response_token_ids, strict=True):
-            if accuracy is None:
-                values.append(None)
-                continue
-            short, long = ends[accuracy]
-            values.append(short + (long - short) * (1 - math.cos(math.pi * len(ids) / args.cosine_max_len)) / 2)
-        return values
+        accuracies = self.accuracy_orm(completions, solution, response_token_ids=response_token_ids, **kwargs)
+        right = self.max_len_value_correct, self.min_len_value_correct
+        wrong = self.max_len_value_wrong, self.min_len_value_wrong
+        return [
+            None if accuracy is None else self.cosfn(len(ids), self.max_len, *(right if accuracy >= 1 else wrong))
+            for accuracy, ids in zip(accuracies, response_token_ids, strict=True)
+        ]
 
 
 class RepetitionPenalty(ORM):
     """`repetition_max_penalty` times the share of word n-grams that are repeats."""
 
+    def __init__(self, args: Any = None, **kwargs: Any) -> None:
+        super().__init__(args)
+        self.ngram_size, self.max_penalty = args.repetition_n_grams, args.repetition_max_penalty
+
     def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
-        size, values = self.args.repetition_n_grams, []
+        size, values = self.ngram_size, []
         for text in completions:
             words = text.lower().split()
             grams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
-            values.append(self.args.repetition_max_penalty * (1 - len(set(grams)) / len(grams)) if grams else 0.0)
+            values.append(self.max_penalty * (1 - len(set(grams)) / len(grams)) if grams else 0.0)
         return values
 
 
@@ -90,10 +100,11 @@ class SoftOverlong(ORM):
             raise UserError(
                 f"the reward soft_overlong needs --soft_cache_length, below --soft_max_length ({args.soft_max_length})."
             )
+        self.soft_max_length, self.soft_cache_length = args.soft_max_length, args.soft_cache_length
 
     def __call__(self, completions: list[str], response_token_ids: list[list[int]], **kwargs: Any) -> list[float]:
-        ramp = self.args.soft_cache_length
-        return [min(0.0, (self.args.soft_max_length - ramp - len(ids)) / ramp) for ids in response_token_ids]
+        ramp = self.soft_cache_length
+        return [min(0.0, (self.soft_max_length - ramp - len(ids)) / ramp) for ids in response_token_ids]
 
 
 orms.update(

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from swiftrl.data.media.tags import MARKS
 from swiftrl.data.rows import SEEN, Row
 from swiftrl.data.tools import for_template
 from swiftrl.errors import require
+from swiftrl.model.foreign import refuse_value_head
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.load import causal_lm, require_loaded
 from swiftrl.model.parts import placeholder_ids
@@ -84,6 +86,7 @@ class Judge:
         self.name, self.label, self.options = name, Path(name).name, options
         self.base, self.adapters = base_and_adapters(name, adapters)
         self.probe: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.long)}  # a call that runs every part
+        refuse_value_head(replace(options, model=self.base, adapters=self.adapters))
         with opening(FLAG, self.base):
             self.path = locate(self.base, options)
             self.config = AutoConfig.from_pretrained(self.path, trust_remote_code=options.trust_remote_code)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
 from swiftrl.options.options import Options
 from swiftrl.rewards.build import build_rewards, wants_tokenizer
+from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.scorer import RewardError, Scorer
 from swiftrl.rewards.styles import Sample
 from swiftrl.rewards.worker import InTrainer, Worker
@@ -25,11 +27,15 @@ class Scored:
     failed: set[int] = field(default_factory=set)
     error: RewardError | None = None  # the first
     is_fatal: bool = False
+    extras: Extras = field(default_factory=Extras)
 
 
 class Pool:
     def __init__(self, runners: Sequence[Runner], skips: bool, retrying: float) -> None:
-        """A reward that raised is called again for each completion alone, for at most `retrying` seconds."""
+        """A reward that raised is called again for each completion alone, for at most `retrying` seconds.
+
+        Unless it `skips`, those calls only find the first completion at fault.
+        """
         self.runners, self.skips, self.retrying = runners, skips, retrying
         self._idle: SimpleQueue[Runner] = SimpleQueue()
         self._threads = ThreadPoolExecutor(len(runners)) if isinstance(runners[0], Worker) else None
@@ -70,12 +76,15 @@ class Pool:
 
         def call(rewards: list[int], places: Sequence[int]) -> RewardError | None:
             try:
-                results = runner.score(rewards, [samples[place] for place in places], state, seed)
+                results, extras = runner.score(rewards, [samples[place] for place in places], state, seed)
             except RewardError as error:
-                error.sample = places[error.sample or 0] if error.sample is not None or not places[1:] else None
-                scored.is_fatal = not self.skips or error.kind == "returned"
-                scored.error = error if scored.is_fatal else scored.error or error
+                error.sample = None if places[1:] else places[0]
+                scored.is_fatal = error.kind == "returned"
+                # The first error that names its completion is the one to show.
+                if scored.is_fatal or not scored.error or (scored.error.sample is None and error.kind == "raised"):
+                    scored.error = error
                 return error
+            scored.extras.add(extras, places)
             for reward, values in zip(rewards, results, strict=True):
                 for place, value in zip(places, values, strict=True):
                     scored.scores[place][reward] = value
@@ -94,7 +103,9 @@ class Pool:
             for rewards in (rewards for rewards in self._calls if not scored.is_fatal):
                 if error := call(rewards, range(len(samples))):
                     retries = error.kind == "raised" and self.retrying and samples[1:]
-                    scored.failed.update(one_by_one(rewards) if retries else range(len(samples)))
+                    failed = one_by_one(rewards) if retries else range(len(samples))
+                    scored.failed.update(failed if self.skips else islice(failed, 1))
+                    scored.is_fatal |= not self.skips
         finally:
             self._idle.put(runner)
         return scored

@@ -11,9 +11,11 @@ from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from swiftrl.errors import OURS, UserError, did_you_mean, located
+from swiftrl.redact import redacted
 from swiftrl.rewards.build import Reward
+from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.signature import required
-from swiftrl.rewards.styles import REWARD_MODEL, Sample
+from swiftrl.rewards.styles import REWARD_MODEL, Call, Sample
 
 
 class RewardError(UserError):
@@ -60,7 +62,11 @@ class Scorer:
         return [[place] for place in range(len(self.rewards)) if place not in waiting] + [waiting] * bool(waiting)
 
     def score(
-        self, samples: Sequence[Sample], trainer_state: Any = None, places: Sequence[int] | None = None
+        self,
+        samples: Sequence[Sample],
+        trainer_state: Any = None,
+        places: Sequence[int] | None = None,
+        extras: Extras | None = None,
     ) -> list[list[float]]:
         """One list for each reward, or for those at `places`, with NaN where it gave a completion no score."""
         rewards, results = self.rewards if places is None else [self.rewards[place] for place in places], []
@@ -68,13 +74,14 @@ class Scorer:
             # Copied for each reward and completion, so that no change that one makes is seen by another.
             own = [copy.deepcopy(sample) for sample in samples]
             columns = {keyword: [s.value(column) for s in own] for keyword, column in self.columns.items()}
-            with _blaming(reward, samples):
-                results.append(reward.style.call(reward.function, own, columns, trainer_state))
+            with _blaming(reward):
+                call = Call(reward.label, own, columns, trainer_state, extras or Extras())
+                results.append(reward.style.call(reward.function, call))
         if any(inspect.isawaitable(result) or _is_awaitables(result) for result in results):
-            results = self._loop.run(self._await_all(rewards, results, samples))
+            results = self._loop.run(self._await_all(rewards, results))
         return [_checked(reward, result, len(samples)) for reward, result in zip(rewards, results, strict=True)]
 
-    async def _await_all(self, rewards: list[Reward], results: list[Any], samples: Sequence[Sample]) -> list[Any]:
+    async def _await_all(self, rewards: list[Reward], results: list[Any]) -> list[Any]:
         """All run to their end, so that none is still under way in the next call."""
         room = asyncio.Semaphore(self.concurrency)
 
@@ -82,7 +89,7 @@ class Scorer:
             if _is_awaitables(result):
                 return await together(finish(reward, each) for each in result)
             async with room:
-                with _blaming(reward, samples):
+                with _blaming(reward):
                     return await result if inspect.isawaitable(result) else result
 
         async def together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
@@ -103,7 +110,7 @@ def _is_awaitables(result: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(reward: Reward, samples: Sequence[Sample]) -> Iterator[None]:
+def _blaming(reward: Reward) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -115,16 +122,8 @@ def _blaming(reward: Reward, samples: Sequence[Sample]) -> Iterator[None]:
         raise RewardError(
             f"the reward {reward.key} raised {located(error)}\n"
             "Mend it, or return None for a completion that it cannot score.",
-            "raised", details, _at_fault(error, samples),
+            "raised", redacted(details),
         ) from None  # fmt: skip
-
-
-def _at_fault(error: BaseException, samples: Sequence[Sample]) -> int | None:
-    """The completion that the failing code was holding in a variable."""
-    places = {sample.text: place for place, sample in reversed(list(enumerate(samples))) if sample.text}
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    texts = (value for frame in reversed(frames) for value in frame.f_locals.values() if type(value) is str)
-    return next((places[text] for text in texts if text in places), None)
 
 
 def _checked(reward: Reward, result: Any, count: int) -> list[float]:

@@ -10,22 +10,24 @@ from multiprocessing.connection import Connection
 from types import SimpleNamespace
 from typing import Any
 
-from swiftrl.console import quieten_libraries
+from swiftrl.console import outlast_output, quieten_libraries
 from swiftrl.errors import UserError
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import build_rewards
+from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.scorer import Scorer
 
 
 def serve(channel: int, lifeline: int, stacks: int) -> None:
     """The arguments are file descriptors. Where a reward hangs or crashes is written to `stacks`."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # the trainer still needs the scores of its last step
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer still needs its last step's scores
         signal.signal(number, lambda *_: None)
     _end_with_trainer(lifeline, channel)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # rewards end their own
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     quieten_libraries()
+    outlast_output()
     trainer = Connection(channel)
     sys.path[:], options, tokenizer, columns = trainer.recv()
     try:
@@ -40,7 +42,9 @@ def serve(channel: int, lifeline: int, stacks: int) -> None:
         history += state["log_history"]  # only the new rows travel
         _seed(seed)
         try:
-            trainer.send(scorer.score(samples, SimpleNamespace(**state | {"log_history": history}), places))
+            extras = Extras()
+            scores = scorer.score(samples, SimpleNamespace(**state | {"log_history": history}), places, extras)
+            trainer.send((scores, extras))
         except UserError as error:
             trainer.send(error)
 

@@ -1,13 +1,15 @@
-"""The three ways in which reward functions expect to be called: ms-swift's, TRL's and verl's."""
+"""The ways in which reward functions expect to be called: ms-swift's, TRL's and verl's."""
 
 import inspect
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from swiftrl.data.messages import structured
+from swiftrl.data.cells import structured
 from swiftrl.data.rows import MEDIA, Row
+from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.signature import accepted
 
 Function = Callable[..., Any]
@@ -21,6 +23,7 @@ class Sample:
     token_ids: list[int]
     truncated: bool
     empty_thinking: str = ""  # the block that ends the prompt when thinking is off
+    stripped: str | None = None  # the text without special tokens, if it has any
 
     def value(self, column: str) -> Any:
         return self.row.columns.get(column, self.row.fields.get(column))
@@ -35,10 +38,26 @@ class Sample:
     def reply(self) -> list[dict[str, str]]:
         return [{"role": "assistant", "content": self.text}]
 
+    @property
+    def plain_text(self) -> str:
+        """As TRL and verl decode it."""
+        return self.text if self.stripped is None else self.stripped
+
+
+@dataclass(frozen=True)
+class Call:
+    """What one reward is given."""
+
+    label: str
+    samples: Sequence[Sample]
+    columns: Lists
+    trainer_state: Any
+    extras: Extras
+
 
 @dataclass(frozen=True)
 class Style:
-    call: Callable[[Function, Sequence[Sample], Lists, Any], Any]
+    call: Callable[[Function, Call], Any]
     supplied: Callable[[set[str]], set[str]]  # the keywords that it adds, given the data's columns
     positional: int = 0  # arguments that are passed by position
 
@@ -57,52 +76,83 @@ def swift_keywords(samples: Sequence[Sample]) -> Lists:
     }
 
 
-def _call_swift(function: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:
-    keywords = {**columns, **swift_keywords(samples), "trainer_state": state}
+def _call_swift(function: Function, call: Call) -> Any:
+    keywords = {**call.columns, **swift_keywords(call.samples), "trainer_state": call.trainer_state}
     # As in ms-swift, whose format rewards expect a thinking block even when thinking is off.
-    completions = [sample.empty_thinking + sample.text for sample in samples]
+    completions = [sample.empty_thinking + sample.text for sample in call.samples]
     return function(completions, **accepted(function, keywords, 1))
 
 
-def _call_reward_model(plugin: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:
-    lists = columns | swift_keywords(samples)
+def _call_reward_model(plugin: Function, call: Call) -> Any:
+    lists = call.columns | swift_keywords(call.samples)
     inputs = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-    return plugin(**accepted(plugin, {**lists, "inputs": inputs, "trainer_state": state}, 0))
+    return plugin(**accepted(plugin, {**lists, "inputs": inputs, "trainer_state": call.trainer_state}, 0))
 
 
-def _call_trl(function: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:
+def _call_trl(function: Function, call: Call) -> Any:
     """As in TRL, a `prompt` column of plain text gives plain text, and conversations give messages."""
-    plain = [isinstance(structured(sample.value("prompt")), str) for sample in samples]
-    keywords = {name: values for name, values in columns.items() if name not in ("prompt", "completion")} | {
-        "prompts": [s.value("prompt") if text else s.row.messages for s, text in zip(samples, plain, strict=True)],
-        "completions": [s.text if text else s.reply for s, text in zip(samples, plain, strict=True)],
-        "completion_ids": [sample.token_ids for sample in samples],
-        "trainer_state": state,
+    prompts, completions = [], []
+    for sample in call.samples:
+        is_plain = isinstance(structured(sample.value("prompt")), str)
+        prompts.append(sample.value("prompt") if is_plain else sample.row.messages)
+        completions.append(sample.plain_text if is_plain else [{"role": "assistant", "content": sample.plain_text}])
+    keywords = {name: values for name, values in call.columns.items() if name not in ("prompt", "completion")} | {
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": [sample.token_ids for sample in call.samples],
+        "trainer_state": call.trainer_state,
+        "log_metric": call.extras.log_metric,
+        "log_extra": call.extras.log_extra,
     }
     return function(**accepted(function, keywords, 0))
 
 
-def _call_verl(function: Function, samples: Sequence[Sample], columns: Lists, state: Any) -> Any:
-    """One call a completion, returning a number or an object with a `score`."""
+def _verl_arguments(sample: Sample) -> dict[str, Any]:
+    judge = structured(sample.value("reward_model"))
+    truths = [judge.get("ground_truth") if isinstance(judge, dict) else None, *map(sample.value, TRUTH_COLUMNS)]
+    return {
+        "data_source": sample.value("data_source") or sample.row.dataset,
+        "solution_str": sample.plain_text,
+        "ground_truth": next((truth for truth in truths if truth is not None), None),
+        "extra_info": structured(sample.value("extra_info")) or {},
+    }
 
-    def arguments(sample: Sample) -> dict[str, Any]:
-        judge = structured(sample.value("reward_model"))
-        truths = [judge.get("ground_truth") if isinstance(judge, dict) else None, *map(sample.value, TRUTH_COLUMNS)]
-        return {
-            "data_source": sample.value("data_source") or sample.row.dataset,
-            "solution_str": sample.text,
-            "ground_truth": next((truth for truth in truths if truth is not None), None),
-            "extra_info": structured(sample.value("extra_info")) or {},
-        }
 
-    def score(result: Any) -> Any:
-        return result.get("score", result) if isinstance(result, dict) else result
+def _verl_score(call: Call, place: int, result: Any) -> Any:
+    """It is a number, or an object with a `score` and other facts."""
+    if not isinstance(result, dict) or "score" not in result:
+        return result
+    call.extras.log_result(call.label, place, result)
+    return result["score"]
 
-    async def awaited(result: Any) -> Any:
-        return score(await result)
 
-    results = [function(**accepted(function, arguments(sample), 0)) for sample in samples]
-    return [awaited(result) if inspect.isawaitable(result) else score(result) for result in results]
+def _then(result: Any, finish: Function) -> Any:
+    """`finish(result)`, for the result of an async function too."""
+
+    async def awaited() -> Any:
+        return finish(await result)
+
+    return awaited() if inspect.isawaitable(result) else finish(result)
+
+
+def _call_verl(function: Function, call: Call) -> Any:
+    """One call a completion."""
+    return [
+        _then(function(**accepted(function, _verl_arguments(sample), 0)), partial(_verl_score, call, place))
+        for place, sample in enumerate(call.samples)
+    ]
+
+
+def _call_verl_batch(function: Function, call: Call) -> Any:
+    """One call a batch, as verl's batch reward manager makes it."""
+
+    def scores(results: Any) -> Any:
+        is_list = isinstance(results, list | tuple)
+        return [_verl_score(call, place, result) for place, result in enumerate(results)] if is_list else results
+
+    each = list(map(_verl_arguments, call.samples))
+    keywords = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
+    return _then(function(**accepted(function, keywords, 0)), scores)
 
 
 def _supplied_by_verl(columns: set[str]) -> set[str]:
@@ -110,11 +160,14 @@ def _supplied_by_verl(columns: set[str]) -> set[str]:
 
 
 TRUTH_COLUMNS = ("ground_truth", "solution", "answer")
+TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 MS_SWIFT = Style(_call_swift, lambda columns: {*swift_keywords([]), "trainer_state"}, positional=1)
 REWARD_MODEL = Style(_call_reward_model, lambda columns: {"inputs", *MS_SWIFT.supplied(columns)})
-TRL = Style(_call_trl, lambda columns: {"prompts", "completions", "completion_ids", "trainer_state"})
+TRL = Style(_call_trl, lambda columns: TRL_KEYWORDS)
 VERL = Style(_call_verl, _supplied_by_verl)
+VERL_BATCH = Style(_call_verl_batch, lambda columns: {f"{name}s" for name in _supplied_by_verl(columns)})
 
 
 def style_of(function: Function) -> Style:
-    return VERL if "solution_str" in inspect.signature(function).parameters else TRL
+    parameters = inspect.signature(function).parameters
+    return VERL if "solution_str" in parameters else VERL_BATCH if "solution_strs" in parameters else TRL

@@ -17,13 +17,14 @@ from typing import Any
 
 from swiftrl.errors import OURS, UserError
 from swiftrl.options.options import Options
+from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.scorer import RewardError, Scorer
 from swiftrl.rewards.styles import Sample
 
 PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); from swiftrl.rewards.serve import serve; serve(*map(int, sys.argv[2:]))"
 )
-Scores = list[list[float]]  # a list for each reward
+Scores = tuple[list[list[float]], Extras]  # with a list for each reward
 
 
 class InTrainer:
@@ -35,7 +36,8 @@ class InTrainer:
         return [reward.label for reward in self.scorer.rewards], self.scorer.calls
 
     def score(self, places: list[int], samples: Sequence[Sample], state: Any, seed: int) -> Scores:
-        return self.scorer.score(samples, state, places)
+        extras = Extras()
+        return self.scorer.score(samples, state, places, extras), extras
 
     def close(self, patience: float) -> None:
         """There is nothing to end."""
@@ -63,7 +65,7 @@ class Worker:
         news, self._rows_sent = state.log_history[self._rows_sent :], len(state.log_history)
         names = " or ".join(self.options.reward_funcs[place] for place in places)
         request = places, samples, vars(state) | {"log_history": news}, seed
-        return list(self._answer(request, f"the reward {names}", self.options.reward_timeout))
+        return tuple(self._answer(request, f"the reward {names}", self.options.reward_timeout))
 
     def close(self, patience: float) -> None:
         """With `patience`, it has so many seconds to end by itself, and to flush its files."""

@@ -29,12 +29,15 @@ def room_after(prompt: Example, options: Options, source: ModelSource) -> int:
     return min(options.max_completion_length, reach - len(prompt["prompt"]))
 
 
-def text_of(source: ModelSource, ids: list[int]) -> str:
+def text_of(source: ModelSource, ids: list[int], skip_special_tokens: bool = False) -> str:
     """Other special tokens than the last stay: some models' <think> is one, and rewards look for it."""
-    return str(source.tokenizer.decode(ids[:-1] if ids and ids[-1] in source.stop_ids else ids))
+    ids = ids[:-1] if ids and ids[-1] in source.stop_ids else ids
+    return str(source.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
 
 def sample_of(source: ModelSource, prompt: Example, completion: Completion) -> Sample:
     ids = completion.token_ids
     text = prompt["prefix"] + text_of(source, ids)
-    return Sample(pickle.loads(prompt["row"]), text, ids, completion.truncated, prompt["empty_thinking"])
+    stripped = prompt["prefix"] + text_of(source, ids, skip_special_tokens=True)
+    row, other = pickle.loads(prompt["row"]), None if stripped == text else stripped
+    return Sample(row, text, ids, completion.truncated, prompt["empty_thinking"], other)

@@ -1,14 +1,19 @@
 """Checkpoints on disk. Each is written under a hidden name, and takes its own only when it is whole. No torch."""
 
+import fnmatch
 import json
 import os
 import shutil
+import zlib
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 DRAFTS, DISCARDED = ".saving", ".discarded"
+BLOCK = 2**18
+MOST_CHECKED = 2**29  # bytes. Of a larger checkpoint, evenly spread blocks are read
 
 
 def checkpoints_in(run: Path) -> list[Path]:
@@ -36,15 +41,52 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def flaw(checkpoint: Path) -> str | None:
-    """What it lacks, as after a copy that was cut short. Before there was a manifest, args.json was written last."""
+    """Why a run cannot go on from it, as after a copy that was cut short or a fault of the disk."""
     if not (checkpoint / MANIFEST).exists():
-        return None if (checkpoint / "args.json").is_file() else f"it has no {MANIFEST}"
+        return f"it has no {MANIFEST}"
+    if problem := missing_file(checkpoint) or damaged_record(checkpoint):
+        return problem
+    manifest = read_record(checkpoint / MANIFEST)
+    recorded = manifest.get("checksums")
+    found = _checksums(checkpoint, manifest["files"]) if isinstance(recorded, dict) else {}
+    for name in manifest["files"]:
+        with (checkpoint / name).open("rb") as file:
+            if not any(file.read(8)) or (isinstance(recorded, dict) and recorded.get(name) != found[name]):
+                return f"its {name} is damaged"
+    return None
+
+
+def missing_file(checkpoint: Path, pattern: str = "*") -> str | None:
     if not isinstance(files := read_record(checkpoint / MANIFEST).get("files"), dict):
         return f"its {MANIFEST} is damaged"
-    for name, size in files.items():
-        if not os.path.isfile(checkpoint / name) or (checkpoint / name).stat().st_size != size:
+    for name in fnmatch.filter(files, pattern):
+        if not os.path.isfile(checkpoint / name) or (checkpoint / name).stat().st_size != files[name]:
             return f"its {name} is missing, or has another size"
     return None
+
+
+def damaged_record(checkpoint: Path) -> str | None:
+    """Users edit the JSON files by hand, so those need only parse."""
+    for name in ("trainer_state.json", "args.json", "config.json", "adapter_config.json", "tokenizer.json"):
+        if (name == "trainer_state.json" or (checkpoint / name).exists()) and not read_record(checkpoint / name):
+            return f"its {name} is missing or damaged"
+    return None
+
+
+def _checksums(checkpoint: Path, sizes: dict[str, int]) -> dict[str, int]:
+    stride = BLOCK * (1 + sum(sizes.values()) // MOST_CHECKED)
+    checksums = dict.fromkeys(sizes, 0)
+    for name, size in sizes.items():
+        with (checkpoint / name).open("rb") as file:
+            for start in range(0, size, stride):
+                checksums[name] = zlib.crc32(os.pread(file.fileno(), BLOCK, start), checksums[name])
+    return checksums
+
+
+def set_aside(path: Path) -> None:
+    """Rename what is in the way, if it may be someone else's."""
+    names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
+    path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def publish(draft: Path, manifest: dict[str, Any]) -> None:
@@ -55,9 +97,12 @@ def publish(draft: Path, manifest: dict[str, Any]) -> None:
     sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files}
     serial = 1 + max(map(_serial, checkpoints_in(run)), default=0)
     record = {"format_version": FORMAT_VERSION, "serial": serial, **manifest, "files": sizes}
+    record["checksums"] = _checksums(draft, sizes)
     (draft / MANIFEST).write_text(json.dumps(record, indent=2), encoding="utf-8")
     for path in [*draft.rglob("*"), draft]:
         _flush(path)
+    if (run / draft.name).exists() and not (run / draft.name / MANIFEST).exists():
+        set_aside(run / draft.name)
     earlier = _hidden(run / draft.name)
     draft.rename(run / draft.name)
     _flush(run)
@@ -66,8 +111,8 @@ def publish(draft: Path, manifest: dict[str, Any]) -> None:
 
 
 def prune(run: Path, limit: int | None, kept: set[Path]) -> None:
-    """The oldest go first, and never those that are to be `kept`."""
-    found = checkpoints_in(run)
+    """The oldest go first, and never those that are to be `kept`, or that another tool wrote."""
+    found = [path for path in checkpoints_in(run) if (path / MANIFEST).exists()]
     spare = [path for path in found if path not in kept]
     for path in spare[: max(0, len(found) - limit) if limit else 0]:
         shutil.rmtree(_hidden(path), ignore_errors=True)

@@ -28,8 +28,8 @@ class CompletionLog(TrainerCallback):
         records, self._records = gather_object(self._records), []
         if not records:
             return
-        names = [name for name in records[0] if name != "question"]
-        lists = {name: [record[name] for record in records] for name in names}
+        names = dict.fromkeys(name for record in records for name in record if name != "question")
+        lists = {name: [record.get(name) for record in records] for name in names}
         self.folder.append("completions.jsonl", [{"step": [str(state.global_step)] * len(records), **lists}])
         if records[0]["split"] == "eval":
             firsts = {(record["prompt"], *record.get("media", [])): record for record in reversed(records)}

@@ -22,6 +22,7 @@ HARMLESS = {
     "trust_remote_code", "external_plugins", "custom_register_path", "log_completions", "num_generations_eval",
     "log_rollout_offpolicy_metrics", "sampler_merge_weights", "offload_ref_model", "offload_reward_model",
     "offload_teacher_model", "precompute_ref_log_probs", "vit_gradient_checkpointing", "template", "model_type",
+    "template_time",
 } - {"async_generate", "metric_for_best_model", "greater_is_better"}  # fmt: skip
 # Ranks that differed in these would learn the same, but wait for each other in different places.
 HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {
@@ -31,6 +32,7 @@ HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {
 }  # fmt: skip
 TITLES = {
     "data_fingerprint": "the data",
+    "target_fingerprint": "the data's labels, loss weights or media",
     "batch": "the global batch",
     "env": "the media variables",
     "command": "the command",
@@ -44,6 +46,8 @@ def differences(
     """A line each. What only one of them records is left out."""
     # A loaded adapter brings its own shape, which a run records once the weights have loaded.
     own = {*ADAPTER_SHAPE.split(), "lora_dropout"} if now.get("adapters") else set()
+    if before.get("data_fingerprint") != now.get("data_fingerprint"):
+        own.add("target_fingerprint")  # one line says enough
     before, now = (record | _batch(record) for record in (before, now))
     return [
         f"{TITLES.get(name, f'--{name}')}: {_shown(before[name])}, against {_shown(value)}"

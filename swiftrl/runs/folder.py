@@ -14,31 +14,52 @@ from typing import Any
 
 from swiftrl import __version__
 from swiftrl.console import is_first_rank, notice
-from swiftrl.errors import UserError
+from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
-from swiftrl.redact import redacted, redacted_settings
+from swiftrl.redact import redacted_settings
+from swiftrl.runs import lock
+from swiftrl.runs.checkpoints import set_aside
+from swiftrl.runs.model_files import require_replaceable
 
 FORMAT_VERSION = 1
 LOGS = ("logging.jsonl", "completions.jsonl", "skipped_rows.jsonl", "skipped_steps.jsonl", "val_dataset.jsonl")
+FACTS = ("data_fingerprint", "target_fingerprint", "template_time", "trained_on_reasoning")  # in args.json
 FINISHED = "finished"  # an empty file, written last of all
 
 
-def new_run_path(options: Options) -> Path:
-    """Make the folder of a new run."""
-    root = Path(options.output_dir).expanduser().resolve()
+def check_folder(options: Options) -> None:
+    """That a run which makes no new folder would destroy nothing in the one that it uses."""
+    if options.add_version and not options.continued_run:
+        return
+    folder = Path(options.continued_run or options.output_dir).expanduser().resolve()
+    lock.require_idle(folder)
+    if options.save_final_model:
+        require_replaceable(folder)
+    has_weights = any(folder.glob("checkpoint-*")) or any(folder.glob("*.safetensors"))
+    require(
+        not has_weights or _continues(options, folder) or options.overwrite_output_dir,
+        f"{folder} holds weights that this run could overwrite. Give another --output_dir, go on from the run there "
+        "with --resume_from_checkpoint auto, or add --overwrite_output_dir true.",
+    )
+
+
+def _continues(options: Options, folder: Path) -> bool:
+    start = options.resume_from_checkpoint
+    return bool(options.continued_run or (start and Path(start).resolve().parent == folder))
+
+
+def claim_run_path(options: Options) -> Path:
+    """Make this run's folder, or take over the one that it continues, and keep other runs out."""
+    root = Path(options.continued_run or options.output_dir).expanduser().resolve()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        if not options.add_version:
-            has_weights = any(root.glob("checkpoint-*")) or any(root.glob("*.safetensors"))
-            if has_weights and not (options.resume_from_checkpoint or options.overwrite_output_dir):
-                raise UserError(
-                    f"{root} holds weights that this run could overwrite. "
-                    "Give another --output_dir, or add --overwrite_output_dir true."
-                )
+        if options.continued_run or not options.add_version:
+            check_folder(options)  # again, since reading the data took a while
+            lock.hold(root)
             (root / FINISHED).unlink(missing_ok=True)
-            for name in () if options.resume_from_checkpoint else LOGS:
+            for name in () if _continues(options, root) else (*LOGS, "args.json"):
                 if (root / name).exists():
-                    (root / name).replace(root / f"{name}.old")
+                    set_aside(root / name)
             return root
         while True:
             numbers = [int(found[1]) for entry in root.iterdir() if (found := re.match(r"v(\d+)", entry.name))]
@@ -47,6 +68,7 @@ def new_run_path(options: Options) -> Path:
                 path.mkdir()
             except FileExistsError:  # another run started in the same second
                 continue
+            lock.hold(path)
             return path
     except OSError as error:
         raise UserError(f"--output_dir {root} cannot be written to: {error.strerror}. Give another folder.") from None
@@ -60,8 +82,7 @@ class RunFolder:
 
     def args_text(self, options: Options) -> str:
         record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, **options.as_dict()}
-        record |= {"output_dir": str(self.path), "data_fingerprint": options.data_fingerprint}
-        record |= {"trained_on_reasoning": options.trained_on_reasoning}
+        record |= {"output_dir": str(self.path), **{name: getattr(options, name) for name in FACTS}}
         return json.dumps(record, indent=2, ensure_ascii=False)
 
     def write_args(self, options: Options) -> None:
@@ -126,7 +147,7 @@ def json_line(record: dict[str, Any]) -> str:
     def as_text(value: Any) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
-    return redacted(json.dumps(_finite(record), ensure_ascii=False, default=as_text)) + "\n"
+    return json.dumps(_finite(record), ensure_ascii=False, default=as_text) + "\n"
 
 
 def _finite(value: Any) -> Any:

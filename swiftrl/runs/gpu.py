@@ -21,7 +21,7 @@ class Utilisation:
             return None
         try:
             torch.cuda.utilization(device)
-        except Exception:  # the package nvidia-ml-py or the driver's library is missing, or the card is a MIG slice
+        except Exception:  # the driver's library is missing, or the card is a MIG slice
             return None
         return cls(partial(torch.cuda.utilization, device))
 

@@ -10,8 +10,8 @@ from swiftrl.errors import require
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
-from swiftrl.redact import redacted
-from swiftrl.runs.checkpoints import FORMAT_VERSION, MANIFEST, checkpoints_in, flaw, read_record
+from swiftrl.redact import redacted_flag
+from swiftrl.runs.checkpoints import FORMAT_VERSION, MANIFEST, checkpoints_in, damaged_record, flaw, read_record
 from swiftrl.runs.folder import FINISHED
 
 AUTO = "auto"
@@ -48,6 +48,11 @@ def _newest(options: Options) -> tuple[Path | None, Path | None, list[Path]]:
     return None, None, passed
 
 
+def resume_flaw(checkpoint: Path) -> str | None:
+    """For a checkpoint that was asked for by name. Another tool's has no manifest."""
+    return flaw(checkpoint) if (checkpoint / MANIFEST).exists() else damaged_record(checkpoint)
+
+
 def check_resumable(options: Options) -> None:
     if not options.resume_from_checkpoint or has_finished(options):
         return
@@ -60,7 +65,8 @@ def check_resumable(options: Options) -> None:
     if (folder / MANIFEST).exists():
         version = read_record(folder / MANIFEST).get("format_version")
         require(not isinstance(version, int) or version <= FORMAT_VERSION, f"{subject} is of a later swiftrl. Upgrade.")
-        require(not flaw(folder), f"{subject} is not whole: {flaw(folder)}. Give an earlier one, or auto.")
+    problem = resume_flaw(folder)
+    require(not problem, f"{subject} is not whole: {problem}. Give an earlier one, or auto.")
     is_adapter = (folder / "adapter_config.json").is_file()
     require(
         is_adapter == (options.tuner_type == "lora") or not any(folder.glob("*.safetensors")),
@@ -98,11 +104,11 @@ def resume_command(options: Options, checkpoint: Path) -> str:
     name = ""
     for word in options.words:
         name = word[2:].replace("-", "_").partition("=")[0] if word.startswith("--") else name
-        words += [word] * (name not in ("resume_from_checkpoint", "resume_only_model", "hub_token"))
+        words += [redacted_flag("", word)] * (name not in ("resume_from_checkpoint", "resume_only_model", "hub_token"))
     has_optimizer = (checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))
     words += ["--resume_from_checkpoint", start] + ["--resume_only_model", "true"] * (not has_optimizer)
     names = LAUNCH if environment.count("NNODES") > 1 else LAUNCH[:2]
     variables = {name: os.environ[name] for name in names if os.environ.get(name)} | environment.media_settings()
     prefix = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     reminder = ["# and your --hub_token"] * bool(options.hub_token)
-    return redacted(" ".join([*prefix, "swiftrl", shlex.join(words), *reminder]))
+    return " ".join([*prefix, "swiftrl", shlex.join(words), *reminder])

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as a request to stop after this step."""
+"""SIGTERM, Ctrl-C and a closed terminal as a request to stop after this step."""
 
 import os
 import signal
@@ -26,13 +26,18 @@ def handling(handler: Callable[[int, Any], None], numbers: tuple[int, ...] = STO
             signal.signal(number, own or signal.SIG_DFL)
 
 
+def stopping_signals() -> tuple[int, ...]:
+    """SIGHUP is one too, unless `nohup` started this process."""
+    return STOPPING if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (*STOPPING, signal.SIGHUP)
+
+
 def unwinding() -> AbstractContextManager[None]:
-    """Within it a signal raises, so that temporary folders are removed. `nohup` still holds."""
+    """Within it a signal raises, so that temporary folders are removed."""
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped(128 + number, f"stopped by {signal.Signals(number).name}")
 
-    return handling(stop, STOPPING + (signal.SIGHUP,) * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
+    return handling(stop, stopping_signals())
 
 
 def acknowledge() -> None:

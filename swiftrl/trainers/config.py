@@ -120,7 +120,7 @@ def _dpo_config(options: Options, common: dict[str, Any]) -> Any:
         ld_alpha=options.ld_alpha,
         f_divergence_type="reverse_kl",
         use_weighting=False,
-        discopop_tau=0.05,
+        discopop_tau=options.discopop_tau,
         max_length=None,
     )
 

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list, gather
+from accelerate.utils import broadcast_object_list, gather, gather_object
 from torch import Tensor
 from trl import GRPOTrainer
 
@@ -200,7 +200,12 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         scores = broadcast_object_list([scores])[0] if self.is_replicated else scores
         if self.options.reward_on_error == "skip":
             self.meter.add({"frac_reward_failed": unscored / (len(samples) * self.options.world_size)}, len(samples))
-        return [example | {"scores": own, "live": True} for example, own in zip(examples, scores, strict=True)]
+        for name, value in gather_object(self.scoring.extras.metrics):
+            self.meter.add({name: value}, 1)
+        return [
+            example | {"scores": own, "extras": self.scoring.extras.of(place), "live": True}
+            for place, (example, own) in enumerate(zip(examples, scores, strict=True))
+        ]
 
     def _sample_and_submit(
         self, prompts: list[Example], attempt: tuple[int, ...]
@@ -297,7 +302,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             records = list(map(self._record, examples, self.mine(rewards).tolist()))
             self.completion_log.add([] if self.repeats_first_rank else records, self.mode)
         for example in examples:
-            del example["sample"]  # it holds the whole row, and examples travel between ranks
+            del example["sample"], example["extras"]  # it holds the whole row, and examples travel between ranks
         return examples
 
     def _requests(self, prompts: list[Example], *occasion: int) -> list[Request]:
@@ -306,7 +311,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
 
     def _record(self, example: Example, reward: float) -> dict[str, Any]:
         sample = example["sample"]
-        return {
+        return example["extras"] | {
             "prompt": self.source.readable(example["prompt"]),
             **({"media": getattr(example["media"], "labels", [])} if self.vision else {}),
             "question": sample.row.messages[-1]["content"],

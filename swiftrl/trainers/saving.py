@@ -20,6 +20,7 @@ from swiftrl.model.shards import require_finite, size
 from swiftrl.options.options import Options
 from swiftrl.runs import checkpoints
 from swiftrl.runs.folder import RunFolder
+from swiftrl.runs.model_files import replace_model
 from swiftrl.runs.resume import resume_command
 from swiftrl.runs.signals import StopRequest, outlast_sigterm
 from swiftrl.seeds import seeded
@@ -157,6 +158,19 @@ class SavingTrainer(Trainer):
         if published:
             kept = {final, Path(self.state.best_model_checkpoint or final)}
             checkpoints.prune(run, self.options.save_total_limit, kept)
+
+    def save_final_model(self) -> None:
+        """Into the run folder itself, in place of any model that is there."""
+        run = self.folder.path
+        with self._draft(draft := run / checkpoints.DRAFTS / "model"):
+            self.save_model(str(draft))
+            for its_turn in (is_first_rank(), self.args.should_save):
+                ranks.meet()
+                if its_turn and draft.exists():
+                    if (run / "README.md").exists():
+                        (draft / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+                    replace_model(draft, run)
+                    shutil.rmtree(draft.parent)
 
     @contextmanager
     def _draft(self, draft: Path) -> Iterator[None]:

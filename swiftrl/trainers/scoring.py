@@ -1,6 +1,7 @@
 """A rollout's scores: from the pool, which works meanwhile, and from the reward models. Ranks agree on failures."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -8,7 +9,8 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from swiftrl.console import notice, printable, quoted
+from swiftrl.console import notice, printable, quoted, say
+from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.pool import Pool, Scored
 from swiftrl.rewards.styles import Sample
 from swiftrl.seeds import seeded
@@ -25,6 +27,7 @@ class Scoring:
         self._reported: set[str] = set()  # the rewards whose first None has had its notice
         self._jobs: dict[int, Future[Scored]] = {}
         self._next_notice = 1
+        self.extras = Extras()  # of the latest rollout
 
     def start(self, first: int, samples: Sequence[Sample], state: Any, *occasion: object) -> None:
         """`first` is their place in this rank's part of the rollout."""
@@ -36,11 +39,13 @@ class Scoring:
         judged = self.models.submit(samples, state, 0).result()
         parts, failed = [judged], set(judged.failed)
         scores: list[list[float]] = []
+        self.extras = Extras()
         for first in sorted(jobs):
             parts.append(part := jobs[first].result())
             if part.is_fatal:
                 return [], parts
             scores += part.scores
+            self.extras.add(part.extras, range(first, len(scores)))
             failed |= {first + place for place in part.failed}
         # A sum without the reward that failed would pass for a low score.
         blank = [math.nan] * len(self.labels)
@@ -79,7 +84,7 @@ class Scoring:
         self.unscored += lost
         if self.unscored >= self._next_notice:
             self._next_notice = 10 * self.unscored
-            notice(printable(f"{lost} completions are left unscored, {self.unscored} so far: {report}"))
+            say(f"note: {lost} completions are left unscored, {self.unscored} so far: {report}", sys.stderr)
         return None, lost
 
     def close(self, patience: float) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from filelock import FileLock
 from trl.models.utils import add_hooks, remove_hooks
 
 from swiftrl.errors import UserError, first_line, require
@@ -33,10 +34,24 @@ def deepspeed_settings(options: Options) -> dict[str, Any]:
     return zero_config(options)
 
 
+class _BuildLock:
+    """Before torch 2.14, a process that is killed while it compiles leaves a lock for which all later ones wait."""
+
+    def __init__(self, path: str) -> None:
+        self._lock = FileLock(f"{path}.swiftrl")  # which the system frees
+        self.release = self._lock.release
+
+    def try_acquire(self) -> bool:
+        return bool(self._lock.acquire())
+
+
 def join_ranks() -> None:
     """On CPU ranks accelerate starts torch's process group alone, and ZeRO-3 shards as the model loads."""
     import deepspeed
+    from torch.utils import cpp_extension
 
+    if hasattr(cpp_extension, "FileBaton"):
+        cpp_extension.FileBaton = _BuildLock
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 

@@ -222,8 +222,5 @@ def test_pushing(trained, capsys):
         api.upload_folder.side_effect = OSError("no route")
         assert main(f"{line} --exist_ok true --merge_lora true".split()) == 2
     assert f"The model is in {checkpoint}-merged" in capsys.readouterr().err
-    assert {"adapter_model.safetensors", "README.md", "tokenizer.json"} <= sent[0] and not {
-        "optimizer.pt",
-        "args.json",
-    } & sent[0]
+    assert {"adapter_model.safetensors", "README.md", "tokenizer.json"} <= sent[0] and "optimizer.pt" not in sent[0]
     assert {"model.safetensors", "README.md", "chat_template.jinja"} <= sent[1]

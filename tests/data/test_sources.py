@@ -111,7 +111,7 @@ def test_modelscope_is_asked_for_its_own_id(hub, monkeypatch):
     write("hub/downloaded/swift/self-cognition/train.jsonl", NUMBERED)
     client = types.ModuleType("modelscope")
     client.__spec__ = json.__spec__
-    client.dataset_snapshot_download = lambda name, revision: f"downloaded/{name}"
+    client.dataset_snapshot_download = lambda name, **wanted: f"downloaded/{name}"
     monkeypatch.setitem(sys.modules, "modelscope", client)
     assert len(rows("ms::swift/self-cognition")) == len(rows("swift/self-cognition --use_hf false")) == 20
     monkeypatch.setenv("USE_HF", "0")

@@ -105,7 +105,7 @@ def test_flags_reach_the_engine():
 def test_a_sharded_checkpoint_resumes_only_as_it_was_saved():
     Path("saved/global_step2").mkdir(parents=True)
     for name in ("trainer_state.json", *(f"global_step2/zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in "01")):
-        Path("saved", name).touch()
+        Path("saved", name).write_text('{"global_step": 2}')
     for flags, message in (("", "was saved with --deepspeed"), ("--deepspeed zero2", "sharded over 2 ranks")):
         with pytest.raises(UserError, match=message):
             check_resumable(options(f"sft --resume_from_checkpoint saved {flags}"))

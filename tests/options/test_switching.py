@@ -165,8 +165,9 @@ def test_llama_factorys_media_defaults(resolves):
 
 def test_llama_factory_resumes_its_folder_and_uses_every_gpu(resolves, monkeypatch):
     Path("run.yaml").write_text("model_name_or_path: m\ndataset: a\noutput_dir: out")
-    for step in (9, 10):
+    for step, state in ((9, '{"global_step": 9}'), (10, '{"global_step": 10}'), (11, '{"global_st')):
         Path(f"out/checkpoint-{step}").mkdir(parents=True)
+        Path(f"out/checkpoint-{step}/trainer_state.json").write_text(state)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     assert "NPROC_PER_NODE=3 swiftrl sft" in resolves("train run.yaml", resume_from_checkpoint="out/checkpoint-10")[1]
     resolves("train run.yaml overwrite_output_dir=true", resume_from_checkpoint=None, world_size=3)

@@ -4,7 +4,10 @@ import json
 import os
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import pynvml
 import pytest
 
 from swiftrl.cli import main
@@ -15,12 +18,25 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.running import argv, swiftrl
 
-SMI = """#!/bin/sh
-case $1 in
-topo) printf 'GPU0\\tX\\t{link}\\nGPU1\\t{link}\\tX\\n' ;;
-*) for index in 0 1 2; do echo "$index, GPU-ab$index, NVIDIA A100-SXM4-40GB, 40960, 8.0, ${{index}}024"; done ;;
-esac
-"""
+
+def nvml(has_nvlink):
+    """The driver's answers for three A100s, each of which is known by its index."""
+
+    def link_state(gpu, link):
+        if not has_nvlink:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return link > 0
+
+    def memory(gpu):
+        used = (1000 * gpu + 24) * 2**20
+        return SimpleNamespace(total=40 * 2**30, used=used, free=40 * 2**30 - used)
+
+    return mock.patch.multiple(
+        pynvml, nvmlInit=lambda: None, nvmlDeviceGetCount=lambda: 3, nvmlDeviceGetHandleByIndex=int,
+        nvmlDeviceGetUUID="GPU-ab{}".format, nvmlDeviceGetName=lambda gpu: "NVIDIA A100-SXM4-40GB",
+        nvmlDeviceGetCudaComputeCapability=lambda gpu: (8, 0), nvmlDeviceGetMemoryInfo=memory,
+        nvmlDeviceGetNvLinkState=link_state,
+    )  # fmt: skip
 
 
 @pytest.fixture
@@ -40,16 +56,14 @@ def test_naming_hardware():
     assert (round(own.card.gib), own.card.tflops, own.card.link, own.host_gib) == (47, 90, 60, 100)
 
 
-@pytest.mark.parametrize("link", ["NV12", "PHB"])
-def test_detecting_hardware(link, tmp_path, monkeypatch):
-    Path("nvidia-smi").write_text(SMI.format(link=link))
-    Path("nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+@pytest.mark.parametrize("has_nvlink", [True, False])
+def test_detecting_hardware(has_nvlink, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,GPU-ab2")
-    found = cluster("")
+    with nvml(has_nvlink):
+        found = cluster("")
     assert (found.per_node, found.card.gib, found.card.bandwidth) == (2, 40, 1555)
     assert found.free == (40960 - 2024) * 2**20  # on the fullest of them
-    assert (found.card.link == PCIE) == (link == "PHB")
+    assert (found.card.link == PCIE) != has_nvlink
     assert cluster("--use_cpu true").is_cpu
 
 

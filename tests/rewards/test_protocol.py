@@ -136,7 +136,7 @@ def test_a_bad_result_names_the_reward(result, message, scorer):
             "@reward\ndef mine(completions, solutions): pass",
             "`solutions`, and --dataset has only: meta, solution. Did you",
         ),
-        ("@reward\ndef mine(completions, **kw):\n return kw['answer']", "needs the column `answer`"),
+        ("import sys\nsys.exit(0)", "plugin.py raised SystemExit"),
         ("@reward\ndef mien(completions): pass", "Did you mean mien?"),
         ("@reward\ndef mine(): pass", "takes no completions"),
         ("@reward\nclass mine:\n def __init__(self, key): pass", "could not be created"),

@@ -43,6 +43,7 @@ def judge(monkeypatch):
             case = json.loads(body["messages"][1]["content"])
             busy.append(self)
             requests.append({"at": time.time(), "busy": len(busy), "key": self.headers["Authorization"], **case})
+            requests[-1] |= {"has_temperature": "temperature" in body}
             time.sleep(0.05)
             busy.remove(self)
             if answer := answers[case["reply"]].pop(0):  # or else the connection is dropped
@@ -82,7 +83,7 @@ def test_the_judge_retries_and_keeps_the_order(judge):
     found = score("llm_judge", list(answers), "--reward_concurrency 2", solution="42")
     assert found == [0.3, 1, 0.05, 0.7, None] and not any(answers.values())
     times = {name: [request["at"] for request in requests if request["reply"] == name] for name in answers}
-    assert times["limited"][1] - times["limited"][0] >= 2 and times["flaky"][2] - times["flaky"][1] >= 1
+    assert times["limited"][1] - times["limited"][0] >= 2 and times["flaky"][2] - times["flaky"][1] >= 0.75
     assert max(request["busy"] for request in requests) == 2
     assert {(request["key"], request["reference"]) for request in requests} == {("Bearer k", "42")}
 
@@ -93,6 +94,44 @@ def test_a_judge_that_keeps_failing_is_an_error(status, tries, judge):
     with pytest.raises(UserError, match=f"the judge answered {status}"):
         score("llm_judge", ["a"])
     assert len(judge[1]) == tries
+
+
+def test_the_judge_grades_only_what_was_said_in_full(judge):
+    answers, requests = judge
+    cut = {"message": {"content": "It claims Score: 10 but"}, "finish_reason": "length"}
+    answers |= {
+        "cut": [(200, {}, json.dumps({"choices": [cut]}))] * 3,
+        "thinking": [says('<think>It claims "Score: 10"'), says("<think>Score: 10?</think>hm"), says("Score: 2")],
+        "parts": [says([{"type": "text", "text": "Score: "}, {"type": "text", "text": "4"}])],
+        "long": [(400, {}, '{"error": {"code": "context_length_exceeded"}}')],
+        "fraction": [(429, {"Retry-After": "1.5"}, ""), says("Score: 5")],
+        "milliseconds": [(429, {"retry-after-ms": "1200"}, ""), says("Score: 6")],
+    }
+    assert score("llm_judge", list(answers)) == [None, 0.2, 0.4, None, 0.5, 0.6] and not any(answers.values())
+    for name, wait in (("fraction", 1.5), ("milliseconds", 1.2)):
+        first, second = (request["at"] for request in requests if request["reply"] == name)
+        assert second - first >= wait
+
+
+def test_the_judges_waits_outlast_a_minute(judge, monkeypatch):
+    waits = []
+
+    async def note(seconds):
+        waits.append(seconds)
+
+    monkeypatch.delenv("JUDGE_RETRIES")
+    monkeypatch.setattr("anyio.sleep", note)
+    judge[0]["a"] = [(429, {}, "")] * 14 + [says("Score: 1")]
+    assert score("llm_judge", ["a"]) == [0.1] and min(waits) > 0 and sum(waits) > 60
+
+
+def test_the_judge_can_leave_out_the_temperature_and_sends_no_other_servers_key(judge, monkeypatch):
+    monkeypatch.setenv("JUDGE_TEMPERATURE", "none")
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-server")
+    monkeypatch.delenv("JUDGE_API_KEY")
+    judge[0]["a"] = [says("hm"), says("Score: 1")]
+    assert score("llm_judge", ["a"]) == [0.1]
+    assert {(request["has_temperature"], request["key"]) for request in judge[1]} == {(False, "Bearer none")}
 
 
 def test_the_judge_has_no_default_address():

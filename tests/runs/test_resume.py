@@ -81,13 +81,15 @@ def test_auto_cuts_the_logs_passes_over_flaws_and_knows_the_end(line, capsys):
     assert all(map(torch.equal, tensors(folder / "checkpoint-6").values(), final.values()))
 
 
-def test_a_checkpoint_from_before_the_manifest_resumes(line):
+def test_a_checkpoint_without_a_manifest_resumes_only_by_name(line, capsys):
     whole, folder = ran(line("grpo", "--output_dir whole")), ran(line("grpo"), stop_at=3)
     (folder / "checkpoint-3/checkpoint.json").unlink()
     shutil.rmtree(folder / "checkpoint-3/carried")
     args = json.loads((file := folder / "checkpoint-3/args.json").read_text())
     file.write_text(json.dumps({name: v for name, v in args.items() if not name.startswith(("data_fi", "reward_on"))}))
-    assert steps(ran(line("grpo"))) == steps(whole)
+    assert steps(ran(line("grpo", f"--resume_from_checkpoint {folder}/checkpoint-3"))) == steps(whole)[3:]
+    assert main(line("grpo", f"--output_dir {folder} --add_version false")) == 2
+    assert "it has no checkpoint.json" in capsys.readouterr().err
 
 
 def test_what_differs_is_named(line, capsys):

@@ -29,7 +29,6 @@ def test_zero_gives_one_processs_losses(method, model_folder, tmp_path):
 
 
 def test_utilisation_is_read():
-    pytest.importorskip("pynvml")
     watcher, x = Utilisation.of(torch.device("cuda")), torch.randn(4096, 4096, device="cuda")
     readings = []
     while len(readings) < 10:

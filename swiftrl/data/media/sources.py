@@ -4,17 +4,18 @@ import base64
 import io
 import os
 import re
-import threading
+import shutil
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
 
+from swiftrl.data.media import downloads
 from swiftrl.data.rows import MEDIA, BadRow, Row
-from swiftrl.errors import first_line
-from swiftrl.options.environment import media_numbers
 
-MOST_DOWNLOAD = 256 * 2**20  # bytes
-DOWNLOAD_SECONDS = 20
+CHECKED = 2**16  # bytes at each end of a file
 URL = re.compile(r"https?://", re.IGNORECASE)
 BASE64 = re.compile(r"data:[^,]*;base64,(.*)|([A-Za-z0-9+/\r\n]{48,}={0,2}\s*)", re.DOTALL)
 
@@ -30,6 +31,13 @@ class Source:
         if not os.path.isfile(self.label):
             raise BadRow("a media file is missing (ROOT_IMAGE_DIR says where relative paths start)", self.label)
         return open(self.label, "rb")
+
+    def checksum(self) -> int:
+        """Of its size and both its ends, since a clip may take long to read."""
+        with self.open() as stream:
+            start, size = stream.read(CHECKED), stream.seek(0, os.SEEK_END)
+            stream.seek(max(0, size - CHECKED))
+            return zlib.crc32(start + stream.read(), size % 2**32)
 
 
 def with_found_paths(row: Row) -> Row:
@@ -63,7 +71,8 @@ def versions(value: Any) -> Any:
 def source_of(value: Any) -> Source:
     """A URL is fetched here, once: training then depends on no server."""
     if isinstance(value, dict):
-        return replace(source_of(value.get("bytes")), label=str(value.get("path") or "(bytes in the row)"))
+        label = str(value.get("path") or "(bytes in the row)").partition("?")[0]
+        return replace(source_of(value.get("bytes")), label=label)
     if isinstance(value, bytes):
         return Source("(bytes in the row)", value)
     if hasattr(value, "getexif"):  # a PIL image, from a preprocessor
@@ -74,7 +83,7 @@ def source_of(value: Any) -> Source:
     if not isinstance(value, str) or not value.strip():
         raise BadRow("a picture or clip is not a path, a URL, base64 or bytes")
     if URL.match(value.strip()):
-        return _download(value.strip())
+        return Source(downloads.label(value.strip()), downloads.fetch(value.strip()))
     if (encoded := BASE64.fullmatch(value)) and not os.path.isfile(value):
         try:
             return Source(value[:60] + "...", base64.b64decode((encoded[1] or encoded[2] or "") + "=="))
@@ -83,34 +92,28 @@ def source_of(value: Any) -> Source:
     return Source(value[:4096])
 
 
-def _download(url: str) -> Source:
-    """In a thread, since a socket's timeout starts anew with every byte that a slow server sends."""
-    import requests
+def with_local_copies(row: Row, folder: Path) -> Row:
+    """What lies behind a URL with a password or a signature is copied, so that the row can be stored without those."""
 
-    seconds = media_numbers().get("SWIFT_TIMEOUT", DOWNLOAD_SECONDS)
-    label = re.sub(r"//[^/]*@", "//", url).partition("?")[0]  # passwords and signatures stay out of the logs
-    content, problems, abandoned = bytearray(), [], threading.Event()
+    def copied(url: str) -> str:
+        if downloads.label(url) == url or not (file := downloads.kept(url)):
+            return downloads.label(url)
+        folder.mkdir(parents=True, exist_ok=True)
+        return str(shutil.copy(file, folder))
 
-    def fetch() -> None:
-        try:
-            with requests.get(url, stream=True, timeout=2 * seconds) as response:
-                if not response.ok:
-                    problems.append(f"a download failed with HTTP {response.status_code}")
-                    return
-                for block in response.iter_content(2**16):
-                    content.extend(block)
-                    if len(content) > MOST_DOWNLOAD or abandoned.is_set():
-                        problems.append(f"a download is over {MOST_DOWNLOAD // 2**20} MiB")
-                        return
-        except Exception as error:  # requests lets several of urllib3's kinds through
-            problems.append(f"a download failed with {first_line(error).partition(':')[0]}")
+    return _with_urls(row, copied)
 
-    thread = threading.Thread(target=fetch, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if thread.is_alive():
-        abandoned.set()
-        raise BadRow(f"a download took over {seconds:g} s (SWIFT_TIMEOUT)", label)
-    if problems:
-        raise BadRow(problems[0], label)
-    return Source(label, bytes(content))
+
+def without_url_secrets(row: Row) -> Row:
+    return _with_urls(row, downloads.label)
+
+
+def _with_urls(row: Row, changed: Callable[[str], str]) -> Row:
+    def visited(value: Any) -> Any:
+        if isinstance(value, list):
+            return [visited(item) for item in value]
+        if isinstance(value, dict):
+            return {key: visited(item) for key, item in value.items()}
+        return changed(value.strip()) if isinstance(value, str) and URL.match(value.strip()) else value
+
+    return replace(row, fields=row.fields | {name: visited(row.fields[name]) for name in MEDIA if name in row.fields})

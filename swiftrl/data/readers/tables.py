@@ -2,18 +2,19 @@
 
 import csv
 import io
+import json
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from swiftrl.data.readers.text import BLOCK, MOST_CHARACTERS, TOO_LARGE, Entry, open_text
-from swiftrl.data.rows import BadRow
+from swiftrl.data.rows import BadRow, ClassLabel
 from swiftrl.errors import UserError
 
 HEADER_SEARCH = 30  # rows
-BATCH = 256
+BATCH, BATCH_BYTES = 256, 2**23
 
 
 def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Entry]:
@@ -21,7 +22,7 @@ def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterat
     csv.field_size_limit(MOST_CHARACTERS)
     with open_text(path, encoding) as stream:
         head = stream.read(BLOCK)
-    delimiter, skip = _find_header(head, "\t,;|" if ".tsv" in path.suffixes else ",;\t|", known)
+    delimiter, skip = _find_header(head, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", known)
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
     # If the header has a space after each delimiter, the rows' are no part of their text either.
     later_names = "".join(islice(io.StringIO(head), skip, skip + 1)).split(delimiter)[1:]
@@ -29,7 +30,7 @@ def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterat
     if delimiter == "\t" and not _has_sound_quoting(path, encoding, dialect):
         dialect["quoting"] = csv.QUOTE_NONE  # most TSV is written without quoting, so its quotes are text
     with open_text(path, encoding) as stream:
-        reader, line = csv.reader(islice(stream, skip, None), **dialect), skip + 1
+        reader, line = csv.reader(islice(_lines(stream), skip, None), **dialect), skip + 1
         try:
             header = [name.strip().strip('"') for name in next(reader, [])]
             if twice := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
@@ -42,6 +43,13 @@ def read_csv(path: Path, encoding: str | None, known: Collection[str]) -> Iterat
         except csv.Error as error:
             cause = TOO_LARGE if "field limit" in str(error) else f"a quote is not closed, or not doubled ({error})"
             raise UserError(f"{path}:{line}: {cause}. Mend that row.") from None
+
+
+def _lines(stream: TextIO) -> Iterator[str]:
+    for line in iter(lambda: stream.readline(MOST_CHARACTERS + 1), ""):
+        if len(line) > MOST_CHARACTERS:
+            raise csv.Error("over the field limit")
+        yield line
 
 
 def _find_header(head: str, delimiters: str, known: Collection[str]) -> tuple[str, int]:
@@ -61,7 +69,7 @@ def _find_header(head: str, delimiters: str, known: Collection[str]) -> tuple[st
 def _has_sound_quoting(path: Path, encoding: str | None, dialect: dict[str, Any]) -> bool:
     with open_text(path, encoding) as stream:
         try:
-            for _ in csv.reader(stream, **dialect):
+            for _ in csv.reader(_lines(stream), **dialect):
                 pass
         except csv.Error:
             return False
@@ -79,20 +87,48 @@ def read_parquet(path: Path) -> Iterator[Entry]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=BLOCK) as file:
-        yield from numbered(
-            row for batch in file.iter_batches(BATCH) for row in batch.to_pylist(maps_as_pydicts="lossy")
-        )
+        yield from numbered(_rows(_parquet_batches(file)), class_names(file.schema_arrow))
+
+
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    for place in range(file.num_row_groups):
+        group = file.metadata.row_group(place)
+        size = min(BATCH, 1 + BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
+        yield from file.iter_batches(size, [place])
 
 
 def read_arrow(path: Path) -> Iterator[Entry]:
+    """Arrow's stream format, which `datasets` writes, or its file format, which is Feather."""
     import pyarrow
 
-    with path.open("rb") as file:
-        yield from numbered(row for batch in pyarrow.ipc.open_stream(file) for row in batch.to_pylist())
+    with pyarrow.memory_map(str(path)) as file:
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pyarrow.ipc.open_stream(file)
+        yield from numbered(_rows(batches), class_names(reader.schema))
 
 
-def numbered(rows: Iterator[dict[str, Any]]) -> Iterator[Entry]:
-    return ((number, _without_nulls(row)) for number, row in enumerate(rows, 1))
+def _rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        size = min(BATCH, 1 + BATCH_BYTES * len(batch) // (1 + batch.nbytes))
+        for start in range(0, len(batch), size):
+            yield from batch.slice(start, size).to_pylist(maps_as_pydicts="lossy")
+
+
+def class_names(schema: Any) -> dict[str, list[str]]:
+    """Of each column that `datasets` stored as a ClassLabel."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return {column: kind["names"] for column, kind in features.items() if "names" in kind and "_type" in kind}
+
+
+def numbered(rows: Iterable[dict[str, Any]], classes: dict[str, list[str]]) -> Iterator[Entry]:
+    for number, row in enumerate(map(_without_nulls, rows), 1):
+        for column in classes.keys() & row.keys():
+            names = classes[column]
+            row[column] = ClassLabel(row[column], names[row[column]] if 0 <= row[column] < len(names) else "")
+        yield number, row
 
 
 def _without_nulls(value: Any) -> Any:

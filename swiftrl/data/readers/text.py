@@ -1,6 +1,5 @@
 """Opening text files, and reading the JSON and plain ones."""
 
-import gzip
 import io
 import json
 import re
@@ -25,8 +24,9 @@ Entry = tuple[int, dict[str, Any] | str | BadRow]
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    with path.open("rb") as raw:
-        binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    from fsspec.implementations.local import LocalFileSystem
+
+    with LocalFileSystem().open(str(path), "rb", compression="infer") as binary:
         marked = json.detect_encoding(binary.peek(4)[:4])
         # --dataset_encoding is for all files of a run, so one that marks its own keeps it.
         encoding = encoding if encoding and marked == "utf-8" else marked
@@ -34,7 +34,8 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             yield io.TextIOWrapper(binary, encoding=encoding)
         except UnicodeError:
             raise UserError(
-                f"{path} is not {encoding} text. Name its encoding with --dataset_encoding, such as gb18030 or cp1252."
+                f"{path} is not {encoding} text. Name its encoding with --dataset_encoding, such as gb18030 or cp1252. "
+                "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
             ) from None
 
 
@@ -71,7 +72,8 @@ def _spans_lines(head: str) -> bool:
 
 
 def _values(stream: TextIO, path: Path) -> Iterator[Entry]:
-    decoder, text, place, line, in_array = json.JSONDecoder(), "", 0, 1, False
+    """Rows that share a line are numbered on from it, so in a file of one line each has its index."""
+    decoder, text, place, line, in_array, number = json.JSONDecoder(strict=False), "", 0, 1, False, 0
     while True:
         start = BETWEEN_VALUES.match(text, place).end()  # type: ignore[union-attr]
         line, place = line + text.count("\n", place, start), start
@@ -95,17 +97,14 @@ def _values(stream: TextIO, path: Path) -> Iterator[Entry]:
             raise UserError(
                 f"{path}:{line}: {problem} ({getattr(error, 'msg', error)}). Mend the file there."
             ) from None
-        yield line, text[place:end]
+        number = max(line, number + 1)
+        yield number, text[place:end]
         line, place = line + text.count("\n", place, end), end
 
 
 def parse_record(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text.rstrip(", \t"), strict=False)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(value, ensure_ascii=False).encode()  # tokenizers refuse half of a surrogate pair
-    except UnicodeEncodeError:
-        raise BadRow("the text holds half of a \\u surrogate pair") from None
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except ValueError:
@@ -115,6 +114,14 @@ def parse_record(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow("the row is not a JSON object")
     return value
+
+
+def check_surrogates(value: Any) -> None:
+    """JSON can spell half of a character, which tokenizers refuse."""
+    try:
+        json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except UnicodeEncodeError:
+        raise BadRow("the text holds half of a \\u surrogate pair") from None
 
 
 def _check_depth(value: Any) -> None:

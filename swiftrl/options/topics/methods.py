@@ -10,6 +10,7 @@ class PreferenceFlags:
     loss_weights: list[float] = flag([], "DPO: one weight for each --loss_type.")
     rpo_alpha: float | None = flag(None, "DPO: weight of the chosen replies' NLL.", least=0)
     label_smoothing: float = flag(0, "DPO, CPO and SimPO: the chance that a preference is wrong.", least=0, below=1)
+    discopop_tau: float = flag(0.05, "DPO: the temperature of the discopop loss.", above=0)
     ld_alpha: float | None = flag(None, "DPO: weight of the tokens beyond the shorter reply.", least=0)
     cpo_alpha: float = flag(1, "CPO and SimPO: weight of the chosen replies' NLL.", least=0)
     simpo_gamma: float = flag(1, "SimPO: the target margin.")

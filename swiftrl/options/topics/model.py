@@ -72,7 +72,7 @@ class TunerFlags:
     init_weights: str = flag(
         "true",
         "How adapters start.",
-        choices=("true", "false", "gaussian", "orthogonal", "pissa", "olora"),
+        choices=("true", "false", "gaussian", "orthogonal", "pissa", "pissa_niter_4", "pissa_niter_16", "olora"),
         synonyms={"true": "true", "false": "false"},
         aliases=("init_lora_weights",),
     )

@@ -2,13 +2,13 @@
 
 import copy
 import shutil
-import tempfile
 from pathlib import Path
 
-from swiftrl.data.work import cache_folder, digest
+from swiftrl.data.cache import cache_folder, digest
 from swiftrl.errors import UserError
 from swiftrl.model.source import ModelSource
 from swiftrl.rollout.weights import Weights
+from swiftrl.scratch import draft_folder
 
 
 def model_folder(source: ModelSource, weights: Weights) -> Path:
@@ -19,11 +19,10 @@ def model_folder(source: ModelSource, weights: Weights) -> Path:
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = weights.tied
     parent = cache_folder() / "vllm"
     try:
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent) as draft:
+        with draft_folder(parent) as draft:
             config.save_pretrained(draft)
             (source.scenes.processing.processor if source.scenes else source.tokenizer).save_pretrained(draft)
-            folder = parent / digest(sorted(Path(draft).rglob("*")))[:32]
+            folder = parent / digest(sorted(draft.rglob("*")))[:32]
             # Each file appears whole, since other ranks and runs may be reading the same folder.
             shutil.copytree(draft, folder, copy_function=lambda old, new: Path(old).replace(new), dirs_exist_ok=True)
     except OSError as error:

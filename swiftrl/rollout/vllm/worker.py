@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.platforms import current_platform
 
 from swiftrl.rollout.vllm.jobs import ADAPTER, NEXT_POSITION, adapter_request
+from swiftrl.scratch import Scratch
 
 if current_platform.is_cpu():
     from vllm import _custom_ops
@@ -106,7 +106,7 @@ class Worker:
         if update.adapter:
             self.remove_lora(ADAPTER["lora_int_id"])
             # vLLM takes an adapter only as a folder, so one is made in memory where the system allows.
-            with tempfile.TemporaryDirectory(dir="/dev/shm" if _fits_in_memory(update.adapter) else None) as folder:
+            with Scratch("/dev/shm" if _fits_in_memory(update.adapter) else None) as folder:
                 _write_adapter(update.adapter, Path(folder))
                 self.add_lora(adapter_request(folder))
         return update.missing() if whole else []

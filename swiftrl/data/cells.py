@@ -1,0 +1,28 @@
+"""Lists and objects that a file holds as text, as a table's cell must."""
+
+import ast
+import json
+import re
+from typing import Any
+
+LONGEST_PRINTED = 2**20  # characters: Python's parser takes hundreds of bytes for each
+# A string or a closing bracket, and any gap before the next item.
+ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]])(\s+(?=['"{\[]))?""")
+
+
+def structured(value: Any) -> Any:
+    """A list or object that is written as JSON, or as Python or NumPy prints it. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, _printed):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def _printed(text: str) -> Any:
+    """NumPy prints no commas between items, and that is how `Dataset.to_csv` writes a list."""
+    if len(text) > LONGEST_PRINTED:
+        raise ValueError
+    return ast.literal_eval(ITEM_END.sub(lambda end: f"{end[1]}, " if end[2] else end[1], text))

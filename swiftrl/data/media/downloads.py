@@ -1,0 +1,95 @@
+"""Images and clips behind URLs."""
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from swiftrl.data.rows import BadRow
+from swiftrl.options.environment import RELAUNCHED, media_numbers
+from swiftrl.scratch import own_folder
+
+MOST_BYTES = 256 * 2**20
+SECONDS = 20  # for a URL, with its retries
+RETRIES = 3
+PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+
+_is_keeping = False
+
+
+def label(url: str) -> str:
+    """Without its password and its query, which may hold a signature."""
+    return re.sub(r"//[^/]*@", "//", url, count=1).partition("?")[0]
+
+
+@contextmanager
+def keeping() -> Iterator[None]:
+    """Within it, downloads are kept until the run ends. A stream's are not, since they could fill the disk."""
+    global _is_keeping
+    _file("").parent.mkdir(exist_ok=True)
+    _is_keeping = True
+    try:
+        yield
+    finally:
+        _is_keeping = False
+
+
+def kept(url: str) -> Path | None:
+    return _file(url) if _file(url).exists() else None
+
+
+def _file(url: str) -> Path:
+    """The ranks of a node share a folder."""
+    return Path(os.environ.get(RELAUNCHED) or own_folder(), "downloads", hashlib.sha256(url.encode()).hexdigest()[:32])
+
+
+def fetch(url: str) -> bytes:
+    from filelock import FileLock
+
+    file = _file(url)
+    if _is_keeping:
+        with FileLock(file.with_suffix(".lock")):
+            if not file.exists():
+                file.with_suffix(".draft").write_bytes(_download(url))
+                file.with_suffix(".draft").rename(file)
+    return file.read_bytes() if file.exists() else _download(url)
+
+
+def _download(url: str) -> bytes:
+    """In a thread, since a socket's timeout starts anew with every byte that a slow server sends."""
+    import requests
+    from requests.adapters import HTTPAdapter, Retry
+
+    seconds = media_numbers().get("SWIFT_TIMEOUT", SECONDS)
+    retry = Retry(RETRIES, status_forcelist=PASSING_FAULTS, backoff_factor=0.5, raise_on_status=False)
+    content, problems, abandoned = bytearray(), [], threading.Event()
+
+    def read() -> None:
+        try:
+            with requests.Session() as session:
+                for scheme in ("http://", "https://"):
+                    session.mount(scheme, HTTPAdapter(max_retries=retry))
+                response = session.get(url, stream=True, timeout=2 * seconds)
+                if not response.ok:
+                    problems.append(f"a download failed with HTTP {response.status_code}")
+                    return
+                for block in response.iter_content(2**16):
+                    content.extend(block)
+                    if len(content) > MOST_BYTES or abandoned.is_set():
+                        problems.append(f"a download is over {MOST_BYTES // 2**20} MiB")
+                        return
+        except Exception as error:  # requests lets several of urllib3's kinds through
+            problems.append(f"a download failed with {type(error).__name__}")
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if thread.is_alive():
+        abandoned.set()
+        raise BadRow(f"a download took over {seconds:g} s (SWIFT_TIMEOUT)", label(url))
+    if problems:
+        raise BadRow(problems[0], label(url))
+    return bytes(content)

@@ -1,0 +1,120 @@
+"""Which of a folder's files hold the rows that are asked for."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from swiftrl.data.readers.files import KINDS, kind_of
+from swiftrl.errors import UserError, first_line, require
+from swiftrl.runs.checkpoints import read_record
+
+RECORDS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # `datasets`'
+UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".7z", ".tar", ".tgz", ".pkl", ".avro", ".orc")
+HELD_OUT = r"(test(ing)?|dev|val|valid|validation|eval(uation)?|h[eo]ld[_-]?out)"
+TRAIN_SPLIT = re.compile(r"(^|[/_. -])train(ing)?([/_. -]|\d)")
+OTHER_SPLIT = re.compile(rf"(^|[/_. -]){HELD_OUT}([/_. -]|\d)")
+# With no training file to compare with, only a name that ends so is surely a split's: not `web_dev_questions`.
+SURELY_OTHER_SPLIT = re.compile(rf"(^|[/_. -]){HELD_OUT}([_-]?(set|data|split))?([\d_-]|of)*[/.]")
+
+
+def candidates(folder: Path) -> list[Path]:
+    """The files that may hold data."""
+    return [
+        file
+        for file in sorted(folder.rglob("*"))
+        if kind_of(file) in (*KINDS, *UNREADABLE)
+        and not RECORDS.fullmatch(file.name)
+        and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+        and file.is_file()
+    ]
+
+
+def chosen_files(folder: Path, subset: str | None, splits: Sequence[str], for_training: bool) -> list[Path]:
+    """Those that the folder's own records name. Without records, the files' names decide."""
+    if "_data_files" in read_record(folder / "state.json") or (folder / "dataset_dict.json").is_file():
+        return _saved(folder, [subset] if subset else splits)
+    if patterns := card_patterns(folder, subset, splits):
+        files = matching(folder, patterns)
+        require(files, f"{folder} has no data files at {', '.join(patterns)}, where its README.md puts them.")
+        return files
+    files = _by_name(_readable(folder), None if subset == "all" else subset, for_training)
+    require(files, f"{folder} has no data files{f' named {subset}' if subset else ''}. Known kinds: {' '.join(KINDS)}.")
+    return files
+
+
+def matching(folder: Path, patterns: list[str]) -> list[Path]:
+    from fsspec.utils import glob_translate
+
+    wanted = re.compile("|".join(map(glob_translate, patterns)))
+    return [file for file, name in _readable(folder).items() if wanted.match(name)]
+
+
+def _readable(folder: Path) -> dict[Path, str]:
+    return {file: file.relative_to(folder).as_posix() for file in candidates(folder) if kind_of(file) in KINDS}
+
+
+def _by_name(names: dict[Path, str], subset: str | None, for_training: bool) -> list[Path]:
+    """`subset` picks a subfolder, or files by the start of their names."""
+    files = [file for file in names if not subset or re.search(rf"(^|/){re.escape(subset)}[/.-]", names[file])]
+    # Beside other data, text files are licences and notes.
+    files = [file for file in files if kind_of(file) != ".txt"] or files
+    words = {file: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", names[file]).lower() for file in files}
+    if any(map(TRAIN_SPLIT.search, words.values())):
+        return [file for file in files if TRAIN_SPLIT.search(words[file]) or not OTHER_SPLIT.search(words[file])]
+    return [file for file in files if not (for_training and SURELY_OTHER_SPLIT.search(words[file]))] or files
+
+
+def _saved(folder: Path, splits: Sequence[str]) -> list[Path]:
+    """Of a folder that `save_to_disk` wrote."""
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except (OSError, ValueError, LookupError) as error:
+        raise UserError(f"{folder} cannot be read ({first_line(error)}). Check that it is whole.") from None
+    tables = _of_splits(folder, saved if isinstance(saved, dict) else {"train": saved}, splits)
+    return [folder / os.path.relpath(file["filename"], folder) for table in tables for file in table.cache_files]
+
+
+def card_configs(folder: Path) -> Any:
+    """Those of the folder's data set card, by name."""
+    card = folder / "README.md"
+    if not card.is_file() or not re.search(rb"(?m)^configs:", card.read_bytes()):
+        return {}
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
+
+    try:
+        configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data)
+        configs.get_default_config_name()  # which raises if there are two
+    except Exception as error:  # YAML, the hub's client and `datasets` each have their own kinds
+        raise UserError(f"the `configs` in {card} cannot be read ({first_line(error)}). Mend them.") from None
+    return configs
+
+
+def card_patterns(folder: Path, subset: str | None, splits: Sequence[str]) -> list[str]:
+    """Where a data set card puts these splits of a config, or of its default one. Empty if it does not say."""
+    if not (configs := card_configs(folder)):
+        return []
+    from datasets.data_files import sanitize_patterns
+
+    name = subset or configs.get_default_config_name()
+    require(name, f"{folder} has the subsets {', '.join(configs)}. Choose one, as in NAME:{next(iter(configs))}.")
+    patterns = []
+    for config in [configs[name]] if name in configs else configs.values() if name == "all" else []:
+        within = Path(config.get("data_dir") or "")
+        files = config.get("data_files") or ("**/*train*" if config.get("data_dir") else [])
+        for of_split in _of_splits(folder, sanitize_patterns(files), splits):
+            patterns += [(within / pattern).as_posix() for pattern in of_split]
+    return list(dict.fromkeys(patterns))
+
+
+def _of_splits(folder: Path, by_split: dict[str, Any], splits: Sequence[str]) -> list[Any]:
+    """A lone split serves as the training split, whatever its name."""
+    if len(by_split) == 1 and "train" in splits:
+        return list(by_split.values())
+    found = [by_split[split] for split in splits if split in by_split]
+    require(found, f"{folder} has the splits {', '.join(by_split)}, and no {splits[0]}. Name one's files.")
+    return found

@@ -1,0 +1,40 @@
+"""One live run to a folder. The system frees the lock when its process ends, however that happens."""
+
+import errno
+import fcntl
+from pathlib import Path
+from typing import BinaryIO
+
+from swiftrl.errors import UserError
+
+LOCK = ".lock"
+
+_held: list[BinaryIO] = []
+
+
+def require_idle(folder: Path) -> None:
+    """An early check, which keeps no other run out."""
+    release()
+    if (folder / LOCK).is_file():
+        with (folder / LOCK).open("rb") as file:
+            _lock(file, fcntl.LOCK_SH, folder)
+
+
+def hold(folder: Path) -> None:
+    release()
+    _held.append((folder / LOCK).open("ab"))
+    _lock(_held[0], fcntl.LOCK_EX, folder)
+
+
+def release() -> None:
+    while _held:
+        _held.pop().close()
+
+
+def _lock(file: BinaryIO, kind: int, folder: Path) -> None:
+    """`lockf`, because a loader's forked workers would inherit an `flock`, and they outlive a killed run."""
+    try:
+        fcntl.lockf(file, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other error means a disk without locks
+            raise UserError(f"another run is writing to {folder}. Wait for it, or give another --output_dir.") from None
