@@ -3,6 +3,7 @@
 The shell runs each with a `swiftrl` that only notes its words, and those are then run here, which saves the imports.
 """
 
+import glob
 import io
 import json
 import os
@@ -57,7 +58,7 @@ def test_a_recipe_says_what_it_needs_and_resolves(name, capsys, monkeypatch):
         config = json.loads(out)
         files = [file for flag in ("dataset", "val_dataset", "external_plugins") for file in config.get(flag, ())]
         local = [file.partition("#")[0] for file in files if file.startswith(("/", "output"))]
-        assert err == "" and all(map(os.path.exists, local))
+        assert err == "" and all(map(glob.glob, local))
         if not config.get("adapters") and not config.get("use_vllm"):
             check_ready(parse(words))
         if name == "scale/slurm.sh":
