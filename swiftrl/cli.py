@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import threading
 import traceback
 from contextlib import nullcontext, redirect_stderr
 from importlib import import_module
@@ -22,7 +23,6 @@ RUNNERS = {
     "export": ("export", "export"), "deploy": ("deploy", "deploy"),
 }  # fmt: skip
 WRITE_WEIGHTS = {"sft", "pt", "rlhf", "train", "export", "merge-lora", "merge_lora"}
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -33,6 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if WRITE_WEIGHTS.intersection(words[:1]):
         outlast_output()
+        threading.excepthook = _unless_disk_full
     try:
         return _run(words)
     except UserError as error:
@@ -56,9 +57,19 @@ def main(argv: list[str] | None = None) -> int:
     return failure.shown()
 
 
+def _is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _unless_disk_full(failed: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writing thread hands that error to the trainer too, where it is explained."""
+    if not _is_disk_full(failed.exc_value):
+        threading.__excepthook__(failed)
+
+
 def _explained(error: Exception) -> Failure:
     rank = os.environ.get("RANK", 0)
-    if isinstance(error, OSError) and error.errno in DISK_FULL:
+    if _is_disk_full(error):
         fix = "Make room, or check the quota. A run goes on with --resume_from_checkpoint auto."
         return Failure(2, f"swiftrl: error: a file cannot be written ({printable(first_line(error))}). {fix}")
     if is_launched() and "Timed out waiting" in str(error):

@@ -33,7 +33,7 @@ def redacted_flag(name: str, value: Any) -> Any:
     """A secret can be in a JSON object or a URL. Other values, such as prompts and paths, are read back as they are."""
     if isinstance(value, list):
         return [redacted_flag(name, item) for item in value]
-    if isinstance(value, dict) or IS_SECRET.search(name) or re.match(r"\w+://|(--\w+=)?\{", str(value)):
+    if isinstance(value, dict) or name.endswith(("_url", "_kwargs", "deepspeed")):
         return _redacted_values(name, value)
     return value
 
@@ -44,7 +44,7 @@ def _redacted_values(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_redacted_values(name, item) for item in value]
     if isinstance(value, str):
-        return MASK if _is_secret(name, value) else redacted(value)
+        return MASK if _is_secret(name, value) else redacted_settings(value)
     return value
 
 

@@ -6,8 +6,10 @@ import re
 from typing import Any
 
 LONGEST_PRINTED = 2**20  # characters: Python's parser takes hundreds of bytes for each
-# A string or a closing bracket, and any gap before the next item.
-ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]])(\s+(?=['"{\[]))?""")
+# A string or a closing bracket, with any gap before the next item; or what NumPy writes around an inner list.
+PRINTED = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\])])(\s+(?=['"{\[]|array))?|array(?=\()|,\s+dtype=[^)]+"""
+)
 
 
 def structured(value: Any) -> Any:
@@ -25,4 +27,4 @@ def _printed(text: str) -> Any:
     """NumPy prints no commas between items, and that is how `Dataset.to_csv` writes a list."""
     if len(text) > LONGEST_PRINTED:
         raise ValueError
-    return ast.literal_eval(ITEM_END.sub(lambda end: f"{end[1]}, " if end[2] else end[1], text))
+    return ast.literal_eval(PRINTED.sub(lambda found: f"{found[1]}, " if found[2] else found[1] or "", text))

@@ -1,5 +1,6 @@
 """A record's columns under the names that swiftrl knows, whatever their letter case."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,11 +42,15 @@ def renamed(columns: dict[str, Any], new_names: Mapping[str, str]) -> dict[str, 
     return kept | {lookup[name.lower()]: value for name, value in columns.items() if name.lower() in lookup}
 
 
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
 class Columns:
-    """It notes which columns are taken. A null column is no column."""
+    """It notes which columns are taken. A null column is no column, and pandas writes null as NaN."""
 
     def __init__(self, values: dict[str, Any], use_aliases: bool = True) -> None:
-        self.values = {name: value for name, value in values.items() if value is not None}
+        self.values = {name: value for name, value in values.items() if value is not None and not _is_nan(value)}
         self.use_aliases = use_aliases
         self.taken = {name for name in values.keys() - self.values.keys() if name in KNOWN}
 

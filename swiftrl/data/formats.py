@@ -6,9 +6,9 @@ from typing import Any
 
 from swiftrl.data import thinking
 from swiftrl.data.cells import structured
-from swiftrl.data.columns import ALIASES, KNOWN, Columns
+from swiftrl.data.columns import ALIASES, KNOWN, Columns, renamed
 from swiftrl.data.messages import ROLES, text_of, tidy_keys, to_messages
-from swiftrl.data.rows import MEDIA, BadRow, Message, Row, prompt_of, with_system
+from swiftrl.data.rows import MEDIA, REPLY_ROLES, BadRow, Message, Row, prompt_of, with_system
 from swiftrl.options.flag import BOOLEANS
 
 Media = dict[str, list[Any]]
@@ -23,6 +23,9 @@ PRINTED_TURNS = re.compile(r"\s*\[\{'(role|from|content|value)': ")
 
 def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = False, use_aliases: bool = True) -> Row:
     """With `prompt_only`, reply columns are left to the rewards."""
+    if "preferred_output" in record and isinstance(record.get("input"), dict):  # OpenAI's preference pairs
+        record = renamed(record, {"preferred_output": "chosen", "non_preferred_output": "rejected"})
+        record |= record.pop("input")
     columns, media = Columns(record, use_aliases), Media()
     paired = bool(columns.candidates("chosen"))
     name, messages = _conversation(columns, media, with_reply=not (prompt_only or paired))
@@ -40,6 +43,8 @@ def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = Fal
     system = text_of(columns.take("system") or "", "`system`") or None
     if "tools" not in columns and (tools := _tools_in_turns(columns)):
         columns.values["tools"] = tools
+    elif "tools" not in columns and "functions" in columns and any(m["role"] == "tool_call" for m in messages):
+        columns.values["tools"] = columns.take("functions")  # OpenAI's earlier name
     media |= {f"rejected_{name}": items for name, items in other.items() if items != media.get(name)}
     fields = _fields(columns, media, messages)
     if "videos" in fields and _are_frames(fields["videos"], messages):
@@ -84,8 +89,11 @@ def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str
     else:
         name = "prompt/completion" if "prompt" in columns else "query/response"
         query, reply = columns.take("query"), columns.take("response") if with_reply else None
-    if has_context and isinstance(query, str) and isinstance(columns.values.get("context"), str):  # as in Dolly
-        query = "\n".join(filter(None, [query, columns.take("context")]))
+    context = columns.values.get("context")
+    passages = context if isinstance(context, list) else [context]
+    if has_context and all(isinstance(text, str) for text in (query, *passages)):  # as in Dolly
+        columns.take("context")
+        query = "\n".join(filter(None, [query, *passages]))
     if query is None and reply is not None:
         # Training on answers alone, as if they were documents, would look fine and learn the wrong thing.
         if not columns.taken & columns.values.keys() & {"text", "content"} and len(columns.values) > 1:
@@ -105,11 +113,17 @@ def plain_messages(history: Any, query: Any, reply: Any, media: Media) -> list[M
         reply = reply[0]  # of several right answers
     if query is not None:
         messages += _turns(query, "query", "user", media)
-    if isinstance(reply, str) and not _as_turns(query):  # only a prompt of messages has a reply of messages
+    if isinstance(reply, str) and not (_as_turns(query) or _are_replies(reply)):
         messages.append({"role": "assistant", "content": reply})
     elif reply is not None:
         messages += _turns(reply, "response", "assistant", media)
     return messages
+
+
+def _are_replies(text: str) -> bool:
+    """Whether a cell holds a list of the assistant's messages. Any other JSON after a text prompt is the answer."""
+    first = tidy_keys(((text.lstrip().startswith("[") and _as_turns(text)) or [{}])[0])
+    return ROLES.get(str(first.get("role", first.get("from")))) in REPLY_ROLES
 
 
 def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
@@ -118,8 +132,8 @@ def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
         return to_messages(turns, what, media)
     if isinstance(value, str) and PRINTED_TURNS.match(value) and NAMES_A_ROLE.search(value):
         raise BadRow(f"`{what}` is a printed list of messages that cannot be read back; save the data as JSONL")
-    if isinstance(value, dict) and all(map(str.isdecimal, value)):
-        raise BadRow(f"`{what}` holds a whole column; with pandas, save the data with orient='records'")
+    if (isinstance(value, dict) and all(map(str.isdecimal, value))) or (isinstance(value, list) and value[1:]):
+        raise BadRow(f"`{what}` holds several values; if it is a whole column, save the data with orient='records'")
     return [{"role": role, "content": text_of(value, f"`{what}`")}]
 
 
@@ -150,9 +164,12 @@ def _preference(
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str) and not _as_turns(chosen):
         return _implicit_prompt(chosen, rejected)
 
+    has_conversation = bool(columns.taken & {"messages", *ALIASES["messages"]})
+
     def whole(value: Any, column: str, media: Media) -> list[Message]:
         own = Media()
-        turns = _turns(value, column, "assistant", own)
+        is_text = isinstance(value, str) and value.lstrip().startswith("{") and not has_conversation
+        turns = [{"role": "assistant", "content": value}] if is_text else _turns(value, column, "assistant", own)
         if turns[0]["role"] in ("system", "user"):
             media.update(own)  # it repeats the prompt, with the prompt's media
             return turns

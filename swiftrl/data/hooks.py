@@ -40,8 +40,10 @@ def _takes_table(preprocess: Any) -> bool:
     """ms-swift passes a table and settings such as `num_proc`, so a function of one parameter is for rows."""
     if preprocess is None or type(preprocess).__call__ is RowPreprocessor.__call__:
         return False
-    others = list(inspect.signature(preprocess).parameters.values())[1:]
-    return any(other.name == "num_proc" or other.kind is other.VAR_KEYWORD for other in others)
+    first, *others = inspect.signature(preprocess).parameters.values()
+    return first.name not in ("row", "example", "record", "sample") and any(
+        other.name == "num_proc" or other.kind is other.VAR_KEYWORD for other in others
+    )
 
 
 def _through(hook: Any, parts: list[Part]) -> Iterator[Entry]:

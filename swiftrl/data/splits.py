@@ -62,6 +62,12 @@ def read_splits(options: Options) -> Splits:
     trained = [find_source(spec, options, for_training=True) for spec in options.dataset]
     held_out = [find_source(spec, options, for_training=False) for spec in options.val_dataset]
     held_out_files = {part.file for source in held_out for part in source.parts} - {None}
+    for source in held_out:
+        require(
+            not (source.left_out and any(_files(source) == _files(other) for other in trained)),
+            f"--val_dataset {source.spec} gives the same files as --dataset. Name its held-out file, or its split, as "
+            f"in {source.name}:test.",
+        )
     sources = [*(_without(source, held_out_files) for source in trained), *held_out]
     train: list[Selection] = []
     validation: list[Selection] = []
@@ -93,6 +99,8 @@ def read_splits(options: Options) -> Splits:
     if place_of := tally_of(train + validation).first_with(SEVERAL_ANSWERS):
         notice(f"{place_of} has a list of several answers. In such rows the first one is taken.")
     for file in (selection.file for selection in train):
+        if "context" in file.tally.unused and not options.has_rewards:
+            notice(f"the `context` of {file.source.name} is no part of its prompts. To have it there, put it in them.")
         if options.use_chat_template and "chat" not in file.tally.traits and (unused := sorted(file.tally.unused)):
             notice(
                 f"{file.source.name} is learnt as plain text, without {quoted(', '.join(unused))}. "
@@ -113,6 +121,10 @@ def read_splits(options: Options) -> Splits:
         size = len(rest) if options.streaming or not source.count else source.count - count
         kept.append(Selection(selection.file, (rest * -(-size // len(rest)))[:size]))
     return Splits(kept, validation, skipped)
+
+
+def _files(source: Source) -> set[Path | None]:
+    return {part.file for part in source.parts}
 
 
 def _without(source: Source, held_out: set[Path | None]) -> Source:

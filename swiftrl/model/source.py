@@ -161,7 +161,8 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
 
 def _settle_thinking(options: Options, template: ChatTemplate) -> None:
     if not template.has_thinking_switch:
-        if "enable_thinking" in options.given and options.enable_thinking is not None:
+        is_default = options.enable_thinking and options.dataset_dir  # LLaMA-Factory's, which `train` writes out
+        if "enable_thinking" in options.given and options.enable_thinking is not None and not is_default:
             notice("--enable_thinking: no effect, since this chat template has no such switch.")
     elif options.enable_thinking is None and options.template_decides_thinking:
         options.enable_thinking = template.thinks_by_default

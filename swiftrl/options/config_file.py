@@ -66,6 +66,8 @@ def as_words(config: Mapping[str, Any], flags: Mapping[str, Flag]) -> list[str]:
         flag = flags.get(name.replace("-", "_"))
         if str(value).lower() == "false" and ("no" in flag.spec.choices if flag else name == "evaluation_strategy"):
             value = "no"  # a program that has read a bare `no` as YAML does writes it back as false
+        if value == [] and name == "report_to":
+            value = "none"
         if value is None or value == []:
             continue
         texts = [as_text(item) for item in value] if isinstance(value, list) else [as_text(value)]

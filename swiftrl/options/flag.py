@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import types
 import typing
 from dataclasses import dataclass
@@ -109,21 +110,29 @@ class Flag:
 
 def json_object(name: str, text: str) -> dict[str, Any]:
     """Inline JSON, or the path of a JSON file."""
+    is_file = os.path.isfile(text)
     try:
-        text = Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
+        text = Path(text).read_text(encoding="utf-8-sig") if is_file else text
         value = json.loads(text)
     except (OSError, UnicodeError, RecursionError) as error:
         raise UserError(f"--{name} cannot be read ({first_line(error)}). Give a JSON object.") from None
     except ValueError:
-        from json_repair import loads
-
-        # Shells eat quotes, and Python prints single ones. A file that is cut short is not repaired.
-        value = loads(text) if text.strip().startswith("{") and text.strip().endswith("}") else None
+        value = None if is_file else _repaired(text)
         if isinstance(value, dict):
             notice(f"--{name} is not valid JSON; read as {json.dumps(value, ensure_ascii=False, default=str)}.")
     if not isinstance(value, dict):
         raise UserError(f"""--{name} takes a JSON object such as '{{"a": "b"}}', or a JSON file, not {text[:80]!r}.""")
     return value
+
+
+def _repaired(text: str) -> Any:
+    """Shells eat quotes, and Python prints single ones. A repair that loses a word or adds a bracket is a guess."""
+    from json_repair import loads
+
+    value = loads(text)
+    written = json.dumps(value, ensure_ascii=False).lower().replace("none", "null")
+    words = re.findall(r"\b[^\W\d]+\b", text.lower().replace("none", "null"))
+    return value if all(word in written for word in words) and text.count("}") == written.count("}") else None
 
 
 def flags_of(group: type) -> list[Flag]:

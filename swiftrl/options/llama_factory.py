@@ -244,7 +244,7 @@ def _by_name(settings: Settings, command: str) -> dict[str, Any]:
             flags[name] = [item.strip() for item in value.split(",")]
         elif name in FLAGS or name in aliases or foreign.is_known(name):
             flags[name] = value
-        elif BOOLEANS.get(str(value).lower()) is not False or key in llama_factory_defaults.DEFAULTS:
+        elif str(value).lower() not in ("false", "no", "off") or key in llama_factory_defaults.DEFAULTS:
             # A feature that we lack asks for nothing if it is switched off.
             nearest = did_you_mean(key, [*RENAMED, *NEGATED, *LLAMA_FACTORY_KEYS, *FLAGS])
             raise UserError(f"`{key}` in {settings.file} is not supported.{nearest or ' Leave it out.'}")

@@ -9,7 +9,7 @@ import yaml
 from swiftrl.errors import UserError, require
 
 MOST_VALUES = 20_000  # with aliases written out
-NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?((0|[1-9](_?\d)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 TAG = "tag:yaml.org,2002:"
 
 
@@ -48,7 +48,7 @@ class _Reader:
         if node.tag == f"{TAG}bool":
             return yaml.SafeLoader.bool_values[node.value.lower()]
         if NUMBER.fullmatch(node.value):
-            return int(node.value) if node.value.lstrip("+-").isdecimal() else float(node.value)
+            return int(node.value) if node.value.lstrip("+-").replace("_", "").isdecimal() else float(node.value)
         return node.value
 
     def _mapping(self, node: Any, depth: int) -> dict[str, Any]:

@@ -46,12 +46,18 @@ def _run(path: Path) -> ModuleType:
         root = root.parent
     if (root / "__init__.py").is_file():
         sys.path.append(str(root.parent))  # so that it can import its package by name
-    nodes = ast.walk(ast.parse(path.read_bytes(), str(path)))
-    if not any(isinstance(node, ast.ImportFrom) and node.level for node in nodes):
+    if not _needs_package(ast.parse(path.read_bytes(), str(path))):
         return _load(path)
     sys.path.insert(0, str(path.parent))
     inner = path.relative_to(root).with_suffix("").parts
     return import_module(".".join([_package(root), *inner]).removesuffix(".__init__"))
+
+
+def _needs_package(node: ast.AST) -> bool:
+    """Whether it has a relative import. One that is only tried has an alternative."""
+    if isinstance(node, ast.ImportFrom):
+        return bool(node.level)
+    return not isinstance(node, ast.Try) and any(map(_needs_package, ast.iter_child_nodes(node)))
 
 
 def _package(folder: Path) -> str:

@@ -2,14 +2,23 @@
 
 import math
 import re
+from types import SimpleNamespace
 from typing import Any
 
 from swiftrl.errors import UserError
+from swiftrl.options.flag import flags_of
+from swiftrl.options.topics.rlhf import RewardFlags
 from swiftrl.rewards.answers import TAGGED, is_right, last_boxed
 from swiftrl.rewards.registry import ORM, orms
 
 # Any number in running text might be a guess, so without a box or tags only a stated answer counts.
 STATED = re.compile(r"(?i)\banswer(?: is|:)[:*\s]*(\$\$?[^$]+\$\$?|\\\(.+?\\\)|\\\[.+?\\\])")
+
+
+def _with_flags(args: Any, flags: dict[str, Any]) -> SimpleNamespace:
+    """A subclass passes on `args` in ms-swift 4, and single flags in ms-swift 3, where `cosine_max_len` is 1000."""
+    defaults = {flag.name: flag.default for flag in flags_of(RewardFlags)} | {"cosine_max_len": 1000}
+    return SimpleNamespace(**defaults | (vars(args) if args else {}) | flags)
 
 
 class MathAccuracy(ORM):
@@ -51,8 +60,9 @@ class Format(ORM):
 class CosineReward(ORM):
     """Half a cosine wave over length: short is best when right, long is least bad when wrong."""
 
-    def __init__(self, args: Any = None, accuracy_orm: Any = None) -> None:
+    def __init__(self, args: Any = None, accuracy_orm: Any = None, **flags: Any) -> None:
         super().__init__(args)
+        args = _with_flags(args, flags)
         self.accuracy_orm, self.max_len = accuracy_orm or MathAccuracy(), args.cosine_max_len
         self.min_len_value_correct = args.cosine_min_len_value_correct
         self.max_len_value_correct = args.cosine_max_len_value_correct
@@ -78,8 +88,9 @@ class CosineReward(ORM):
 class RepetitionPenalty(ORM):
     """`repetition_max_penalty` times the share of word n-grams that are repeats."""
 
-    def __init__(self, args: Any = None, **kwargs: Any) -> None:
+    def __init__(self, args: Any = None, **flags: Any) -> None:
         super().__init__(args)
+        args = _with_flags(args, flags)
         self.ngram_size, self.max_penalty = args.repetition_n_grams, args.repetition_max_penalty
 
     def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
@@ -94,8 +105,9 @@ class RepetitionPenalty(ORM):
 class SoftOverlong(ORM):
     """0, then falling to -1 over the last `soft_cache_length` tokens before `soft_max_length`."""
 
-    def __init__(self, args: Any = None, **kwargs: Any) -> None:
+    def __init__(self, args: Any = None, **flags: Any) -> None:
         super().__init__(args)
+        args = _with_flags(args, flags)
         if args.soft_cache_length is None or args.soft_cache_length >= args.soft_max_length:
             raise UserError(
                 f"the reward soft_overlong needs --soft_cache_length, below --soft_max_length ({args.soft_max_length})."

@@ -5,6 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+# The names that a run logs itself.
+TAKEN = (
+    "loss", "reward", "reward_std", "kl", "entropy", "grad_norm", "learning_rate", "epoch", "step_time", "step",
+    "split", "prompt", "question", "completion", "advantages", "solution", "media",
+)  # fmt: skip
+
 
 @dataclass
 class Extras:
@@ -12,10 +18,10 @@ class Extras:
     columns: dict[str, dict[int, Any]] = field(default_factory=dict)  # for completions.jsonl, by a completion's place
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.append((str(name), float(value)))
+        self.metrics.append((_free_name(name), float(value)))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.columns[str(column)] = {place: _plain(value) for place, value in enumerate(values)}
+        self.columns[_free_name(column)] = {place: _plain(value) for place, value in enumerate(values)}
 
     def log_result(self, label: str, place: int, result: dict[str, Any]) -> None:
         """What one of verl's functions returned with a completion's score."""
@@ -33,6 +39,10 @@ class Extras:
 
     def of(self, place: int) -> dict[str, Any]:
         return {column: values.get(place) for column, values in self.columns.items()}
+
+
+def _free_name(name: str) -> str:
+    return f"extra/{name}" if name in TAKEN else str(name)
 
 
 def _plain(value: Any) -> Any:

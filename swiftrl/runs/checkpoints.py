@@ -12,6 +12,14 @@ from typing import Any
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 DRAFTS, DISCARDED = ".saving", ".discarded"
+RECORDS = (
+    "trainer_state.json",
+    "args.json",
+    "config.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 BLOCK = 2**18
 MOST_CHECKED = 2**29  # bytes. Of a larger checkpoint, evenly spread blocks are read
 
@@ -67,7 +75,7 @@ def missing_file(checkpoint: Path, pattern: str = "*") -> str | None:
 
 def damaged_record(checkpoint: Path) -> str | None:
     """Users edit the JSON files by hand, so those need only parse."""
-    for name in ("trainer_state.json", "args.json", "config.json", "adapter_config.json", "tokenizer.json"):
+    for name in RECORDS:
         if (name == "trainer_state.json" or (checkpoint / name).exists()) and not read_record(checkpoint / name):
             return f"its {name} is missing or damaged"
     return None

@@ -19,7 +19,7 @@ from swiftrl.options.options import Options
 from swiftrl.redact import redacted_settings
 from swiftrl.runs import lock
 from swiftrl.runs.checkpoints import set_aside
-from swiftrl.runs.model_files import require_replaceable
+from swiftrl.runs.model_files import MODEL_FILE, has_weights, require_replaceable
 
 FORMAT_VERSION = 1
 LOGS = ("logging.jsonl", "completions.jsonl", "skipped_rows.jsonl", "skipped_steps.jsonl", "val_dataset.jsonl")
@@ -34,13 +34,27 @@ def check_folder(options: Options) -> None:
     folder = Path(options.continued_run or options.output_dir).expanduser().resolve()
     lock.require_idle(folder)
     if options.save_final_model:
+        _check_inputs(options, folder)
+    if _continues(options, folder):
+        return
+    if options.save_final_model:
         require_replaceable(folder)
-    has_weights = any(folder.glob("checkpoint-*")) or any(folder.glob("*.safetensors"))
+    holds_weights = has_weights(folder) or any(folder.glob("checkpoint-*")) or any(folder.glob("*.safetensors"))
     require(
-        not has_weights or _continues(options, folder) or options.overwrite_output_dir,
+        not holds_weights or options.overwrite_output_dir,
         f"{folder} holds weights that this run could overwrite. Give another --output_dir, go on from the run there "
         "with --resume_from_checkpoint auto, or add --overwrite_output_dir true.",
     )
+
+
+def _check_inputs(options: Options, folder: Path) -> None:
+    """A model may be replaced by its own further training, but not by an adapter that needs it, or by another model."""
+    base = options.model if options.tuner_type == "lora" else None
+    for name in filter(None, [base, options.ref_model, options.teacher_model, *options.reward_model]):
+        require(
+            Path(name).expanduser().resolve() != folder,
+            f"the final weights would replace {name}, which this run uses. Give another --output_dir.",
+        )
 
 
 def _continues(options: Options, folder: Path) -> bool:
@@ -87,7 +101,9 @@ class RunFolder:
 
     def write_args(self, options: Options) -> None:
         self.replace("args.json", [self.args_text(options)])
-        if options.config_file and not (self.path / (name := Path(options.config_file).name)).exists():
+        name = Path(options.config_file or "").name
+        name = f"flags-{name}" if MODEL_FILE.fullmatch(name) else name
+        if options.config_file and not (self.path / name).exists():
             data = Path(options.config_file).expanduser().read_bytes()
             self.replace(name, [redacted_settings(data.decode(json.detect_encoding(data), "replace"))])
 

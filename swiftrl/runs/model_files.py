@@ -6,14 +6,20 @@ from pathlib import Path
 from swiftrl.errors import require
 from swiftrl.runs.checkpoints import read_record
 
+WEIGHTS = re.compile(
+    r"((model|consolidated)(\.safetensors)?(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
+    r"|(adapter_model|value_head)\.(safetensors|bin)"
+)
 # What transformers, PEFT and vLLM load from a model's folder. Any that stayed would be mixed with the new model's.
 MODEL_FILE = re.compile(
-    r"(pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?"
-    r"|adapter_(config\.json|model\.safetensors|model\.bin)|value_head\.(safetensors|bin)"
-    r"|(generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
-    r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
-    r"|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja"
+    rf"{WEIGHTS.pattern}|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
+    r"|(tokenizer|tekken|special_tokens_map|added_tokens|vocab)\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|(vocab|merges)\.txt|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja"
 )
+
+
+def has_weights(folder: Path) -> bool:
+    return any(WEIGHTS.fullmatch(path.name) for path in folder.glob("*"))
 
 
 def files_in(folder: Path) -> list[str]:
@@ -32,7 +38,8 @@ def require_replaceable(folder: Path) -> None:
 def replace_model(draft: Path, target: Path) -> None:
     """Move the draft's files into `target`, and remove what is left of the model that was there."""
     new = files_in(draft)
-    present = [*target.glob("*"), *target.glob("additional_chat_templates/*")]
+    # Where there are no weights, a file such as vocab.txt is the user's own.
+    present = [*target.glob("*"), *target.glob("additional_chat_templates/*")] if has_weights(target) else []
     for name in new:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).replace(target / name)

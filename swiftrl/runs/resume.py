@@ -15,6 +15,7 @@ from swiftrl.runs.checkpoints import FORMAT_VERSION, MANIFEST, checkpoints_in, d
 from swiftrl.runs.folder import FINISHED
 
 AUTO = "auto"
+LEFT_OUT = ("resume_from_checkpoint", "resume_only_model", "hub_token")  # of the command that resumes
 LAUNCH = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -104,7 +105,7 @@ def resume_command(options: Options, checkpoint: Path) -> str:
     name = ""
     for word in options.words:
         name = word[2:].replace("-", "_").partition("=")[0] if word.startswith("--") else name
-        words += [redacted_flag("", word)] * (name not in ("resume_from_checkpoint", "resume_only_model", "hub_token"))
+        words += [redacted_flag(name, word)] * (name not in LEFT_OUT)
     has_optimizer = (checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))
     words += ["--resume_from_checkpoint", start] + ["--resume_only_model", "true"] * (not has_optimizer)
     names = LAUNCH if environment.count("NNODES") > 1 else LAUNCH[:2]

@@ -36,7 +36,7 @@ def test_an_export_replaces_all_of_the_model_and_nothing_else(trained, capsys):
     assert export(f"{line} --max_shard_size 20KB") == 0
     mine = {"model_v1_backup.safetensors", "old/model.safetensors", "notes.json"}
     Path("merged/old").mkdir()
-    for name in (*mine, "added_tokens.json", "special_tokens_map.json", "pytorch_model.bin"):
+    for name in (*mine, "added_tokens.json", "pytorch_model.bin", "model.safetensors-00001-of-000163.safetensors"):
         Path("merged", name).write_text("{}")
     assert export(f"{line} --output_dir fresh") == export(line) == 0
     assert names("merged") == names("fresh") | mine and "README" not in capsys.readouterr().err

@@ -154,6 +154,24 @@ FORMATS = {
         {"instruction": "How old?", "context": "Bob is 7.", "response": "7"},
         {"messages": tiny.chat("How old?\nBob is 7.", "7")},
     ),
+    "passages, and NaN for an empty cell": (
+        {"question": "q", "context": ["one", "two"], "answer": "a", "system": float("nan")},
+        {"messages": tiny.chat("q\none\ntwo", "a")},
+    ),
+    "OpenAI's pair": (
+        {"input": {"messages": [ASKED]}, "preferred_output": tiny.chat("q", "a")[1:],
+         "non_preferred_output": tiny.chat("q", "b")[1:]},
+        {"messages": tiny.chat("q", "a"), "rejected_response": "b"},
+    ),
+    "OpenAI's functions": (
+        {"messages": [ASKED, {"role": "assistant", "function_call": json.loads(CALL)}],
+         "functions": [{"name": "tide"}]},
+        {"messages": [ASKED, {"role": "tool_call", "content": CALL}], "tools": TOOLS},
+    ),
+    "a pair of JSON answers": (
+        {"prompt": "q", "chosen": json.dumps(ASKED), "rejected": "b"},
+        {"messages": tiny.chat("q", json.dumps(ASKED)), "rejected_response": "b"},
+    ),
     "tools in the system turn": (
         {"messages": [{"role": "system", "content": "s", "tools": TOOLS}, *tiny.chat("q", "a")]},
         {"messages": [{"role": "system", "content": "s"}, *tiny.chat("q", "a")], "tools": TOOLS},
@@ -182,6 +200,11 @@ FORMATS = {
 def test_a_row_is_read_whole(name):
     given, expected = FORMATS[name]
     assert records(f"{write('a.jsonl', [given])} --model_name Bob --model_author Acme") == [expected]
+
+
+def test_nested_lists_come_back_from_to_csv():
+    given = [{"history": [["q0", "a0"], ["q1", "it's"]], "query": "q", "response": tiny.chat("q", "a")[1:]}]
+    assert records(saved_by("to_csv", "a.csv")(given)) == [{"messages": tiny.chat("q0", "a0", "q1", "it's", "q", "a")}]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "saved"])
@@ -221,7 +244,7 @@ def cut(compress):
         ("a.json", pandas.DataFrame(numbered(3)).to_json(), "orient='records'"),
         *((f"a.{kind}", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull") for kind in ("txt", "parquet")),
         ("a.csv", as_text("csv", [{"messages": tiny.chat("\ud83d", "a")}]), "half of a"),
-        ("a.csv", as_text("csv", [{"prompt": "[{'role': 'user', 'content': array()}]", "text": "a"}]), "printed list"),
+        ("a.csv", as_text("csv", [{"prompt": "[{'role': 'user', 'content': <a>}]", "text": "a"}]), "printed list"),
         ("a.jsonl", json.dumps({"messages": [blocks("user", ("text", "q"), loss_weight=1)]}), "--loss_scale all"),
         ("a.jsonl.gz", cut(gzip.compress), "Check that it is whole"),
         ("a.jsonl.xz", cut(lzma.compress), "Check that it is whole"),
@@ -248,6 +271,10 @@ def test_a_zstandard_file_that_is_cut_short_is_refused():
     [
         ("Train.jsonl", "Test.jsonl"),
         ("MathTrain.csv", "MathTest.csv"),
+        ("train_data/train.jsonl", "train_data/test.jsonl"),
+        ("trainset.jsonl", "devset.jsonl, test_v2.jsonl"),
+        ("data.jsonl", "test_sft-00000-of-00001-3f2a9bc1.parquet"),
+        ("train.csv", "train.jsonl, train.parquet"),
         ("train_math.jsonl", "web_dev_questions.jsonl"),
         ("math.jsonl, web_dev_questions.jsonl", "more.xlsx, test/0.jsonl, valid-00000-of-00001.jsonl"),
     ],
@@ -265,7 +292,11 @@ def test_a_saved_data_set_gives_what_load_from_disk_gives():
     datasets.load_from_disk("both").map(lambda row: {"response": "mapped"})
     assert len(list(Path("both/train").glob("*.arrow"))) == 2
     assert records("both") == records("both/train") == chats(numbered(3))
-    assert records("both:other") == chats(numbered(1, 2))
+    assert records("both:other") == chats(numbered(1, 2)) and len(rows("both:all")) == 3
+    with pytest.raises(UserError, match="the same files as --dataset"):
+        splits("both --val_dataset both")
+    datasets.DatasetDict(train_sft=table, test_sft=table.select([2])).save_to_disk("suffixed")
+    assert len(rows("suffixed")) == 3
 
 
 def clone(folder):
@@ -275,13 +306,14 @@ def clone(folder):
         ("all/train-0", numbered(7)),
     ):
         write(f"{folder}/{name}.jsonl", given)
-    write(f"{folder}/data/test-0.jsonl", numbered(1, 9))
+    for name in ("data", "all"):
+        write(f"{folder}/{name}/test-0.jsonl", numbered(1, 9))
     Path(folder, "README.md").write_text(CARD)
 
 
 def test_a_clone_gives_the_config_that_its_card_names():
     clone("clone")
-    assert [len(rows(f"clone{name}")) for name in ("", ":extended", ":all", ":test")] == [3, 4, 7, 1]
+    assert [len(rows(f"clone{name}")) for name in ("", ":extended", ":all", ":test")] == [3, 4, 7, 2]
 
 
 @pytest.mark.parametrize("has_card", [True, False])

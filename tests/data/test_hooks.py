@@ -32,8 +32,9 @@ PLUGINS = {
 
 
 def queries(source, flags=""):
-    write("rows/0.jsonl", ROWS[:2])
-    write("rows/1.jsonl", ROWS[2:])
+    if not Path("rows").exists():
+        write("rows/0.jsonl", ROWS[:2])
+        write("rows/1.jsonl", ROWS[2:])
     Path("plugin.py").write_text(
         "from swift.dataset import DatasetMeta, ResponsePreprocessor, register_dataset\n"
         f"{textwrap.dedent(source)}\nregister_dataset(DatasetMeta(dataset_name='own', dataset_path='rows', **meta))"
@@ -56,7 +57,7 @@ def test_a_hook_that_fails_is_named():
 
 
 def test_rows_follow_whatever_a_plugin_reads():
-    source = "meta = dict(preprocess_func=lambda row: row | {'question': open('prompt.txt').read()})"
+    source = "meta = dict(preprocess_func=lambda row, **kwargs: row | {'question': open('prompt.txt').read()})"
     for prompt in ("old", "new"):
         Path("prompt.txt").write_text(prompt)
         assert set(queries(source, "--load_from_cache_file true")) == {prompt}

@@ -49,12 +49,12 @@ def test_mappings_hold_what_json_would(monkeypatch):
     Path("run.yaml").write_text(
         "model: m\ndataset: d\nseed: 0123\nrun_name: 12:30\noutput_dir: 1.10\n"
         "columns: {2024-01-01: query, no: response}\n"
-        "lr_scheduler_kwargs: {<<: {a: 1, min_lr: 1}, min_lr: 1e-6, b: [true, '2', 010]}\nENV: {FPS: 1.10}\n"
+        "lr_scheduler_kwargs: {<<: {a: 1, min_lr: 1}, min_lr: 1e-6, b: [true, '2', 010, 5_000]}\nENV: {FPS: 1.10}\n"
     )
     options = parse(["sft", "run.yaml"])
     assert (options.seed, options.run_name, options.output_dir) == (123, "12:30", "1.10")
     assert options.columns == {"2024-01-01": "query", "no": "response"}
-    assert options.lr_scheduler_kwargs == {"a": 1, "min_lr": 1e-6, "b": [True, "2", "010"]}
+    assert options.lr_scheduler_kwargs == {"a": 1, "min_lr": 1e-6, "b": [True, "2", "010", 5000]}
     assert environment.media_settings() == {"FPS": "1.10"}
 
 
@@ -80,6 +80,12 @@ def test_an_ambiguous_or_endless_config_is_refused(name, text, cause):
         parse(["sft", name])
 
 
+@pytest.mark.parametrize("text", ["{my question: query}", '{"a": {"b": 1}'])
+def test_a_repair_of_json_never_guesses(text):
+    with pytest.raises(UserError, match="takes a JSON object"):
+        parse(["sft", "--model", "m", "--dataset", "d", "--columns", text])
+
+
 def resolved(line, capsys):
     code = main(shlex.split(f"{FACTORY} {line}"))
     printed, notes = capsys.readouterr()
@@ -97,6 +103,7 @@ def test_llama_factorys_keys_as_flags(capsys):
     found = resolved(line, capsys)
     assert [found[name] for name in ("max_length", "lora_alpha", "dataset")] == [512, 8, ["a", "b"]]
     assert "`ppo_target` in the command line is not supported" in resolved("--ppo_target 3", capsys)
+    assert "Did you mean lora_dropout" in resolved("--lora_dropuot 0", capsys)
     assert "`do_sample`" in resolved("--do_sample false", capsys)
 
 

@@ -9,7 +9,7 @@ from swiftrl.cli import main
 from swiftrl.data.weights import weighted_spans
 from swiftrl.options.parser import parse
 from swiftrl.plugins.loader import load_plugin
-from swiftrl.rewards import CosineReward, ReactORM
+from swiftrl.rewards import CosineReward, ReactORM, RepetitionPenalty
 from swiftrl.rollout.sampler import Sampler
 from tests import tiny
 from tests.running import argv, logged
@@ -19,6 +19,7 @@ from .helpers import size
 
 def brevity(completions, log_metric, log_extra):
     log_metric("longest", max(map(size, completions)))
+    log_metric("reward", 1000)
     log_extra("size", [size(text) for text in completions])
     return [-size(text) for text in completions]
 
@@ -62,6 +63,7 @@ def test_signatures_extras_and_special_tokens(workers, model_folder, monkeypatch
     assert workers or texts != log["completion"]
     assert log["size"] == log["compute_score"] == log["score_all"] == sizes and log["compute_score/guess"] == texts
     assert logged(Path("out"), "longest") == [(max(sizes[:4]) + max(sizes[4:])) / 2 if workers else max(sizes)]
+    assert logged(Path("out"), "extra/reward") == [1000] and logged(Path("out"), "reward")[0] < 100
     assert logged(Path("out"), "rewards/compute_score/acc") == [0.625]
     assert logged(Path("out"), "rewards/score_all/batch") == [4 if workers else 8]
 
@@ -92,6 +94,11 @@ def test_cosine_takes_ms_swifts_accuracy_orm():
     reward = CosineReward(args, accuracy_orm=lambda completions, solution, **kwargs: [1.0])
     expected = 1 - 0.5 * (1 - math.cos(8 * math.pi / 1000)) / 2
     assert reward(["x"], solution=["green"], response_token_ids=[[0] * 8]) == pytest.approx([expected])
+
+
+def test_built_in_rewards_take_ms_swift_3s_arguments():
+    assert RepetitionPenalty(repetition_n_grams=1, repetition_max_penalty=-0.5)(["a a"]) == [-0.25]
+    assert CosineReward(cosine_max_len=7, tokenizer=None).max_len == 7
 
 
 def test_toolbench_matches_an_action_without_input_and_a_final_answer():

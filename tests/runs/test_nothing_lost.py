@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from PIL import Image
 from transformers import AutoModelForCausalLM
 
 from swiftrl.cli import main
+from swiftrl.options.parser import parse
 from swiftrl.runs import checkpoints
+from swiftrl.runs.resume import resume_command
 from tests import tiny, tiny_vision
 from tests.lasting import ran, steps, tensors
 from tests.running import argv, environment, logged, weights
@@ -60,6 +63,28 @@ def test_overwriting_leaves_only_the_new_model(line):
     ran(line(flags))
     assert [file.name for file in folder.glob("*.safetensors")] == ["adapter_model.safetensors"]
     assert Path("out/README.md").read_text() == "mine"
+
+
+def test_the_final_weights_replace_no_other_model_unasked(line, model_folder, capsys):
+    flags = "--add_version false --save_final_model true"
+    shutil.copytree(model_folder(), "base")
+    assert main(line(f"{flags} --model base --output_dir base --overwrite_output_dir true")) == 2
+    assert "would replace base" in capsys.readouterr().err
+    Path("base/model.safetensors").rename("base/pytorch_model.bin")
+    assert main(line(f"{flags} --output_dir base")) == 2 and "could overwrite" in capsys.readouterr().err
+    Path("mine").mkdir()
+    Path("mine/vocab.txt").touch()
+    assert (ran(line(f"{flags} --output_dir mine")) / "vocab.txt").exists()
+
+
+def test_only_flags_that_can_hold_a_secret_are_redacted(monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "postgres")
+    system = '{"role": "postgres x://a:b@c"}'
+    options = parse(
+        ["sft", "--model", "m", "--dataset", "d", "--system", system, '--model-kwargs={"MY_API_KEY":"abc123"}']
+    )
+    for text in (resume_command(options, Path("checkpoint-1")), str(options.as_dict())):
+        assert system in text and "abc123" not in text
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(line, capsys):
@@ -166,7 +191,7 @@ def test_a_url_is_retried_fetched_once_and_never_written_out(tmp_path, monkeypat
 
 
 def test_damaged_weights_and_a_full_disk_are_named(line, model_folder, monkeypatch, capsys):
-    os.system(f"cp -r {model_folder()} cut && truncate -s 5000 cut/model.safetensors")
+    os.truncate(shutil.copytree(model_folder(), Path("cut")) / "model.safetensors", 5000)
     assert main(line("--model cut")) == 2 and "cut has damaged weights" in capsys.readouterr().err
 
     def full(*args, **kwargs):

@@ -37,13 +37,13 @@ def keeping() -> Iterator[None]:
         _is_keeping = False
 
 
-def kept(url: str) -> Path | None:
-    return _file(url) if _file(url).exists() else None
+def file_name(url: str) -> str:
+    return hashlib.sha256(url.encode()).hexdigest()[:32]
 
 
 def _file(url: str) -> Path:
     """The ranks of a node share a folder."""
-    return Path(os.environ.get(RELAUNCHED) or own_folder(), "downloads", hashlib.sha256(url.encode()).hexdigest()[:32])
+    return Path(os.environ.get(RELAUNCHED) or own_folder(), "downloads", file_name(url))
 
 
 def fetch(url: str) -> bytes:

@@ -4,9 +4,9 @@ import base64
 import io
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -96,10 +96,13 @@ def with_local_copies(row: Row, folder: Path) -> Row:
     """What lies behind a URL with a password or a signature is copied, so that the row can be stored without those."""
 
     def copied(url: str) -> str:
-        if downloads.label(url) == url or not (file := downloads.kept(url)):
-            return downloads.label(url)
-        folder.mkdir(parents=True, exist_ok=True)
-        return str(shutil.copy(file, folder))
+        file = folder / downloads.file_name(url)
+        if downloads.label(url) != url and not file.exists():
+            with suppress(BadRow):
+                content = downloads.fetch(url)
+                folder.mkdir(exist_ok=True)
+                file.write_bytes(content)
+        return str(file) if file.exists() else downloads.label(url)
 
     return _with_urls(row, copied)
 

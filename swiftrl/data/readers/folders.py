@@ -12,11 +12,13 @@ from swiftrl.runs.checkpoints import read_record
 
 RECORDS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # `datasets`'
 UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".7z", ".tar", ".tgz", ".pkl", ".avro", ".orc")
+WHOLE_FOLDER = "**/*"
 HELD_OUT = r"(test(ing)?|dev|val|valid|validation|eval(uation)?|h[eo]ld[_-]?out)"
-TRAIN_SPLIT = re.compile(r"(^|[/_. -])train(ing)?([/_. -]|\d)")
-OTHER_SPLIT = re.compile(rf"(^|[/_. -]){HELD_OUT}([/_. -]|\d)")
-# With no training file to compare with, only a name that ends so is surely a split's: not `web_dev_questions`.
-SURELY_OTHER_SPLIT = re.compile(rf"(^|[/_. -]){HELD_OUT}([_-]?(set|data|split))?([\d_-]|of)*[/.]")
+SPLIT_END = r"(set|data|split)?([_. -]|\d|$)"
+TRAIN_SPLIT = re.compile(rf"(^|[_. -])train(ing)?{SPLIT_END}")
+OTHER_SPLIT = re.compile(rf"(^|[_. -]){HELD_OUT}{SPLIT_END}")
+# With no training file to compare with, the word must start or end the name: `web_dev_questions` is no split.
+SURELY_OTHER_SPLIT = re.compile(rf"^(test|val|valid|validation){SPLIT_END}|(^|[_. -]){HELD_OUT}(_?set)?[\d_-]*(\.|$)")
 
 
 def candidates(folder: Path) -> list[Path]:
@@ -34,7 +36,7 @@ def candidates(folder: Path) -> list[Path]:
 def chosen_files(folder: Path, subset: str | None, splits: Sequence[str], for_training: bool) -> list[Path]:
     """Those that the folder's own records name. Without records, the files' names decide."""
     if "_data_files" in read_record(folder / "state.json") or (folder / "dataset_dict.json").is_file():
-        return _saved(folder, [subset] if subset else splits)
+        return _saved(folder, splits if subset in (None, "all") else [subset])
     if patterns := card_patterns(folder, subset, splits):
         files = matching(folder, patterns)
         require(files, f"{folder} has no data files at {', '.join(patterns)}, where its README.md puts them.")
@@ -48,7 +50,9 @@ def matching(folder: Path, patterns: list[str]) -> list[Path]:
     from fsspec.utils import glob_translate
 
     wanted = re.compile("|".join(map(glob_translate, patterns)))
-    return [file for file, name in _readable(folder).items() if wanted.match(name)]
+    names = {file: name for file, name in _readable(folder).items() if wanted.match(name)}
+    # A config that names only a folder leaves it to the files' names to tell the splits apart.
+    return _by_name(names, None, for_training=True) if patterns[0].endswith(WHOLE_FOLDER) else list(names)
 
 
 def _readable(folder: Path) -> dict[Path, str]:
@@ -60,10 +64,27 @@ def _by_name(names: dict[Path, str], subset: str | None, for_training: bool) -> 
     files = [file for file in names if not subset or re.search(rf"(^|/){re.escape(subset)}[/.-]", names[file])]
     # Beside other data, text files are licences and notes.
     files = [file for file in files if kind_of(file) != ".txt"] or files
-    words = {file: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", names[file]).lower() for file in files}
-    if any(map(TRAIN_SPLIT.search, words.values())):
-        return [file for file in files if TRAIN_SPLIT.search(words[file]) or not OTHER_SPLIT.search(words[file])]
-    return [file for file in files if not (for_training and SURELY_OTHER_SPLIT.search(words[file]))] or files
+    splits = {file: _split_of(names[file], OTHER_SPLIT) for file in files}
+    if "train" not in splits.values():
+        splits = {file: _split_of(names[file], SURELY_OTHER_SPLIT) if for_training else None for file in files}
+    kept = [file for file in files if splits[file] != "other"] or files
+    # A split that is there in several formats is read once.
+    firsts = {(file.parent, file.name.partition(".")[0]): kind_of(file) for file in reversed(kept)}
+    return [
+        file
+        for file in kept
+        if not TRAIN_SPLIT.search(file.name) or kind_of(file) == firsts[file.parent, file.name.partition(".")[0]]
+    ]
+
+
+def _split_of(name: str, other_split: re.Pattern[str]) -> str | None:
+    """The innermost part of its path that names a split decides."""
+    for part in reversed(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().split("/")):
+        if TRAIN_SPLIT.search(part):
+            return "train"
+        if other_split.search(part):
+            return "other"
+    return None
 
 
 def _saved(folder: Path, splits: Sequence[str]) -> list[Path]:
@@ -105,7 +126,7 @@ def card_patterns(folder: Path, subset: str | None, splits: Sequence[str]) -> li
     patterns = []
     for config in [configs[name]] if name in configs else configs.values() if name == "all" else []:
         within = Path(config.get("data_dir") or "")
-        files = config.get("data_files") or ("**/*train*" if config.get("data_dir") else [])
+        files = config.get("data_files") or (WHOLE_FOLDER if config.get("data_dir") else [])
         for of_split in _of_splits(folder, sanitize_patterns(files), splits):
             patterns += [(within / pattern).as_posix() for pattern in of_split]
     return list(dict.fromkeys(patterns))
@@ -116,5 +137,8 @@ def _of_splits(folder: Path, by_split: dict[str, Any], splits: Sequence[str]) ->
     if len(by_split) == 1 and "train" in splits:
         return list(by_split.values())
     found = [by_split[split] for split in splits if split in by_split]
-    require(found, f"{folder} has the splits {', '.join(by_split)}, and no {splits[0]}. Name one's files.")
+    alike = [name for name in by_split if name.startswith(splits[0])]  # such as train_sft
+    found = found or [by_split[name] for name in alike if len(alike) == 1]
+    choice = next(iter(alike or by_split), "NAME")
+    require(found, f"{folder} has the splits {', '.join(by_split)}. Choose one, as in {folder}:{choice}.")
     return found

@@ -81,8 +81,8 @@ class TemplateFlags:
     loss_scale: str = flag(
         DERIVED,
         "Tokens to learn: every assistant turn (default), those after the last user turn (last_round), or all. "
-        "Add +ignore_empty_think, +ignore_think_prefix, +hermes, +react, +qwen, +alpha_umi or +agentflan to weight them. "
-        "Default: default for sft, all for pt, last_round for rlhf.",
+        "Add +ignore_empty_think, +ignore_think_prefix, +hermes, +react, +qwen, +alpha_umi or +agentflan to weight "
+        "them. Default: default for sft, all for pt, last_round for rlhf.",
     )
     packing: bool = flag(False, "Count rows that together fill --packing_length as one row of the batch.")
     packing_length: int | None = flag(None, "Most tokens in such a pack. Default: --max_length.", least=2)
