@@ -64,7 +64,7 @@ class Encoder:
         """One example, unless the row is split. Each has `tokens`, its size, `truncated` and `problems`."""
         place, media = f"{row.file}:{row.line}", row.fields.keys() & MEDIA
         check_media(place * ("audios" in media), place * bool(media), bool(self.scenes))
-        row = within_limit(with_found_paths(row), self.max_length, self.truncation)
+        row = within_limit(with_found_paths(row), self.max_length, self.truncation, self._count_tokens)
         plans = self.scenes.plans(row) if self.scenes else {}
         if method in SAMPLING_METHODS:
             return [self._prompt(row, plans)]
@@ -167,6 +167,9 @@ class Encoder:
             "tokens": len(ids),
             "truncated": truncated,
         }
+
+    def _count_tokens(self, text: str) -> int:
+        return len(token_ends(self.tokenizer, text)[0])
 
     def _ids(self, text: str, lead: bool, starts: Iterable[int] = ()) -> tuple[list[int], list[int]]:
         """`starts` are where replies begin."""

@@ -218,6 +218,8 @@ def _fields(columns: Columns, media: Media, messages: list[Message]) -> dict[str
     fields: dict[str, Any] = {}
     for name in MEDIA:
         value = structured(columns.take(name)) or []
+        if not (value or media.get(name)):
+            continue
         tags = sum(message["content"].count(f"<{name.removeprefix('rejected_')[:-1]}>") for message in messages)
         if items := _each_once(media.get(name, []), value if isinstance(value, list) else [value], tags):
             fields[name] = items

@@ -1,6 +1,7 @@
 """A source's records as rows: renamed, preprocessed, recognised and checked, then kept in a file."""
 
 import pickle
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ SETTINGS = "row_kind columns disable_auto_column_mapping dataset_encoding system
 PLACEHOLDERS = {
     "{{NAME}}": "model_name", "{{name}}": "model_name", "{{AUTHOR}}": "model_author", "{{author}}": "model_author",
 }  # fmt: skip
+SURROGATE = re.compile(r"\\u[dD]")
 SEVERAL_ANSWERS = "several answers"
 
 
@@ -158,7 +160,7 @@ def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
         old = {name: value for name, value in written.items() if name not in record and name != "messages"}
         rows.append(replace(row, columns=old | row.columns, consumed=(*row.consumed, *old)) if old else row)
     texts = [entry] if isinstance(entry, str) else [value for value in entry.values() if isinstance(value, str)]
-    if any("\\ud" in text or "\\uD" in text for text in texts):
+    if any(SURROGATE.search(text) for text in texts):
         check_surrogates([(row.messages, row.rejected, row.fields, row.columns) for row in rows])
     return rows
 
@@ -173,7 +175,7 @@ def _own_reply(record: dict[str, Any], options: Options) -> str | None:
 
 def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
     def dressed(messages: list[Message]) -> list[Message]:
-        for mark, flag in PLACEHOLDERS.items():
+        for mark, flag in PLACEHOLDERS.items() if any("{" in message["content"] for message in messages) else ():
             if any(mark in message["content"] for message in messages):
                 traits.append(mark)
                 names = getattr(options, flag)
@@ -182,8 +184,9 @@ def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
         return with_system(messages, options.system)
 
     traits = ["chat"] * (not is_document(row.messages)) + [name for name in MEDIA if name in row.fields]
+    tagged = [message["content"] for message in row.messages if "<" in message["content"]]
     for name, tag in (("images", "<image>"), ("videos", "<video>")):
-        traits += [tag] * (sum(m["content"].count(tag) for m in row.messages) > len(row.fields.get(name, ())))
+        traits += [tag] * (sum(text.count(tag) for text in tagged) > len(row.fields.get(name, ())))
     answers = (row.columns.get(name) for name in ("response", *ALIASES["response"]))
     if any(isinstance(given, list) and given[1:] and str(given[0]) == row.messages[-1]["content"] for given in answers):
         traits.append(SEVERAL_ANSWERS)

@@ -1,12 +1,13 @@
 """A tokenised conversation, and the ways to fit it into --max_length."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from swiftrl.data.rows import Message, Row, Unfit
-from swiftrl.data.work import length_of
 
 MOST_CHARACTERS = 4_000_000  # of a row that is tokenised
+LONG, BLOCK = 2**19, 2**15  # characters of a message that is first measured, and of each block that it is measured in
 
 
 @dataclass(frozen=True)
@@ -107,23 +108,32 @@ def _in_proportion(rows: list[Tokens], limit: int) -> list[Tokens]:
     return kept
 
 
-def within_limit(row: Row, max_length: int, strategy: str) -> Row:
-    """A tokenizer takes about a hundred bytes for each character, so a huge row must not reach it whole."""
-    kept = max(2**15, 32 * max_length)  # characters at each end, which is far more than truncation will keep
+def within_limit(row: Row, max_length: int, strategy: str, count_tokens: Callable[[str], int]) -> Row:
+    """A tokenizer takes hundreds of bytes for each character, so the middle of a huge message must not reach it.
 
-    def shortened(messages: list[Message]) -> list[Message]:
-        return [
-            message | {"content": message["content"][:kept] + message["content"][-kept:]}
-            if len(message["content"]) > 2 * kept and message["role"] != "tool_call"
-            else message
-            for message in messages
-        ]
+    What remains is still too long at both ends, so it is deleted or truncated as the whole would be.
+    """
+
+    def reach(blocks: list[str]) -> int:
+        """How many of them hold more tokens than a row may, with one to spare."""
+        totals = accumulate(map(count_tokens, blocks))
+        return next((number for number, total in enumerate(totals, 2) if total > max_length), len(blocks))
+
+    def shortened(message: Message) -> Message:
+        text = message["content"]
+        if len(text) <= LONG or message["role"] == "tool_call":
+            return message
+        blocks = [text[start : start + BLOCK] for start in range(0, len(text), BLOCK)]
+        head, tail = reach(blocks[: MOST_CHARACTERS // BLOCK]), reach(blocks[::-1][: MOST_CHARACTERS // BLOCK])
+        return message | {"content": "".join(blocks[:head] + blocks[max(head, len(blocks) - tail) :])}
 
     def is_huge(row: Row) -> bool:
-        return max(length_of(row.messages), length_of(row.rejected)) > MOST_CHARACTERS
+        sides = (row.messages, row.rejected or [])
+        return any(sum(len(message["content"]) for message in side) > MOST_CHARACTERS for side in sides)
 
-    if is_huge(row) and strategy not in ("delete", "split"):
-        row = replace(row, messages=shortened(row.messages), rejected=row.rejected and shortened(row.rejected))
+    if strategy != "split" and not (strategy == "delete" and is_huge(row)):
+        rejected = row.rejected and list(map(shortened, row.rejected))
+        row = replace(row, messages=list(map(shortened, row.messages)), rejected=rejected)
     if is_huge(row):
         raise Unfit(f"it has over {MOST_CHARACTERS:,} characters, the most that are tokenised at once")
     return row

@@ -3,6 +3,7 @@ import random
 import pytest
 from tokenizers.processors import TemplateProcessing
 
+from swiftrl.data import truncate
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import Row, Unfit
@@ -124,3 +125,16 @@ def test_packs_hold_every_row_once_and_at_most_one_is_half_empty():
         assert sorted(index for members in bins for index in members) == list(range(len(sizes)))
         assert all(load <= capacity or len(members) == 1 for load, members in zip(loads, bins, strict=True))
         assert sum(load <= capacity / 2 for load in loads) <= 1
+
+
+@pytest.mark.parametrize("strategy", ["left", "right"])
+def test_a_huge_row_is_truncated_as_if_all_of_it_were_tokenised(strategy, monkeypatch):
+    rng = random.Random(0)
+    text = " ".join(tiny.sentence(rng) for _ in range(400))
+    encoder = Encoder(TOKENIZER, ChatTemplate(TOKENIZER, [1]), "default", 200, strategy)
+    row = Row("a", 1, {}, tiny.chat("cat", text))
+    whole = encoder.encode(row, "sft")
+    monkeypatch.setattr(truncate, "LONG", 1000)
+    monkeypatch.setattr(truncate, "BLOCK", 100)
+    assert len(truncate.within_limit(row, 200, strategy, len).messages[1]["content"]) < len(text) / 4
+    assert encoder.encode(row, "sft") == whole

@@ -109,7 +109,7 @@ def parse_record(text: str) -> dict[str, Any]:
         raise BadRow(TOO_DEEP) from None
     except ValueError:
         raise BadRow("the line is not valid JSON") from None
-    if text.count("[") + text.count("{") > MOST_DEPTH:
+    if len(text) > BLOCK or text.count("[") + text.count("{") > MOST_DEPTH:
         _check_depth(value)
     if not isinstance(value, dict):
         raise BadRow("the row is not a JSON object")
