@@ -16,8 +16,8 @@ from swiftrl.after.scores import Scores
 from swiftrl.console import quoted, say
 from swiftrl.data.encode import Example
 from swiftrl.errors import Stopped
+from swiftrl.losses.advantages import total_rewards
 from swiftrl.rewards.styles import Sample
-from swiftrl.trainers import groups
 from swiftrl.trainers.scoring import Scoring
 
 
@@ -80,7 +80,7 @@ class Batch:
         if complaint:
             raise Stopped(2, f"error: {complaint}\nThe replies so far are in {self.results.path}.")
         scoring.count_skipped(samples, scores, failed)
-        totals = groups.total_rewards(torch.tensor(scores, dtype=torch.float64), torch.tensor(options.reward_weights))
+        totals = total_rewards(torch.tensor(scores, dtype=torch.float64), torch.tensor(options.reward_weights))
         names = [f"rewards/{label}" for label in scoring.labels]
         return [
             _numbers(scoring.extras.of(place)) | dict(zip(names, own, strict=True)) | {"reward": total}

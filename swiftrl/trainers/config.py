@@ -25,9 +25,7 @@ SAME_NAME = """
     ddp_find_unused_parameters logging_strategy logging_first_step run_name save_on_each_node eval_delay
     greater_is_better load_best_model_at_end router_aux_loss_coef
 """
-SAME_NAME_IN_GRPO = """
-    num_generations_eval num_iterations epsilon epsilon_high delta max_completion_length temperature reward_weights
-"""
+SAME_NAME_IN_GRPO = "num_generations_eval num_iterations max_completion_length temperature reward_weights"
 
 
 def trl_config(options: Options) -> Any:
@@ -126,8 +124,7 @@ def _dpo_config(options: Options, common: dict[str, Any]) -> Any:
 
 
 def _rollout_config(options: Options, common: dict[str, Any]) -> Any:
-    grpo, scale = options.method == "grpo", options.scale_rewards
-    rescaled = options.advantage_estimator == "reinforce_plus_plus" and scale == "batch"  # by the trainer
+    """TRL sets up the loader, the reference and the fused head. The advantages and the loss are ours."""
     factor = 2 if options.num_generations == 1 else 1  # TRL refuses groups of one, which a critic allows
     common["per_device_eval_batch_size"] = options.num_generations_eval  # TRL checks it; the trainer has its own loader
     config = GRPOConfig(
@@ -136,19 +133,7 @@ def _rollout_config(options: Options, common: dict[str, Any]) -> Any:
         beta=0.0 if options.names_reference else options.kl_weight,  # with which TRL sets up its own
         num_generations=factor * options.num_generations,
         steps_per_generation=factor * options.steps_per_generation,
-        loss_type=options.loss_type[0] if grpo else "bnpo",  # the mean over a piece's tokens
         shuffle_dataset=options.dataset_shuffle and options.train_dataloader_shuffle and not options.streaming,
-        scale_rewards="none" if rescaled or scale == "gdpo" else scale,
-        multi_objective_aggregation="normalize_then_sum" if scale == "gdpo" else "sum_then_normalize",
-        importance_sampling_level="sequence" if grpo and options.importance_sampling_level == "sequence" else "token",
-        top_entropy_quantile=options.top_entropy_quantile if grpo else 1.0,
-        off_policy_mask_threshold=options.off_policy_sequence_mask_delta,
-        sapo_temperature_pos=options.tau_pos,
-        sapo_temperature_neg=options.tau_neg,
-        mask_truncated_completions=False,  # it would take a stop word for truncation
-        entropy_coef=0.0,
-        use_bias_correction_kl=False,
-        vllm_importance_sampling_correction=False,
     )
     for name in ("num_generations", "steps_per_generation", "generation_batch_size"):
         setattr(config, name, getattr(options, name))

@@ -7,8 +7,9 @@ from torch.nn.functional import logsigmoid
 from trl import SFTTrainer
 
 from swiftrl.data.encode import Example
+from swiftrl.losses.masked import masked_mean
+from swiftrl.losses.preference import contrast, log_odds
 from swiftrl.packing.cuts import Shape
-from swiftrl.trainers import losses
 from swiftrl.trainers.batches import Batch, pair_shape, row_batch, sides
 from swiftrl.trainers.measures import add_means, pair_measures
 from swiftrl.trainers.pieces import PieceTrainer
@@ -28,12 +29,12 @@ class ContrastTrainer(PieceTrainer, SFTTrainer):
         chosen, rejected = (totals / mask.sum(dim=1) if kind in ("orpo", "simpo", "ipo") else totals).chunk(2)
         measures = pair_measures(options.beta * chosen, options.beta * rejected)
         if kind == "orpo":
-            measures["log_odds_chosen"] = losses.log_odds(chosen) - losses.log_odds(rejected)
+            measures["log_odds_chosen"] = log_odds(chosen) - log_odds(rejected)
             preference, nll_weight = -options.beta * logsigmoid(measures["log_odds_chosen"]), 1.0
         else:
             margin, nll_weight = chosen - rejected, options.cpo_alpha
-            preference = losses.contrast(margin, kind, options.beta, options.simpo_gamma, options.label_smoothing)
+            preference = contrast(margin, kind, options.beta, options.simpo_gamma, options.label_smoothing)
         nll, learnt = -output.log_probs.chunk(2)[0], mask.chunk(2)[0]
         add_means(self.meter, measures | {"logps/chosen": chosen, "logps/rejected": rejected})
         add_means(self.meter, {"nll_loss": nll}, learnt)
-        return preference.mean() + nll_weight * losses.masked_mean(nll, learnt) + balancing
+        return preference.mean() + nll_weight * masked_mean(nll, learnt) + balancing

@@ -6,6 +6,8 @@ All tensors are [completions, tokens].
 import torch
 from torch import Tensor
 
+from swiftrl.losses.masked import row_mean
+
 MOST_LOG_RATIO = 20.0
 
 
@@ -22,7 +24,7 @@ def log_ratio_of(trainer: Tensor, sampler: Tensor, mask: Tensor) -> Tensor:
 
 
 def weighted(log_probs: Tensor, weights: Tensor) -> Tensor:
-    """The same values, with each one's gradient scaled. That weights a token's whole loss, whatever TRL makes it."""
+    """The same values, with each one's gradient scaled. That weights a token's whole loss, whatever its form."""
     return log_probs.detach() + weights * (log_probs - log_probs.detach())
 
 
@@ -39,7 +41,3 @@ def completion_measures(trainer: Tensor, sampler: Tensor, mask: Tensor) -> dict[
         "ppl_ratio": (ours - theirs).exp(),
         "chi2_seq": torch.expm1(2 * (theirs - ours)),
     }
-
-
-def row_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return (values * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)

@@ -7,7 +7,7 @@ from torch import Tensor
 from swiftrl import ranks
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
-from swiftrl.trainers.groups import dead_completions
+from swiftrl.losses.advantages import zero_variance
 
 PATIENCE = 5  # rollouts in a row
 
@@ -62,7 +62,7 @@ class Watch:
         given = scores[~scores.isnan()]
         if not len(given):
             return f"{name} gave no score"
-        if not dead_completions(scores, self.group_size).all():
+        if not zero_variance(scores, self.group_size).all():
             return f"{name} was cancelled out by another"
         value = given.mode().values
         return f"{name} gave {value:.3g} to {(given == value).float().mean():.0%} of completions"

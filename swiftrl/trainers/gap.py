@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from swiftrl.console import notice
+from swiftrl.losses.masked import row_mean
 from swiftrl.options.options import Options
 from swiftrl.runs.meter import Meter
 from swiftrl.trainers import correction
@@ -33,7 +34,7 @@ class Gap:
             measures |= _prefixed({"is_weight_mean": weights, "clipped_frac": over, "is_weight_square": weights**2})
             if stale:  # the loss has a ratio of its own, whose place the weight takes
                 by_token = self.options.importance_sampling_level == "token" or self.options.method != "grpo"
-                weights = weights / (log_ratio if by_token else correction.row_mean(log_ratio, mask)[:, None]).exp()
+                weights = weights / (log_ratio if by_token else row_mean(log_ratio, mask)[:, None]).exp()
             log_probs = correction.weighted(log_probs, weights)
         add_means(meter, measures, mask)
         return log_probs

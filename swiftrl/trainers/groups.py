@@ -1,52 +1,40 @@
-"""Plain functions over a rollout: its rewards' statistics, its advantages, and its completions as a batch."""
+"""A rollout's reward metrics, and its completions as a padded batch."""
 
 import torch
 from torch import Tensor
 from trl.trainer.utils import nanstd, pad
 
 from swiftrl.data.encode import Example
+from swiftrl.losses.advantages import zero_variance
+from swiftrl.runs.meter import Meter
 
 PER_TOKEN = (
     "sampling_per_token_logps", "old_per_token_logps", "ref_per_token_logps", "advantages", "old_values", "returns",
 )  # fmt: skip
 
 
-def total_rewards(scores: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of each completion's scores; NaN if it has none."""
-    return (scores * weights.to(scores.device)).nansum(dim=1).masked_fill(scores.isnan().all(dim=1), torch.nan)
+def add_reward_metrics(
+    meter: Meter, scores: Tensor, labels: list[str], rewards: Tensor, group_size: int, by_batch: bool
+) -> None:
+    """`scores` is [completions of all ranks, rewards], and `rewards` has their weighted sums.
 
-
-def dead_completions(rewards: Tensor, group_size: int) -> Tensor:
-    """True throughout each group in which no two rewards differ."""
-    grouped = rewards.view(-1, group_size)
-    highest, lowest = grouped.nan_to_num(-torch.inf).amax(dim=1), grouped.nan_to_num(torch.inf).amin(dim=1)
-    return (highest <= lowest).repeat_interleave(group_size)
-
-
-def reward_metrics(rewards: Tensor, dead: Tensor, group_size: int, whole_batch: bool = False) -> dict[str, float]:
-    """As in ms-swift, `reward_std` is the mean spread within a group, unless the batch's is the one that is used."""
-    grouped = rewards.view(1, -1) if whole_batch or group_size == 1 else rewards.view(-1, group_size)
-    return {
-        "reward": rewards.nanmean().item(),
-        "reward_std": nanstd(grouped, dim=1).nan_to_num(0.0).mean().item(),
-        "frac_reward_zero_std": dead.float().mean().item(),
-        "frac_reward_missing": rewards.isnan().float().mean().item(),
-    }
-
-
-def leave_one_out(advantages: Tensor, rewards: Tensor, group_size: int) -> Tensor:
-    """RLOO (Ahmadian et al., 2024), from advantages against the whole group's mean."""
-    scored = rewards.view(-1, group_size).isnan().logical_not().sum(dim=1).repeat_interleave(group_size)
-    return advantages * scored / (scored - 1).clamp(min=1)
-
-
-def batch_scaled(advantages: Tensor, rewards: Tensor) -> Tensor:
-    """REINFORCE++ (Hu, 2025) divides by the spread of the advantages, not of the rewards."""
-    return advantages / (nanstd(advantages.masked_fill(rewards.isnan(), torch.nan)).nan_to_num(0.0) + 1e-4)
+    As in ms-swift, `reward_std` is the mean spread within a group, unless advantages are scaled `by_batch`.
+    """
+    scores, rewards = scores.cpu(), rewards.cpu()
+    means = {f"rewards/{label}/mean": column for label, column in zip(labels, scores.T, strict=True)}
+    for name, values in (means | {"reward": rewards}).items():  # a mean weighs as much as the completions that it has
+        meter.add({name: values.nanmean().item()}, int(values.isfinite().sum()))
+    metrics = {f"rewards/{label}/std": nanstd(column) for label, column in zip(labels, scores.T, strict=True)}
+    grouped = rewards.view(1, -1) if by_batch or group_size == 1 else rewards.view(-1, group_size)
+    metrics["reward_std"] = nanstd(grouped, dim=1).nan_to_num(0.0).mean()
+    metrics["frac_reward_missing"] = rewards.isnan().float().mean()
+    if group_size > 1:
+        metrics["frac_reward_zero_std"] = zero_variance(rewards, group_size).float().mean()
+    meter.add({name: value.item() for name, value in metrics.items()}, len(rewards))
 
 
 def collate(examples: list[Example], pad_id: int) -> dict[str, Tensor]:
-    """The batch that TRL's loss reads. A dead completion is masked whole, so packing leaves it out."""
+    """A completion that gives no gradient is masked whole, so packing leaves it out."""
     prompts = [torch.tensor(example["prompt"]) for example in examples]
     return {
         "prompt_ids": pad(prompts, pad_id, padding_side="left"),

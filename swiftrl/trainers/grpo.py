@@ -1,4 +1,4 @@
-"""GRPO and its family. TRL computes the advantages within groups, and every loss."""
+"""GRPO and its family."""
 
 from statistics import fmean
 from typing import Any
@@ -8,14 +8,14 @@ from torch import Tensor
 
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
+from swiftrl.losses.advantages import group_advantages, total_rewards, without_signal
+from swiftrl.losses.policy import POLICY_LOSSES
 from swiftrl.options.options import Options
 from swiftrl.seeds import seeded
-from swiftrl.trainers import groups
-from swiftrl.trainers.batches import Batch
-from swiftrl.trainers.correction import row_mean
 from swiftrl.trainers.dead_groups import Watch, refilled
 from swiftrl.trainers.loading import read_rows
 from swiftrl.trainers.measures import add_means
+from swiftrl.trainers.policy_loss import PolicyObjective
 from swiftrl.trainers.rollouts import RolloutTrainer
 
 
@@ -23,9 +23,15 @@ class GrpoTrainer(RolloutTrainer):
     def __init__(self, options: Options, **arguments: Any) -> None:
         super().__init__(options, **arguments)
         self._kl_in_reward = options.kl_in_reward and options.beta > 0
-        self.beta = 0.0 if self._kl_in_reward else options.beta
-        self._watch = Watch(self.reward_func_names, options.reward_weights, options.num_generations)
-        self._step_tokens, self._has_run_short = 0.0, False
+        self.objective = PolicyObjective(
+            options,
+            POLICY_LOSSES[options.loss_type[0]],
+            options.importance_sampling_level,
+            kl_weight=0.0 if self._kl_in_reward else options.beta,
+            entropy_share=options.top_entropy_quantile,
+        )
+        self._watch = Watch(self.scoring.labels, options.reward_weights, options.num_generations)
+        self._has_run_short = False
 
     def roll_out(self, prompts: list[Example], *attempt: int) -> list[Example]:
         examples = super().roll_out(prompts, *attempt)
@@ -35,7 +41,7 @@ class GrpoTrainer(RolloutTrainer):
         def dead(examples: list[Example]) -> Tensor:
             return self._dead(self.gathered([example["scores"] for example in examples]))
 
-        drawn = groups.total_rewards(self.gathered([example["scores"] for example in examples]), self.reward_weights)
+        drawn = total_rewards(self.gathered([example["scores"] for example in examples]), self.reward_weights)
         filled, rounds = refilled(
             examples,
             lambda attempt: self.roll_out(self._other_prompts(len(prompts), attempt), attempt),
@@ -61,37 +67,26 @@ class GrpoTrainer(RolloutTrainer):
             return self.received(self.load_rows(prompts))
 
     def _dead(self, scores: Tensor) -> Tensor:
-        if self.options.scale_rewards != "gdpo":
-            return groups.dead_completions(groups.total_rewards(scores, self.reward_weights), self.group_size)
-        columns = (scores * self.reward_weights.to(scores.device)).T.contiguous()
-        return torch.stack([groups.dead_completions(column, self.group_size) for column in columns]).all(dim=0)
+        return without_signal(scores, self.reward_weights, self.group_size, self.options.scale_rewards)
 
-    def learn_from(self, examples: list[Example], scores: Tensor) -> None:
+    def compute_advantages(self, examples: list[Example], scores: Tensor) -> None:
         options, dead = self.options, self._dead(scores)
         if self.model.training:
             self._watch.see(scores, dead)
         kept = [not (options.overlong_filter and example["sample"].truncated) for example in examples]
-        # With no other term in the loss, and no mean that it is part of, a dead group adds exactly nothing.
+        # A zero-variance group can skip the forward pass, unless the loss has another term or a mean that it is in.
         counts = options.beta > 0 or self.aux_loss_enabled or options.micro_batch_term
         for example, is_kept, is_dead in zip(examples, kept, self.mine(dead).tolist(), strict=True):
             example["live"] = self._kl_in_reward or (is_kept and bool(counts or not is_dead))
         self.add_log_probs(examples, needs_old=self._kl_in_reward)
 
         weights = self.reward_weights
-        if self._kl_in_reward:  # to TRL it is one more reward
-            drifts = [example["old_per_token_logps"] - example["ref_per_token_logps"] for example in examples]
-            add_means(self.meter, {"kl": torch.cat(drifts).to(scores.device)})
-            kl = self.gathered([drift.sum().item() for drift in drifts]).masked_fill(
-                scores.isnan().all(dim=1), torch.nan
-            )
-            scores, weights = (
-                torch.cat([scores, kl[:, None]], dim=1),
-                torch.cat([weights, torch.tensor([-options.beta])]),
-            )
-            dead = groups.dead_completions(groups.total_rewards(scores, weights), self.group_size)
-        # Equal rewards leave TRL a rounding error over its epsilon, not zero.
-        advantages = self.gathered(self.measure(examples, scores, weights).tolist()).masked_fill(dead, 0.0)
-        advantages = self._estimated(advantages, groups.total_rewards(scores, weights))
+        if self._kl_in_reward:  # as one more reward, with a negative weight
+            scores = torch.cat([scores, self._kl_scores(examples, scores)[:, None]], dim=1)
+            weights = torch.cat([weights, torch.tensor([-options.beta])])
+        advantages = group_advantages(
+            scores, weights, self.group_size, options.advantage_estimator, options.scale_rewards
+        )
 
         tokens = sum(len(example["completion_ids"]) for example, is_kept in zip(examples, kept, strict=True) if is_kept)
         tokens = int(self.gathered([tokens]).sum())
@@ -99,31 +94,15 @@ class GrpoTrainer(RolloutTrainer):
             example.update(advantages=advantage.reshape(1).clone(), rollout_tokens=tokens)
             example["live"] &= is_kept
 
-    def _estimated(self, advantages: Tensor, rewards: Tensor) -> Tensor:
-        estimator = self.options.advantage_estimator
-        if estimator == "rloo":
-            return groups.leave_one_out(advantages, rewards, self.group_size)
-        if estimator == "reinforce_plus_plus" and self.options.scale_rewards == "batch":
-            return groups.batch_scaled(advantages, rewards)
-        return advantages
+    def _kl_scores(self, examples: list[Example], scores: Tensor) -> Tensor:
+        """Each completion's log-ratio to the reference, for all ranks. One that no reward scored gets none."""
+        log_ratios = [example["old_per_token_logps"] - example["ref_per_token_logps"] for example in examples]
+        add_means(self.meter, {"kl": torch.cat(log_ratios).to(scores.device)})
+        sums = self.gathered([log_ratio.sum().item() for log_ratio in log_ratios])
+        return sums.masked_fill(scores.isnan().all(dim=1), torch.nan)
 
     def step_examples(self, batches: list[list[Example]]) -> list[Example]:
-        """TRL's dapo and cispo divide by a rollout's tokens, in proportion to the part of it that a step is."""
-        examples = super().step_examples(batches)
-        self._step_tokens = fmean(example["rollout_tokens"] for example in examples) * len(batches)
+        examples, options = super().step_examples(batches), self.options
+        completions = options.generation_batch_size if self.model.training else len(examples) * options.world_size
+        self.rollout_length = max(1, fmean(example["rollout_tokens"] for example in examples)) / completions
         return examples
-
-    def collate(self, examples: list[Example]) -> Batch:
-        return super().collate(examples) | {"num_items_in_batch": torch.tensor(self._step_tokens)}
-
-    def piece_weight(self, share: float) -> float:
-        return 1.0 if self.loss_type in ("dapo", "cispo") else share  # theirs is a sum already
-
-    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        log_probs, *others = super()._get_per_token_logps_and_entropies(*args, **kwargs)
-        if log_probs is not None and self.options.importance_sampling_level == "sequence_token":
-            # TRL reads these next. Each token's ratio is then its completion's, and its gradient is its own.
-            now, piece = log_probs.detach(), self._piece
-            drift = row_mean(now - piece.get("old_per_token_logps", now), piece["completion_mask"])
-            piece["old_per_token_logps"] = now - drift[:, None]
-        return log_probs, *others

@@ -7,8 +7,8 @@ from accelerate.utils import gather_object, reduce
 from torch import Tensor
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.losses import preference
 from swiftrl.options.options import Options
-from swiftrl.trainers import losses
 from swiftrl.trainers.batches import Batch, reply_start, row_batch, sides
 from swiftrl.trainers.dpo import DpoTrainer
 from swiftrl.trainers.measures import add_means
@@ -84,7 +84,7 @@ class KtoTrainer(DpoTrainer):
             add_means(self.meter, measures, rows)
         add_means(self.meter, {"kl": kl.expand(len(desirable))})
         weights = options.desirable_weight, options.undesirable_weight
-        return losses.kto(log_probs - anchor, desirable, kl, options.beta, weights).mean() + balancing
+        return preference.kto(log_probs - anchor, desirable, kl, options.beta, weights).mean() + balancing
 
     def review(self, logs: dict[str, float]) -> None:
         for prefix in ("rewards/", "eval_rewards/"):

@@ -344,13 +344,12 @@ class PieceTrainer(SavingTrainer):
         self.timing.tokens += sum(shape.tokens for shapes in hands for shape in shapes)
         # Ranks average their gradients, so each weighs its pieces against the mean rank.
         units_a_rank = max(1, sum(shape.units for shapes in hands for shape in shapes)) / len(hands)
-        self.current_gradient_accumulation_steps = 1  # GRPO's loss divides by it
         total = torch.zeros((), device=self.args.device)
         for piece in pieces:
             share = sum(shape.units for shape in hands[self.accelerator.process_index][piece]) / units_a_rank
             batch = self._batch(examples, order[piece])
             own = [examples[place] for place in order[piece]]
-            total += self._run_piece(model, batch, own, self.piece_weight(share), last=final and piece is pieces[-1])
+            total += self._run_piece(model, batch, own, share, last=final and piece is pieces[-1])
             live_units = sum(shape.units for shapes in hands for shape in shapes[piece] if shape.live)
             self.meter.add(self.take_trl_metrics(), live_units)
             for item in items_of(batch.get(MEDIA, ())):
@@ -367,12 +366,9 @@ class PieceTrainer(SavingTrainer):
         add_means(self.meter, {"aux_loss": output.aux_loss})
         return output, self.options.router_aux_loss_coef * output.aux_loss
 
-    def piece_weight(self, share: float) -> float:
-        return share
-
     def _run_piece(self, model: Any, batch: Batch, examples: list[Example], share: float, last: bool) -> Tensor:
         with nullcontext() if last or self.zero else self.accelerator.no_sync(model):
-            # TRL's losses gather their metrics straight after the forward pass.
+            # The losses gather their metrics straight after the forward pass.
             with causal_lm(self.model).register_forward_hook(self.wait_for_ranks):
                 loss = self.compute_loss(model, batch) * share
             if self.model.training and self.zero:

@@ -9,17 +9,21 @@ from torch import Tensor
 from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.losses.advantages import gae, total_rewards
+from swiftrl.losses.masked import masked_mean
+from swiftrl.losses.policy import PolicyLoss, clipped, clipped_value_error
 from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.head import Head
 from swiftrl.model.load import causal_lm
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.packing.reader import in_rows, reading, reading_scores
-from swiftrl.trainers import groups, losses
+from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch, row_batch, row_shape
 from swiftrl.trainers.critic import ActorCritic
 from swiftrl.trainers.extras import Extras
 from swiftrl.trainers.measures import add_means, mean_and_variance
+from swiftrl.trainers.policy_loss import PolicyObjective
 from swiftrl.trainers.rates import rates_of
 from swiftrl.trainers.rollouts import RolloutTrainer
 
@@ -29,6 +33,7 @@ class PpoTrainer(RolloutTrainer):
 
     def __init__(self, options: Options, critic: Any, ptx_rows: Any, **arguments: Any) -> None:
         super().__init__(options, **arguments)
+        self.objective = PolicyObjective(options, PolicyLoss(clipped, "micro_batch"))
         self.pair, self.ptx_rows = ActorCritic(self.model, critic), ptx_rows
         self.critic = causal_lm(critic if options.deepspeed else critic.to(self.args.device))
         self.strangers.append(self.critic)
@@ -72,15 +77,14 @@ class PpoTrainer(RolloutTrainer):
     def collate(self, examples: list[Example]) -> Batch:
         return row_batch(examples, self.pad_id) if "labels" in examples[0] else super().collate(examples)
 
-    def learn_from(self, examples: list[Example], scores: Tensor) -> None:
+    def compute_advantages(self, examples: list[Example], scores: Tensor) -> None:
         options, device = self.options, self.args.device
         self.critic.train(self.model.training)  # transformers switches only its own model to evaluation
-        final = self.mine(groups.total_rewards(scores, self.reward_weights))
+        final = self.mine(total_rewards(scores, self.reward_weights))
         truncated = torch.tensor([example["sample"].truncated for example in examples])
         final = final - (options.missing_eos_penalty or 0.0) * truncated
         for example, left_out in zip(examples, final.isnan() | (truncated & options.overlong_filter), strict=True):
             example["live"] = not left_out
-        self.measure(examples, scores, self.reward_weights)
         self.add_log_probs(examples, needs_old=options.has_reference)
         self.add_per_token(examples, "old_values", self._values)
 
@@ -96,7 +100,7 @@ class PpoTrainer(RolloutTrainer):
         if options.whiten_rewards:
             mean, variance = mean_and_variance(rewards, mask)
             rewards = (rewards - mean) / (variance + 1e-8) ** 0.5 + mean
-        advantages = losses.gae(rewards * mask, values, options.gamma, options.lam)
+        advantages = gae(rewards * mask, values, options.gamma, options.lam)
         returns = advantages + values
         mean, variance = mean_and_variance(advantages, mask)
         add_means(self.meter, {"critic/value": values, "critic/return": returns}, mask)
@@ -132,9 +136,9 @@ class PpoTrainer(RolloutTrainer):
 
         policy_loss, mask = super().compute_loss(actor, inputs, *args, **kwargs), inputs["completion_mask"]
         values, old = in_rows(found[0], mask), inputs["old_values"]
-        errors = losses.clipped_value_error(values, old, inputs["returns"], self.options.cliprange_value)
+        errors = clipped_value_error(values, old, inputs["returns"], self.options.cliprange_value)
         add_means(self.meter, {"critic/loss": errors}, mask)
-        return policy_loss + self.options.vf_coef * losses.masked_mean(errors, mask)
+        return policy_loss + self.options.vf_coef * masked_mean(errors, mask)
 
     def _pretraining_loss(self, model: Any, rows: Batch) -> Tensor:
         """At temperature 1, unlike the policy's own scores."""
@@ -145,7 +149,7 @@ class PpoTrainer(RolloutTrainer):
         return (nll if weights is None else nll * weights[rows["labels"] != IGNORED]).mean()
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers builds the optimizer for its model, and wraps that. For so long, it is both."""
+        """Set `self.model` to the actor-critic pair while Trainer builds the optimizer and the DDP wrapper."""
         self.model = self.model_wrapped = self.pair
         try:
             return super()._prepare_for_training(*args, **kwargs)

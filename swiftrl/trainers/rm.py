@@ -7,12 +7,12 @@ from torch import Tensor
 from trl import SFTTrainer
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.losses import preference
 from swiftrl.model.load import causal_lm
 from swiftrl.model.scorers import last_tokens, save_as_classifier
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.packing.reader import in_rows, reading_scores
-from swiftrl.trainers import losses
 from swiftrl.trainers.batches import Batch, first_target, pair_shape, row_batch, sides
 from swiftrl.trainers.measures import add_means, pair_measures
 from swiftrl.trainers.pieces import PieceTrainer
@@ -42,7 +42,7 @@ class RewardTrainer(PieceTrainer, SFTTrainer):
         scores = in_rows(scores, inputs["labels"][:, 1:] != IGNORED)
         chosen, rejected = scores.gather(1, last_tokens(inputs["input_ids"], self.pad_id)[:, None])[:, 0].chunk(2)
         add_means(self.meter, pair_measures(chosen, rejected))
-        return losses.ranking(chosen, rejected, margin, self.options.center_rewards_coefficient or 0.0).mean()
+        return preference.ranking(chosen, rejected, margin, self.options.center_rewards_coefficient or 0.0).mean()
 
     def trial_loss(self, rows: Batch) -> Tensor:
         return self.model(**rows, **reading_scores(causal_lm(self.model))).mean()

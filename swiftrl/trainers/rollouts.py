@@ -1,4 +1,4 @@
-"""What GRPO and PPO share: TRL's loader and loss, fed with rollouts whose groups stay together.
+"""What GRPO and PPO share: TRL's loader, rollouts whose groups stay together, and the policy loss.
 
 An example is one completion, with a tensor for each thing that is known of its tokens.
 """
@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor
 from trl import GRPOTrainer
 
 from swiftrl.data.encode import IGNORED, Example
+from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.losses.advantages import total_rewards
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.rewards.styles import Sample
@@ -26,6 +29,7 @@ from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch, media_of
 from swiftrl.trainers.loading import RepeatedBatch, RolloutPrompts, read_rows, repeat_stream
 from swiftrl.trainers.lookahead import Lookahead
+from swiftrl.trainers.policy_loss import PolicyObjective
 from swiftrl.trainers.reference import Reference
 from swiftrl.trainers.sampling import SamplingTrainer
 from swiftrl.trainers.scoring import Scoring
@@ -33,8 +37,9 @@ from swiftrl.trainers.sharded_scoring import ShardedScoring
 
 
 class RolloutTrainer(SamplingTrainer, GRPOTrainer):
-    """A subclass defines `learn_from`."""
+    """A subclass defines `compute_advantages` and sets `objective`."""
 
+    objective: PolicyObjective
     reward_weights: Tensor
 
     def __init__(
@@ -48,9 +53,8 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         reference: Any = None,
         **arguments: Any,
     ) -> None:
-        # TRL only counts them: it is handed their scores.
+        # TRL's constructor checks the number of rewards against their weights. It never calls them.
         super().__init__(options, reward_funcs=[lambda: None] * len(scoring.labels), **arguments)
-        self.reward_func_names = scoring.labels
         self.scoring, self.judges, self.completion_log = scoring, judges, completion_log
         self.has_solutions = has_solutions
         for plugin in plugins:
@@ -61,7 +65,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         if reference is not None:
             self.ref_model = self.adopt(reference)
         self.reference = Reference(self)
-        self.beta = 0.0  # the weight of the KL term in TRL's loss
+        self.rollout_length = 1.0  # the mean length of a completion, in the rollouts that this step trains on
         self._period = options.steps_per_generation * options.num_iterations  # micro-steps a rollout
         self._lookahead = Lookahead(self._period if options.async_generate else 0)
         self._ahead: Future[list[Completion]] | None = None  # the next rollout, if it is being sampled already
@@ -127,8 +131,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         return Shape.of(example["prompt"], len(example["completion_ids"]), live=example["live"], media=example["media"])
 
     def collate(self, examples: list[Example]) -> Batch:
-        self._piece_media = media_of([example["media"] for example in examples])  # TRL's loss would not pass it on
-        return groups.collate(examples, self.pad_id)
+        return groups.collate(examples, self.pad_id) | media_of([example["media"] for example in examples])
 
     def examples(self, batch: list[Example]) -> list[Example]:
         """The loader repeats a rollout's prompts for each of its micro-steps. Unlike TRL, keep its groups together."""
@@ -143,8 +146,11 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         return self._buffer[start : start + size]
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        self._piece = inputs
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        output, router_loss = self.forward(model, self._as_rows(inputs))
+        width = inputs["completion_ids"].size(1)
+        log_probs = self.gap.corrected(output.log_probs[:, -width:], inputs, self.meter, self.stale)
+        entropies = output.entropy[:, -width:]
+        return self.objective.loss(log_probs, entropies, inputs, self.rollout_length, self.meter) + router_loss
 
     @property
     def group_size(self) -> int:
@@ -165,7 +171,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         """Whether the loss's ratio is taken against the sampler, which may be a rollout behind."""
         return self.options.async_generate and self.model.training
 
-    def learn_from(self, examples: list[Example], scores: Tensor) -> None:
+    def compute_advantages(self, examples: list[Example], scores: Tensor) -> None:
         """Give this rank's completions their advantages. `scores` is [completions of all ranks, rewards]."""
         raise NotImplementedError
 
@@ -179,7 +185,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
                 "place": prompt["place"],
                 "completion_ids": torch.tensor(completion.token_ids),
                 "sampling_per_token_logps": torch.tensor(completion.log_probs),
-                # With a reference, only this filter is known to leave a completion out of every pass.
+                # Rewards are not known yet, so only truncated completions can skip the reference pass.
                 "live": self.options.kl_in_reward or not (self.options.overlong_filter and sample.truncated),
                 "sample": sample,
             }
@@ -249,7 +255,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         return values.chunk(self.accelerator.num_processes)[self.accelerator.process_index].cpu()
 
     def add_log_probs(self, examples: list[Example], needs_old: bool) -> None:
-        """The reference's, and the policy's as it sampled if they are needed or it will have moved."""
+        """Add reference log-probs, and old-policy log-probs if they are needed or the rollout serves several steps."""
         if self.stale:
             for example in examples:
                 example["old_per_token_logps"] = example["sampling_per_token_logps"]
@@ -270,40 +276,33 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             length = len(example["completion_ids"])
             example[name] = torch.zeros(length) if row is None else row[:length].clone()
 
-    def measure(self, examples: list[Example], scores: Tensor, weights: Tensor) -> Tensor:
-        """Have TRL measure the rollout. Returns the advantages that it gives this rank's completions."""
-        self._replayed = [example["completion_ids"].tolist() for example in examples], scores
-        own = self.beta, self.reward_weights
-        self.beta, self.reward_weights = 0.0, weights  # the reference has scored already
-        batch = self._generate_and_score_completions([{"prompt": example["prompt"]} for example in examples])
-        self.beta, self.reward_weights = own
-        return batch["advantages"]
-
     def _rollout(self, prompts: list[Example]) -> list[Example]:
         examples = self.roll_out(prompts)
         scores = self.gathered([example["scores"] for example in examples])
-        self.learn_from(examples, scores)
-        rewards = groups.total_rewards(scores, self.reward_weights)
-        metrics = {name: value for name, value in self.take_trl_metrics().items() if "terminated" not in name}
-        dead = groups.dead_completions(rewards, self.group_size)
-        metrics |= groups.reward_metrics(rewards, dead, self.group_size, self.options.scale_rewards == "batch")
-        if self.group_size == 1:
-            del metrics["frac_reward_zero_std"]
-        # TRL counts a stop word as clipping.
-        metrics["completions/clipped_ratio"] = self.gathered([e["sample"].truncated for e in examples]).mean().item()
-        # A mean weighs as much as the completions that were scored.
-        means = {
-            f"rewards/{name}/mean": column for name, column in zip(self.scoring.labels, scores.cpu().T, strict=True)
-        }
-        for name, values in (means | {"reward": rewards.cpu()}).items():
-            self.meter.add({name: metrics.pop(name)}, int(values.isfinite().sum()))
-        self.meter.add(metrics, len(rewards))
+        self.compute_advantages(examples, scores)
+        rewards, by_batch = total_rewards(scores, self.reward_weights), self.options.scale_rewards == "batch"
+        groups.add_reward_metrics(self.meter, scores, self.scoring.labels, rewards, self.group_size, by_batch)
+        self._add_length_metrics(examples)
         if self.completion_log:
             records = list(map(self._record, examples, self.mine(rewards).tolist()))
             self.completion_log.add([] if self.repeats_first_rank else records, self.mode)
         for example in examples:
             del example["sample"], example["extras"]  # it holds the whole row, and examples travel between ranks
         return examples
+
+    def _add_length_metrics(self, examples: list[Example]) -> None:
+        own = [(len(e["prompt"]), len(e["completion_ids"]), e["sample"].truncated) for e in examples]
+        prompts, lengths, truncated = zip(*gather_object(own), strict=True)
+        if self.model.training:
+            self.state.num_input_tokens_seen += sum(prompts) + sum(lengths)
+        metrics = {
+            "num_tokens": self.state.num_input_tokens_seen,
+            "completions/mean_length": fmean(lengths),
+            "completions/min_length": float(min(lengths)),
+            "completions/max_length": float(max(lengths)),
+            "completions/clipped_ratio": fmean(truncated),
+        }
+        self.meter.add(metrics, len(lengths))
 
     def _requests(self, prompts: list[Example], *occasion: int) -> list[Request]:
         first = self.accelerator.process_index * len(prompts)
@@ -316,7 +315,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
             **({"media": getattr(example["media"], "labels", [])} if self.vision else {}),
             "question": sample.row.messages[-1]["content"],
             "completion": sample.text,
-            **dict(zip(self.reward_func_names, example["scores"], strict=True)),
+            **dict(zip(self.scoring.labels, example["scores"], strict=True)),
             "reward": reward,
             "advantages": example["advantages"].mean().item(),
             **({"solution": sample.value("solution")} if self.has_solutions else {}),
@@ -326,29 +325,8 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         ids, mask = (torch.cat([piece[f"prompt_{n}"], piece[f"completion_{n}"]], dim=1) for n in ("ids", "mask"))
         scored = torch.cat([0 * piece["prompt_mask"], piece["completion_mask"]], dim=1)
         labels = ids.masked_fill(scored == 0, IGNORED)
-        return {"input_ids": ids, "attention_mask": mask, "labels": labels, **self._piece_media}
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels} | media_of(piece.get(MEDIA, []))
 
     @staticmethod
     def _log_probs(model: Any, rows: Batch) -> Tensor:
         return model(**rows, fused_lm_head=True).log_probs
-
-    # TRL calls the methods below from `_generate_and_score_completions` and from its loss.
-
-    def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return prompts, None, {}
-
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[list[list[int]], None, None]:
-        return self._replayed[0], None, None
-
-    def _calculate_rewards(self, inputs: list[Example], *args: Any) -> Tensor:
-        return self._replayed[1]
-
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, ids: Tensor, mask: Tensor, completion_width: int, batch_size: int | None = None, **kwargs: Any
-    ) -> tuple[Any, Any, Any]:
-        if batch_size:  # it asks for the old policy's scores of a rollout, which it would cut through the groups
-            return None, None, None
-        log_probs, entropies, balance = super()._get_per_token_logps_and_entropies(
-            partial(model, **self._piece_media), ids, mask, completion_width, **kwargs
-        )
-        return self.gap.corrected(log_probs, self._piece, self.meter, self.stale), entropies, balance

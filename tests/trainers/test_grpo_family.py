@@ -219,3 +219,11 @@ def test_grpo_with_another_reference(model_folder):
     back = torch.cat([log_probs(load(model_folder("qwen3")), *row) - log_probs(seen.policy(), *row) for row in rows])
     assert len(seen.steps.trained_tokens) == 1
     assert seen.steps.logs[0]["kl"] == pytest.approx((back.exp() - back - 1).mean().item(), rel=1e-3)
+
+
+def test_the_router_loss_has_one_weight_under_every_loss(model_folder):
+    """With equal rewards and no KL term it is the whole loss."""
+    flags = "--router_aux_loss_coef 0.5 --reward_funcs constant --beta 0 --loss_type"
+    grpo, dapo = (observe("grpo", model_folder("moe"), f"{flags} {kind}").steps for kind in ("grpo", "dapo"))
+    assert dapo.losses == pytest.approx(grpo.losses)
+    assert dapo.losses[0] == pytest.approx(0.5 * dapo.logs[0]["aux_loss"], rel=1e-4)

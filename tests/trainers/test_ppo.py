@@ -9,7 +9,7 @@ import torch
 from peft import get_peft_model
 from transformers import AutoModelForSequenceClassification
 
-from swiftrl.trainers.losses import gae
+from swiftrl.losses.advantages import gae
 from tests import tiny
 from tests.rewards_plugin import checksum
 from tests.running import argv, assert_close, assert_same_steps, build, weights

@@ -25,15 +25,6 @@ METHODS = [
     (trl.DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),
     (trl.SFTTrainer, "_send_telemetry", []),
     (trl.DPOTrainer, "_prepare_dataset", ["dataset"]),
-    (trl.GRPOTrainer, "_generate_and_score_completions", ["inputs"]),
-    (trl.GRPOTrainer, "_tokenize_prompts", ["prompts"]),
-    (trl.GRPOTrainer, "_generate_single_turn", ["prompt_ids"]),
-    (trl.GRPOTrainer, "_calculate_rewards", ["inputs"]),
-    (
-        trl.GRPOTrainer,
-        "_get_per_token_logps_and_entropies",
-        ["model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"],
-    ),
 ]
 ATTRIBUTES = [
     (GradientCheckpointingLayer, "self._gradient_checkpointing_func"),
@@ -52,10 +43,6 @@ ATTRIBUTES = [
     (trl.SFTTrainer, "self._metrics"),
     (trl.DPOTrainer, "self._metrics"),
     (trl.GRPOTrainer, "self._metrics"),
-    (trl.GRPOTrainer, "self.current_gradient_accumulation_steps"),
-    (trl.GRPOTrainer, "self.reward_func_names"),
-    (trl.GRPOTrainer, 'inputs.get("old_per_token_logps")'),
-    (trl.GRPOTrainer, 'inputs["num_items_in_batch"]'),
     (trl.DPOTrainer, "self.precompute_ref_logps"),
     (transformers.utils.hub, "_raise_exceptions_for_missing_entries"),
     *((trainer, "fused_lm_head=True") for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer)),

@@ -62,7 +62,7 @@ def test_a_reward_model_that_sees(tuner, data):
         scores = reward_model_of(ppo)([row | {"images": paths} for row, paths in zip(ROWS, shown, strict=False)])
     (logged,) = [row["eval_rewards/chosen"] for row in trainer.state.log_history if "eval_loss" in row]
     assert sum(scores) / 3 == pytest.approx(logged, abs=1e-5)
-    assert "checkpoint-1" in str(ppo.reward_func_names) and record(ppo).logs[0]["rewards/checkpoint-1/std"] > 0
+    assert "checkpoint-1" in str(ppo.scoring.labels) and record(ppo).logs[0]["rewards/checkpoint-1/std"] > 0
     if tuner == "full":
         processor, model = (kind.from_pretrained(checkpoint) for kind in (AutoProcessor, AutoModelForImageTextToText))
         question = [{"type": "image"}, {"type": "text", "text": "how is the cat"}]
