@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from swiftrl.losses.masked import masked_mean, row_mean
+from swiftrl.losses.masked import discounted_sums, masked_mean, row_mean
 from swiftrl.options.options import Options
 
 
@@ -70,6 +70,23 @@ def sapo(tokens: Tokens, options: Options) -> TokenLoss:
     return TokenLoss(-torch.sigmoid(temperature * (tokens.ratio - 1)) * 4 / temperature * tokens.advantages)
 
 
+def fipo(tokens: Tokens, options: Options) -> TokenLoss:
+    """The clipped loss, with more weight on a token if the policy has made the tokens after it likelier."""
+    ratio, log_ratio = tokens.ratio.detach(), (tokens.log_probs.detach() - tokens.old_log_probs) * tokens.mask
+    if options.delta is not None:
+        log_ratio = log_ratio.masked_fill(ratio > options.delta, 0.0)
+    future_kl = discounted_sums(log_ratio, 2 ** (-1 / options.fipo_decay_rate))
+    weight = future_kl.exp()
+    if spread := options.fipo_clip_range:
+        weight = weight.clamp(1.0 if options.fipo_clip_high_only else 1 - spread, 1 + spread)
+    threshold = torch.inf if options.fipo_safety_threshold is None else options.fipo_safety_threshold
+    is_safe = (tokens.advantages >= 0) | (ratio <= threshold)
+    weight = torch.where(is_safe, weight, weight.clamp(0.8, 1.0))
+    base = clipped(tokens, options)
+    own = {"fipo/future_kl_mean": future_kl, "fipo/influence_weight_mean": weight, "fipo/safety_keep_ratio": is_safe}
+    return TokenLoss(base.values * weight, base.metrics | own)
+
+
 @dataclass(frozen=True)
 class PolicyLoss:
     per_token: Callable[[Tokens, Options], TokenLoss]
@@ -92,6 +109,7 @@ POLICY_LOSSES = {
     "dapo": PolicyLoss(clipped, "rollout"),
     "cispo": PolicyLoss(cispo, "rollout"),
     "sapo": PolicyLoss(sapo, "own"),
+    "fipo": PolicyLoss(fipo, "rollout"),
 }
 
 

@@ -67,7 +67,7 @@ UNSUPPORTED = {
         "structured_outputs_regex num_beams"
     ),
     "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
-    "Leave it out, and pick a method with --rlhf_type.": ("chord_* fipo_* rlsd_* sdar_* advantage_reweight teacher_*"),
+    "Leave it out, and pick a method with --rlhf_type.": ("chord_* rlsd_* sdar_* advantage_reweight teacher_*"),
     "Leave it out: the loss is the mean cross-entropy of the step's tokens.": (
         "loss_type enable_channel_loss channels average_tokens_across_devices"
     ),

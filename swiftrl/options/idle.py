@@ -15,6 +15,7 @@ ADAPTER_SHAPE = """
     lora_rank lora_alpha target_modules target_regex target_parameters modules_to_save lora_bias use_rslora use_dora
     init_weights
 """
+FIPO = "fipo_decay_rate fipo_clip_range fipo_clip_high_only fipo_safety_threshold"
 FREEZING = """
     freeze_parameters freeze_parameters_regex freeze_parameters_ratio trainable_parameters trainable_parameters_regex
     trainable_layers
@@ -94,6 +95,7 @@ def _notice_idle_method_flags(options: Options) -> None:
         (not losses & smoothed, "label_smoothing", "with this --loss_type"),
         ("simpo" not in losses, "simpo_gamma", "with this --loss_type"),
         ("sapo" not in losses, "tau_pos tau_neg", "unless --loss_type is sapo"),
+        ("fipo" not in losses, FIPO, "unless --loss_type is fipo"),
         (losses & {"cispo", "sapo"}, "epsilon delta", "with this --loss_type"),
         ("sapo" in losses, "epsilon_high", "with this --loss_type"),
         (not options.dynamic_sample, "max_resample_times", "without --dynamic_sample"),

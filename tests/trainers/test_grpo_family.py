@@ -1,5 +1,6 @@
 """GRPO's losses and estimators, against their papers' formulas and against TRL's trainer."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,16 @@ def advantages(options, rollout, drift):
     return (centred / spread[options.scale_rewards]).flatten()
 
 
+def influence(options, drift, token, advantage):
+    later = [0 if math.exp(each) > (options.delta or math.inf) else each for each in drift[token:]]
+    weight = math.exp(sum(each * 0.5 ** (k / options.fipo_decay_rate) for k, each in enumerate(later)))
+    weight = min(
+        max(weight, 1 - options.fipo_clip_range * (not options.fipo_clip_high_only)), 1 + options.fipo_clip_range
+    )
+    is_unsafe = advantage < 0 and math.exp(drift[token]) > options.fipo_safety_threshold
+    return min(max(weight, 0.8), 1) if is_unsafe else weight
+
+
 def token_losses(options, new, old, advantage):
     drift, (kind,) = new - old, options.loss_type
     ratio = {
@@ -51,6 +62,8 @@ def token_losses(options, new, old, advantage):
         return -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1))
     clipped = ratio.clamp(1 - options.epsilon, 1 + options.epsilon_high)
     losses = -torch.minimum(ratio.clamp(max=options.delta or 1e9) * advantage, clipped * advantage)
+    if kind == "fipo":
+        losses = losses * torch.tensor([influence(options, drift.tolist(), t, advantage) for t in range(len(new))])
     drifted = (
         options.off_policy_sequence_mask_delta is not None and -drift.mean() > options.off_policy_sequence_mask_delta
     )
@@ -81,7 +94,11 @@ def expected_loss(seen, policy):
         return mean(torch.cat(rows[first : first + size]).mean() for first in range(0, len(rows), size))
     if kind == "dr_grpo":
         return torch.cat(rows).sum() / (len(rows) * options.max_completion_length)
-    return torch.cat(rows).mean() if kind in ("dapo", "cispo") else mean(row.sum() / max(1, len(row)) for row in rows)
+    return (
+        torch.cat(rows).mean()
+        if kind in ("dapo", "cispo", "fipo")
+        else mean(row.sum() / max(1, len(row)) for row in rows)
+    )
 
 
 # Our flags, and TRL's settings where it has the same.
@@ -97,6 +114,9 @@ CASES = {
     "cispo": ("--loss_type cispo --epsilon_high 1.02", {"loss_type": "cispo"}),
     "sapo": ("--loss_type sapo --tau_pos 3 --tau_neg 6",
              {"loss_type": "sapo", "sapo_temperature_pos": 3, "sapo_temperature_neg": 6}),
+    "fipo": ("--loss_type fipo", None),
+    "fipo, two-sided": ("--loss_type fipo --fipo_clip_high_only false --fipo_clip_range 0.6 --fipo_decay_rate 2 "
+                        "--fipo_safety_threshold 1.01 --delta 1.5", None),
     "entropy": (f"--top_entropy_quantile 0.4 {ONE_MICRO_BATCH}", {"top_entropy_quantile": 0.4}),
     "batch": ("--scale_rewards batch", {"scale_rewards": "batch"}),
     "drifted": ("--off_policy_sequence_mask_delta 0.01", {"off_policy_mask_threshold": 0.01}),

@@ -41,6 +41,12 @@ class GrpoFlags:
     top_entropy_quantile: float = flag(1, "Learn only this share of tokens, by entropy.", least=0, most=1)
     tau_pos: float = flag(1, "sapo: the temperature for positive advantages.", above=0)
     tau_neg: float = flag(1.05, "sapo: the temperature for the others.", above=0)
+    fipo_decay_rate: float = flag(32, "fipo: half-life, in tokens, of later tokens' influence.", above=0)
+    fipo_clip_range: float | None = flag(0.2, "fipo: how far a token's weight may be from 1; 0 for no limit.", least=0)
+    fipo_clip_high_only: bool = flag(True, "fipo: keep every weight at 1 or more.")
+    fipo_safety_threshold: float | None = flag(
+        4, "fipo: above this ratio, a token with a negative advantage gets a weight from 0.8 to 1.", above=0
+    )
 
 
 @topic

@@ -14,7 +14,7 @@ LOSSES = {
     "simpo": ("simpo",),
     "kto": ("kto",),
 }
-UNBUILT_LOSSES = ("fipo", "real")
+UNBUILT_LOSSES = ("real",)
 BUILT_LOSSES = tuple(dict.fromkeys(loss for losses in LOSSES.values() for loss in losses if loss not in UNBUILT_LOSSES))
 METHODS = ("dpo", "kto", "orpo", "simpo", "cpo", "rm", "grpo", "ppo", "gkd")
 

@@ -16,4 +16,3 @@ class FurtherMethodFlags:
     gkd_logits_topk: int | None = flag(None, "GKD: compare only the teacher's likeliest tokens.", least=1)
     seq_kd: bool = flag(False, "GKD: learn from replies that the teacher samples.")
     real_tau: float = flag(0.5, "REAL: the temperature.", above=0)
-    fipo_decay_rate: float = flag(32, "FIPO: half-life, in tokens, of later tokens' influence.", above=0)
