@@ -56,7 +56,10 @@ def test_a_resumed_run_takes_the_new_rate_at_its_place_in_the_schedule(model_fol
         changed = (
             f"--learning_rate 1e-5 --adam_beta2 0.9 --weight_decay 0.3 --resume_from_checkpoint {folder}/checkpoint-2"
         )
-        cases += [(model_folder(), f"{common} --output_dir {folder}"), (model_folder(), f"{common} {changed}")]
+        cases += [
+            (model_folder(), f"{common} --output_dir {folder}"),
+            (model_folder(), f"{common} {changed} --output_dir {folder}-resumed"),
+        ]
     (results, _), _ = running.on_ranks(resumed_settings, cases, tmp_path)
     for rates, betas, decay in results[1::2]:
         assert rates == pytest.approx([1e-5 * (1 + math.cos(math.pi * step / 4)) / 2 for step in (2, 3)])

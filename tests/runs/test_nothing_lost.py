@@ -226,7 +226,9 @@ def test_a_live_run_keeps_its_folder_and_outlasts_its_terminal(ranks, line, caps
     subprocess.run([sys.executable, "-c", killed], env=variables)
     (abandoned,) = Path("tmp").iterdir()
     command = [sys.executable, "-m", "swiftrl", *words]
-    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+    without_nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=variables, preexec_fn=without_nohup, **pipes) as run:
         try:
             assert any(text.startswith(b"Batching") for text in run.stdout)
             run.stdout.close()

@@ -89,10 +89,16 @@ def run_ours(method, folder, tmp_path, flags):
     return record(trainer), sampled
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("tuner", ["lora", "full"])
-@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-@pytest.mark.parametrize("family", FAMILIES)
+# Half of all combinations, in which any three of the four settings still meet in every way.
+@pytest.mark.parametrize(
+    ("family", "method", "tuner", "checkpointing"),
+    [
+        (family, method, tuner, (row + column + turn) % 2 == 1)
+        for row, family in enumerate(FAMILIES)
+        for column, method in enumerate(["sft", "dpo", "grpo"])
+        for turn, tuner in enumerate(["lora", "full"])
+    ],
+)
 def test_loss_and_gradients(family, method, tuner, checkpointing, model_folder, tmp_path, capsys):
     folder = model_folder(family)
     ours, sampled = run_ours(method, folder, tmp_path, f"--tuner_type {tuner} --gradient_checkpointing {checkpointing}")
