@@ -5,8 +5,9 @@ PEERS ?= .venv-peers
 BENCH ?= output/bench
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-# Compiling every module of torch and vLLM takes minutes, and few of them are ever imported.
+# Compiling every module of torch and vLLM takes minutes, so each is compiled when it is first imported.
 INSTALL = pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 # Two workers of one thread each: the models are too small for more threads to help.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q --numprocesses 2 --dist $(2)

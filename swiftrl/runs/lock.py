@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,13 +23,15 @@ def require_idle(folder: Path) -> None:
 
 def hold(folder: Path) -> None:
     release()
-    _held.append((folder / LOCK).open("ab"))
-    _lock(_held[0], fcntl.LOCK_EX, folder)
+    file = (folder / LOCK).open("ab")
+    _lock(file, fcntl.LOCK_EX, folder)
+    _held.append(file)
 
 
 def release() -> None:
     while _held:
-        _held.pop().close()
+        with _held.pop() as file, suppress(OSError):
+            Path(file.name).unlink()
 
 
 def _lock(file: BinaryIO, kind: int, folder: Path) -> None:

@@ -352,9 +352,13 @@ class PieceTrainer(SavingTrainer):
             total += self._run_piece(model, batch, own, share, last=final and piece is pieces[-1])
             live_units = sum(shape.units for shapes in hands for shape in shapes[piece] if shape.live)
             self.meter.add(self.take_trl_metrics(), live_units)
-            for item in items_of(batch.get(MEDIA, ())):
-                item.kept.clear()  # or the device would hold a whole step's features
+            self.release_features(batch)
         return total
+
+    def release_features(self, batch: Batch) -> None:
+        """Drop the cached vision features of a micro-batch, or the device would hold a whole step's."""
+        for item in items_of(batch.get(MEDIA, ())):
+            item.kept.clear()
 
     def forward(self, model: Any, batch: Batch) -> tuple[Any, Tensor | float]:
         """For a loss of our own: the tokens' scores, and the term that balances a mixture's experts."""

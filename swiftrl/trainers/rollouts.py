@@ -145,6 +145,9 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         self._micro_step += 1
         return self._buffer[start : start + size]
 
+    def release_features(self, batch: Batch) -> None:
+        """They stay for as long as the rollout does, whose other micro-batches and steps show the same images."""
+
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         output, router_loss = self.forward(model, self._as_rows(inputs))
         width = inputs["completion_ids"].size(1)

@@ -98,11 +98,12 @@ def test_rows_that_a_reward_cannot_score_are_counted(model_folder, capsys):
 def test_a_validation_file_is_not_read_through_its_folder_and_shared_rows_are_counted(model_folder, capsys):
     Path("data").mkdir()
     tiny.write_jsonl(Path("data/chats.jsonl"), tiny.rows(8, seed=1) + tiny.rows(2))
-    Path("val.jsonl").rename("data/val.jsonl")
-    trainer = running.build(running.argv("sft", model_folder(), "data", "--val_dataset ./data/val.jsonl"))
+    Path("val.jsonl").rename("data/extra.jsonl")
+    trainer = running.build(running.argv("sft", model_folder(), "data", "--val_dataset ./data/extra.jsonl"))
     assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (10, 5)
     printed = capsys.readouterr().err
-    assert "data is read without data/val.jsonl" in printed and "2 of the 5 held-out rows are also in" in printed
+    assert "left out extra.jsonl (held out by --val_dataset)" in printed
+    assert "2 of the 5 held-out rows are also in" in printed
 
 
 def test_a_held_out_row_whose_image_vanishes_is_left_out_and_counted(tmp_path):

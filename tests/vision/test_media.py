@@ -16,7 +16,7 @@ from qwen_vl_utils import fetch_image
 from swiftrl.cli import main
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.data.encode import IGNORED
-from swiftrl.data.media import sources
+from swiftrl.data.media import downloads
 from swiftrl.data.media.loader import MediaLoader
 from swiftrl.data.media.pictures import measure_picture, read_picture
 from swiftrl.data.media.plans import Planner
@@ -110,7 +110,7 @@ def test_downloads_are_bounded(server, monkeypatch):
     with pytest.raises(BadRow, match=r"took over 0\.3 s"):
         source_of(f"{server}/slow.png")
     monkeypatch.delenv("SWIFT_TIMEOUT")
-    monkeypatch.setattr(sources, "MOST_DOWNLOAD", 100)
+    monkeypatch.setattr(downloads, "MOST_BYTES", 100)
     with pytest.raises(BadRow, match="a download is over"):
         source_of(f"{server}/a.png")
 
