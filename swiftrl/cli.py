@@ -10,7 +10,7 @@ import traceback
 from contextlib import nullcontext, redirect_stderr
 from importlib import import_module
 
-from swiftrl.commands.failures import Failure, leave, lookout
+from swiftrl.commands.failures import Failure, leave, watchdog
 from swiftrl.console import outlast_output, printable, quieten_libraries, say
 from swiftrl.errors import Stopped, UserError, first_line
 from swiftrl.options.environment import RELAUNCHED, is_launched
@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding cannot
     if RELAUNCHED in os.environ:
-        lookout.start()
+        watchdog.start()
     words = sys.argv[1:] if argv is None else argv
     if WRITE_WEIGHTS.intersection(words[:1]):
         outlast_output()

@@ -6,7 +6,7 @@ from importlib import import_module
 
 
 @cache
-def import_lasting(*names: str) -> None:
+def import_and_freeze_gc(*names: str) -> None:
     """The collector is kept away from them. It would visit each on every full pass, and DeepSpeed asks for many."""
     gc.disable()
     try:

@@ -28,12 +28,12 @@ def meet() -> None:
     on_any_rank(False)
 
 
-def announce_pass() -> None:
+def announce_forward() -> None:
     """Sharded weights need every rank in every pass. Call this before each, and `keep_company` after the last."""
     on_any_rank(True)
 
 
-def keep_company(idle_pass: Callable[[], Any]) -> list[Any]:
+def run_dummy_forwards(idle_pass: Callable[[], Any]) -> list[Any]:
     """Make an idle pass for each further one that another rank announces."""
     results = []
     while on_any_rank(False):
@@ -41,7 +41,7 @@ def keep_company(idle_pass: Callable[[], Any]) -> list[Any]:
     return results
 
 
-def redeal(mine: Sequence[Any], hands: Sequence[Sequence[tuple[int, int]]]) -> list[Any]:
+def redistribute(mine: Sequence[Any], hands: Sequence[Sequence[tuple[int, int]]]) -> list[Any]:
     """Each hand lists what a rank is to hold, as (present rank, index there). Only what moves is sent."""
     me = dist.get_rank()
     held = {(me, index): item for index, item in enumerate(mine)}

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from swiftrl.console import quieten_libraries
-from swiftrl.imports import import_lasting
+from swiftrl.imports import import_and_freeze_gc
 
 if __name__ == "__main__":
     quieten_libraries()
-    import_lasting("tests.running", "deepspeed")
+    import_and_freeze_gc("tests.running", "deepspeed")
     module, name, cases = torch.load("cases.pt", weights_only=False)
     function, results = getattr(importlib.import_module(module), name), []
     for case in cases:

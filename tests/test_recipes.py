@@ -16,7 +16,7 @@ import pytest
 
 from swiftrl.cli import main
 from swiftrl.options.parser import parse
-from swiftrl.options.readiness import check_ready
+from swiftrl.options.preflight import check_ready
 from tests import tiny, tiny_vision
 from tests.conftest import ROOT
 
@@ -67,7 +67,7 @@ def test_a_recipe_says_what_it_needs_and_resolves(name, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(FOR_A_CPU))
 def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
-    if sees := name.startswith("vision"):
+    if is_vlm := name.startswith("vision"):
         tiny_vision.save("idefics3", Path("model"))
     else:
         model = tiny.model("llama")
@@ -82,7 +82,7 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
     for words, variables in commands_of(name, CHECKPOINT="adapter", NPROC_PER_NODE="1"):
         os.environ.update(variables)
         small = ["--model", "model", *["--teacher_model", "model"] * ("gkd" in words)]
-        small += ["--processor_kwargs", "{}"] * sees
+        small += ["--processor_kwargs", "{}"] * is_vlm
         small += ["--max_samples", "8", "--max_new_tokens", "4"] * (words[0] == "infer")
         if trains := words[0] in ("sft", "pt", "rlhf"):
             small += ["--max_samples", "20", "--max_steps", "2", "--use_cpu", "true", "--report_to", "none"]

@@ -63,10 +63,10 @@ def _qwen(name, vision, text=None, videos=hf.Qwen2VLVideoProcessor, processor=No
 
 def _idefics3():
     tokenizer = tiny.tokenizer(None, (*SPECIAL[:2], "<image>", "<fake_token_around_image>", "<global-img>"))
-    pictures = hf.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
     config = hf.Idefics3Config(text_config=TEXT | {"model_type": "llama"}, vision_config=VIT, image_token_id=2)
     config.pad_token_id = 1
-    return config, hf.Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=BLOCKS_ONLY)
+    return config, hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=BLOCKS_ONLY)
 
 
 def _llava():
@@ -75,8 +75,8 @@ def _llava():
         text_config=TEXT | {"model_type": "llama"}, vision_config=VIT | {"model_type": "clip_vision_model"},
         image_token_index=2, image_seq_length=16,
     )  # fmt: skip
-    pictures = hf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=SQUARE)
-    return config, hf.LlavaProcessor(pictures, tokenizer, 4, "default", PICTURES_FIRST, num_additional_image_tokens=1)
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=SQUARE)
+    return config, hf.LlavaProcessor(images, tokenizer, 4, "default", PICTURES_FIRST, num_additional_image_tokens=1)
 
 
 def _internvl():
@@ -86,8 +86,8 @@ def _internvl():
     config = hf.InternVLConfig(
         text_config=TEXT | {"model_type": "qwen2"}, vision_config=VIT, image_token_id=2, image_seq_length=4
     )
-    pictures, clips = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=2), hf.InternVLVideoProcessor(size=SQUARE)
-    return config, hf.InternVLProcessor(pictures, tokenizer, clips, 4, chatml("<IMG>\n", "<video>\n"))
+    images, clips = hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=2), hf.InternVLVideoProcessor(size=SQUARE)
+    return config, hf.InternVLProcessor(images, tokenizer, clips, 4, chatml("<IMG>\n", "<video>\n"))
 
 
 def _gemma3():
@@ -153,7 +153,7 @@ def write_clip(path, frames, rate, codec="ffv1", pixels="bgr0"):
     return str(path)
 
 
-PICTURES = {"a.png": noise(16, 16, 1), "b.png": noise(16, 16, 2), "wide.png": noise(40, 24, 3)}
+IMAGES = {"a.png": noise(16, 16, 1), "b.png": noise(16, 16, 2), "wide.png": noise(40, 24, 3)}
 LONG = [noise(16, 16, 10 + index) for index in range(13)]  # at 4 a second; 6 are sampled
 SHORT = {f"frame{index}.png": noise(24, 16, 30 + index) for index in range(4)}
 # The first two differ in their pictures alone.
@@ -179,7 +179,7 @@ ROWS = [
 def write_rows(folder, rows=ROWS):
     """Media lie beside the data file, away from the working folder."""
     folder.mkdir(exist_ok=True)
-    for name, picture in (PICTURES | SHORT).items():
-        picture.save(folder / name)
+    for name, image in (IMAGES | SHORT).items():
+        image.save(folder / name)
     write_clip(folder / "long.mkv", LONG, rate=4)
     return tiny.write_jsonl(folder / "rows.jsonl", rows)

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
-from gpu_workloads import FULL, GROUP, TOY, Scale, auto_class, sees, step_work, write_model, write_rows
+from gpu_workloads import FULL, GROUP, TOY, Scale, auto_class, is_vlm, step_work, write_model, write_rows
 from workloads import GRPO_BETA, LORA_RANK, read
 
 from swiftrl.planning.hardware import GIB, UNKNOWN, like
@@ -54,9 +54,9 @@ class Parts:
 
         from swiftrl.model.kernels import NO_HUB_KERNELS
         from swiftrl.packing.attention import has_varlen
-        from swiftrl.packing.hooks import Packer, Packing
+        from swiftrl.packing.hooks import ForwardMode, Packer
         from swiftrl.packing.long_probe import LongProbe
-        from swiftrl.packing.selfcheck import safest_needed
+        from swiftrl.packing.parity_check import select_mode
         from swiftrl.rollout.sampler import Sampler
 
         base = auto_class(model).from_pretrained(self.folder / model, dtype=torch.bfloat16, **NO_HUB_KERNELS).to("cuda")
@@ -68,8 +68,8 @@ class Parts:
         packer, started = Packer(base), time.perf_counter()
         with torch.autocast("cuda", torch.bfloat16):
             probe = LongProbe(base)
-            wanted = Packing(True, True, has_varlen(base.device, torch.bfloat16))
-            packing, problem = safest_needed(packer, wanted, long_probe=probe)
+            wanted = ForwardMode(True, True, has_varlen(base.device, torch.bfloat16))
+            packing, problem = select_mode(packer, wanted, long_probe=probe)
             packer.use(packing)
             problem = problem or Sampler(base, None, packing).self_check()
             seconds, errors = time.perf_counter() - started, probe.errors()
@@ -163,7 +163,7 @@ class Parts:
 
 
 def _adapted(model: str) -> str:
-    return r".*language_model.*_proj" if sees(model) else "all-linear"
+    return r".*language_model.*_proj" if is_vlm(model) else "all-linear"
 
 
 def _rated_tflops() -> float | None:

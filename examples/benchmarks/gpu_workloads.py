@@ -53,20 +53,20 @@ FULL = Scale(
 TOY = Scale(("toy", "toy-VL"), 2, 4, {"sft": 4, "dpo": 4, "grpo": 8}, (8, 40), (4, 12), 4, 56)
 
 
-def sees(model: str) -> bool:
+def is_vlm(model: str) -> bool:
     return "VL" in model
 
 
 def config_of(model: str) -> Any:
     published = runpy.run_path(str(Path(__file__).parent.parent / "plan" / "make_configs.py"))["CONFIGS"]
-    config = copy.deepcopy(published.get(model) or published["Qwen2.5-VL-3B" if sees(model) else "Qwen2.5-0.5B"])
+    config = copy.deepcopy(published.get(model) or published["Qwen2.5-VL-3B" if is_vlm(model) else "Qwen2.5-0.5B"])
     text = config.get_text_config()
     text.bos_token_id, text.eos_token_id, text.pad_token_id = None, 1, 1
-    if sees(model):
+    if is_vlm(model):
         config.update({"image_token_id": 2, "video_token_id": 3, "vision_start_token_id": 4, "vision_end_token_id": 5})
     if model not in published:
         text.update(TOY_TEXT)
-        if sees(model):
+        if is_vlm(model):
             text.rope_parameters["mrope_section"] = [2, 1, 1]
             config.vision_config.update(TOY_TOWER)
     return config
@@ -87,7 +87,7 @@ def write_model(model: str, folder: Path) -> None:
     tokenizer = hf.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=SPECIAL[1], pad_token=SPECIAL[1], chat_template=TEMPLATE
     )
-    if sees(model):
+    if is_vlm(model):
         parts = hf.Qwen2VLImageProcessor(), tokenizer, hf.Qwen2VLVideoProcessor()
         hf.Qwen2_5_VLProcessor(*parts, chat_template=TEMPLATE).save_pretrained(folder)
     else:
@@ -102,7 +102,7 @@ def write_model(model: str, folder: Path) -> None:
 def auto_class(model: str) -> Any:
     import transformers as hf
 
-    return hf.AutoModelForImageTextToText if sees(model) else hf.AutoModelForCausalLM
+    return hf.AutoModelForImageTextToText if is_vlm(model) else hf.AutoModelForCausalLM
 
 
 def lengths(scale: Scale, method: str) -> list[tuple[int, list[int]]]:
@@ -123,12 +123,12 @@ def write_rows(scale: Scale, model: str, method: str, folder: Path) -> Path:
         return "".join(rng.choices(string.ascii_letters, k=tokens))
 
     for index, (prompt, answers) in enumerate(lengths(scale, method) * scale.steps):
-        row: dict[str, Any] = {"messages": [{"role": "user", "content": "<image>" * sees(model) + text(prompt)}]}
+        row: dict[str, Any] = {"messages": [{"role": "user", "content": "<image>" * is_vlm(model) + text(prompt)}]}
         if method != "grpo":
             row["messages"].append({"role": "assistant", "content": text(answers[0])})
         if method == "dpo":
             row["rejected_response"] = text(answers[1])
-        if sees(model):
+        if is_vlm(model):
             side, path = scale.image_side, folder / f"{method}-{index}.png"
             Image.frombytes("RGB", (side, side), rng.randbytes(3 * side**2)).save(path)
             row["images"] = [str(path)]
@@ -141,7 +141,7 @@ def write_rows(scale: Scale, model: str, method: str, folder: Path) -> Path:
 def step_work(scale: Scale, model: str, method: str) -> tuple[int, float]:
     """A step's tokens, with the prompt counted for each answer; and the FLOPs that it needs, with each prompt once."""
     config, tokens, flops = config_of(model), 0, 0.0
-    image = (scale.image_side // PIXELS_A_TOKEN) ** 2 if sees(model) else 0
+    image = (scale.image_side // PIXELS_A_TOKEN) ** 2 if is_vlm(model) else 0
     for text, answers in lengths(scale, method):
         prompt = text + TEMPLATE_TOKENS + image
         tokens += sum(prompt + answer for answer in answers)

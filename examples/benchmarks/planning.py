@@ -26,8 +26,8 @@ from swiftrl.commands.assemble import assemble
 from swiftrl.commands.train import prepare
 from swiftrl.console import quieten_libraries
 from swiftrl.options.parser import parse
-from swiftrl.planning.dry import TensorBytes
 from swiftrl.planning.memory import RUNTIME
+from swiftrl.planning.meta_trace import TensorBytes
 
 SMOL, SEEING = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZES = {
@@ -43,7 +43,7 @@ RANDOM = {  # with random weights, and SmolLM2's tokenizer
 FULL, KEEP, ZERO = "--tuner_type full", "--gradient_checkpointing false", "--deepspeed zero"
 ONE_BY_ONE = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4 --max_tokens_per_micro_batch 1"
 LOCKSTEP = f"{ZERO}3 --ds3_gather_for_generation false"
-PICTURES = '--per_device_train_batch_size 1 --processor_kwargs {"size":{"longest_edge":%d}}'
+IMAGES = '--per_device_train_batch_size 1 --processor_kwargs {"size":{"longest_edge":%d}}'
 # A job is a method, a model, the words of a prompt and of a reply, the ranks and flags; then its layouts.
 FITTED = [
     (("sft", "llama", 400, 20, 1, ""), ["", KEEP]),
@@ -54,7 +54,7 @@ FITTED = [
     (("grpo", "llama", 200, 8, 2, ""), [KEEP, f"{ZERO}3", LOCKSTEP]),
     (("ppo", "llama", 100, 16, 1, f"{FULL} --num_ppo_epochs 1"), [KEEP]),
     (("ppo", "gemma3", 60, 8, 2, "--num_ppo_epochs 1"), [f"{ZERO}3", LOCKSTEP]),
-    (("sft", SEEING, 20, 10, 1, PICTURES % 1024), [""]),
+    (("sft", SEEING, 20, 10, 1, IMAGES % 1024), [""]),
 ]
 HELD_OUT = [
     (("sft", SMOL, 80, 10, 1, ""), ["", KEEP, ONE_BY_ONE]),
@@ -68,7 +68,7 @@ HELD_OUT = [
     (("grpo", "gemma3", 100, 8, 2, FULL), [KEEP, f"{ZERO}3", LOCKSTEP]),
     (("kto", "qwen3", 150, 20, 2, ""), [f"{ZERO}3"]),
     (("dpo", "gemma3", 300, 10, 2, FULL), [f"{ZERO}3"]),
-    (("dpo", SEEING, 20, 10, 1, f"{PICTURES % 512} --freeze_vit false"), ["", KEEP]),
+    (("dpo", SEEING, 20, 10, 1, f"{IMAGES % 512} --freeze_vit false"), ["", KEEP]),
 ]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "red", "blue", "tree", "one", "two", "three"]
 TRACKED, TIMED = 3, 3  # ZeRO-3 settles in its third step

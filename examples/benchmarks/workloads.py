@@ -124,7 +124,7 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
             for question, right, wrong in contests(gsm8k, train)[:count]
         ]
 
-    def picture(index: int) -> dict:
+    def image_row(index: int) -> dict:
         image, count = Image.new("RGB", (512, 512), "white"), rng.randint(1, 6)
         for cell in rng.sample(range(16), count):
             x, y = cell % 4 * 128, cell // 4 * 128
@@ -139,7 +139,7 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
         "dpo": pairs(700, 6),
         "grpo-short": [{"messages": prompt(r["question"], []), "solution": r["answer"]} for r in train[:4]],
         "grpo-long": [{"messages": padded_prompt(r["question"], 800), "solution": r["answer"]} for r in train[:2]],
-        "grpo-vision": [picture(i) for i in range(2)],
+        "grpo-vision": [image_row(i) for i in range(2)],
         "dpo-memory": pairs(3800, 1),
     }
     # For growth.py.

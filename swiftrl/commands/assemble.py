@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 
-from swiftrl.commands.cast import Cast, open_cast
+from swiftrl.commands.aux_models import AuxModels, open_aux_models
 from swiftrl.commands.datasets import pretraining_rows, training_sets
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.commands.folders import run_folder
-from swiftrl.commands.forecast import Forecast, explaining_memory, surveyed
+from swiftrl.commands.memory_estimate import MemoryEstimate, checked_job, explaining_memory
 from swiftrl.commands.micro_batching import MicroBatching
 from swiftrl.commands.new_tokens import tokens_to_train
 from swiftrl.commands.run import Run
@@ -22,10 +22,10 @@ from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
-from swiftrl.model.device import settle_device
+from swiftrl.model.device import choose_device
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import Parts
-from swiftrl.model.scorers import add_score_head
+from swiftrl.model.score_head import add_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import train_token_rows
 from swiftrl.model.tuner import freeze, lora_config, skeleton
@@ -65,15 +65,15 @@ TRAINERS: dict[str, type[PieceTrainer]] = {
 class _Start(TrainerCallback):
     """Under DeepSpeed a model can first run as training begins, so the self-checks and the plan wait for that."""
 
-    def __init__(self, trainer: PieceTrainer, batching: MicroBatching, sees: bool) -> None:
-        self.trainer, self.batching, self.sees = trainer, batching, sees
+    def __init__(self, trainer: PieceTrainer, batching: MicroBatching, is_vlm: bool) -> None:
+        self.trainer, self.batching, self.is_vlm = trainer, batching, is_vlm
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self.trainer
         trainer.settle()
         self.batching.prove(trainer)
         print_plan(
-            trainer.options, trainer.model, trainer.packing, Parts(causal_lm(trainer.model)) if self.sees else None
+            trainer.options, trainer.model, trainer.packing, Parts(causal_lm(trainer.model)) if self.is_vlm else None
         )
         say(f"Batching {self.batching}\n")
 
@@ -81,13 +81,13 @@ class _Start(TrainerCallback):
 def assemble(options: Options, splits: Splits) -> Run:
     servers = connect(options) if options.engine == "server" else {}
     source, encoder = open_encoder(options, splits)
-    settle_device(options, source.config.dtype)
+    choose_device(options, source.config.dtype)
     check_engine(options, source, servers)
     peft_config = _check_tuning(options, source)
-    picture = _probe(options, source, splits)
+    image = _probe(options, source, splits)
     pool = Pool.of(options, source.tokenizer, _columns(splits)) if options.has_rewards else None
-    cast = open_cast(options, source, has_media=bool(picture))
-    job = surveyed(options, source)
+    cast = open_aux_models(options, source, has_media=bool(image))
+    job = checked_job(options, source)
     config = trl_config(options)  # which also starts the process group, if there are several ranks
     ptx_rows = pretraining_rows(options, splits, encoder)
     train_set, eval_set, checked, counts = training_sets(options, splits, encoder)
@@ -104,7 +104,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         say(f"System   as in the checkpoint: {quoted(options.system, 200) if options.system else 'none'}")
     if options.resume_from_checkpoint:
         say(f"Resume   from {options.resume_from_checkpoint}")
-    forecast = Forecast.of(job, source, checked) if job else None
+    forecast = MemoryEstimate.of(job, source, checked) if job else None
     peak_memory = PeakMemory(config.device, beside_vllm=options.engine == "colocate")
     batching = MicroBatching(options, forecast, checked, folder, peak_memory)
     if forecast:
@@ -120,12 +120,12 @@ def assemble(options: Options, splits: Splits) -> Run:
         "eval_dataset": eval_set,
         "callbacks": _callbacks(options, folder, peak_memory) + own_trackers(options, config),
     }
-    if source.scenes:
+    if source.multimodal:
         from swiftrl.data.media.loader import MediaLoader
 
         skips = LateSkips(folder, splits.skipped)
         arguments["callbacks"].append(skips)
-        arguments["vision"] = Vision(MediaLoader(source.scenes.processing, checked.dataset), skips, picture)
+        arguments["vision"] = Vision(MediaLoader(source.multimodal.processing, checked.dataset), skips, image)
     if issubclass(TRAINERS[options.method], SamplingTrainer):
         arguments |= {"source": source, "servers": servers}
     if pool:
@@ -145,7 +145,9 @@ def assemble(options: Options, splits: Splits) -> Run:
         return Run(options, splits, folder, _trainer(options, source, folder, batching, arguments), forecast)
 
 
-def _models(options: Options, source: ModelSource, cast: Cast, peft_config: Any, rows: Tokenised) -> dict[str, Any]:
+def _models(
+    options: Options, source: ModelSource, cast: AuxModels, peft_config: Any, rows: Tokenised
+) -> dict[str, Any]:
     """Here the weights load. Only from_pretrained knows a whole checkpoint's names, which may not be the model's."""
     start = options.resume_from_checkpoint
     resumes = start and options.tuner_type == "full" and (options.resume_only_model or not options.deepspeed)
@@ -169,7 +171,7 @@ def _trainer(
     trainer = TRAINERS[options.method](options, **arguments)
     trainer.remove_callback(PrinterCallback)
     folder.write_args(options)
-    start = _Start(trainer, batching, bool(source.scenes))
+    start = _Start(trainer, batching, bool(source.multimodal))
     if options.deepspeed:
         trainer.callback_handler.callbacks.insert(0, start)
     else:
@@ -196,13 +198,13 @@ def _check_tuning(options: Options, source: ModelSource) -> Any:
 def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:
     """The self-checks' picture, if the data has any, or may have."""
     tally = tally_of(splits.train + splits.validation)
-    if not source.scenes or not (options.streaming or tally.first_with(*MEDIA)):
+    if not source.multimodal or not (options.streaming or tally.first_with(*MEDIA)):
         require(
-            not (source.scenes and options.freeze_llm),
+            not (source.multimodal and options.freeze_llm),
             "--freeze_llm true leaves only the vision parts to train, and the data has no pictures. Leave it out.",
         )
         return None
-    return source.scenes.probe(with_clip=options.streaming or "videos" in tally.traits)
+    return source.multimodal.probe(with_clip=options.streaming or "videos" in tally.traits)
 
 
 def _columns(splits: Splits) -> dict[str, set[str]]:

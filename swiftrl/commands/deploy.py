@@ -7,15 +7,15 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from swiftrl.after.lineage import check_lineage
 from swiftrl.child import supervised
 from swiftrl.commands import servers
 from swiftrl.console import notice, say
 from swiftrl.errors import require
+from swiftrl.export.lineage import check_lineage
 from swiftrl.options.environment import API_KEY
-from swiftrl.options.idle import notice_idle
+from swiftrl.options.no_effect import notice_no_effect
 from swiftrl.options.options import Options
-from swiftrl.options.readiness import require_package
+from swiftrl.options.preflight import require_package
 from swiftrl.runs.signals import unwinding
 from swiftrl.scratch import Scratch
 
@@ -29,10 +29,10 @@ def deploy(options: Options) -> int:
     options.served_model_name = name = options.served_model_name or Path(options.model).resolve().name
     _check(options, key, name)
 
-    from swiftrl.after.exported import writing
-    from swiftrl.after.served import write_served
     from swiftrl.commands.encoding import open_trained
-    from swiftrl.model.scorers import is_scorer
+    from swiftrl.export.files import writing
+    from swiftrl.export.served import write_served
+    from swiftrl.model.score_head import is_scorer
 
     source = open_trained(options)
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
@@ -70,7 +70,7 @@ def _check(options: Options, key: str, name: str) -> None:
         not key, f"transformers' server checks no key. Use --infer_backend vllm, or leave out --api_key and {API_KEY}."
     )
     is_raised = (options.max_new_tokens or LEAST_TOKENS) < LEAST_TOKENS
-    notice_idle(
+    notice_no_effect(
         options, is_raised, "max_new_tokens", f"below {LEAST_TOKENS} on transformers' server: set it in requests"
     )
     require(

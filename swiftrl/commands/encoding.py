@@ -8,7 +8,7 @@ from swiftrl.data.encode import Encoder, check_media
 from swiftrl.data.rows import MEDIA, SAMPLING_METHODS
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model
-from swiftrl.options.idle import notice_idle_media_settings
+from swiftrl.options.no_effect import notice_unused_media_settings
 from swiftrl.options.options import Options
 
 
@@ -17,9 +17,9 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
     tally = tally_of(splits.train + splits.validation)
     conversations = "chat" in tally.traits or options.streaming or not options.trains
     source = open_model(options, needs_template=options.use_chat_template and conversations)
-    check_media(tally.first_with("audios"), tally.first_with(*MEDIA), bool(source.scenes))
-    notice_idle_media_settings(options, source.config.model_type if source.scenes else None)
-    for kind in ("image", "video") if source.scenes else ():
+    check_media(tally.first_with("audios"), tally.first_with(*MEDIA), bool(source.multimodal))
+    notice_unused_media_settings(options, source.config.model_type if source.multimodal else None)
+    for kind in ("image", "video") if source.multimodal else ():
         if place := tally.first_with(f"<{kind}>"):
             notice(f"{place} has more <{kind}> tags than `{kind}s`. If that column has another name, add --columns.")
     context = source.context_size
@@ -35,7 +35,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
         limit = min(limit, reach - (min(options.max_completion_length, reach // 2) if keeps_room else 1))
     return source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
-        options.enable_thinking, options.response_prefix, source.scenes, options.preserve_thinking,
+        options.enable_thinking, options.response_prefix, source.multimodal, options.preserve_thinking,
         options.add_non_thinking_prefix,
     )  # fmt: skip
 

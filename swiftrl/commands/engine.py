@@ -5,7 +5,7 @@ from typing import Any
 from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.errors import require
 from swiftrl.model.source import ModelSource
-from swiftrl.options.idle import HANDOVER, notice_idle, switched_on
+from swiftrl.options.no_effect import OFFLOAD_FLAGS, notice_no_effect, switched_on
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads
 from swiftrl.rollout.vllm.remote import Servers, check_servers
@@ -39,9 +39,13 @@ def _check_colocated(options: Options, source: ModelSource) -> None:
         (options.vllm_max_model_len or 0) <= source.context_size,
         f"--vllm_max_model_len is beyond the model's context of {source.context_size}. Lower it, or leave it out.",
     )
-    notice_idle(options, options.use_cpu, switched_on(options, HANDOVER), "on memory, since this run is on the CPU")
+    notice_no_effect(
+        options, options.use_cpu, switched_on(options, OFFLOAD_FLAGS), "on memory, since this run is on the CPU"
+    )
     for flag, what in () if options.use_cpu else (("offload_model", "param"), ("offload_optimizer", "optimizer")):
-        notice_idle(options, offloads(options, what), switched_on(options, flag), "where DeepSpeed offloads already")
+        notice_no_effect(
+            options, offloads(options, what), switched_on(options, flag), "where DeepSpeed offloads already"
+        )
 
 
 def context_needed(options: Options, source: ModelSource, datasets: list[Any]) -> int:

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from swiftrl import outcome
-from swiftrl.after.lineage import check_lineage
 from swiftrl.console import notice, say
 from swiftrl.errors import require
+from swiftrl.export.lineage import check_lineage
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config
 from swiftrl.runs.checkpoints import MANIFEST, read_record
@@ -25,11 +25,11 @@ def export(options: Options) -> int:
     target = Path(options.output_dir).expanduser().resolve()
     _check_target(options, target)
 
-    from swiftrl.after import hub
-    from swiftrl.after.card import is_generated, model_card
-    from swiftrl.after.exported import write_model, write_settings, writing
     from swiftrl.commands.encoding import open_trained
-    from swiftrl.model.scorers import is_scorer
+    from swiftrl.export import hub
+    from swiftrl.export.files import write_model, write_settings, writing
+    from swiftrl.export.model_card import is_generated, model_card
+    from swiftrl.model.score_head import is_scorer
 
     source = open_trained(options)
     repository = hub.claim(options) if options.push_to_hub else None
@@ -78,9 +78,9 @@ def _check_target(options: Options, target: Path) -> None:
 
 def _push_adapter(options: Options, held_adapters: list[str]) -> int:
     """Without the optimizer, and without the records that name this machine's paths."""
-    from swiftrl.after import hub
-    from swiftrl.after.card import base_on_hub, model_card
-    from swiftrl.after.exported import write_settings
+    from swiftrl.export import hub
+    from swiftrl.export.files import write_settings
+    from swiftrl.export.model_card import base_on_hub, model_card
 
     (adapter,), repository = options.adapters, hub.claim(options)
     if not (base := base_on_hub(options)):

@@ -72,7 +72,7 @@ def whereabouts(folder: Path) -> str:
     return "".join(f"\n  rank {rank} was in {doing}" for rank, doing in notes if doing)
 
 
-class Lookout:
+class Watchdog:
     """A rank's thread that notes where it is, and ends it once another has failed or the launcher has been killed.
 
     A rank takes SIGTERM as a request to finish its step, which it could not do without the others.
@@ -94,4 +94,4 @@ class Lookout:
         os._exit(1)
 
 
-lookout = Lookout()
+watchdog = Watchdog()

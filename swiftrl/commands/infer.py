@@ -4,15 +4,15 @@ import os
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
-from swiftrl.after.lineage import check_lineage
-from swiftrl.after.results import Results
 from swiftrl.console import notice
 from swiftrl.data.splits import read_splits
 from swiftrl.errors import require
-from swiftrl.imports import import_lasting
+from swiftrl.export.lineage import check_lineage
+from swiftrl.imports import import_and_freeze_gc
+from swiftrl.inference.results import Results
 from swiftrl.options import environment
 from swiftrl.options.options import Options
-from swiftrl.options.readiness import require_package
+from swiftrl.options.preflight import require_package
 from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
 
@@ -37,7 +37,7 @@ def infer(options: Options) -> int:
     )
     results = Results(options) if options.has_validation or options.result_path else None
     with closing(results) if results else nullcontext():
-        import_lasting("swiftrl.commands.inference")
+        import_and_freeze_gc("swiftrl.commands.inference")
         from swiftrl.commands.inference import answer
 
         answer(options, replace(splits, train=[]), results)

@@ -8,11 +8,7 @@ from dataclasses import replace
 import torch
 
 from swiftrl import outcome
-from swiftrl.after.answering import open_answerer, settle_decoding
-from swiftrl.after.batch import Batch
-from swiftrl.after.chat import Chat
-from swiftrl.after.results import Results
-from swiftrl.commands.cast import Cast
+from swiftrl.commands.aux_models import AuxModels
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.console import quoted, say
@@ -21,12 +17,16 @@ from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import tokenise
 from swiftrl.errors import require
-from swiftrl.model.device import avoid_cudnn_attention, computes_bfloat16, device_name, settle_precision
-from swiftrl.model.scorers import is_scorer
+from swiftrl.inference.batch import Batch
+from swiftrl.inference.chat import Chat
+from swiftrl.inference.generate import choose_decoding, open_generator
+from swiftrl.inference.results import Results
+from swiftrl.model.device import avoid_cudnn_attention, choose_precision, computes_bfloat16, device_name
+from swiftrl.model.score_head import is_scorer
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
-from swiftrl.rewards.judges import open_judges
 from swiftrl.rewards.pool import Pool
+from swiftrl.rewards.reward_models import open_reward_models
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.worker import InTrainer
 from swiftrl.trainers.scoring import Scoring
@@ -47,27 +47,29 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
         for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
         options.vllm_max_model_len = context_needed(options, source, [rows]) if rows else for_chat
     _announce(options, len(rows) if rows else 0, splits)
-    picture = None
+    image = None
     load: Callable[[list[Example]], list[Example]] = list
-    if source.scenes and (not rows or tally.first_with(*MEDIA)):
+    if source.multimodal and (not rows or tally.first_with(*MEDIA)):
         from swiftrl.data.media.loader import MediaLoader
 
-        picture, load = source.scenes.probe("videos" in tally.traits), MediaLoader(source.scenes.processing, [])
+        image, load = source.multimodal.probe("videos" in tally.traits), MediaLoader(source.multimodal.processing, [])
     with ExitStack() as closing:
         columns = {"--val_dataset": tally.columns}
         pool = Pool.of(options, source.tokenizer, columns)
         closing.callback(pool.close, 5)
-        judges = open_judges(options)
-        rewards, _ = Cast(judges, None, None, None).rewards(options, torch.device("cpu" if options.use_cpu else "cuda"))
+        judges = open_reward_models(options)
+        rewards, _ = AuxModels(judges, None, None, None).rewards(
+            options, torch.device("cpu" if options.use_cpu else "cuda")
+        )
         scoring = Scoring(pool, Pool([InTrainer(Scorer(rewards, columns))], pool.skips, math.inf))
-        answerer = open_answerer(options, source, picture)
-        closing.callback(answerer.close)
+        generator = open_generator(options, source, image)
+        closing.callback(generator.close)
         if not (rows and results):
             reach = options.vllm_max_model_len if options.use_vllm else source.context_size
             limit = min(encoder.max_length, (reach or 0) - min(options.max_completion_length, (reach or 0) // 4))
-            Chat(answerer, replace(encoder, max_length=limit, truncation="delete"), load, results).run()
+            Chat(generator, replace(encoder, max_length=limit, truncation="delete"), load, results).run()
             return outcome.tell(folder=results.path.parent if results else ".", metrics={})
-        scores = Batch(answerer, scoring, results, load).run(rows)
+        scores = Batch(generator, scoring, results, load).run(rows)
     say("\n".join([f"\nMean +/- standard error over {len(rows):,} rows:", *scores.lines()]))
     scoring.report_totals()
     say(f"Replies: {results.path}")
@@ -81,8 +83,8 @@ def _settle(options: Options, source: ModelSource) -> None:
         avoid_cudnn_attention()
     stored = options.torch_dtype or source.config.dtype
     options.torch_dtype = options.torch_dtype if "torch_dtype" in options.given else None
-    settle_precision(options, stored, computes_bfloat16(options.use_cpu))
-    settle_decoding(options, source)
+    choose_precision(options, stored, computes_bfloat16(options.use_cpu))
+    choose_decoding(options, source)
     check_engine(options, source, {})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from swiftrl import ranks
-from swiftrl.commands.forecast import Forecast
+from swiftrl.commands.memory_estimate import MemoryEstimate
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.data.tokenised import Tokenised
@@ -33,7 +33,12 @@ SLOW_TRIAL_SECONDS, AMPLE = 1.0, 3
 
 class MicroBatching:
     def __init__(
-        self, options: Options, forecast: Forecast | None, rows: Tokenised, folder: RunFolder, peak_memory: PeakMemory
+        self,
+        options: Options,
+        forecast: MemoryEstimate | None,
+        rows: Tokenised,
+        folder: RunFolder,
+        peak_memory: PeakMemory,
     ) -> None:
         self.options, self.forecast, self.rows = options, forecast, rows
         self.folder, self.peak_memory = folder, peak_memory

@@ -8,21 +8,21 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 
 from swiftrl.commands.encoding import open_encoder
-from swiftrl.commands.forecast import adjustable, this_machine
 from swiftrl.commands.llama_factory import equivalent_words
+from swiftrl.commands.memory_estimate import adjustable, this_machine
 from swiftrl.console import notice, printable, say
 from swiftrl.data.sources import is_local
 from swiftrl.data.splits import read_splits
 from swiftrl.data.tokenised import tokenise
 from swiftrl.errors import UserError, require
-from swiftrl.model.device import computes_bfloat16, settle_precision
+from swiftrl.model.device import choose_precision, computes_bfloat16
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import ModelSource, open_config
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse, split_hardware
 from swiftrl.planning import flags, micro_batches
-from swiftrl.planning.cures import cures
+from swiftrl.planning.build_job import build_job
 from swiftrl.planning.hardware import Cluster, cluster_of
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
@@ -30,7 +30,7 @@ from swiftrl.planning.lengths import Lengths, sampled
 from swiftrl.planning.plan import make_plan, runners_up
 from swiftrl.planning.report import report
 from swiftrl.planning.search import ranked
-from swiftrl.planning.survey import survey
+from swiftrl.planning.suggestions import suggestions
 from swiftrl.plugins.loader import load_plugins
 
 MOST_ROWS = 10_000  # of each data set, for `plan`
@@ -61,7 +61,7 @@ def auto_parallel(options: Options) -> str:
     if not best.fits:
         raise UserError(
             f"no layout fits {cluster}: even in the leanest, {best.memory.obstacle}. Any one of these would fit:\n"
-            + "\n".join(f"  {cure}" for cure in cures(job, source, given, cluster, free))
+            + "\n".join(f"  {suggestion}" for suggestion in suggestions(job, source, given, cluster, free))
         )
     settled = free - set(micro_batches.FLAGS)  # the run chooses those, and can lower them after an OOM
     chosen = flags.as_text({name: v for name, v in flags.settings(best, given, cluster).items() if name in settled})
@@ -95,8 +95,8 @@ def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[J
     source = open_config(options)
     options.use_cpu = cluster.is_cpu
     has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.card.capability >= 8
-    settle_precision(options, source.config.dtype, has_bfloat16)
-    job = survey(options, source)
+    choose_precision(options, source.config.dtype, has_bfloat16)
+    job = build_job(options, source)
     try:
         return replace(job, lengths=_lengths(job, most_rows)), source
     except UserError as error:

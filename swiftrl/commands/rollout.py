@@ -8,7 +8,7 @@ from swiftrl.console import say
 from swiftrl.errors import require
 from swiftrl.options.environment import API_KEY
 from swiftrl.options.options import Options
-from swiftrl.options.readiness import require_package
+from swiftrl.options.preflight import require_package
 
 
 def serve(options: Options) -> NoReturn:

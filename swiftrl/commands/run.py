@@ -5,7 +5,7 @@ from pathlib import Path
 
 from swiftrl import ranks
 from swiftrl.commands import failures
-from swiftrl.commands.forecast import Forecast, explaining_memory
+from swiftrl.commands.memory_estimate import MemoryEstimate, explaining_memory
 from swiftrl.commands.report import report_on_finished
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.splits import Splits
@@ -23,11 +23,11 @@ class Run:
     splits: Splits
     folder: RunFolder
     trainer: PieceTrainer
-    forecast: Forecast | None
+    forecast: MemoryEstimate | None
 
     def train(self) -> None:
         options, trainer = self.options, self.trainer
-        failures.lookout.doing = self._doing
+        failures.watchdog.doing = self._doing
         try:
             with handling(trainer.stop_request, stopping_signals()):
                 with explaining_memory(self.forecast, self._doing):
@@ -38,7 +38,7 @@ class Run:
                 trainer.scoring.close(patience=0)
             raise
         finally:
-            failures.lookout.doing = None
+            failures.watchdog.doing = None
             lock.release()
             if options.streaming and self.splits.skipped:
                 self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")

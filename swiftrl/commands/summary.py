@@ -12,7 +12,7 @@ from swiftrl.model.parts import TITLES, Parts
 from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_stage
-from swiftrl.packing.hooks import Packing
+from swiftrl.packing.hooks import ForwardMode
 from swiftrl.redact import redacted
 
 
@@ -39,7 +39,7 @@ def notice_overlap(train: Tokenised, validation: Tokenised | None) -> None:
         )
 
 
-def print_plan(options: Options, model: Any, packing: Packing, parts: Parts | None) -> None:
+def print_plan(options: Options, model: Any, packing: ForwardMode, parts: Parts | None) -> None:
     quantised = model.num_parameters() if options.quant_method else 0  # which counts two 4-bit weights to a byte
     total = quantised or sum(map(shards.size, model.parameters()))
     trained = sum(shards.size(parameter) for parameter in model.parameters() if parameter.requires_grad)

@@ -11,11 +11,11 @@ from swiftrl.commands.launch import relaunch
 from swiftrl.console import is_first_rank
 from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, tally_of
-from swiftrl.imports import import_lasting
+from swiftrl.imports import import_and_freeze_gc
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse
-from swiftrl.options.readiness import check_ready
+from swiftrl.options.preflight import check_ready
 from swiftrl.options.stored import restore_resumed
 from swiftrl.planning.layout import KNOBS
 from swiftrl.plugins.loader import load_plugins
@@ -35,7 +35,7 @@ def run(options: Options) -> int:
         return relaunch(list(options.words))
     splits = prepare(options)
 
-    import_lasting("swiftrl.commands.assemble")
+    import_and_freeze_gc("swiftrl.commands.assemble")
     from swiftrl.commands.assemble import assemble
 
     assemble(options, splits).train()

@@ -20,8 +20,8 @@ from swiftrl.data.weights import parse_loss_scale, weighted_spans
 from swiftrl.errors import UserError
 
 if TYPE_CHECKING:  # they import torch
-    from swiftrl.data.media.plans import Plan
-    from swiftrl.data.media.scenes import Scenes
+    from swiftrl.data.media.multimodal import MultimodalEncoder
+    from swiftrl.data.media.specs import MediaSpec
 
 IGNORED = -100  # the label of a token that is not learnt
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
@@ -31,11 +31,11 @@ SPELLS_CONTROL = "the text spells one of the chat template's control tokens, and
 Example = dict[str, Any]
 
 
-def check_media(audio_place: str | None, media_place: str | None, model_sees: bool) -> None:
+def check_media(audio_place: str | None, media_place: str | None, is_vlm: bool) -> None:
     """Training on the text alone would look fine and learn the wrong thing."""
     if audio_place:
         raise UserError(f"{audio_place} has audio, and training on audio is not built. Leave out such rows.")
-    if media_place and not model_sees:
+    if media_place and not is_vlm:
         raise UserError(
             f"{media_place} has images or video, and --model takes only text. Give a vision-language model."
         )
@@ -50,7 +50,7 @@ class Encoder:
     truncation: str
     enable_thinking: bool | None = None
     response_prefix: str | None = None
-    scenes: "Scenes | None" = None  # for a vision-language model
+    multimodal: "MultimodalEncoder | None" = None  # for a vision-language model
     preserve_thinking: bool | None = None
     add_non_thinking_prefix: bool = True
 
@@ -63,9 +63,9 @@ class Encoder:
     def encode(self, row: Row, method: str) -> list[Example]:
         """One example, unless the row is split. Each has `tokens`, its size, `truncated` and `problems`."""
         place, media = f"{row.file}:{row.line}", row.fields.keys() & MEDIA
-        check_media(place * ("audios" in media), place * bool(media), bool(self.scenes))
+        check_media(place * ("audios" in media), place * bool(media), bool(self.multimodal))
         row = within_limit(with_found_paths(row), self.max_length, self.truncation, self._count_tokens)
-        plans = self.scenes.plans(row) if self.scenes else {}
+        plans = self.multimodal.plans(row) if self.multimodal else {}
         if method in SAMPLING_METHODS:
             return [self._prompt(row, plans)]
         if method == "rm":
@@ -79,12 +79,14 @@ class Encoder:
 
     def rated(self, row: Row) -> Example:
         """A conversation as a reward model reads it. If it is too long, it keeps its end."""
-        tokens, media = self._tokens(row, row.messages, self.scenes.plans(row) if self.scenes else {}, whole=True)
+        tokens, media = self._tokens(
+            row, row.messages, self.multimodal.plans(row) if self.multimodal else {}, whole=True
+        )
         if len(tokens) > self.max_length:
             (tokens,) = fit([tokens], self.max_length, "left")
         return {"input_ids": tokens.ids, "media": media}
 
-    def _supervised(self, row: Row, plans: "dict[str, list[Plan]]") -> list[Example]:
+    def _supervised(self, row: Row, plans: "dict[str, list[MediaSpec]]") -> list[Example]:
         whole, media = self._tokens(row, row.messages, plans)
         parts = [whole]
         if truncated := len(parts[0]) > self.max_length:
@@ -107,7 +109,7 @@ class Encoder:
             for part in parts
         ]
 
-    def _pair(self, row: Row, plans: "dict[str, list[Plan]]", whole: bool = False) -> Example:
+    def _pair(self, row: Row, plans: "dict[str, list[MediaSpec]]", whole: bool = False) -> Example:
         chosen, media = self._tokens(row, row.messages, plans, whole=whole)
         rejected, rejected_media = self._tokens(row, row.rejected or row.messages, plans, rejected=True, whole=whole)
         pair = [chosen, rejected]
@@ -132,8 +134,8 @@ class Encoder:
             "truncated": truncated,
         }
 
-    def _prompt(self, row: Row, plans: "dict[str, list[Plan]]") -> Example:
-        scene = self.scenes.scene(row, row.messages, plans) if self.scenes else None
+    def _prompt(self, row: Row, plans: "dict[str, list[MediaSpec]]") -> Example:
+        scene = self.multimodal.scene(row, row.messages, plans) if self.multimodal else None
         messages, prefix = for_template(scene.messages if scene else row.messages), self.response_prefix or ""
         empty_thinking = ""
         if self.template:
@@ -145,7 +147,9 @@ class Encoder:
                 prefix = prefix if prefix.startswith("<think>") else opened[0] + prefix
         else:
             text = self._plain_turns(messages)[0]
-        expansion = self.scenes.expand(row, text, scene.plans, self.max_length) if self.scenes and scene else None
+        expansion = (
+            self.multimodal.expand(row, text, scene.plans, self.max_length) if self.multimodal and scene else None
+        )
         ids, ends = self._ids((expansion.text if expansion else text) + prefix, lead=not self.template)
         if not ids:
             raise BadRow("the prompt is empty")
@@ -181,7 +185,7 @@ class Encoder:
                 more, offsets = token_ends(self.tokenizer, text[first:last])
                 ids, ends = ids + more, ends + [first + offset for offset in offsets]
         # A processor adds BOS where the template has not: LLaVA's relies on that. Plain text may spell its own.
-        lead = (lead or bool(self.scenes)) and ids[: len(self._lead)] != self._lead
+        lead = (lead or bool(self.multimodal)) and ids[: len(self._lead)] != self._lead
         return self._lead * lead + ids, [0] * len(self._lead) * lead + ends
 
     def _rendering(
@@ -226,7 +230,7 @@ class Encoder:
         self,
         row: Row,
         conversation: list[Message],
-        plans: "dict[str, list[Plan]]",
+        plans: "dict[str, list[MediaSpec]]",
         rejected: bool = False,
         whole: bool = False,
     ) -> tuple[Tokens, bytes | None]:
@@ -234,7 +238,7 @@ class Encoder:
 
         With `whole`, just as the template renders it, to its last character: that is what reward models are given.
         """
-        scene = self.scenes.scene(row, conversation, plans, rejected) if self.scenes else None
+        scene = self.multimodal.scene(row, conversation, plans, rejected) if self.multimodal else None
         messages = for_template(scene.messages if scene else conversation)
         chat = None if is_document(conversation) else self.template
         rendering = self._rendering(row, messages, as_it_is=whole) if chat else None
@@ -243,9 +247,9 @@ class Encoder:
             text = rendering.template.render(rendering.messages, rendering.settings)
             turns[-1] = Turn(turns[-1].message, min(turns[-1].start, len(text) - 1), len(text))
         spans, stored = [], None
-        if self.scenes and scene and turns:
+        if self.multimodal and scene and turns:
             shown = scene.plans[: len(list(kinds_in(messages[: turns[-1].message + 1])))]
-            expansion = self.scenes.expand(row, text[: turns[-1].end], shown, self.max_length)
+            expansion = self.multimodal.expand(row, text[: turns[-1].end], shown, self.max_length)
             text, spans, stored = expansion.text + text[turns[-1].end :], expansion.spans, expansion.stored
             turns = [replace(t, start=expansion.moved(t.start), end=expansion.moved(t.end)) for t in turns]
         ids, ends = self._ids(text, lead=not chat, starts=[turn.start for turn in turns if chat and not whole])
@@ -292,7 +296,7 @@ class Encoder:
             start = len(text)
             if reasoning := message.get("reasoning_content"):
                 text += f"<think>\n{reasoning.strip()}\n</think>\n\n"
-            text += self.scenes.spelt(message["content"]) if self.scenes else message["content"]
+            text += self.multimodal.spelt(message["content"]) if self.multimodal else message["content"]
             if message["role"] == "assistant":
                 text += "" if message["content"].endswith(self.tokenizer.eos_token) else self.tokenizer.eos_token
                 turns.append(Turn(index, start, len(text)))

@@ -203,8 +203,8 @@ def _implicit_prompt(chosen: str, rejected: str) -> tuple[list[Message], list[Me
 
 def _are_frames(videos: list[Any], messages: list[Message]) -> bool:
     """One clip's frames, written without the outer list."""
-    pictures = all(isinstance(item, str) and item.lower().endswith((".jpg", ".jpeg", ".png")) for item in videos)
-    return pictures and sum(message["content"].count("<video>") for message in messages) <= 1
+    images = all(isinstance(item, str) and item.lower().endswith((".jpg", ".jpeg", ".png")) for item in videos)
+    return images and sum(message["content"].count("<video>") for message in messages) <= 1
 
 
 def _each_once(in_blocks: list[Any], in_column: list[Any], tags: int) -> list[Any]:

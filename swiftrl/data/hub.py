@@ -12,7 +12,7 @@ from swiftrl.data.readers.folders import card_configs, card_patterns, matching
 from swiftrl.data.readers.tables import numbered
 from swiftrl.data.readers.text import Entry
 from swiftrl.errors import UserError, first_line
-from swiftrl.options.readiness import require_package
+from swiftrl.options.preflight import require_package
 
 MODELSCOPE_INFO = "dataset_infos.json"  # `datasets` has a file of this name too, and fails on ModelScope's
 

@@ -58,8 +58,8 @@ class Skipped:
             total = self.rows_read[file]
             if self.strict is None and count > MOST_MALFORMED * total:
                 understood = count < total or any(skip.path for skip in self._skips)
-                cure = "Mend them, or pass --strict false to skip them." if understood else SEE_FORMATS
-                raise UserError(f"{count} of {total} rows in {file} are malformed:\n{self.reasons(file)}\n{cure}")
+                suggestion = "Mend them, or pass --strict false to skip them." if understood else SEE_FORMATS
+                raise UserError(f"{count} of {total} rows in {file} are malformed:\n{self.reasons(file)}\n{suggestion}")
 
     def records(self) -> Iterable[dict[str, Any]]:
         return map(Skip.as_record, self._skips)

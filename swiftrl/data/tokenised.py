@@ -89,7 +89,7 @@ def tokenise(
         file = _stored(selection, encoder, options)
         facts, skips, indices = file.summary.facts, file.summary.skips, numpy.array(selection.indices)
         _notice_problems(file.summary.problems)
-        if encoder.scenes and options.world_size > 1 and options.command != "data":
+        if encoder.multimodal and options.world_size > 1 and options.command != "data":
             indices, skips = _agreed(indices, facts["row"], skips)
         skipped.add(skips)
         starts, ends = (numpy.searchsorted(facts["row"], indices, side) for side in ("left", "right"))
@@ -106,7 +106,7 @@ def tokenise(
         f"no row of {', '.join(selection.file.source.name for selection in selections)} is left:\n{skipped.reasons()}\n"
         "Mend the rows; for long ones, raise --max_length or set --truncation_strategy."
         + " Pictures take fewer tokens with --max_pixels."
-        * bool(encoder.scenes),
+        * bool(encoder.multimodal),
     )
     order = numpy.concatenate(orders)
     mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
@@ -132,7 +132,7 @@ def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]
 
 
 def _stored(selection: Selection, encoder: Encoder, options: Options) -> Stored[Summary]:
-    schema = _schema(options.row_kind, bool(encoder.scenes))
+    schema = _schema(options.row_kind, bool(encoder.multimodal))
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
     total = min(len(selection.indices), selection.file.tally.kept)
 
@@ -201,11 +201,11 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
     )
     content = hashlib.sha256(vocabulary.encode() + numpy.unique(selection.indices).tobytes()).hexdigest()
     settings = {name: value for name, value in vars(encoder).items() if name not in ("tokenizer", "template")}
-    if encoder.scenes:
+    if encoder.multimodal:
         files = hashlib.sha256()
         for _, row in selection.distinct_rows():
             files.update(repr(versions(list(map(with_found_paths(row).fields.get, MEDIA)))).encode())
-        settings["scenes"] = encoder.scenes.fingerprint, files.hexdigest()
+        settings["scenes"] = encoder.multimodal.fingerprint, files.hexdigest()
     return selection.file.digest, content, settings, template and template.fingerprint
 
 

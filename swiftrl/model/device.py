@@ -8,12 +8,12 @@ from swiftrl.console import notice
 from swiftrl.errors import UserError
 from swiftrl.model.allocator import keep_freed_memory, limit_kernel_cache
 from swiftrl.options import environment
-from swiftrl.options.idle import notice_idle, switched_on
+from swiftrl.options.no_effect import notice_no_effect, switched_on
 from swiftrl.options.options import Options
 from swiftrl.options.resolve import resolve_mixed_precision
 
 
-def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
+def choose_device(options: Options, stored_dtype: torch.dtype | None) -> None:
     """Fill in the options that depend on the device."""
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
     if options.use_cpu:
@@ -21,13 +21,13 @@ def settle_device(options: Options, stored_dtype: torch.dtype | None) -> None:
         limit_kernel_cache()
     else:
         avoid_cudnn_attention()
-    settle_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))
+    choose_precision(options, stored_dtype, computes_bfloat16(options.use_cpu))
     if options.streaming or (options.use_cpu and "dataloader_num_workers" not in options.given):
         options.dataloader_num_workers = 0  # a CPU's cores are busy training, and a stream has one reader
     if "dataloader_num_workers" in options.given and options.dataloader_num_workers > environment.cores():
         notice(f"--dataloader_num_workers is above the {environment.cores()} cores here, which may slow the run.")
     frozen = switched_on(options, "offload_ref_model offload_reward_model offload_teacher_model")
-    notice_idle(options, options.use_cpu, frozen, "on memory, since this run is on the CPU")
+    notice_no_effect(options, options.use_cpu, frozen, "on memory, since this run is on the CPU")
     if options.use_liger_kernel and (options.use_cpu or not find_spec("liger_kernel")):
         notice("--use_liger_kernel: no effect without a GPU and the package liger-kernel.")
         options.use_liger_kernel = False
@@ -38,7 +38,7 @@ def avoid_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def settle_precision(options: Options, stored_dtype: torch.dtype | str | None, has_bfloat16: bool) -> None:
+def choose_precision(options: Options, stored_dtype: torch.dtype | str | None, has_bfloat16: bool) -> None:
     if options.torch_dtype is None:
         options.torch_dtype = _native_dtype(options, str(stored_dtype).removeprefix("torch."), has_bfloat16)
     resolve_mixed_precision(options)

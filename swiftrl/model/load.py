@@ -118,7 +118,7 @@ def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
     if not options.quant_method:
         return {}
     # As in ms-swift, the vision parts keep their precision. Naming any module replaces the default, the head.
-    whole = [*Parts(skeleton(options, source)).vision_modules(), "lm_head"] if source.scenes else None
+    whole = [*Parts(skeleton(options, source)).vision_modules(), "lm_head"] if source.multimodal else None
     config = BitsAndBytesConfig(
         load_in_4bit=options.quant_bits == 4,
         load_in_8bit=options.quant_bits == 8,

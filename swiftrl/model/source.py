@@ -33,7 +33,7 @@ from swiftrl.model.processor import open_processor
 from swiftrl.options.options import Options
 
 if TYPE_CHECKING:
-    from swiftrl.data.media.scenes import Scenes
+    from swiftrl.data.media.multimodal import MultimodalEncoder
 
 UNLIMITED = 2**31 - 1  # the context size of a model that states none
 SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_turn>")
@@ -46,16 +46,16 @@ class ModelSource:
     tokenizer: Any
     template: ChatTemplate | None
     stop_ids: list[int]
-    scenes: "Scenes | None" = None  # a vision-language model's
+    multimodal: "MultimodalEncoder | None" = None  # a vision-language model's
     new_token_ids: tuple[int, ...] = ()  # those that this run adds to the vocabulary
 
     @property
-    def sees(self) -> bool:
-        return hasattr(self.config, "vision_config") or bool(self.scenes)
+    def is_vlm(self) -> bool:
+        return hasattr(self.config, "vision_config") or bool(self.multimodal)
 
     @property
     def auto_class(self) -> Any:
-        return AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
+        return AutoModelForImageTextToText if self.is_vlm else AutoModelForCausalLM
 
     def readable(self, ids: list[int]) -> str:
         """As text, with one placeholder for each run of them."""
@@ -125,13 +125,13 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
 
 def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
     bare = open_config(options, flag)
-    path, config, sees = bare.path, bare.config, _sees(options.model, bare.config)
+    path, config, is_vlm = bare.path, bare.config, _sees(options.model, bare.config)
     with opening(flag, options.model):
         # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
-        needed = "processor_config.json" if sees else "tokenizer.json"
+        needed = "processor_config.json" if is_vlm else "tokenizer.json"
         folder = next((folder for folder in reversed(options.adapters) if Path(folder, needed).is_file()), path)
-        processor: Any = sees and open_processor(folder, options.processor_kwargs, hub_arguments(options))
-        tokenizer = processor.tokenizer if sees else AutoTokenizer.from_pretrained(folder, **hub_arguments(options))
+        processor: Any = is_vlm and open_processor(folder, options.processor_kwargs, hub_arguments(options))
+        tokenizer = processor.tokenizer if is_vlm else AutoTokenizer.from_pretrained(folder, **hub_arguments(options))
     if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
     if tokenizer.pad_token is None:
@@ -143,20 +143,20 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
         new_tokens += _tokens_for_template(options, [token for token in its_tokens if token not in vocabulary])
     tokenizer.add_tokens(new_tokens, special_tokens=True)
     stop_ids = _declared_stop_ids(path, options.model_revision, config, tokenizer)
-    scenes = None
-    if sees:
-        from swiftrl.data.media.scenes import Scenes  # it imports torchvision
+    multimodal = None
+    if is_vlm:
+        from swiftrl.data.media.multimodal import MultimodalEncoder  # it imports torchvision
 
         processor.chat_template = tokenizer.chat_template  # which checkpoints then get
-        scenes = Scenes(options, processor, config.model_type, placeholder_ids(config))
-    template = _chat_template(options, tokenizer, stop_ids, scenes) if needs_template else None
+        multimodal = MultimodalEncoder(options, processor, config.model_type, placeholder_ids(config))
+    template = _chat_template(options, tokenizer, stop_ids, multimodal) if needs_template else None
     if template and options.agent_template:
         check_agent_template(options.agent_template, template.source)
     if template:
         _settle_thinking(options, template)
         foreign.notice_template(options)
     stop_ids = template.stop_ids if template else stop_ids
-    return ModelSource(path, config, tokenizer, template, stop_ids, scenes, tuple(range(known, len(tokenizer))))
+    return ModelSource(path, config, tokenizer, template, stop_ids, multimodal, tuple(range(known, len(tokenizer))))
 
 
 def _settle_thinking(options: Options, template: ChatTemplate) -> None:
@@ -236,7 +236,9 @@ def _declared_stop_ids(path: str, revision: str | None, config: Any, tokenizer: 
     return sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
 
 
-def _chat_template(options: Options, tokenizer: Any, stop_ids: list[int], scenes: "Scenes | None") -> ChatTemplate:
+def _chat_template(
+    options: Options, tokenizer: Any, stop_ids: list[int], multimodal: "MultimodalEncoder | None"
+) -> ChatTemplate:
     if not tokenizer.chat_template:
         raise UserError(
             f"{options.model} has no chat template, and the data is conversations. Add --chat_template with a Jinja "
@@ -244,7 +246,7 @@ def _chat_template(options: Options, tokenizer: Any, stop_ids: list[int], scenes
         )
     now = datetime.fromisoformat(options.template_time) if options.template_time else None
     try:
-        return ChatTemplate(tokenizer, stop_ids, scenes.spelt if scenes else None, now)
+        return ChatTemplate(tokenizer, stop_ids, multimodal.spelt if multimodal else None, now)
     except (BadRow, ValueError) as error:
         raise UserError(
             f"the chat template cannot render a plain user and assistant exchange: {error}. "

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from swiftrl import ranks
-from swiftrl.data.media.inputs import Item
+from swiftrl.data.media.inputs import MediaTensors
 from swiftrl.model import shards
 from swiftrl.model.parts import INNER_ALIGNER, Parts, layers_in
 
@@ -25,10 +25,10 @@ FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of 
 
 
 @dataclass(frozen=True)
-class Company:
+class DummyForward:
     """Under DeepSpeed, ranks run the tower equally often. One with fewer items to encode runs it on the filler."""
 
-    filler: Item
+    filler: MediaTensors
     needed: Callable[[bool], bool]  # in the pass that is starting, given whether any vision part trains
 
 
@@ -39,17 +39,17 @@ class Tower:
     """
 
     def __init__(
-        self, model: Any, training: set[str], reuse: bool, company: Company | None = None, kin: int = 0
+        self, model: Any, training: set[str], reuse: bool, dummy: DummyForward | None = None, kin: int = 0
     ) -> None:
         """`training` has the parts that train. With `reuse`, items keep what the others made, for each `kin`."""
         self.kin = kin
-        self.backbone, self.tower, self.training, self.company = model.base_model, Parts(model).tower, training, company
+        self.backbone, self.tower, self.training, self.dummy = model.base_model, Parts(model).tower, training, dummy
         self.reuse = reuse and "vit" not in training
         self.trains = bool(training & {"vit", "aligner"})
         self._in_step = False
         self._idle: list[Tensor] = []
         self.backbone.register_forward_pre_hook(self._encode, with_kwargs=True)
-        if company:
+        if dummy:
             # Under ZeRO-3 the aligner may read weights of the backbone itself, before its own hook gathers them.
             shards.needed_by(model, self.backbone.parameters(recurse=False))
             model.get_decoder().register_forward_pre_hook(self._tie_idle, with_kwargs=True)
@@ -60,10 +60,10 @@ class Tower:
             self.backbone.register_forward_hook(partial(_tie_to, anchor))
 
     def _encode(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        items, company = kwargs.pop(KEYWORD, None) or [], self.company
-        self._in_step = company is not None and company.needed(self.trains)
-        if company and self._in_step and not items and "llm" not in self.training and torch.is_grad_enabled():
-            self._keep_for_tying([self._run([company.filler])])  # or this pass would have no backward pass
+        items, dummy = kwargs.pop(KEYWORD, None) or [], self.dummy
+        self._in_step = dummy is not None and dummy.needed(self.trains)
+        if dummy and self._in_step and not items and "llm" not in self.training and torch.is_grad_enabled():
+            self._keep_for_tying([self._run([dummy.filler])])  # or this pass would have no backward pass
         outputs = {}
         for modality in dict.fromkeys(item.modality for item in items):
             shown = [item for item in items if item.modality == modality]
@@ -72,8 +72,8 @@ class Tower:
                 outputs[modality] = _joined([features[item] for item in shown])
             else:
                 outputs[modality] = _joined([self._features(list(run)) for _, run in groupby(shown, _shapes)])
-        if company and self._in_step:
-            self._keep_for_tying(ranks.keep_company(partial(self._call, [company.filler])))
+        if dummy and self._in_step:
+            self._keep_for_tying(ranks.run_dummy_forwards(partial(self._call, [dummy.filler])))
         return args, kwargs | ({"mm_encoder_outputs": outputs} if outputs else {})
 
     def _keep_for_tying(self, outputs: list[Any]) -> None:
@@ -86,7 +86,7 @@ class Tower:
             kwargs["inputs_embeds"] = kwargs["inputs_embeds"] + sum(0 * tensor.flatten()[0] for tensor in idle)
         return args, kwargs
 
-    def _features(self, items: list[Item]) -> Any:
+    def _features(self, items: list[MediaTensors]) -> Any:
         kept = items[0].kept.setdefault(self.kin, {}) if self.reuse else {}
         # Skipping stages would leave this rank out of their gathers.
         if "vit" in self.training or (self.trains and shards.is_sharded(next(self.backbone.parameters()))):
@@ -99,12 +99,12 @@ class Tower:
                 kept["features"] = self._run(items)
         return kept["features"]
 
-    def _run(self, items: list[Item]) -> Any:
+    def _run(self, items: list[MediaTensors]) -> Any:
         if self._in_step:
-            ranks.announce_pass()
+            ranks.announce_forward()
         return self._call(items)
 
-    def _call(self, items: list[Item]) -> Any:
+    def _call(self, items: list[MediaTensors]) -> Any:
         encode = getattr(self.backbone, f"get_{items[0].modality}_features")
         inputs, names = pixel_inputs(items, self.backbone), inspect.signature(encode).parameters
         output = encode(**{name: value for name, value in inputs.items() if name in names}, return_dict=True)
@@ -145,7 +145,7 @@ class Tower:
         return [self.tower] * apart, {0}
 
 
-def pixel_inputs(items: Sequence[Item], model: Any) -> dict[str, Tensor]:
+def pixel_inputs(items: Sequence[MediaTensors], model: Any) -> dict[str, Tensor]:
     """The items' tensors as one batch, padded with zeros as processors pad them."""
     inputs = {}
     for name in dict.fromkeys(name for item in items for name in item.inputs):
@@ -179,7 +179,7 @@ def _tie_to(anchor: Tensor, backbone: Any, args: Any, output: Any) -> None:
         output.last_hidden_state = output.last_hidden_state + 0 * anchor.flatten()[0]
 
 
-def _shapes(item: Item) -> dict[str, torch.Size]:
+def _shapes(item: MediaTensors) -> dict[str, torch.Size]:
     return {name: value.shape[1:] for name, value in item.inputs.items()}
 
 

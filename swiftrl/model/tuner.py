@@ -41,7 +41,7 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
             matched and matched <= adaptable.keys(),
             f"--target_regex must match only layers that can take an adapter, such as {list(adaptable)[-1]}.",
         )
-    elif source.sees and "all-linear" in options.target_modules:
+    elif source.is_vlm and "all-linear" in options.target_modules:
         parts = Parts(model)
         unfrozen = {name: layer for name, layer in adaptable.items() if parts.of(name) in options.unfrozen_parts}
         require(unfrozen, "every part is frozen. Set --freeze_llm, --freeze_aligner or --freeze_vit to false.")
@@ -130,7 +130,7 @@ def freeze(options: Options, source: ModelSource, model: Any) -> None:
         if allowance > 0:
             frozen.add(name)
         allowance -= shards.size(parameter)
-    parts = Parts(model) if source.sees else None
+    parts = Parts(model) if source.is_vlm else None
     language = [name for name in parameters if not parts or parts.of(name) == "llm"]
     frozen |= {name for name in parameters if parts and parts.of(name) not in options.unfrozen_parts}
     if count := options.trainable_layers:

@@ -21,15 +21,15 @@ def check_groups(options: Options) -> None:
             "gradient_accumulation_steps",
         )
         per_step = batch * world if knob == "generation_batch_size" else 1
-        cures = [f"--{knob} {per_step * _raised(steps, batch * world, group)}"]
+        suggestions = [f"--{knob} {per_step * _raised(steps, batch * world, group)}"]
         if knob != "generation_batch_size":
-            cures.append(f"--per_device_train_batch_size {_raised(batch, world * steps, group)}")
+            suggestions.append(f"--per_device_train_batch_size {_raised(batch, world * steps, group)}")
         if divisors := [size for size in range(2, rollout + 1) if rollout % size == 0]:
             nearest = sorted(sorted(divisors, key=lambda size: abs(size - group))[:3])
-            cures.append(f"--num_generations {' or '.join(map(str, nearest))}")
+            suggestions.append(f"--num_generations {' or '.join(map(str, nearest))}")
         raise UserError(
             f"a rollout has {rollout} completions (batch size {batch}{processes} x {steps} micro-batches), which "
-            f"--num_generations {group} does not divide.\nAny one of these works: {'; '.join(cures)}."
+            f"--num_generations {group} does not divide.\nAny one of these works: {'; '.join(suggestions)}."
         )
 
 

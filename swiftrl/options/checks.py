@@ -8,17 +8,17 @@ from swiftrl.data.weights import parse_loss_scale
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
 from swiftrl.options.batches import check_groups
+from swiftrl.options.checks_infer import check_use
 from swiftrl.options.engines import check_engine
-from swiftrl.options.idle import notice_idle_flags
 from swiftrl.options.methods import check_method
+from swiftrl.options.no_effect import notice_unused_flags
 from swiftrl.options.options import Options
-from swiftrl.options.using import check_use
 from swiftrl.options.zero import check_zero
 
 
 def check(options: Options, planning: bool = False) -> None:
     if options.command == "rollout":
-        return notice_idle_flags(options)
+        return notice_unused_flags(options)
     if not options.trains:
         _check_data(options)
         return check_use(options)
@@ -35,7 +35,7 @@ def check(options: Options, planning: bool = False) -> None:
         check_groups(options)
     if options.has_sampler:
         check_engine(options)
-    notice_idle_flags(options)
+    notice_unused_flags(options)
 
 
 def _check_data(options: Options) -> None:

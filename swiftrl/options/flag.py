@@ -49,7 +49,7 @@ def topic(group: type[Topic]) -> type[Topic]:
     return dataclass(init=False, repr=False, eq=False)(group)
 
 
-def borrowed(title: str, groups: tuple[Any, ...], only: str = "", without: str = "") -> type:
+def subset(title: str, groups: tuple[Any, ...], only: str = "", without: str = "") -> type:
     """A topic that has some of the flags of others."""
     fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
     names = [name for name in only.split() or fields if name not in without.split()]

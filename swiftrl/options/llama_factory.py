@@ -9,12 +9,12 @@ from typing import Any
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError, did_you_mean, require
-from swiftrl.options import foreign, llama_factory_defaults
+from swiftrl.options import llama_factory_defaults, unsupported
 from swiftrl.options.config_file import LLAMA_FACTORY_KEYS, as_words, read_config
 from swiftrl.options.flag import BOOLEANS
+from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.llama_factory_defaults import SAMPLING, is_default
 from swiftrl.options.options import TOPICS, flags_in
-from swiftrl.options.topics.scale import ZERO_PRESETS
 from swiftrl.runs.checkpoints import checkpoints_in
 from swiftrl.runs.resume import resume_flaw
 
@@ -242,7 +242,7 @@ def _by_name(settings: Settings, command: str) -> dict[str, Any]:
             continue  # a setting of another stage
         elif name in FLAGS and FLAGS[name].is_list and isinstance(value, str):
             flags[name] = [item.strip() for item in value.split(",")]
-        elif name in FLAGS or name in aliases or foreign.is_known(name):
+        elif name in FLAGS or name in aliases or unsupported.is_known(name):
             flags[name] = value
         elif str(value).lower() not in ("false", "no", "off") or key in llama_factory_defaults.DEFAULTS:
             # A feature that we lack asks for nothing if it is switched off.

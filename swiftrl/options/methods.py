@@ -1,8 +1,8 @@
 """Checks across the flags of `swiftrl rlhf`."""
 
 from swiftrl.errors import require
+from swiftrl.options.groups.rlhf import LOSSES
 from swiftrl.options.options import Options
-from swiftrl.options.topics.rlhf import LOSSES
 
 
 def check_method(options: Options) -> None:

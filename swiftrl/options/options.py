@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from swiftrl.options import environment
-from swiftrl.options.flag import Flag, borrowed, flags_of
-from swiftrl.options.topics.after import (
+from swiftrl.options.flag import Flag, flags_of, subset
+from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
+from swiftrl.options.groups.inference import (
     BackendFlags,
     CheckpointFlags,
     DecodingFlags,
@@ -13,15 +14,14 @@ from swiftrl.options.topics.after import (
     GroupFlags,
     InferFlags,
 )
-from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
-from swiftrl.options.topics.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
-from swiftrl.options.topics.model import ModelFlags, SourceFlags, TunerFlags
-from swiftrl.options.topics.planning import AutoFlags, PlanFlags
-from swiftrl.options.topics.rlhf import MethodFlags, PoolFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
-from swiftrl.options.topics.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
-from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
-from swiftrl.options.topics.unbuilt import FurtherMethodFlags
-from swiftrl.options.topics.vision import VisionFlags
+from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
+from swiftrl.options.groups.model import ModelFlags, SourceFlags, TunerFlags
+from swiftrl.options.groups.planning import AutoFlags, PlanFlags
+from swiftrl.options.groups.rlhf import MethodFlags, PoolFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
+from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
+from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
+from swiftrl.options.groups.unbuilt import FurtherMethodFlags
+from swiftrl.options.groups.vision import VisionFlags
 from swiftrl.redact import redacted_flag
 
 COMMON = (
@@ -33,24 +33,24 @@ RLHF = (
     VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
 UNBUILT = (FurtherMethodFlags,)
-LOADING = borrowed(
+LOADING = subset(
     "Loading and sampling",
     (ModelFlags, SpeedFlags, TrainingFlags, SamplingFlags),
     "use_cpu quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype model_kwargs "
     "attn_impl experts_impl seed stop_words",
 )
-PROMPTING = borrowed(
+PROMPTING = subset(
     "Rows and prompts",
     (DataFlags, TemplateFlags),
     without="streaming shuffle_buffer_size loss_scale packing packing_length add_non_thinking_prefix",
 )
-SEEING = borrowed("Pictures", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
-SCORING = borrowed("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
-SERVING = borrowed("vLLM", (EngineFlags,), without="vllm_enable_lora vllm_max_lora_rank")
-TEMPLATE = borrowed(
+SEEING = subset("Pictures", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
+SCORING = subset("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
+SERVING = subset("vLLM", (EngineFlags,), without="vllm_enable_lora vllm_max_lora_rank")
+TEMPLATE = subset(
     "The template and the processor", (TemplateFlags, VisionFlags), "chat_template template processor_kwargs"
 )
-DEFAULTS = borrowed("Defaults of each request", (TemplateFlags,), "system enable_thinking")
+DEFAULTS = subset("Defaults of each request", (TemplateFlags,), "system enable_thinking")
 AFTER_TRAINING: dict[str, tuple[type, ...]] = {
     "infer": (
         SourceFlags, CheckpointFlags, BackendFlags, InferFlags, DecodingFlags, GroupFlags, LOADING, PROMPTING, SEEING,

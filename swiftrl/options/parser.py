@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 from swiftrl import __version__
 from swiftrl.errors import UserError, did_you_mean
-from swiftrl.options import foreign
+from swiftrl.options import unsupported
 from swiftrl.options.checks import check
 from swiftrl.options.config_file import with_config_file
 from swiftrl.options.flag import DERIVED, Flag, flags_of
+from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
+from swiftrl.options.groups.planning import PlanFlags
 from swiftrl.options.options import TOPICS, Options, flags_in
 from swiftrl.options.resolve import resolve
-from swiftrl.options.topics.data import DataFlags, PreviewFlags, TemplateFlags
-from swiftrl.options.topics.planning import PlanFlags
 
 SUMMARIES = {
     "sft": "Supervised fine-tuning on conversations.",
@@ -58,7 +58,9 @@ def parse(argv: list[str], planning: bool = False) -> Options:
             values[name] = flags[name].read(getattr(namespace, name))
         except UserError as problem:
             problems.append(str(problem))
-    if problems := sorted(problems) + foreign.problems(extra, command, flags, values.get("ignore_args_error", False)):
+    if problems := sorted(problems) + unsupported.problems(
+        extra, command, flags, values.get("ignore_args_error", False)
+    ):
         raise UserError("\n".join(problems))
     # A command's own topics may have other defaults than training's, which are those of Options.
     own = flags_in(*(topic for topic in TOPICS[command] if not issubclass(Options, topic)))

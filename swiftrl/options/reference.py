@@ -1,10 +1,10 @@
 """The flag reference: `python -m swiftrl.options.reference > docs/flags.md`."""
 
-from swiftrl.options import foreign
+from swiftrl.options import unsupported
 from swiftrl.options.flag import flags_of
+from swiftrl.options.groups.planning import PlanFlags
 from swiftrl.options.options import TOPICS
 from swiftrl.options.parser import describe
-from swiftrl.options.topics.planning import PlanFlags
 
 COMMANDS = ("sft", "rlhf", "rollout", "infer", "export", "deploy")
 INTRODUCTION = """# Flags
@@ -27,15 +27,15 @@ def markdown() -> str:
         parts.append(_section(f"{topic.__doc__}", note, "Meaning", rows))
     after = "For `infer`, `export`, `deploy`, where the command does not have the flag."
     for title, note, heading, table in (
-        ("Accepted with a notice", "These cannot change the result.", "Why", foreign.NO_EFFECT),
+        ("Accepted with a notice", "These cannot change the result.", "Why", unsupported.NO_EFFECT),
         (
             "Not supported",
             "These stop the run, unless they ask for what happens anyway.",
             "Instead",
-            foreign.UNSUPPORTED,
+            unsupported.UNSUPPORTED,
         ),
-        ("Accepted with a notice after training", after, "Why", foreign.NO_EFFECT_AFTER),
-        ("Not supported after training", after, "Instead", foreign.UNSUPPORTED_AFTER),
+        ("Accepted with a notice after training", after, "Why", unsupported.NO_EFFECT_AFTER),
+        ("Not supported after training", after, "Instead", unsupported.UNSUPPORTED_AFTER),
     ):
         rows = [(", ".join(f"`--{name}`" for name in names.split()), text) for text, names in table.items()]
         parts.append(_section(title, note, heading, rows))

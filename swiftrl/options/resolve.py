@@ -10,9 +10,9 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
 from swiftrl.options.flag import BOOLEANS, DERIVED
+from swiftrl.options.groups.rlhf import LOSSES
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
-from swiftrl.options.topics.rlhf import LOSSES
 
 GLOBAL_BATCH = 16
 MOST_NEW_TOKENS = 2048

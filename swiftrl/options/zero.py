@@ -5,8 +5,8 @@ from typing import Any
 
 from swiftrl.errors import UserError, did_you_mean, require
 from swiftrl.options.flag import json_object
+from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.options import Options
-from swiftrl.options.topics.scale import ZERO_PRESETS
 
 TO_CPU = {"device": "cpu", "pin_memory": True}
 LOSS_SCALING = {"loss_scale": 0, "initial_scale_power": 16, "loss_scale_window": 1000, "hysteresis": 2}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from swiftrl.packing.cuts import Shape, token_count
-from swiftrl.packing.hooks import Packing
+from swiftrl.packing.hooks import ForwardMode
 
 EVEN_ENOUGH = 0.04  # a gap between two ranks, as a share of the heavier one's tokens
 
@@ -17,7 +17,7 @@ class Block:
     tokens: int
 
 
-def balanced(ranks: Sequence[Sequence[Shape]], packing: Packing) -> list[list[Place]]:
+def balanced(ranks: Sequence[Sequence[Shape]], packing: ForwardMode) -> list[list[Place]]:
     """What each rank should train on."""
     hands = [_blocks(rank, shapes, packing) for rank, shapes in enumerate(ranks)]
     while True:
@@ -26,7 +26,7 @@ def balanced(ranks: Sequence[Sequence[Shape]], packing: Packing) -> list[list[Pl
             return [sorted(place for block in hand for place in block.places) for hand in hands]
 
 
-def _blocks(rank: int, shapes: Sequence[Shape], packing: Packing) -> list[Block]:
+def _blocks(rank: int, shapes: Sequence[Shape], packing: ForwardMode) -> list[Block]:
     groups: dict[object, list[int]] = {}
     for index, shape in enumerate(shapes):
         groups.setdefault((shape.group,) if shape.prompt and packing.share_prefix else index, []).append(index)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from swiftrl.data.media.inputs import Media
-from swiftrl.packing.hooks import Packing
+from swiftrl.packing.hooks import ForwardMode
 
 REPEATED_SHARE = 0.05  # of a step's tokens, that splitting groups may add in order to save forward passes
 
@@ -50,7 +50,7 @@ def grouped_order(shapes: Sequence[Shape]) -> list[int]:
     return sorted(range(len(shapes)), key=keys.__getitem__)
 
 
-def token_count(shapes: Sequence[Shape], packing: Packing) -> int:
+def token_count(shapes: Sequence[Shape], packing: ForwardMode) -> int:
     """At most this many tokens go through the model for one piece."""
     if not packing.packed:
         width = max(shape.prompt for shape in shapes) + max(max(shape.replies) for shape in shapes)
@@ -68,7 +68,7 @@ def batch_budget(shapes: Sequence[Shape], batch_size: int) -> int:
     return batch_size * max((len(shape.replies) * shape.longest_row for shape in shapes), default=0)
 
 
-def cut(ranks: Sequence[Sequence[Shape]], packing: Packing, batch_size: int, max_tokens: int | None) -> list[slice]:
+def cut(ranks: Sequence[Sequence[Shape]], packing: ForwardMode, batch_size: int, max_tokens: int | None) -> list[slice]:
     """Pieces of each rank's shapes, which are in `grouped_order`. An example that is too large goes alone."""
     # Where every rank has only dead examples, no pass is needed. One must remain, to give zero gradients.
     total = max(1, *(sum(shape.live for shape in shapes) for shapes in ranks))
@@ -91,7 +91,7 @@ def cut(ranks: Sequence[Sequence[Shape]], packing: Packing, batch_size: int, max
     return aligned
 
 
-def _cut_at(edges: Sequence[int], ranks: Sequence[Sequence[Shape]], packing: Packing, budget: int) -> list[slice]:
+def _cut_at(edges: Sequence[int], ranks: Sequence[Sequence[Shape]], packing: ForwardMode, budget: int) -> list[slice]:
     """Each micro-batch ends at the last of the sorted `edges` that fits the budget, or else where it is full."""
 
     def tokens(start: int, end: int) -> int:

@@ -21,7 +21,7 @@ from swiftrl.packing.reader import allow_readers
 
 
 @dataclass(frozen=True, order=True)
-class Packing:
+class ForwardMode:
     """The lesser of two is the more cautious."""
 
     packed: bool
@@ -36,7 +36,7 @@ class Packing:
         return f"no padding, {sharing}, {'variable-length attention' if self.varlen else 'SDPA'}"
 
 
-PADDED = Packing(packed=False)
+PADDED = ForwardMode(packed=False)
 
 
 class RowAttention(SegmentAttention):
@@ -61,7 +61,7 @@ class Packer:
         model.base_model.register_forward_hook(_keep_predictors, with_kwargs=True)
         model.register_forward_hook(_unpack, with_kwargs=True)
 
-    def use(self, packing: Packing) -> None:
+    def use(self, packing: ForwardMode) -> None:
         self.packing = packing
         self._text.set_attn_implementation(NAME if packing.packed else self._own_attention)
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swiftrl.data.media.inputs import Item, Media
+from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.model import tower
 
 Shown = Sequence[Media | None]  # for each row
 
 
-def items_of(shown: Shown) -> list[Item]:
+def items_of(shown: Shown) -> list[MediaTensors]:
     return [item for media in shown if media for item in media.items]
 
 

@@ -4,15 +4,15 @@ import math
 
 from trl.kernels.chunked_divergence import TOKEN_CHUNK_SIZE, VOCAB_CHUNK_SIZE
 
+from swiftrl.kernels.head import TOKENS, WORDS
 from swiftrl.planning.job import Job, as_run, has_tuned_head, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import Pass, largest_pass, mean_pass, step_tokens
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import Parts, gathered, passing_gradients, trained_models
-from swiftrl.rewards.judges import BATCH_TOKENS
+from swiftrl.rewards.reward_models import BATCH_TOKENS
 from swiftrl.rollout.decoders import FIRST_CAPACITY, PREFILL_TOKENS
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
-from swiftrl.tuned.head import TOKENS, WORDS
 
 # The float32 copies of a tile that TRL's head holds on a CPU, where it has no kernel that works in place.
 TILES_FORWARD, TILES_BACKWARD, TILES_DIVERGENCE = 4.25, 7.25, 9
@@ -80,19 +80,19 @@ def sampling_parts(job: Job, layout: Layout, cpu: bool) -> Parts:
     copied = policy.linear if cpu and job.packing.share_prefix else policy.adapted * (not job.options.quant_method)
     whole = gathered(job, layout, policy, trains=False) if lockstep else policy.parameters * job.itemsize * sharded
     prefill = prompt * (min(prompts, max(1, PREFILL_TOKENS // prompt)) if job.packing.share_prefix else prompts)
-    pictures = Pass(0, 0, 0, 0, job.lengths.longest.pictures)
+    images = Pass(0, 0, 0, 0, job.lengths.longest.images)
     return {
         "gathered": whole,
         "merged copy": copied * job.itemsize * (layout.sampler_merge_weights and not lockstep),
         "KV cache": sampler_cache_bytes(job, prompts, prompt, rows, job.reply(prompt)),
-        "activations": max(prefill * policy.language.scoring_peak, _tower_peak(policy, pictures)),
+        "activations": max(prefill * policy.language.scoring_peak, _tower_peak(policy, images)),
         "logits": 24 * rows * policy.vocabulary,
     }
 
 
 def engine_tower_bytes(job: Job) -> float:
     """vLLM encodes as many images at once as its forward pass has room for."""
-    policy, tokens = job.policy, job.lengths.longest.pictures
+    policy, tokens = job.policy, job.lengths.longest.images
     at_once = max(tokens, min(BATCHED_TOKENS, tokens * math.ceil(job.rollout / job.group)))
     return at_once * policy.patches * policy.tower.scoring_peak
 
@@ -107,7 +107,7 @@ def sampler_cache_bytes(job: Job, prompts: int, prompt: int, rows: int, reply: i
 
 def _kept(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> float:
     """From the forward pass until the backward pass."""
-    stack, patches = sizes.language, piece.pictures * sizes.patches * sizes.tower_trains
+    stack, patches = sizes.language, piece.images * sizes.patches * sizes.tower_trains
     apart = job.options.vit_gradient_checkpointing
     tower = patches * (sizes.tower.states if (checkpointing if apart is None else apart) else sizes.tower.saved)
     if checkpointing:
@@ -125,7 +125,7 @@ def _layer_peak(job: Job, sizes: Sizes, piece: Pass, checkpointing: bool) -> flo
 
 
 def _borrowed(job: Job, sizes: Sizes, piece: Pass) -> float:
-    return max(0, piece.borrowed - piece.scored) * (sizes.language.keys + sizes.language.values) * job.itemsize
+    return max(0, piece.copied_keys - piece.scored) * (sizes.language.keys + sizes.language.values) * job.itemsize
 
 
 def _widened_key_gradients(job: Job, piece: Pass, cpu: bool) -> float:
@@ -134,7 +134,7 @@ def _widened_key_gradients(job: Job, piece: Pass, cpu: bool) -> float:
         return 0
     policy = job.policy
     width = (policy.language.keys + policy.language.values) / policy.layers * policy.heads / policy.key_heads
-    return max(piece.borrowed, piece.tokens) * width * job.itemsize
+    return max(piece.copied_keys, piece.tokens) * width * job.itemsize
 
 
 def _scores(sizes: Sizes, piece: Pass) -> float:
@@ -143,7 +143,7 @@ def _scores(sizes: Sizes, piece: Pass) -> float:
 
 def _tower_peak(sizes: Sizes, piece: Pass) -> float:
     return (
-        piece.pictures * sizes.patches * (sizes.tower.training_peak if sizes.tower_trains else sizes.tower.scoring_peak)
+        piece.images * sizes.patches * (sizes.tower.training_peak if sizes.tower_trains else sizes.tower.scoring_peak)
     )
 
 

@@ -20,7 +20,7 @@ MOST_A_NODE = 8
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     name: str
     gib: float
     tflops: float  # dense, in half precision
@@ -31,36 +31,36 @@ class Card:
 
 
 # The makers' figures; memory is what the driver reports. A bare name means the first of its kind.
-CARDS = [
-    Card("T4-16GB", 14.7, 65, 8, 320, PCIE, 7.5),
-    Card("V100-32GB", 31.7, 125, 15, 900, 110, 7.0),
-    Card("V100-16GB", 15.7, 125, 15, 900, 110, 7.0),
-    Card("RTX3090-24GB", 23.6, 71, 35, 936, PCIE, 8.6),
-    Card("RTX4090-24GB", 23.6, 165, 82, 1008, PCIE, 8.9),
-    Card("RTX5090-32GB", 31.3, 209, 104, 1792, 2 * PCIE, 12.0),
-    Card("A10-24GB", 22.0, 125, 31, 600, PCIE, 8.6),
-    Card("L4-24GB", 22.0, 121, 30, 300, PCIE, 8.9),
-    Card("A40-48GB", 44.4, 150, 37, 696, PCIE, 8.6),
-    Card("A6000-48GB", 47.4, 155, 38, 768, PCIE, 8.6),
-    Card("L20-48GB", 44.4, 119, 60, 864, PCIE, 8.9),
-    Card("L40S-48GB", 44.4, 362, 91, 864, PCIE, 8.9),
-    Card("A100-80GB", 79.2, 312, 19, 2039, 220, 8.0),
-    Card("A100-40GB", 39.4, 312, 19, 1555, 220, 8.0),
-    Card("A800-80GB", 79.2, 312, 19, 2039, 150, 8.0),
-    Card("H20-96GB", 95.0, 148, 44, 4000, 330, 9.0),
-    Card("H100-80GB", 79.2, 989, 67, 3350, 330, 9.0),
-    Card("H800-80GB", 79.2, 989, 67, 3350, 160, 9.0),
-    Card("H200-141GB", 139.8, 989, 67, 4800, 330, 9.0),
-    Card("B200-180GB", 178.3, 2250, 75, 7700, 650, 10.0),
+GPU_SPECS = [
+    GpuSpec("T4-16GB", 14.7, 65, 8, 320, PCIE, 7.5),
+    GpuSpec("V100-32GB", 31.7, 125, 15, 900, 110, 7.0),
+    GpuSpec("V100-16GB", 15.7, 125, 15, 900, 110, 7.0),
+    GpuSpec("RTX3090-24GB", 23.6, 71, 35, 936, PCIE, 8.6),
+    GpuSpec("RTX4090-24GB", 23.6, 165, 82, 1008, PCIE, 8.9),
+    GpuSpec("RTX5090-32GB", 31.3, 209, 104, 1792, 2 * PCIE, 12.0),
+    GpuSpec("A10-24GB", 22.0, 125, 31, 600, PCIE, 8.6),
+    GpuSpec("L4-24GB", 22.0, 121, 30, 300, PCIE, 8.9),
+    GpuSpec("A40-48GB", 44.4, 150, 37, 696, PCIE, 8.6),
+    GpuSpec("A6000-48GB", 47.4, 155, 38, 768, PCIE, 8.6),
+    GpuSpec("L20-48GB", 44.4, 119, 60, 864, PCIE, 8.9),
+    GpuSpec("L40S-48GB", 44.4, 362, 91, 864, PCIE, 8.9),
+    GpuSpec("A100-80GB", 79.2, 312, 19, 2039, 220, 8.0),
+    GpuSpec("A100-40GB", 39.4, 312, 19, 1555, 220, 8.0),
+    GpuSpec("A800-80GB", 79.2, 312, 19, 2039, 150, 8.0),
+    GpuSpec("H20-96GB", 95.0, 148, 44, 4000, 330, 9.0),
+    GpuSpec("H100-80GB", 79.2, 989, 67, 3350, 330, 9.0),
+    GpuSpec("H800-80GB", 79.2, 989, 67, 3350, 160, 9.0),
+    GpuSpec("H200-141GB", 139.8, 989, 67, 4800, 330, 9.0),
+    GpuSpec("B200-180GB", 178.3, 2250, 75, 7700, 650, 10.0),
 ]
-UNKNOWN = Card("GPU", 0, 312, 19, 2039, PCIE, 8.0)  # an A100's speed
-CORE = Card("CPU", 0, 0.2, 0.1, 20, 1.5, 0)  # one core, and ranks that talk over loopback
+UNKNOWN = GpuSpec("GPU", 0, 312, 19, 2039, PCIE, 8.0)  # an A100's speed
+CORE = GpuSpec("CPU", 0, 0.2, 0.1, 20, 1.5, 0)  # one core, and ranks that talk over loopback
 SPEC = re.compile(r"(?:(\d{1,6})x)?(?:([a-z]+\d+[a-z]?|\d{4}|cpu)(?:-|$))?(?:(\d{1,4}(?:\.\d+)?)gi?b?)?(-pcie)?")
 
 
 @dataclass(frozen=True)
 class Cluster:
-    card: Card
+    card: GpuSpec
     per_node: int
     nodes: int
     host_gib: float  # a node's
@@ -110,7 +110,7 @@ def _named(text: str, nodes: int) -> Cluster:
     if not card or not (name or float(gib or 0)) or (count and not int(count)):
         raise UserError(
             f"--gpus {text} is not understood. Give a count and a card, such as 8xV100-16GB, or a count and a size, "
-            f"such as 2x48GB.\nKnown cards: {' '.join(card.name for card in CARDS)}."
+            f"such as 2x48GB.\nKnown cards: {' '.join(card.name for card in GPU_SPECS)}."
         )
     if gib and not card.name.endswith(f"-{float(gib):g}GB"):
         card = replace(card, name=f"{card.name.partition('-')[0]}-{float(gib):g}GB", gib=0.98 * float(gib))
@@ -122,8 +122,8 @@ def _named(text: str, nodes: int) -> Cluster:
     return Cluster(replace(card, link=PCIE) if pcie else card, per_node, nodes, per_node * max(64, 2 * card.gib))
 
 
-def _known(name: str, gib: float) -> Card | None:
-    kind = [card for card in CARDS if card.name.lower().partition("-")[0] in (name, f"rtx{name}")]
+def _known(name: str, gib: float) -> GpuSpec | None:
+    kind = [card for card in GPU_SPECS if card.name.lower().partition("-")[0] in (name, f"rtx{name}")]
     return min(kind, key=lambda card: abs(card.gib - gib) if gib else 0, default=None)
 
 
@@ -163,7 +163,7 @@ def _has_nvlink(gpu: Any) -> bool:
     return False
 
 
-def like(name: str, gib: float, capability: float) -> Card:
+def like(name: str, gib: float, capability: float) -> GpuSpec:
     """A card as its driver describes it, with the speed of the nearest known one."""
     known = next(filter(None, (_known(word, gib) for word in re.split(r"[ -]", name.lower()))), UNKNOWN)
     return replace(known, name=name.removeprefix("NVIDIA "), gib=gib, capability=capability)
@@ -172,7 +172,7 @@ def like(name: str, gib: float, capability: float) -> Card:
 def _cpu(ranks: int, nodes: int) -> Cluster:
     cores, host = environment.cores() / ranks, _host_gib()
     speeds = CORE.tflops * cores, CORE.tflops_float32 * cores, CORE.bandwidth * min(cores, 8)
-    return Cluster(Card("CPU", host / ranks, *speeds, CORE.link, 0), ranks, nodes, host, CORE.link)
+    return Cluster(GpuSpec("CPU", host / ranks, *speeds, CORE.link, 0), ranks, nodes, host, CORE.link)
 
 
 def _host_gib() -> float:

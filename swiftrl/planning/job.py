@@ -7,7 +7,7 @@ from statistics import fmean
 
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_config
-from swiftrl.packing.hooks import Packing
+from swiftrl.packing.hooks import ForwardMode
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Lengths
 from swiftrl.planning.sizes import Sizes, compute_dtype
@@ -43,9 +43,9 @@ class Job:
         return fmean(row.prompt for row in self.lengths.typical)
 
     @functools.cached_property
-    def packing(self) -> Packing:
+    def packing(self) -> ForwardMode:
         packed = self.options.padding_free and self.policy.packs
-        return Packing(packed, packed and self.options.share_prefix)
+        return ForwardMode(packed, packed and self.options.share_prefix)
 
     def reply(self, prompt: float) -> int:
         """Every completion is taken to run to its limit."""

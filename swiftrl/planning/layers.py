@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from swiftrl.kernels.install import apply_layer_kernels
 from swiftrl.model.parts import layers_in
 from swiftrl.packing.attention import NAME, SegmentAttention, attention_inputs
 from swiftrl.packing.layout import Segment
-from swiftrl.planning.dry import DryRun, hollow_out
-from swiftrl.tuned.install import tune_layers
+from swiftrl.planning.meta_trace import DryRun, hollow_out
 
 TOKENS = 64
 
@@ -67,7 +67,7 @@ def traced(decoder: Any, compute: torch.dtype) -> tuple[Stack, Stack]:
             widths[:] = 0, 0, 0
             measure = partial(_measured, layer, lambda x: forward(x, *args, **kwargs), state, widths)
             own = measure()[0]
-            with tune_layers(layer):
+            with apply_layer_kernels(layer):
                 kinds[kind] = own, *measure()
         layers.append(kinds[kind][:2])
         return kinds[kind][2]

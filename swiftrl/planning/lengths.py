@@ -22,7 +22,7 @@ class Row:
     prompt: int
     replies: tuple[int, ...]  # none yet, where they are to be sampled
     scored: int = 0
-    pictures: int = 0  # tokens of the prompt
+    images: int = 0  # tokens of the prompt
 
     @property
     def longest(self) -> int:
@@ -36,23 +36,23 @@ class Lengths:
     origin: str
 
 
-def sampled(rows: Any, sizes: Any, picture_ids: Sequence[int]) -> Lengths:
+def sampled(rows: Any, sizes: Any, image_ids: Sequence[int]) -> Lengths:
     """`rows` are tokenised examples, and `sizes` the tokens of each."""
     order = numpy.argsort(sizes, kind="stable")
     places = order[numpy.linspace(0, len(order) - 1, min(SAMPLE, len(order))).round().astype(int)]
-    typical = [_row(rows[int(place)], picture_ids) for place in places]
-    longest = max((_row(rows[int(place)], picture_ids) for place in order[-16:]), key=lambda row: row.longest)
+    typical = [_row(rows[int(place)], image_ids) for place in places]
+    longest = max((_row(rows[int(place)], image_ids) for place in order[-16:]), key=lambda row: row.longest)
     return Lengths(tuple(typical), longest, "in the data")
 
 
-def _row(example: Example, picture_ids: Sequence[int]) -> Row:
+def _row(example: Example, image_ids: Sequence[int]) -> Row:
     ids = example.get("prompt") or example["input_ids"]
-    pictures = sum(map(ids.count, picture_ids))
+    images = sum(map(ids.count, image_ids))
     sides = [example[name] for name in ("labels", "rejected_labels") if name in example]
     starts = [next((i for i, label in enumerate(side) if label != IGNORED), len(side)) for side in sides]
     prompt = min(starts, default=len(ids))
     scored = sum(len(side) - side.count(IGNORED) for side in sides)
-    return Row(prompt, tuple(len(side) - prompt for side in sides), scored, pictures)
+    return Row(prompt, tuple(len(side) - prompt for side in sides), scored, images)
 
 
 def at_limits(options: Options, sizes: Sizes) -> Lengths:
@@ -62,14 +62,14 @@ def at_limits(options: Options, sizes: Sizes) -> Lengths:
     if options.has_rewards or options.row_kind == "grpo":
         reach = min(sizes.context, (options.engine and options.vllm_max_model_len) or sizes.context)
         prompt = min(limit, max(reach - options.max_completion_length, reach // 2))
-        row = Row(prompt, (), 0, _pictures(options, sizes, prompt))
+        row = Row(prompt, (), 0, _images(options, sizes, prompt))
         return Lengths((row,), row, origin)
-    pictures, sides = _pictures(options, sizes, limit // 2), 1 + (options.method in PAIR_METHODS)
-    rows = [Row(p, (limit - p,) * sides, (limit - p) * sides, pictures) for p in (limit // 2, max(1, pictures))]
+    images, sides = _images(options, sizes, limit // 2), 1 + (options.method in PAIR_METHODS)
+    rows = [Row(p, (limit - p,) * sides, (limit - p) * sides, images) for p in (limit // 2, max(1, images))]
     return Lengths((rows[0],), rows[1], origin)
 
 
-def _pictures(options: Options, sizes: Sizes, most: int) -> int:
+def _images(options: Options, sizes: Sizes, most: int) -> int:
     """One picture a row, as large as is allowed."""
     if not sizes.patch_pixels:
         return 0
@@ -83,9 +83,7 @@ def capped(lengths: Lengths, limit: int) -> Lengths:
 
     def shrunk(row: Row) -> Row:
         share = min(1, limit / row.longest)
-        prompt, scored, pictures, *replies = (
-            ceil(share * n) for n in (row.prompt, row.scored, row.pictures, *row.replies)
-        )
-        return Row(prompt, tuple(replies), scored, pictures)
+        prompt, scored, images, *replies = (ceil(share * n) for n in (row.prompt, row.scored, row.images, *row.replies))
+        return Row(prompt, tuple(replies), scored, images)
 
     return Lengths(tuple(map(shrunk, lengths.typical)), shrunk(lengths.longest), lengths.origin)

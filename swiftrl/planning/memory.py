@@ -68,31 +68,31 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Part
     options, piece, cpu = job.options, largest_pass(job, layout), cluster.is_cpu
     always, host = trained_states(job, layout, cpu)
     always["runtime"] = RUNTIME
-    awake: Parts = {}
+    on_device: Parts = {}
     for role, sizes in job.frozen.items():
-        awake[role], away = held(job, layout, sizes, cpu)
+        on_device[role], away = held(job, layout, sizes, cpu)
         rests = getattr(layout, RESTING[role.split()[0]]) and not cpu
-        always[role], host = awake[role] * (not rests), host + away + awake[role] * rests
+        always[role], host = on_device[role] * (not rests), host + away + on_device[role] * rests
     if options.method == "dpo" and options.precompute_ref_log_probs and "reference" in always:
         always["reference"] = 0
 
     phases: dict[str, Parts] = {}
     if options.has_sampler and layout.use_vllm:
         lent = layout.colocated and not cpu
-        parked = ["optimizer", "gradients"] * (lent and layout.offload_optimizer)
-        phases["sync"] = _joined(always | dict.fromkeys(parked, 0), _sync_parts(job, layout))
-        parked += ["weights", "reference", "critic", "teacher"] * (lent and layout.offload_model)
-        phases["generation"] = {name: size for name, size in always.items() if name not in parked}
+        offloaded = ["optimizer", "gradients"] * (lent and layout.offload_optimizer)
+        phases["sync"] = _joined(always | dict.fromkeys(offloaded, 0), _sync_parts(job, layout))
+        offloaded += ["weights", "reference", "critic", "teacher"] * (lent and layout.offload_model)
+        phases["generation"] = {name: size for name, size in always.items() if name not in offloaded}
         if layout.colocated:  # its vision tower's, which lie outside its share
             phases["generation"]["activations"] = engine_tower_bytes(job)
-        host += sum(always.get(name, 0) for name in parked)
+        host += sum(always.get(name, 0) for name in offloaded)
     elif options.has_sampler:
         phases["generation"] = _joined(always, sampling_parts(job, layout, cpu))
 
-    scorers = job.frozen | ({"reference": job.policy} if options.has_reference and "reference" not in awake else {})
+    scorers = job.frozen | ({"reference": job.policy} if options.has_reference and "reference" not in on_device else {})
     scorings = [
         _joined(
-            always | {name: size for name, size in awake.items() if name.split()[0] == role.split()[0]},
+            always | {name: size for name, size in on_device.items() if name.split()[0] == role.split()[0]},
             scoring_parts(job, sizes, piece, role, cpu),
             {"gathered": gathered(job, layout, sizes, trains=False)},
         )

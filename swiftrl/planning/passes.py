@@ -17,9 +17,9 @@ MOST_TOKENS = 2**16  # in a micro-batch; beyond that nothing gets faster
 class Pass:
     tokens: float
     scored: float
-    borrowed: float  # keys that replies copy from their prompts
+    copied_keys: float  # keys that replies copy from their prompts
     pairs: float  # of a query and a key
-    pictures: float  # tokens
+    images: float  # tokens
 
 
 def largest_pass(job: Job, layout: Layout) -> Pass:
@@ -113,7 +113,7 @@ def _passes(job: Job, rows: list[Row], batch: int, count: int, limit: int | None
             sum(shape.units for shape in piece) if packing.packed else tokens,
             sum(prompt + reply for prompt, reply in replies) * shared,
             sum(prompt**2 / 2 for prompt in attended) + sum(reply * (prompt + reply / 2) for prompt, reply in replies),
-            sum(rows[group].pictures for group in prompts),
+            sum(rows[group].images for group in prompts),
         ))  # fmt: skip
     return passes
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from swiftrl.model.source import ModelSource
 from swiftrl.planning import flags
-from swiftrl.planning.cures import cures, fewest_cards
 from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.memory import usable
 from swiftrl.planning.micro_batches import Chooser
 from swiftrl.planning.search import BATCH, EVERYTHING, Estimate, ranked
+from swiftrl.planning.suggestions import minimum_gpus, suggestions
 
 RUNNERS_UP = 3  # of each kind: slower, and too large
 MINOR = {*BATCH, "max_tokens_per_micro_batch", "move_model_batches", "vllm_gpu_memory_utilization"}
@@ -25,8 +25,8 @@ class Plan:
     given: Estimate
     runners_up: list[tuple[Estimate, str]]
     cards: tuple[int, int] | None  # the fewest that would do, and the global batch on them
-    cures: list[str]
-    resident_cards: tuple[int, int] | None = None  # the fewest without DeepSpeed's offloading, if those are more
+    suggestions: list[str]
+    resident_gpus: tuple[int, int] | None = None  # the fewest without DeepSpeed's offloading, if those are more
 
     @property
     def notes(self) -> list[str]:
@@ -55,7 +55,7 @@ class Plan:
             "fewest_cards": self.cards and self.cards[0],
             "longest_row_tokens": self.job.lengths.longest.longest,
             "notes": self.notes,
-            "cures": self.cures,
+            "cures": self.suggestions,
             "given": record(self.given),
             "runners_up": [record(found) | {"lost_because": why} for found, why in self.runners_up],
         }
@@ -83,10 +83,10 @@ def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) ->
     chooser = Chooser(job, given, cluster)
     as_run = chooser.estimate(chooser.choose())
     best, *others = ranked(job, as_run.layout, cluster)
-    cards, resident = (fewest_cards(job, given, cluster, offloading) for offloading in (True, False))
+    cards, resident = (minimum_gpus(job, given, cluster, offloading) for offloading in (True, False))
     return Plan(
         job, cluster, best, as_run, runners_up(best, others) if best.fits else [],
-        cards, [] if best.fits else cures(job, source, given, cluster, EVERYTHING),
+        cards, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING),
         resident if cards and resident and resident > cards else None,
     )  # fmt: skip
 

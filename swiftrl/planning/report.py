@@ -32,12 +32,12 @@ def report(plan: Plan) -> str:
     if plan.runners_up:
         lines = (f"{flags.changes(found.layout, best.layout)}: {why}" for found, why in plan.runners_up)
         blocks.append(["Runners-up", *(line for text in lines for line in _wrapped(text))])
-    if plan.cures:
-        blocks.append(["Any one of these would fit", *(f"  {cure}" for cure in plan.cures)])
+    if plan.suggestions:
+        blocks.append(["Any one of these would fit", *(f"  {suggestion}" for suggestion in plan.suggestions)])
     elif plan.cards:
         counts = [
             f"{cards}{f', with a global batch of {batch}' * (batch != job.batch)}"
-            for cards, batch in filter(None, (plan.cards, plan.resident_cards))
+            for cards, batch in filter(None, (plan.cards, plan.resident_gpus))
         ]
         blocks.append([f"Fewest cards that would do: {'; without offloading to the host, '.join(counts)}."])
     blocks.append(["Times are estimates from the hardware's rated speeds. None has been checked on a GPU."])

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from swiftrl.options.topics.scale import ZERO_PRESETS
+from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.planning.hardware import Cluster
 from swiftrl.planning.job import Job, zero_of
 from swiftrl.planning.layout import KNOBS, PLAIN, Layout
 from swiftrl.planning.memory import RESTING, Memory, memory
 from swiftrl.planning.passes import MOST_TOKENS, token_budgets
-from swiftrl.planning.seconds import seconds
+from swiftrl.planning.time_model import seconds
 
 EVERYTHING = frozenset({"ranks", *KNOBS})
 BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}

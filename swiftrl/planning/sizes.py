@@ -18,7 +18,7 @@ from swiftrl.model.parts import Parts
 from swiftrl.model.source import UNLIMITED, ModelSource
 from swiftrl.model.tuner import freeze, lora_config
 from swiftrl.options.options import Options
-from swiftrl.packing.selfcheck import PACKABLE_LAYERS
+from swiftrl.packing.parity_check import PACKABLE_LAYERS
 from swiftrl.planning.layers import Stack, guessed, layers_of, stacked, traced
 
 BLOCK = 64  # 4-bit weights to a scale
@@ -69,7 +69,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
     weights = list(model.parameters())
     trained = [weight for weight in weights if weight.requires_grad]
     narrow = [weight.numel() for weight in trained if weight.dtype == torch.bfloat16]
-    parts = Parts(model) if source.sees else None
+    parts = Parts(model) if source.is_vlm else None
     decoder, head = model.get_decoder() if parts else model.base_model, model.get_output_embeddings()
     linear = [m for m in (*decoder.modules(), head) if isinstance(m, nn.Linear)]
     quantised = _quantised(decoder) if options.quant_method and trains else set()
@@ -112,7 +112,7 @@ def _weightless(options: Options, source: ModelSource, trains: bool, scores: boo
             setattr(config.get_text_config(), name, None)
     settings = {"dtype": dtype, "experts_implementation": "eager", "trust_remote_code": options.trust_remote_code}
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        if scores and not trains and not source.sees:
+        if scores and not trains and not source.is_vlm:
             config.num_labels = 1
             return AutoModelForSequenceClassification.from_config(config, **settings).requires_grad_(False)
         model = source.auto_class.from_config(config, **settings)

@@ -17,7 +17,7 @@ from swiftrl.console import is_first_rank
 from swiftrl.data import catalog, preprocessors
 from swiftrl.errors import UserError
 from swiftrl.options.flag import BOOLEANS
-from swiftrl.rewards.models import to_device
+from swiftrl.rewards.rm_plugin import to_device
 
 # Each module offers every name: a plugin asks only for those that its generation had there.
 MODULES = """

@@ -29,15 +29,15 @@ def load_plugin(file: str, flag: str) -> ModuleType:
             f"the plugin {file} is not valid Python: {error.msg}\n  at {error.filename}:{error.lineno}"
         ) from None
     except (Exception, SystemExit) as error:
-        cure = "Mend the plugin."
+        suggestion = "Mend the plugin."
         if isinstance(error, ImportError):
             from_swift = (error.name or "").partition(".")[0] == "swift"
-            cure = (
+            suggestion = (
                 "docs/plugins.md lists the names of ms-swift that exist here."
                 if from_swift
                 else "Install what it imports."
             )
-        raise UserError(f"the plugin {file} raised {located(error)}\n{cure}") from None
+        raise UserError(f"the plugin {file} raised {located(error)}\n{suggestion}") from None
 
 
 def _run(path: Path) -> ModuleType:

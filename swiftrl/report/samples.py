@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from swiftrl.report.logs import Record, numbers, records
 
-GROUPS, REPLIES, PICTURES = 3, 8, 4
+GROUPS, REPLIES, IMAGES = 3, 8, 4
 THUMBNAIL = (240, 240)
 
 
@@ -19,7 +19,7 @@ THUMBNAIL = (240, 240)
 class Group:
     prompt: str
     solution: Any
-    pictures: list[tuple[str, bytes | None]]  # a name, and a JPEG if it could be read
+    images: list[tuple[str, bytes | None]]  # a name, and a JPEG if it could be read
     replies: list[tuple[str, float | None, dict[str, float]]]  # the text, its reward, and each reward's score
     more: int
 
@@ -58,7 +58,7 @@ def _groups(entry: Record) -> list[Group]:
         Group(
             prompt,
             _at(entry, "solution", places[prompt, media][0]),
-            [(Path(name).name, _thumbnail(name)) for name in media[:PICTURES]],
+            [(Path(name).name, _thumbnail(name)) for name in media[:IMAGES]],
             [_reply(entry, place) for place in places[prompt, media][:REPLIES]],
             max(0, len(places[prompt, media]) - REPLIES),
         )
@@ -75,8 +75,8 @@ def _thumbnail(name: str) -> bytes | None:
     """Of a file on this machine. Nothing is downloaded."""
     with suppress(OSError, ValueError, Image.DecompressionBombError):
         if Path(name).is_file():
-            with Image.open(name, formats=("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")) as picture:
-                small = ImageOps.exif_transpose(picture).convert("RGB")
+            with Image.open(name, formats=("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")) as image:
+                small = ImageOps.exif_transpose(image).convert("RGB")
             small.thumbnail(THUMBNAIL)
             small.save(stream := io.BytesIO(), "JPEG", quality=85)
             return stream.getvalue()

@@ -2,8 +2,8 @@
 
 from swiftrl.rewards.agents import ReActFormat, ReactORM
 from swiftrl.rewards.builtin import CosineReward, Format, MathAccuracy, MathORM, RepetitionPenalty, SoftOverlong
-from swiftrl.rewards.models import DefaultRMPlugin, rm_plugins
 from swiftrl.rewards.registry import ORM, AsyncORM, orms, reward
+from swiftrl.rewards.rm_plugin import DefaultRMPlugin, rm_plugins
 
 __all__ = [
     "ORM",

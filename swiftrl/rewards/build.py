@@ -10,8 +10,8 @@ from swiftrl.errors import UserError, did_you_mean, located
 from swiftrl.options.options import Options
 from swiftrl.plugins.loader import load_plugin
 from swiftrl.rewards import signature
-from swiftrl.rewards.models import rm_plugins
 from swiftrl.rewards.registry import orms
+from swiftrl.rewards.rm_plugin import rm_plugins
 from swiftrl.rewards.styles import MS_SWIFT, Style, style_of
 
 FUNCTION_IN_FILE = re.compile(r".+\.py:\w+")

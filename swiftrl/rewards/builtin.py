@@ -7,7 +7,7 @@ from typing import Any
 
 from swiftrl.errors import UserError
 from swiftrl.options.flag import flags_of
-from swiftrl.options.topics.rlhf import RewardFlags
+from swiftrl.options.groups.rlhf import RewardFlags
 from swiftrl.rewards.answers import TAGGED, is_right, last_boxed
 from swiftrl.rewards.registry import ORM, orms
 

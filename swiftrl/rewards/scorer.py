@@ -128,8 +128,8 @@ def _blaming(reward: Reward) -> Iterator[None]:
 
 def _checked(reward: Reward, result: Any, count: int) -> list[float]:
     def refuse(what: str) -> UserError:
-        cure = "It must return a list with a number or None for each completion."
-        return RewardError(f"the reward {reward.key} returned {what}. {cure}", "returned")
+        suggestion = "It must return a list with a number or None for each completion."
+        return RewardError(f"the reward {reward.key} returned {what}. {suggestion}", "returned")
 
     values = result.tolist() if hasattr(result, "tolist") else result  # arrays and tensors
     if not isinstance(values, list | tuple):

@@ -24,11 +24,11 @@ OWNERS = [0, 0, 1]  # each row's prompt
 LOOSE_FACTOR = 5  # of the tolerance, where the only alternative is to stop
 
 
-def decoding_problem(sampler: Any, picture: Prompt | None, strict: bool) -> str | None:
+def decoding_problem(sampler: Any, image: Prompt | None, strict: bool) -> str | None:
     """The two prompts have very unequal lengths, so that a fault in the padding or in a window shows."""
     model = sampler.model
     text = probe_tokens(model, probe_length(model, PROBE_TOKENS))
-    first = Prompt(picture.ids.to(text.device), picture.media) if picture else Prompt(text[:5])
+    first = Prompt(image.ids.to(text.device), image.media) if image else Prompt(text[:5])
     prompts, completions = [first, Prompt(text[14:])], text[8:14].view(3, 2)
 
     def plain_logits(owner: int, completion: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def optimizer_tensors(optimizer: Any, models: Iterable[Any]) -> list[Tensor]:
 
 
 @contextmanager
-def parked(tensors: Iterable[Tensor], device: torch.device, clock: PhaseClock, collect: bool) -> Iterator[None]:
+def offloaded(tensors: Iterable[Tensor], device: torch.device, clock: PhaseClock, collect: bool) -> Iterator[None]:
     """Keep these tensors' bytes on the CPU for a while.
 
     Their storages are emptied and refilled in place, so the views into them that DeepSpeed and DDP hold stay valid.
@@ -67,23 +67,23 @@ def _blocks(storage: torch.UntypedStorage, device: torch.device) -> list[Tensor]
     return list(torch.empty(0, dtype=torch.uint8, device=device).set_(storage).split(sizes))
 
 
-class Resting:
+class CpuOffloader:
     """Frozen models that stay on the CPU between their uses."""
 
     def __init__(self, device: torch.device, clock: PhaseClock) -> None:
         self.device, self.clock = device, clock
-        self._parked: dict[Any, ExitStack] = {}
+        self._offloaded: dict[Any, ExitStack] = {}
 
     def add(self, model: Any) -> None:
-        self._parked[model] = ExitStack()
-        self._parked[model].enter_context(parked(model_tensors([model]), self.device, self.clock, collect=False))
+        self._offloaded[model] = ExitStack()
+        self._offloaded[model].enter_context(offloaded(model_tensors([model]), self.device, self.clock, collect=False))
 
     @contextmanager
-    def awake(self, *models: Any) -> Iterator[None]:
+    def on_device(self, *models: Any) -> Iterator[None]:
         """Models that do not rest may be named too."""
-        woken = [model for model in models if model in self._parked]
+        woken = [model for model in models if model in self._offloaded]
         for model in woken:
-            self._parked.pop(model).close()
+            self._offloaded.pop(model).close()
         yield
         for model in woken:
             self.add(model)

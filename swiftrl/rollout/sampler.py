@@ -10,17 +10,17 @@ from torch import Tensor
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError
 from swiftrl.model.parts import Parts, placeholder_ids
-from swiftrl.packing.hooks import Packing
+from swiftrl.packing.hooks import ForwardMode
 from swiftrl.packing.probes import evaluating
-from swiftrl.rollout.choose import choose
 from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
 from swiftrl.rollout.decoding_check import decoding_problem
 from swiftrl.rollout.engine import Completion, Request, Sampling
-from swiftrl.rollout.frozen import merged_weights
+from swiftrl.rollout.merge_lora import merged_weights
+from swiftrl.rollout.sample_tokens import sample_tokens
 
 
 class Sampler:
-    def __init__(self, model: Any, tokenizer: Any, packing: Packing, merge: bool = True) -> None:
+    def __init__(self, model: Any, tokenizer: Any, packing: ForwardMode, merge: bool = True) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model
         self.call: Callable[..., Any] = model  # how a decoder runs it
@@ -57,7 +57,7 @@ class Sampler:
                 torch.tensor(owners, device=device),
             )
             for step in range(max(limits)):
-                tokens, scores = choose(logits, history, draws[:, step], sampling)
+                tokens, scores = sample_tokens(logits, history, draws[:, step], sampling)
                 history = torch.cat([history, tokens[:, None]], dim=1)
                 for row, token, score in zip(live, tokens.tolist(), scores.tolist(), strict=True):
                     ids[row].append(token)
@@ -79,11 +79,11 @@ class Sampler:
                 logits = decoder.step(tokens)
         return list(map(completion, range(len(owners))))
 
-    def self_check(self, picture: Prompt | None = None) -> str | None:
+    def self_check(self, image: Prompt | None = None) -> str | None:
         """Compare decoding with the plain model. If that means leaving the shared store, return the reason."""
-        reason = decoding_problem(self, picture, strict=True) if self.shared else None
+        reason = decoding_problem(self, image, strict=True) if self.shared else None
         self.shared = self.shared and reason is None
-        if not self.shared and (problem := decoding_problem(self, picture, strict=False)):
+        if not self.shared and (problem := decoding_problem(self, image, strict=False)):
             raise UserError(
                 f"the built-in sampler cannot decode this model: {problem}. Try --sampler_merge_weights false; "
                 "if that stops too, the architecture is not supported for GRPO."

@@ -35,11 +35,11 @@ class LockstepSampler:
         completions = self.sampler.generate(requests, sampling)
         ids = probe_tokens(self.sampler.model, 1)[None]
         with evaluating(self.sampler.model):
-            ranks.keep_company(lambda: self._idle_pass(ids))
+            ranks.run_dummy_forwards(lambda: self._idle_pass(ids))
         return completions
 
     def _call(self, **inputs: Any) -> Any:
-        ranks.announce_pass()
+        ranks.announce_forward()
         return self.engine(**inputs)
 
     def _idle_pass(self, ids: torch.Tensor) -> None:

@@ -17,20 +17,20 @@ IF_IT_FITS = " if memory allows"
 def advice(seconds: Mapping[str, float], options: Options) -> str:
     total = sum(seconds.values()) or 1.0
     savings: dict[tuple[str, ...], float] = {}
-    cures: dict[tuple[str, ...], list[str]] = {}
-    for phases, share, cure in sorted(_cures(options), key=lambda found: -found[1]):
+    suggestions: dict[tuple[str, ...], list[str]] = {}
+    for phases, share, suggestion in sorted(_suggestions(options), key=lambda found: -found[1]):
         savings[phases] = max(savings.get(phases, 0), share * sum(seconds.get(phase, 0) for phase in phases))
-        cures.setdefault(phases, []).append(cure)
+        suggestions.setdefault(phases, []).append(suggestion)
     phases = max(savings, key=savings.__getitem__)
     if savings[phases] < WORTH_SAYING * total:
         largest = max(seconds, key=seconds.__getitem__)
         return f"{TITLES[largest]} takes {seconds[largest] / total:.0%} of a step, and no flag would cut much."
     *others, last = [TITLES[phase] for phase in phases if seconds.get(phase, 0) >= 0.005 * total]
     names, spent = " and ".join(filter(None, [", ".join(others), last])), sum(seconds.get(p, 0) for p in phases)
-    return f"{spent / total:.0%} of a step goes to {names}. To cut that: {'; '.join(cures[phases])}."
+    return f"{spent / total:.0%} of a step goes to {names}. To cut that: {'; '.join(suggestions[phases])}."
 
 
-def _cures(options: Options) -> Iterator[tuple[tuple[str, ...], float, str]]:
+def _suggestions(options: Options) -> Iterator[tuple[tuple[str, ...], float, str]]:
     """Phases, a rough guess at the share of them that would be saved, and how. None changes the global batch."""
     sharded, colocated, gpu = zero_stage(options) == 3, options.engine == "colocate", not options.use_cpu
     offloaded = offloads(options, "optimizer") or offloads(options, "param")
@@ -41,7 +41,7 @@ def _cures(options: Options) -> Iterator[tuple[tuple[str, ...], float, str]]:
     merging = options.tuner_type == "lora" and not options.vllm_enable_lora
     built_in, split = not options.engine, options.vllm_tensor_parallel_size > 1
     lockstep = sharded and not options.ds3_gather_for_generation
-    for applies, phases, share, cure in (
+    for applies, phases, share, suggestion in (
         (not options.streaming, ("data",), 0.9, f"--dataloader_num_workers {2 * options.dataloader_num_workers or 2}"),
         (colocated and dropped, handover, 0.8, dropped + IF_IT_FITS),
         (options.engine and sharded, handover, 0.5, lighter),
@@ -62,4 +62,4 @@ def _cures(options: Options) -> Iterator[tuple[tuple[str, ...], float, str]]:
         (options.world_size > 1, ("wait",), 0.3, "fewer passes, with a higher --max_tokens_per_micro_batch"),
     ):  # fmt: skip
         if applies:
-            yield phases, share, cure
+            yield phases, share, suggestion

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from swiftrl.options.idle import ADAPTER_SHAPE
+from swiftrl.options.groups.planning import AutoFlags
+from swiftrl.options.groups.rlhf import PoolFlags
+from swiftrl.options.groups.scale import EngineFlags, VllmFlags, ZeroFlags
+from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags
+from swiftrl.options.no_effect import ADAPTER_SHAPE
 from swiftrl.options.options import flags_in
-from swiftrl.options.topics.planning import AutoFlags
-from swiftrl.options.topics.rlhf import PoolFlags
-from swiftrl.options.topics.scale import EngineFlags, VllmFlags, ZeroFlags
-from swiftrl.options.topics.training import CheckingFlags, OutputFlags, SpeedFlags
 
 Record = dict[str, Any]  # as in args.json
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size")

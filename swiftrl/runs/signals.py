@@ -65,7 +65,7 @@ class StopRequest:
             acknowledge()
 
 
-def outlast_sigterm(start: Callable[[int], None] | None, worker: int) -> None:
+def ignore_sigterm(start: Callable[[int], None] | None, worker: int) -> None:
     """For a loader's worker. Schedulers signal every process, and the trainer would fail with it before saving."""
 
     def wait_for_parent() -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from swiftrl.console import notice
-from swiftrl.data.media.inputs import Item, Media
+from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion
 
-KINDS: dict[str, Any] = {"item": Item, "media": Media, "completion": Completion}
+KINDS: dict[str, Any] = {"item": MediaTensors, "media": Media, "completion": Completion}
 UNSAVED = ("kept", "positions")  # the model computes them again
 
 

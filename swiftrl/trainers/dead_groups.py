@@ -36,7 +36,7 @@ def refilled(
         return None, done
     if not ranks.several():
         return [pool[index] for _, index in places], done
-    return ranks.redeal(pool, [places[start : start + size] for start in range(0, len(places), size)]), done
+    return ranks.redistribute(pool, [places[start : start + size] for start in range(0, len(places), size)]), done
 
 
 class Watch:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from swiftrl.data.encode import Example
 from swiftrl.options.options import Options
-from swiftrl.runs.signals import outlast_sigterm
+from swiftrl.runs.signals import ignore_sigterm
 from swiftrl.trainers.loading import Collator, Load
 
 
@@ -23,7 +23,7 @@ def held_out_loader(rows: Any, load: Load, batch_size: int, rank: int, options: 
         end = min(len(rows), first + batch_size * world)
         share = (end - first) // world
         batches.append(list(range(first + rank * share, end if rank == world - 1 else first + (rank + 1) * share)))
-    workers, on_start = options.dataloader_num_workers, partial(outlast_sigterm, None)
+    workers, on_start = options.dataloader_num_workers, partial(ignore_sigterm, None)
     return DataLoader(
         rows, batch_sampler=batches, collate_fn=Collator(load), num_workers=workers, worker_init_fn=on_start
     )

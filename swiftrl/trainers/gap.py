@@ -48,12 +48,12 @@ class Gap:
         if logs.get(GAP, 0.0) > (0.3 if options.async_generate else 0.1) and not self._has_warned:
             self._has_warned = True
             can_correct = options.has_rewards and not self.mode
-            cures = ["a lower --learning_rate"] * options.async_generate
-            cures += ["--rollout_importance_sampling_mode token_truncate, which corrects for it"] * can_correct
-            cures += ["the built-in sampler, to see whether vLLM is the cause"] if options.engine else []
+            suggestions = ["a lower --learning_rate"] * options.async_generate
+            suggestions += ["--rollout_importance_sampling_mode token_truncate, which corrects for it"] * can_correct
+            suggestions += ["the built-in sampler, to see whether vLLM is the cause"] if options.engine else []
             notice(
                 f"the sampler's log-probabilities are {logs[GAP]:.2g} a token from the trainer's, so the samples are "
-                f"not quite this policy's. Try {'; '.join(cures) or '--sampler_merge_weights false'}."
+                f"not quite this policy's. Try {'; '.join(suggestions) or '--sampler_merge_weights false'}."
             )
 
 

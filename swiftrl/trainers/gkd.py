@@ -84,7 +84,7 @@ class GkdTrainer(SamplingTrainer, SFTTrainer):
             states = self.teacher(**batch, **reading(lambda states, targets: states))
             return states.split((batch["labels"][:, 1:] != IGNORED).sum(dim=1).tolist())
 
-        with self.resting.awake(self.teacher):
+        with self.resting.on_device(self.teacher):
             states = self.scored(examples, last_states)
         return super().run_pieces(model, [e | {"teacher": s} for e, s in zip(examples, states, strict=True)], sizes)
 

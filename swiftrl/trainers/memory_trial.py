@@ -17,7 +17,7 @@ from swiftrl.model.parts import Parts
 from swiftrl.packing.cuts import Shape, batch_budget, token_count
 from swiftrl.packing.media import items_of
 from swiftrl.packing.probes import keeping_random_state, probe_tokens
-from swiftrl.rollout.replies import room_after
+from swiftrl.rollout.completions import max_new_tokens
 from swiftrl.trainers.batches import pair_shape, reply_start, row_batch, row_shape, sides
 
 BLOCK = 2**28  # bytes of reserved memory in one allocation
@@ -100,7 +100,7 @@ def _examples(trainer: Any, rows: Iterable[Example], completion_tokens: int | No
             yield row
             continue
         prompt = row if "prompt" in row else row | {"prompt": row["input_ids"][: reply_start(row)]}
-        length = completion_tokens or room_after(prompt, options, trainer.source)
+        length = completion_tokens or max_new_tokens(prompt, options, trainer.source)
         if len(row.get("input_ids", ())) > len(prompt["prompt"]) + length:  # GKD trains on the data's answers too
             yield row
             continue

@@ -28,7 +28,7 @@ from swiftrl.options.options import Options
 from swiftrl.packing.balance import balanced
 from swiftrl.packing.cuts import Shape, cut, grouped_order
 from swiftrl.packing.media import items_of
-from swiftrl.rollout.offload import Resting
+from swiftrl.rollout.offload import CpuOffloader
 from swiftrl.runs.checkpoints import read_record
 from swiftrl.runs.memory import PeakMemory
 from swiftrl.runs.meter import Meter
@@ -67,7 +67,7 @@ class PieceTrainer(SavingTrainer):
         self.add_callback(self.timing)
         self.zero: Zero | None = None
         self.strangers: list[Any] = []  # the scored models that did not start from the policy's weights
-        self.resting = Resting(self.args.device, self.clock)
+        self.resting = CpuOffloader(self.args.device, self.clock)
         self.step_down: Callable[[], bool] = lambda: False  # after an OOM: whether there was a leaner setting to take
         self._waiting: list[list[Example]] = []
         self.is_replicated = False  # whether all ranks are evaluating the same rows
@@ -336,7 +336,7 @@ class PieceTrainer(SavingTrainer):
     def _balanced(self, examples: list[Example]) -> list[Example]:
         if not ranks.several() or self.aux_loss_enabled:
             return examples
-        return ranks.redeal(examples, balanced(gather_object([list(map(self.shape, examples))]), self.packing))
+        return ranks.redistribute(examples, balanced(gather_object([list(map(self.shape, examples))]), self.packing))
 
     def run_pieces(self, model: Any, examples: list[Example], sizes: list[int] | None, final: bool = True) -> Tensor:
         """Their loss, and in training its gradients. Unless these are the step's `final` ones, more must follow."""

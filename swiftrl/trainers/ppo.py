@@ -63,10 +63,10 @@ class PpoTrainer(RolloutTrainer):
         return output.log_probs.mean() + values.mean()
 
     def learning_rates(self) -> dict[Any, float]:
-        options, sees = self.options, bool(self.vision)
+        options, is_vlm = self.options, bool(self.vision)
         own = options.learning_rate if options.critic_learning_rate is None else options.critic_learning_rate
-        actor = rates_of(causal_lm(self.pair.actor), options, sees, options.learning_rate)
-        return rates_of(self.critic, options, sees, own) | actor
+        actor = rates_of(causal_lm(self.pair.actor), options, is_vlm, options.learning_rate)
+        return rates_of(self.critic, options, is_vlm, own) | actor
 
     def shape(self, example: Example) -> Shape:
         """Every token counts alike."""

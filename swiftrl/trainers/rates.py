@@ -18,8 +18,8 @@ class GroupSettings:
     is_empty: bool = False
 
 
-def rates_of(model: Any, options: Options, sees: bool, common: float) -> dict[Any, float]:
-    parts, own = Parts(model) if sees else None, {"vit": options.vit_lr, "aligner": options.aligner_lr}
+def rates_of(model: Any, options: Options, is_vlm: bool, common: float) -> dict[Any, float]:
+    parts, own = Parts(model) if is_vlm else None, {"vit": options.vit_lr, "aligner": options.aligner_lr}
 
     def rate(name: str) -> float:
         base = own.get(parts.of(name)) if parts else None

@@ -41,7 +41,7 @@ class Reference(TrainerCallback):
         """What to call for its scores."""
         trainer = self.trainer
         if trainer.ref_model is not None:
-            with trainer.resting.awake(trainer.ref_model):
+            with trainer.resting.on_device(trainer.ref_model):
                 yield trainer.ref_model
         else:
             with use_adapter(trainer.model, ADAPTER if ADAPTER in trainer.model.peft_config else None):

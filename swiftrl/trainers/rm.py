@@ -9,7 +9,7 @@ from trl import SFTTrainer
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.losses import preference
 from swiftrl.model.load import causal_lm
-from swiftrl.model.scorers import last_tokens, save_as_classifier
+from swiftrl.model.score_head import last_tokens, save_as_classifier
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.packing.reader import in_rows, reading_scores

@@ -22,8 +22,8 @@ from swiftrl.losses.advantages import total_rewards
 from swiftrl.options.options import Options
 from swiftrl.packing.cuts import Shape
 from swiftrl.rewards.styles import Sample
+from swiftrl.rollout.completions import sample_of
 from swiftrl.rollout.engine import Completion, Request
-from swiftrl.rollout.replies import sample_of
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.trainers import groups
 from swiftrl.trainers.batches import Batch, media_of
@@ -196,7 +196,7 @@ class RolloutTrainer(SamplingTrainer, GRPOTrainer):
         ]
         if not (self.options.dynamic_sample and self.model.training):  # which may yet discard them
             self._add_reference(examples)
-        with self.resting.awake(*self.judges), self.clock.phase("reward"), torch.no_grad():
+        with self.resting.on_device(*self.judges), self.clock.phase("reward"), torch.no_grad():
             scores, calls = self.scoring.finish(samples, self.state)
         self.wait_for_ranks()
         complaint, unscored = self.scoring.verdict(calls)

@@ -10,8 +10,8 @@ from swiftrl.data.encode import Example
 from swiftrl.model.shards import require_finite
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
+from swiftrl.rollout.completions import max_new_tokens, sampling_of
 from swiftrl.rollout.engine import Completion, Request
-from swiftrl.rollout.replies import room_after, sampling_of
 from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.seeds import seeded
 from swiftrl.trainers.engines import build_engine
@@ -54,7 +54,7 @@ class SamplingTrainer(PieceTrainer):
             media = prompt.get("media")
             identity = (prompt["prompt"], media.line) if media else prompt["prompt"]
             seed = seeded((self.args.seed, when, identity)).getrandbits(31) + place % group_size
-            room = room_after(prompt, self.options, self.source)
+            room = max_new_tokens(prompt, self.options, self.source)
             requests.append(Request(prompt["prompt"], 1 + len(others), room, seed, media))
         return requests
 

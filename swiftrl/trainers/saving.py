@@ -22,7 +22,7 @@ from swiftrl.runs import checkpoints
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.model_files import replace_model
 from swiftrl.runs.resume import resume_command
-from swiftrl.runs.signals import StopRequest, outlast_sigterm
+from swiftrl.runs.signals import StopRequest, ignore_sigterm
 from swiftrl.seeds import seeded
 from swiftrl.trainers import carried
 from swiftrl.trainers.extras import Extras
@@ -88,7 +88,7 @@ class SavingTrainer(Trainer):
         """Its workers ignore SIGTERM, so that the step can finish."""
         loader = super()._get_dataloader(*args, **kwargs)
         base = getattr(loader, "base_dataloader", loader)
-        base.worker_init_fn = partial(outlast_sigterm, base.worker_init_fn)
+        base.worker_init_fn = partial(ignore_sigterm, base.worker_init_fn)
         return loader
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:

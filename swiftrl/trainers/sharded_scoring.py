@@ -7,7 +7,7 @@ import torch
 from trl.models.utils import prepare_deepspeed
 
 from swiftrl import ranks
-from swiftrl.rewards.models import to_device
+from swiftrl.rewards.rm_plugin import to_device
 from swiftrl.rewards.signature import accepted
 
 
@@ -25,14 +25,14 @@ class ShardedScoring:
 
     def __call__(self, **kwargs: Any) -> Any:
         try:
-            with self.model.register_forward_pre_hook(lambda *_: ranks.announce_pass(), prepend=True):
+            with self.model.register_forward_pre_hook(lambda *_: ranks.announce_forward(), prepend=True):
                 return self.plugin(**accepted(self.plugin, kwargs, 0))
         except torch.OutOfMemoryError:  # in the middle of a pass, from where this rank cannot join the others
             self._in_step = False
             raise
         finally:
             if self._in_step:
-                ranks.keep_company(self._idle_pass)
+                ranks.run_dummy_forwards(self._idle_pass)
 
     def _idle_pass(self) -> None:
         self.engine(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.engine.device))

@@ -10,8 +10,8 @@ IDS = torch.arange(20, 36)[None]
 
 
 def load(folder, *adapters, **settings):
-    sees = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
-    auto = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
+    is_vlm = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
+    auto = hf.AutoModelForImageTextToText if is_vlm else hf.AutoModelForCausalLM
     model, report = auto.from_pretrained(folder, output_loading_info=True, **settings)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     for adapter in adapters[:-1]:
@@ -19,18 +19,18 @@ def load(folder, *adapters, **settings):
     return (PeftModel.from_pretrained(model, adapters[-1]) if adapters else model).eval()
 
 
-def inputs(folder, question, pictures=()):
-    if not pictures:
+def inputs(folder, question, images=()):
+    if not images:
         words = hf.AutoTokenizer.from_pretrained(folder)
         return words.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     processor = hf.AutoProcessor.from_pretrained(folder)
     text = processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
-    return processor(text=[text], images=list(pictures), do_resize=False, return_tensors="pt")
+    return processor(text=[text], images=list(images), do_resize=False, return_tensors="pt")
 
 
 def about_a_picture(folder, name="wide.png", text="why"):
     question = tiny.chat([{"type": "image"}, {"type": "text", "text": text}])
-    return inputs(folder, question, [tiny_vision.PICTURES[name]])
+    return inputs(folder, question, [tiny_vision.IMAGES[name]])
 
 
 @torch.no_grad()

@@ -104,7 +104,7 @@ def test_a_base_that_is_stored_quantised(trained, model_folder, rows, capsys):
 
 def test_sigterm_leaves_no_draft(trained):
     checkpoint = trained()
-    with mock.patch("swiftrl.after.exported.write_settings", lambda *_: signal.raise_signal(signal.SIGTERM)):
+    with mock.patch("swiftrl.export.files.write_settings", lambda *_: signal.raise_signal(signal.SIGTERM)):
         assert export(f"--adapters {checkpoint} --output_dir new/merged") == 143
     assert not list(Path("new").iterdir())
 
@@ -206,7 +206,7 @@ def test_pushing(trained, capsys):
     checkpoint, sent = trained(), []
     line = f"export --adapters {checkpoint} --push_to_hub true --hub_model_id me/it --hub_private_repo true"
     line += " --commit_message mine"
-    with mock.patch("swiftrl.after.hub.HfApi", autospec=True) as client:
+    with mock.patch("swiftrl.export.hub.HfApi", autospec=True) as client:
         api = client.return_value
         api.create_repo.return_value, api.list_repo_files.return_value = SimpleNamespace(repo_id="me/it"), ["old"]
         api.upload_folder.side_effect = lambda folder_path, **_: sent.append({p.name for p in folder_path.iterdir()})

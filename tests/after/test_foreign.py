@@ -13,9 +13,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from swiftrl.after.served import write_served
 from swiftrl.cli import main
 from swiftrl.commands.encoding import open_trained
+from swiftrl.export.served import write_served
 from swiftrl.options.parser import parse
 from tests import tiny
 from tests.running import argv
@@ -54,7 +54,7 @@ def test_an_upload_spares_other_files_and_can_be_used_by_name(trained, model_fol
     shutil.copytree(model_folder(), base)
     checkpoint = trained("--system Brief", model=base)
     Path("theirs.md").write_text("By hand.")
-    with mock.patch("swiftrl.after.hub.HfApi", autospec=True) as client:
+    with mock.patch("swiftrl.export.hub.HfApi", autospec=True) as client:
         api = client.return_value
         api.create_repo.return_value, api.hf_hub_download.return_value = SimpleNamespace(repo_id="me/it"), "theirs.md"
         api.list_repo_files.return_value = ["README.md", "model.safetensors", "model_old/model.safetensors"]

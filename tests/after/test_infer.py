@@ -14,10 +14,10 @@ import numpy
 import pytest
 import transformers as hf
 
-from swiftrl.after.results import Results
-from swiftrl.after.scores import Scores, pass_at
 from swiftrl.cli import main
 from swiftrl.console import printable
+from swiftrl.inference.results import Results
+from swiftrl.inference.scores import Scores, pass_at
 from swiftrl.options.parser import parse
 from tests import tiny
 from tests.after import plain
@@ -136,7 +136,7 @@ def test_replies_are_kept_when_a_reward_fails(model_folder, rows, capsys):
 
 
 def test_commands_that_start_in_one_second_write_files_of_their_own(monkeypatch):
-    monkeypatch.setattr("swiftrl.after.results.datetime", Mock(now=lambda: datetime(2030, 1, 2, 3, 4, 5)))
+    monkeypatch.setattr("swiftrl.inference.results.datetime", Mock(now=lambda: datetime(2030, 1, 2, 3, 4, 5)))
     options = parse(["infer", "--model", "a/model"])
     first, second = Results(options), Results(options)  # side by side, before either has a reply
     first.add([{"response": "1"}])

@@ -27,7 +27,7 @@ class Page(HTMLParser):
         assert not {tag for tag, _ in self.tags} & {"script", "link", "iframe", "a", "object"}
         assert not [name for _, attributes in self.tags for name in attributes if name.startswith("on")]
         sources = [attributes["src"] for _, attributes in self.tags if "src" in attributes]
-        self.pictures = [Image.open(io.BytesIO(base64.b64decode(source.split("base64,")[1]))) for source in sources]
+        self.images = [Image.open(io.BytesIO(base64.b64decode(source.split("base64,")[1]))) for source in sources]
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
@@ -51,8 +51,8 @@ def test_a_run_ends_with_its_curves_time_memory_skips_and_samples(trained, seein
     out, page = capsys.readouterr().out, Page(folder / "report.html")
     files = {file.name for file in folder.glob("images/*")}
     assert {"reward.png", "loss.png", "kl.png", "completions_mean_length.png"} <= files
-    assert [picture.format for picture in page.pictures] == ["PNG"] * len(files) + ["JPEG"] * 2
-    assert page.pictures[-1].size == tiny_vision.PICTURES["wide.png"].size and page.text.count(MARKUP) == 5
+    assert [image.format for image in page.images] == ["PNG"] * len(files) + ["JPEG"] * 2
+    assert page.images[-1].size == tiny_vision.IMAGES["wide.png"].size and page.text.count(MARKUP) == 5
     first, last = logged(folder, "eval_reward")
     plan, peak = json.loads((folder / "plan.json").read_text()), max(logged(folder, "memory(GiB)"))
     for words in (
@@ -73,7 +73,7 @@ def test_a_crashed_run_and_an_overlay(capsys):
     assert "not finished: last logged step 60 of 90" in Page(one / "report.html").text
     assert main(["report", "out/v1-x"]) == main(["report", str(one), str(other)]) == 0
     page = Page("comparison.html")
-    colours = {colour[:3] for _, colour in page.pictures[0].getcolors(10**6)}
+    colours = {colour[:3] for _, colour in page.images[0].getcolors(10**6)}
     assert {(0x00, 0x72, 0xB2), (0xD5, 0x5E, 0x00)} <= colours and MARKUP in page.text and "<b>$x^" in page.text
     assert "learning_rate0.10.25" in page.text and "seed" not in page.text
     for line, words in (

@@ -10,13 +10,13 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer
 
-from swiftrl.after.served import _with_defaults
 from swiftrl.cli import main
 from swiftrl.commands.encoding import open_trained
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.encode import Encoder
 from swiftrl.data.formats import to_row
 from swiftrl.errors import UserError
+from swiftrl.export.served import _with_defaults
 from swiftrl.options.parser import parse
 from tests import running, tiny
 from tests.data.test_masks import TEMPLATES

@@ -138,9 +138,9 @@ def test_every_suggested_batch_works(monkeypatch):
             options(line)
         except UserError as error:
             for name, values in re.findall(r"(--\w+) ([\d or]+)", str(error).partition("works:")[2]):
-                for cure in values.split(" or "):
+                for suggestion in values.split(" or "):
                     suggested += 1
-                    cured = options(f"{line} {name} {cure}")
+                    cured = options(f"{line} {name} {suggestion}")
                     assert cured.generation_batch_size % cured.num_generations == 0
     assert suggested > 60
 

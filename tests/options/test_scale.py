@@ -7,7 +7,7 @@ import pytest
 
 from swiftrl.errors import UserError
 from swiftrl.options.engines import server_urls
-from swiftrl.options.topics.scale import ZERO_PRESETS
+from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.zero import offloads, zero_config, zero_stage
 from swiftrl.rollout.vllm.settings import engine_arguments
 from swiftrl.runs.resume import check_resumable

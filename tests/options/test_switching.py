@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from swiftrl.cli import main
-from swiftrl.options import foreign
+from swiftrl.options import unsupported
 from swiftrl.options.flag import DERIVED
 from swiftrl.options.options import TOPICS, flags_in
 from swiftrl.options.reference import markdown
@@ -231,7 +231,7 @@ def test_no_flag_of_training_arguments_is_taken_for_a_misspelling():
 
     ours = {spelling for flag in flags_in(*TOPICS["sft"]).values() for spelling in (flag.name, *flag.spec.aliases)}
     names = {field.name for field in fields(TrainingArguments) if field.init}
-    assert {name for name in names - ours if not foreign.is_known(name)} == set()
+    assert {name for name in names - ours if not unsupported.is_known(name)} == set()
 
 
 def test_the_flag_reference_is_current():

@@ -3,9 +3,9 @@ from collections import Counter
 
 from swiftrl.packing.balance import balanced
 from swiftrl.packing.cuts import Shape, token_count
-from swiftrl.packing.hooks import Packing
+from swiftrl.packing.hooks import ForwardMode
 
-SHARED = Packing(True, True)
+SHARED = ForwardMode(True, True)
 
 
 def test_random_steps():

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from swiftrl.packing.cuts import Shape, cut, grouped_order, token_count
-from swiftrl.packing.hooks import PADDED, Packing
+from swiftrl.packing.hooks import PADDED, ForwardMode
 
-SHARED = Packing(True, True)
+SHARED = ForwardMode(True, True)
 
 
 def group(number, prompt, replies, live=True):
@@ -16,7 +16,7 @@ def sizes(pieces):
     return [piece.stop - piece.start for piece in pieces]
 
 
-@pytest.mark.parametrize("packing", [SHARED, Packing(True), PADDED])
+@pytest.mark.parametrize("packing", [SHARED, ForwardMode(True), PADDED])
 def test_random_steps(packing):
     for seed in range(300):
         rng = random.Random(seed)
@@ -73,4 +73,4 @@ def test_whole_groups_cost_passes_only_where_they_save_tokens():
 
 def test_token_counts():
     pairs = [Shape(0, 10, (3, 5)), Shape(1, 20, (1, 2))]
-    assert [token_count(pairs, packing) for packing in (SHARED, Packing(True), PADDED)] == [41, 71, 100]
+    assert [token_count(pairs, packing) for packing in (SHARED, ForwardMode(True), PADDED)] == [41, 71, 100]

@@ -8,7 +8,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.model.load import causal_lm
 from swiftrl.packing import attention, layout
-from swiftrl.packing.hooks import Packer, Packing
+from swiftrl.packing.hooks import ForwardMode, Packer
 from swiftrl.packing.layout import pack
 from tests import tiny
 from tests.running import assert_close
@@ -69,7 +69,7 @@ def assert_scores_alike(packed, plain, batch, seed):
 def test_random_groups(family, lora, share_prefix):
     plain, packed = tiny.model(family, lora), tiny.model(family, lora)
     add_fused_lm_head(causal_lm(packed), outputs=("log_probs", "entropy"))
-    Packer(causal_lm(packed)).use(Packing(True, share_prefix))
+    Packer(causal_lm(packed)).use(ForwardMode(True, share_prefix))
     for seed in range(8):
         assert_scores_alike(packed, plain, random_batch(random.Random(f"{family}{lora}{seed}")), seed)
 
@@ -78,7 +78,7 @@ def test_random_groups(family, lora, share_prefix):
 def test_prompts_that_begin_alike(family, monkeypatch):
     plain, packed = tiny.model(family, lora=True), tiny.model(family, lora=True)
     add_fused_lm_head(causal_lm(packed), outputs=("log_probs", "entropy"))
-    Packer(causal_lm(packed)).use(Packing(True, True))
+    Packer(causal_lm(packed)).use(ForwardMode(True, True))
     for seed in range(8):
         # Half of these take the path of long replies, too.
         monkeypatch.setattr(attention, "LONG", 4 if seed % 2 else 512)
@@ -105,7 +105,7 @@ def test_the_row_holds_each_prompt_once_and_nothing_unneeded(stem):
 
 def test_other_calls_keep_their_padding_mask():
     plain, hooked = tiny.model("mistral"), tiny.model("mistral")
-    Packer(hooked).use(Packing(True, True))
+    Packer(hooked).use(ForwardMode(True, True))
     batch = random_batch(random.Random(3))
     real = batch["attention_mask"].bool()
     assert not real.all()
@@ -117,7 +117,7 @@ def test_a_head_with_a_bias():
     for model in (plain, packed):
         model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, tiny.VOCABULARY))
     add_fused_lm_head(packed, outputs=("log_probs", "entropy"))
-    Packer(packed).use(Packing(True, True))
+    Packer(packed).use(ForwardMode(True, True))
     batch = random_batch(random.Random(0))
     got, expected = packed(**batch, fused_lm_head=True).log_probs, plain_scores(plain, **batch)[0]
     assert_close(got, expected)

@@ -7,19 +7,19 @@ from trl.trainer.utils import add_fused_lm_head
 from swiftrl.errors import UserError
 from swiftrl.model.load import causal_lm
 from swiftrl.packing import attention, hooks
-from swiftrl.packing.hooks import PADDED, Packer, Packing
+from swiftrl.packing.hooks import PADDED, ForwardMode, Packer
 from swiftrl.packing.long_probe import LongProbe
-from swiftrl.packing.selfcheck import safest_needed, varlen_problem
+from swiftrl.packing.parity_check import select_mode, varlen_problem
 from swiftrl.rollout.sampler import Sampler
 from tests import tiny
 from tests.packing import faults
 
-SHARED, VARLEN = Packing(True, True), Packing(True, True, varlen=True)
+SHARED, VARLEN = ForwardMode(True, True), ForwardMode(True, True, varlen=True)
 
 
 def verdict(model, wanted=SHARED):
     add_fused_lm_head(model, temperature=0.7)
-    return safest_needed(Packer(model), wanted, 0.7)
+    return select_mode(Packer(model), wanted, 0.7)
 
 
 def varlen_by_its_contract(
@@ -133,7 +133,7 @@ def test_a_model_that_ignores_positions_is_packed_without_sharing():
         return args, {"position_ids": torch.arange(args[0].size(1))[None]}
 
     model.model.rotary_emb.register_forward_pre_hook(count_along_the_row, with_kwargs=True)
-    assert verdict(model)[0] == Packing(True, share_prefix=False)
+    assert verdict(model)[0] == ForwardMode(True, share_prefix=False)
 
 
 def test_a_window_that_is_only_in_the_mask_is_noticed_though_the_probe_is_shorter():
@@ -171,5 +171,5 @@ def test_a_kernel_that_misbehaves_or_is_missing_gives_way_to_sdpa(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral"])
 def test_a_gpu_takes_its_fastest_path(family, dtype):
-    wanted = Packing(True, True, attention.has_varlen(torch.device("cuda"), dtype))
+    wanted = ForwardMode(True, True, attention.has_varlen(torch.device("cuda"), dtype))
     assert verdict(tiny.model(family).to("cuda", dtype), wanted) == (wanted, None)

@@ -6,7 +6,7 @@ import pytest
 
 from swiftrl.commands.plan import job_on, options_on
 from swiftrl.options.parser import split_hardware
-from swiftrl.planning import survey
+from swiftrl.planning import build_job
 from swiftrl.planning.hardware import cluster_of
 from swiftrl.planning.layout import Layout
 from tests.conftest import ROOT
@@ -24,7 +24,7 @@ def configs(tmp_path_factory):
 @pytest.fixture
 def planned(configs, monkeypatch):
     """The job, the layout and the cluster of a command line in which @ stands for that folder."""
-    measure = survey.measure
+    measure = build_job.measure
 
     @functools.cache
     def measured(key):
@@ -36,7 +36,7 @@ def planned(configs, monkeypatch):
         return measured(key)
 
     arguments = {}
-    monkeypatch.setattr(survey, "measure", once)
+    monkeypatch.setattr(build_job, "measure", once)
 
     def planned(line, **variables):
         for name in ("NPROC_PER_NODE", "NNODES"):

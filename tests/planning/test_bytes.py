@@ -8,17 +8,17 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
+from swiftrl.kernels.install import apply_layer_kernels
 from swiftrl.model.source import open_config
 from swiftrl.options.parser import parse
 from swiftrl.planning import sizes, states
 from swiftrl.planning.activations import sampler_cache_bytes
-from swiftrl.planning.dry import TensorBytes
+from swiftrl.planning.build_job import build_job
 from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
-from swiftrl.planning.survey import survey
+from swiftrl.planning.meta_trace import TensorBytes
 from swiftrl.rollout.decoders import SharedDecoder
 from swiftrl.trainers.zero import Zero
-from swiftrl.tuned.install import tune_layers
 from tests import tiny, tiny_vision
 from tests.running import argv, assembled, each, on_ranks
 
@@ -127,7 +127,7 @@ def test_shards_and_what_stays_gathered(model_folder, tmp_path):
 
 def job_of(folder, flags=""):
     options = parse(shlex.split(f"sft --model {folder} --dataset d --torch_dtype float32 {flags}"))
-    return survey(options, open_config(options))
+    return build_job(options, open_config(options))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "moe", "glm4", "gpt2", "hybrid"])
@@ -164,7 +164,7 @@ def test_every_family_is_traced(family, model_folder, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "glm4"])
 def test_traced_activations_are_those_that_autograd_keeps(family, tuned, model_folder):
     model = tiny.model(family).base_model
-    with tune_layers(model) if tuned else nullcontext(), TensorBytes() as tracker:
+    with apply_layer_kernels(model) if tuned else nullcontext(), TensorBytes() as tracker:
         output = model(torch.ones(1, TOKENS, dtype=torch.long), use_cache=False)
     policy = job_of(model_folder(family), f"{FULL} --lora_dropout 0 --tuned_layers {tuned}").policy
     assert output.last_hidden_state.requires_grad and 0.8 * tracker.live < TOKENS * policy.tuned.saved <= tracker.live

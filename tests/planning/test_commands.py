@@ -120,17 +120,17 @@ def test_a_llama_factory_file_is_planned(configs, capsys):
     ],
 )
 def test_what_would_fit_does(flags, kinds, configs, capsys):
-    def plan(cure=""):
+    def plan(suggestion=""):
         os.environ.pop("NPROC_PER_NODE", None)
-        assert main(f"plan sft --model {configs}/Qwen2.5-7B --json true {flags} {cure}".split()) == 0
+        assert main(f"plan sft --model {configs}/Qwen2.5-7B --json true {flags} {suggestion}".split()) == 0
         return json.loads(capsys.readouterr().out)
 
     refused = plan()
-    assert not refused["fits"] and all(any(kind in cure for cure in refused["cures"]) for kind in kinds)
-    for cure in refused["cures"]:
-        count, _, card = cure.partition(" x ")
+    assert not refused["fits"] and all(any(kind in suggestion for suggestion in refused["cures"]) for kind in kinds)
+    for suggestion in refused["cures"]:
+        count, _, card = suggestion.partition(" x ")
         host = f"--host_memory {int(count) * int(flags.split()[-1])}" if card else ""
-        assert plan(f"--gpus {count}x{card} {host}" if card else cure)["fits"], cure
+        assert plan(f"--gpus {count}x{card} {host}" if card else suggestion)["fits"], suggestion
 
 
 def test_auto_parallel_sets_only_what_was_left_and_learns_the_same(model_folder, rows):
@@ -173,7 +173,7 @@ def test_a_run_gives_its_estimate_and_names_needless_knobs(model_folder, rows, c
 def test_running_out_of_memory_is_explained(model_folder, rows, monkeypatch, capsys):
     from swiftrl.rollout import sampler
 
-    monkeypatch.setattr(sampler, "choose", lambda logits, *_: logits.new_empty(2**50))
+    monkeypatch.setattr(sampler, "sample_tokens", lambda logits, *_: logits.new_empty(2**50))
     assert main(argv("grpo", model_folder(), rows, "--per_device_train_batch_size 8")) == 2
     error = capsys.readouterr().err
     assert "out of memory in generation, at step 1" in error and "The plan was about" in error

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from swiftrl.planning import flags
-from swiftrl.planning.cures import fewest_cards
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.layout import KNOBS
 from swiftrl.planning.search import EVERYTHING, estimate, fastest, layouts
+from swiftrl.planning.suggestions import minimum_gpus
 
 SEEING = """rlhf --rlhf_type grpo --model @Qwen2.5-VL-3B --lora_rank 16 --freeze_vit false --freeze_aligner false
     --reward_funcs accuracy --max_length 2048 --max_completion_length 1024 --per_device_train_batch_size 2
@@ -39,8 +39,8 @@ def test_four_models_get_a_number_of_cards(planned):
     line = f"{PPO} --model @GLM-4-9B --reward_model @Reward-350M --max_length 256 --max_completion_length 256"
     job, given, cluster = planned(f"{line} --gpus 1xV100-16GB --per_device_train_batch_size 32")
     assert not fastest(job, given, cluster, EVERYTHING).fits
-    cards, batch = fewest_cards(job, given, cluster)
-    assert batch == 32 and fewest_cards(job, given, cluster, offloading=False)[0] > cards
+    cards, batch = minimum_gpus(job, given, cluster)
+    assert batch == 32 and minimum_gpus(job, given, cluster, offloading=False)[0] > cards
     for count, fits in ((cards, True), (cards // 2, False)):
         larger = cluster.of_size(count)
         start = replace(given, ranks=count, per_device_train_batch_size=32 // count)

@@ -20,11 +20,9 @@ from tests.running import argv, free_port
 def test_jobs_come_back_from_their_bytes():
     for seed in range(30):
         rng = random.Random(seed)
-        pictures = [jobs.Shown(-key, "image", [key, key + 1], {"pixel_values": torch.randn(key, 3)}) for key in (1, 2)]
+        images = [jobs.Shown(-key, "image", [key, key + 1], {"pixel_values": torch.randn(key, 3)}) for key in (1, 2)]
         work = [
-            jobs.Job(
-                rng.choices(range(99), k=5), rng.randint(1, 8), 9, seed, rng.choices(pictures, k=rng.randint(0, 2))
-            )
+            jobs.Job(rng.choices(range(99), k=5), rng.randint(1, 8), 9, seed, rng.choices(images, k=rng.randint(0, 2)))
             for _ in range(rng.randint(1, 4))
         ]
         got, sampling = jobs.from_bytes(jobs.to_bytes(work, Sampling(0.7, stop_words=("\u732b\n",))))

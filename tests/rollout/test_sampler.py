@@ -9,15 +9,15 @@ from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.model.load import causal_lm
 from swiftrl.packing.attention import has_varlen
-from swiftrl.packing.hooks import PADDED, Packer, Packing
+from swiftrl.packing.hooks import PADDED, ForwardMode, Packer
 from swiftrl.rollout import decoders
-from swiftrl.rollout.choose import choose
 from swiftrl.rollout.engine import Request, Sampling
+from swiftrl.rollout.sample_tokens import sample_tokens
 from swiftrl.rollout.sampler import Sampler
 from tests import tiny
 from tests.running import assert_close
 
-SHARED = Packing(True, True)
+SHARED = ForwardMode(True, True)
 STOPS = tuple(range(1, tiny.VOCABULARY, 25))  # so that rows end at different steps
 PATHS = [(family, SHARED) for family in ("llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2")]
 PATHS += [(family, PADDED) for family in ("llama", "mistral", "gemma2", "hybrid")]
@@ -170,7 +170,7 @@ def test_tokens_follow_the_distribution_that_generate_samples_from(sampling):
     filters += [hf.TopPLogitsWarper(sampling.top_p), hf.MinPLogitsWarper(sampling.min_p)]
     expected = hf.LogitsProcessorList(filters)(history, logits).softmax(-1)[0]
     draws = torch.arange(count, dtype=torch.float64) / count  # an even grid, from exactly 0
-    tokens = Counter(choose(logits.repeat(count, 1), history.repeat(count, 1), draws, sampling)[0].tolist())
+    tokens = Counter(sample_tokens(logits.repeat(count, 1), history.repeat(count, 1), draws, sampling)[0].tolist())
     assert all(expected[token] > 0 for token in tokens)
     assert [tokens[token] / count for token in range(40)] == pytest.approx(expected.tolist(), abs=1.5 / count)
 
@@ -189,6 +189,6 @@ def test_a_shared_store_that_disagrees_gives_way_to_the_cache(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_gpu_decodes_from_the_shared_store(dtype):
     model = tiny.model("qwen3", lora=True).to("cuda", dtype)
-    engine = sampler(model, Packing(True, True, has_varlen(torch.device("cuda"), dtype)))
+    engine = sampler(model, ForwardMode(True, True, has_varlen(torch.device("cuda"), dtype)))
     assert len(engine.generate(requests(), Sampling(top_k=50, stop_ids=STOPS))) == 10
     assert engine.shared

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from swiftrl.model.load import causal_lm
 from swiftrl.model.rounding import round_stochastically
-from swiftrl.rollout.offload import _blocks, model_tensors, optimizer_tensors, parked
+from swiftrl.rollout.offload import _blocks, model_tensors, offloaded, optimizer_tensors
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 from tests import tiny
@@ -82,7 +82,7 @@ def test_parked_tensors_hold_no_memory_and_come_back_with_their_views(device):
     assert sum(t.numel() for t in held["optimizer"]) == 2 * model.num_parameters()
     for what, other in (("model", "optimizer"), ("optimizer", "model")):
         before, view, clock = [tensor.clone() for tensor in held[what]], held[what][0][1:], PhaseClock()
-        with parked(held[what], torch.device(device), clock, collect=True):
+        with offloaded(held[what], torch.device(device), clock, collect=True):
             sizes = {name: {t.untyped_storage().nbytes() for t in tensors} for name, tensors in held.items()}
         assert sizes[what] == {0} and 0 not in sizes[other]
         assert all(map(torch.equal, held[what], before)) and view.equal(before[0][1:])

@@ -11,7 +11,7 @@ from transformers import Adafactor, AutoModelForCausalLM
 from swiftrl.cli import main
 from swiftrl.model.load import causal_lm
 from swiftrl.model.rounding import round_stochastically
-from swiftrl.rollout.frozen import merged_weights
+from swiftrl.rollout.merge_lora import merged_weights
 from swiftrl.rollout.weights import Weights
 from swiftrl.trainers import half_precision
 from tests import running, tiny

@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from swiftrl.errors import UserError
-from swiftrl.planning.dry import TensorBytes
-from swiftrl.rollout.vllm.holdings import Holdings
+from swiftrl.planning.meta_trace import TensorBytes
+from swiftrl.rollout.vllm.weight_version import WeightVersion
 from swiftrl.trainers.pieces import PieceTrainer
 from tests import tiny, tiny_vision
 from tests.running import argv, assert_close, build, logged, record
@@ -63,10 +63,10 @@ def test_a_loaded_adapter_on_the_head_is_refused(trainer):
 
 
 def test_weights_that_the_engine_did_not_get_are_refused():
-    holdings = Holdings(lambda: 0)
+    weight_version = WeightVersion(lambda: 0)
     with pytest.raises(UserError, match=r"such as visual\.merger"):
-        holdings.received(["visual.merger"])
-    assert not holdings.current
+        weight_version.received(["visual.merger"])
+    assert not weight_version.current
 
 
 @pytest.mark.parametrize(("method", "flags"), [("grpo", ""), ("grpo", "--loss_type dapo"), ("ppo", "")])

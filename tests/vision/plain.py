@@ -5,7 +5,7 @@ import re
 import torch
 from transformers.video_utils import VideoMetadata
 
-from tests.tiny_vision import LONG, PICTURES, SHORT
+from tests.tiny_vision import IMAGES, LONG, SHORT
 
 
 def clip(value):
@@ -16,19 +16,19 @@ def clip(value):
 
 def inputs(processor, messages, images, videos, prompt):
     takes_video = hasattr(processor, "video_processor")
-    images, videos, pictures, clips, blocked = iter(images), iter(videos), [], [], []
+    images, videos, stills, clips, blocked = iter(images), iter(videos), [], [], []
     for message in messages:
         blocks = []
         for part in filter(None, re.split("(<image>|<video>)", message["content"])):
             if part == "<image>":
-                pictures.append(PICTURES[next(images)])
+                stills.append(IMAGES[next(images)])
             elif part == "<video>":
                 clips.append(clip(next(videos)))
             blocks.append({"type": part[1:-1]} if part[0] == "<" else {"type": "text", "text": part})
         blocked.append({"role": message["role"], "content": blocks})
     assert takes_video or not clips
     text = processor.apply_chat_template(blocked, add_generation_prompt=prompt).rstrip("\n" * (not prompt))
-    media = {"images": [pictures]} if pictures else {}
+    media = {"images": [stills]} if stills else {}
     if clips:
         media |= {"videos": [c[0] for c in clips], "video_metadata": [c[1] for c in clips], "do_sample_frames": False}
     if type(processor).__name__.startswith("Qwen"):
@@ -40,7 +40,7 @@ def frames_as_pictures(processor, messages, images, videos, prompt):
     """For a model that takes no video: each frame is one untiled picture."""
     images, videos, items = iter(images), iter(videos), []
     for tag in re.findall("<image>|<video>", "".join(message["content"] for message in messages)):
-        items.append([PICTURES[next(images)]] if tag == "<image>" else clip(next(videos))[0])
+        items.append([IMAGES[next(images)]] if tag == "<image>" else clip(next(videos))[0])
     blocked = [
         {
             "role": message["role"],

@@ -17,10 +17,10 @@ from swiftrl.cli import main
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.data.encode import IGNORED
 from swiftrl.data.media import downloads
+from swiftrl.data.media.images import measure_image, read_image
 from swiftrl.data.media.loader import MediaLoader
-from swiftrl.data.media.pictures import measure_picture, read_picture
-from swiftrl.data.media.plans import Planner
 from swiftrl.data.media.sources import Source, source_of
+from swiftrl.data.media.specs import MediaMeasurer
 from swiftrl.data.rows import BadRow
 from swiftrl.data.skipped import Skip
 from swiftrl.data.splits import read_splits
@@ -28,7 +28,7 @@ from swiftrl.data.tokenised import tokenise
 from swiftrl.options.parser import parse
 from tests import tiny
 from tests.running import argv
-from tests.tiny_vision import BLOCKS_ONLY, PICTURES, ROWS, noise, write_clip
+from tests.tiny_vision import BLOCKS_ONLY, IMAGES, ROWS, noise, write_clip
 
 
 def saved(image, kind="PNG", **settings):
@@ -48,7 +48,11 @@ def load(vision_folder, data, tmp_path):
         splits = read_splits(options)
         source, encoder = open_encoder(options, splits)
         examples = tokenise(splits.train, encoder, options, splits.skipped, False).dataset
-        return MediaLoader(source.scenes.processing, examples)(list(examples)), list(splits.skipped.records()), source
+        return (
+            MediaLoader(source.multimodal.processing, examples)(list(examples)),
+            list(splits.skipped.records()),
+            source,
+        )
 
     return load
 
@@ -63,7 +67,7 @@ def server(monkeypatch):
             self.send_response(404 if "absent" in self.path else 200)
             self.end_headers()
             for _ in range(30 if "slow" in self.path else 1):
-                self.wfile.write(saved(PICTURES["a.png"]))
+                self.wfile.write(saved(IMAGES["a.png"]))
                 time.sleep(0.05 * ("slow" in self.path))
 
         def log_message(self, *args):
@@ -76,7 +80,7 @@ def server(monkeypatch):
 
 
 def test_every_way_to_give_a_picture(load, server, tmp_path, monkeypatch):
-    content = saved(PICTURES["a.png"])
+    content = saved(IMAGES["a.png"])
     text = base64.b64encode(content).decode()
     for folder in ("root", "."):
         Path(folder).mkdir(exist_ok=True)
@@ -140,7 +144,7 @@ def palette():
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )
 def test_colours_are_a_viewers(content, colour):
-    assert read_picture(Source("", content)).getpixel((1, 1)) == pytest.approx(colour, abs=1)
+    assert read_image(Source("", content)).getpixel((1, 1)) == pytest.approx(colour, abs=1)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -149,16 +153,16 @@ def test_a_turned_picture_is_upright(kind):
     stored.paste("white", (0, 0, 32, 32))
     exif[274] = 6  # the left side is the top
     source = Source("", saved(stored, kind, exif=exif))
-    shown = read_picture(source)
-    assert measure_picture(source) == shown.size == (32, 64)
+    shown = read_image(source)
+    assert measure_image(source) == shown.size == (32, 64)
     assert shown.getpixel((16, 8))[0] > 240 > 15 > shown.getpixel((16, 56))[0]
 
 
 def test_bad_media_are_skipped_before_training_with_their_paths(load):
-    picture = noise(64, 64, 0)
+    image = noise(64, 64, 0)
     files = {
-        "half.jpg": saved(picture, "JPEG")[:1500],
-        "half.png": saved(picture)[:5000],
+        "half.jpg": saved(image, "JPEG")[:1500],
+        "half.png": saved(image)[:5000],
         "page.png": b"<html>",
         "empty.png": b"",
         "huge.png": saved(Image.new("1", (9000, 9000))),
@@ -225,7 +229,7 @@ def test_length_counts_media_and_truncation_leaves_them_whole(method, strategy, 
     for _ in range(40):
         question = "<image>".join(tiny.sentence(rng, 0, 12) for _ in range(3))
         row = {"messages": tiny.chat(question, tiny.sentence(rng, 1, 12)), "rejected_response": "why not"}
-        rows.append(row | {"images": rng.choices(list(PICTURES), k=2)})
+        rows.append(row | {"images": rng.choices(list(IMAGES), k=2)})
     name = "prompt" if method == "grpo" else "input_ids"
 
     def longest(example):
@@ -244,19 +248,19 @@ def test_length_counts_media_and_truncation_leaves_them_whole(method, strategy, 
 def test_sizes_are_qwen_vl_utils(tmp_path):
     rng = random.Random(0)
     for _ in range(25):
-        picture, tokens = noise(rng.randint(20, 600), rng.randint(20, 600), 0), rng.randint(30, 200)
+        image, tokens = noise(rng.randint(20, 600), rng.randint(20, 600), 0), rng.randint(30, 200)
         variables = rng.choice([{"MAX_PIXELS": tokens * 784 + 5}, {"IMAGE_MAX_TOKEN_NUM": tokens, "MAX_PIXELS": 1}])
-        [ours] = Planner(variables, None, 28).picture(saved(picture)).read()
-        assert numpy.array_equal(ours, fetch_image({"image": picture, "max_pixels": tokens * 784}))
+        [ours] = MediaMeasurer(variables, None, 28).image(saved(image)).read()
+        assert numpy.array_equal(ours, fetch_image({"image": image, "max_pixels": tokens * 784}))
 
 
 def test_size_settings():
     content = saved(Image.new("RGB", (400, 200)))
-    assert Planner({}, 20000, None).picture(content).size == (200, 100)
-    assert Planner({"MAX_PIXELS": 20000}, None, None).picture(content).size == (200, 100)
-    assert Planner({}, 20000, 28).picture(content).size == (196, 112)
-    assert Planner({"MIN_PIXELS": 320000}, None, 20).picture(content).size == (800, 400)
-    assert Planner({"IMAGE_MAX_TOKEN_NUM": 2}, None, 20).for_row({"max_pixels": 20000}).picture(content).size == (
+    assert MediaMeasurer({}, 20000, None).image(content).size == (200, 100)
+    assert MediaMeasurer({"MAX_PIXELS": 20000}, None, None).image(content).size == (200, 100)
+    assert MediaMeasurer({}, 20000, 28).image(content).size == (196, 112)
+    assert MediaMeasurer({"MIN_PIXELS": 320000}, None, 20).image(content).size == (800, 400)
+    assert MediaMeasurer({"IMAGE_MAX_TOKEN_NUM": 2}, None, 20).for_row({"max_pixels": 20000}).image(content).size == (
         200,
         100,
     )
@@ -276,7 +280,7 @@ def test_size_settings():
 def test_frames(variables, count, size, tmp_path):
     """Five seconds of H.264, in which frame n has the grey 5n."""
     frames = [Image.new("RGB", (160, 80), (5 * index,) * 3) for index in range(50)]
-    plan = Planner(variables, None, 10).clip(write_clip(tmp_path / "clip.mp4", frames, 10, "libx264", "yuv420p"))
+    plan = MediaMeasurer(variables, None, 10).clip(write_clip(tmp_path / "clip.mp4", frames, 10, "libx264", "yuv420p"))
     greys = [frame.getpixel((5, 5))[0] for frame in plan.read()]
     assert greys == pytest.approx(5 * numpy.linspace(0, 49, count).round(), abs=2.4)
     assert plan.size == size

@@ -67,6 +67,6 @@ def test_a_reward_model_that_sees(tuner, data):
         processor, model = (kind.from_pretrained(checkpoint) for kind in (AutoProcessor, AutoModelForImageTextToText))
         question = [{"type": "image"}, {"type": "text", "text": "how is the cat"}]
         text = processor.apply_chat_template(tiny.chat(question, "red"))
-        inputs = processor(text=text, images=[tiny_vision.PICTURES["a.png"]], do_resize=False, return_tensors="pt")
+        inputs = processor(text=text, images=[tiny_vision.IMAGES["a.png"]], do_resize=False, return_tensors="pt")
         head = load_file(checkpoint / "model.safetensors")["score.weight"][0]
         assert_close(scores[0], (model.model(**inputs).last_hidden_state[0, -1] @ head).detach())

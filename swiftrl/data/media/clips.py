@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from swiftrl.data.media.pictures import MOST_PIXELS, TOO_LARGE, Size
+from swiftrl.data.media.images import MOST_PIXELS, TOO_LARGE, Size
 from swiftrl.data.media.sources import Source
 from swiftrl.data.rows import BadRow
 

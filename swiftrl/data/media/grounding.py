@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from swiftrl.data.media.plans import Plan
+from swiftrl.data.media.specs import MediaSpec
 from swiftrl.data.rows import BadRow, Message
 
 # The name, and the box; `corners` is like (1,2),(3,4) and `numbers` like [1, 2, 3, 4].
@@ -28,7 +28,7 @@ class Grounding:
         style = qwen_style if model_type.startswith("qwen") else "internvl" if model_type == "internvl" else "plain"
         return cls(style, norm_bbox == "none" if norm_bbox else model_type == "qwen2_5_vl")
 
-    def boxes(self, objects: dict[str, Any], pictures: list[Plan]) -> list[list[int]]:
+    def boxes(self, objects: dict[str, Any], images: list[MediaSpec]) -> list[list[int]]:
         boxes, owners = (_list(objects, name) for name in ("bbox", "image_id"))
         if (unit := objects.get("bbox_type") or "real") not in ("real", "norm1"):
             raise BadRow("`objects.bbox_type` is not real or norm1")
@@ -36,10 +36,10 @@ class Grounding:
         for box, owner in zip(boxes, owners + [0] * len(boxes), strict=False):
             if not isinstance(box, list) or len(box) not in (2, 4) or not all(map(_is_number, box)):
                 raise BadRow("an item of `objects.bbox` is not four numbers, or two for a point")
-            if not isinstance(owner, int) or not 0 <= owner < len(pictures):
+            if not isinstance(owner, int) or not 0 <= owner < len(images):
                 raise BadRow("`objects.image_id` names a picture that the row does not have")
-            old = pictures[owner].original if unit == "real" else (1, 1)
-            new = pictures[owner].size if self.in_pixels else (1000, 1000)
+            old = images[owner].original if unit == "real" else (1, 1)
+            new = images[owner].size if self.in_pixels else (1000, 1000)
             axes = [sorted(round(value / old[axis] * new[axis]) for value in box[axis::2]) for axis in (0, 1)]
             scaled.append([value for corner in zip(*axes, strict=True) for value in corner])
         return scaled

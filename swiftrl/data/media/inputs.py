@@ -9,7 +9,7 @@ KEYWORD = "swiftrl_media"  # of a model's call: each row's Media, or None
 
 
 @dataclass(eq=False)
-class Item:
+class MediaTensors:
     """One picture or clip. Rows of a batch that show the same one hold the same object."""
 
     key: int
@@ -31,7 +31,7 @@ class Item:
 class Media:
     """A row's items. `ids` and `token_types` run through the last placeholder, and one token of text beyond it."""
 
-    items: list[Item]
+    items: list[MediaTensors]
     ids: Tensor
     token_types: dict[str, Tensor]
     labels: list[str]

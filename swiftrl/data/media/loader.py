@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from swiftrl.data.encode import Example
-from swiftrl.data.media.inputs import Item, Media
-from swiftrl.data.media.plans import Plan
+from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.data.media.processing import Processing
+from swiftrl.data.media.specs import MediaSpec
 from swiftrl.data.rows import BadRow
 from swiftrl.data.skipped import Skip
 from swiftrl.errors import UserError
@@ -30,8 +30,8 @@ class MediaLoader:
         # Each tensor from a worker holds a file open for a whole step, and the usual limit is 1,024.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        self._items: dict[Plan, Item] = {}
-        self._earlier: dict[Plan, Item] = {}
+        self._items: dict[MediaSpec, MediaTensors] = {}
+        self._earlier: dict[MediaSpec, MediaTensors] = {}
         self._media: dict[tuple[bytes, tuple[int, ...]], Media] = {}
 
     def without_spares(self) -> "MediaLoader":
@@ -79,7 +79,7 @@ class MediaLoader:
                 raise Unreadable(Skip.of(file, line, problem)) from None
         return self._media[key]
 
-    def _item(self, plan: Plan) -> Item:
+    def _item(self, plan: MediaSpec) -> MediaTensors:
         if plan not in self._items:
             self._items[plan] = self._earlier.get(plan) or self.processing.item(plan)
         return self._items[plan]

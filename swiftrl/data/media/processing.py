@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from swiftrl.data.media.inputs import Item, Media, Prompt
-from swiftrl.data.media.plans import Plan
+from swiftrl.data.media.inputs import Media, MediaTensors, Prompt
+from swiftrl.data.media.specs import MediaSpec
 from swiftrl.data.rows import BadRow
 from swiftrl.errors import UserError, first_line
 
@@ -25,11 +25,11 @@ class Processing:
         self.processor, self.placeholder_ids, self.resized = processor, placeholder_ids, resized
         # Some processors' own defaults beat their image processor's, unless each call repeats the setting.
         known = processor.image_processor.valid_kwargs.__annotations__ if settings else ()
-        self._picture_settings = {name: value for name, value in settings.items() if name in known}
+        self._image_settings = {name: value for name, value in settings.items() if name in known}
         self.tokens = {"image": str(processor.image_token)}
         if getattr(processor, "video_processor", None) and getattr(processor, "video_token", None):
             self.tokens["video"] = str(processor.video_token)
-        self._texts: dict[Plan, str] = {}
+        self._texts: dict[MediaSpec, str] = {}
 
     def slot(self, kind: str) -> str:
         """A model that takes no video is shown a clip's frames as pictures."""
@@ -40,7 +40,7 @@ class Processing:
         token = self.tokens[self.slot(kind)]
         return f"<|vision_start|>{token}<|vision_end|>" if token.endswith("_pad|>") else token
 
-    def text(self, plan: Plan) -> str:
+    def text(self, plan: MediaSpec) -> str:
         """It depends on the shape alone, so a blank of that shape stands in for the item."""
         shape = replace(plan, sources=(), original=plan.size)
         if shape not in self._texts:
@@ -50,15 +50,15 @@ class Processing:
             self._texts[shape] = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return self._texts[shape]
 
-    def placeholders(self, clip: Plan) -> int:
+    def placeholders(self, clip: MediaSpec) -> int:
         """About how many a clip takes, from two frames: a whole long one would take gigabytes to process."""
         ids = self.processor.tokenizer.encode(self.text(replace(clip, frames=(0, 1), total=2, rate=1.0)))
         return sum(map(ids.count, self.placeholder_ids)) * (len(clip.frames) // 2)
 
-    def item(self, plan: Plan) -> Item:
+    def item(self, plan: MediaSpec) -> MediaTensors:
         return self._item(plan, self._run(plan, plan.read()))
 
-    def media(self, ids: list[int], items: list[Item], labels: list[str], line: int) -> Media:
+    def media(self, ids: list[int], items: list[MediaTensors], labels: list[str], line: int) -> Media:
         places = torch.isin(torch.tensor(ids), torch.tensor(self.placeholder_ids)).nonzero().flatten()
         if len(places) != sum(item.placeholders for item in items):
             raise BadRow("the row's placeholders do not match its media", ", ".join(labels))
@@ -71,8 +71,8 @@ class Processing:
 
     def probe(self, size: tuple[int, int], with_clip: bool) -> Prompt:
         """A prompt of noise for the self-checks."""
-        plans = [Plan((), size, size, marker=self.marker("image"))]
-        plans += [Plan((), size, size, (0, 1, 2, 3), 4, 2.0, marker=self.marker("video"))] * (
+        plans = [MediaSpec((), size, size, marker=self.marker("image"))]
+        plans += [MediaSpec((), size, size, (0, 1, 2, 3), 4, 2.0, marker=self.marker("video"))] * (
             with_clip and "video" in self.tokens
         )
         noise = numpy.random.default_rng(0).integers(256, size=(4, size[1], size[0], 3), dtype=numpy.uint8)
@@ -81,7 +81,7 @@ class Processing:
         ids = word + [token for output in outputs for token in output["input_ids"][0].tolist() + word]
         return Prompt(torch.tensor(ids), self.media(ids, list(map(self._item, plans, outputs)), [], 0))
 
-    def _item(self, plan: Plan, output: dict[str, Any]) -> Item:
+    def _item(self, plan: MediaSpec, output: dict[str, Any]) -> MediaTensors:
         ids = output.pop("input_ids")
         output.pop("attention_mask", None)
         placeholders = torch.isin(ids, torch.tensor(self.placeholder_ids))
@@ -92,16 +92,16 @@ class Processing:
         token_types = {name: output.pop(name)[placeholders].long() for name in list(output) if "token_type" in name}
         inputs = {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
         key = int.from_bytes(hashlib.sha256(pickle.dumps(plan)).digest()[:8])
-        return Item(key, inputs, int(placeholders.sum()), token_types)
+        return MediaTensors(key, inputs, int(placeholders.sum()), token_types)
 
-    def _run(self, plan: Plan, frames: list[Image.Image], tiled: bool = True) -> dict[str, Any]:
+    def _run(self, plan: MediaSpec, frames: list[Image.Image], tiled: bool = True) -> dict[str, Any]:
         arguments: dict[str, Any] = {"do_resize": False} if self.resized else {}
         if plan.frames and "video" in self.tokens:
             facts = VideoMetadata(plan.total, plan.rate, *plan.size, plan.total / plan.rate, None, list(plan.frames))
             arguments |= {"text": [plan.marker], "videos": [frames], "video_metadata": [facts]}
             arguments["do_sample_frames"] = False
         else:
-            arguments |= {"text": [plan.marker * len(frames)], "images": [frames], **self._picture_settings}
+            arguments |= {"text": [plan.marker * len(frames)], "images": [frames], **self._image_settings}
             if plan.frames or not tiled:
                 arguments |= {name: False for name in TILING if hasattr(self.processor.image_processor, name)}
         try:

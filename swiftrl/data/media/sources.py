@@ -76,7 +76,7 @@ def source_of(value: Any) -> Source:
     if isinstance(value, bytes):
         return Source("(bytes in the row)", value)
     if hasattr(value, "getexif"):  # a PIL image, from a preprocessor
-        from swiftrl.data.media.pictures import as_shown
+        from swiftrl.data.media.images import as_shown
 
         as_shown(value).save(stream := io.BytesIO(), "PNG")
         return Source("(a picture in the row)", stream.getvalue())

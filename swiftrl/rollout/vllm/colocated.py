@@ -13,10 +13,10 @@ from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.vllm import jobs
-from swiftrl.rollout.vllm.holdings import Holdings
 from swiftrl.rollout.vllm.isolation import EngineStream, keeping_trainer_settings
 from swiftrl.rollout.vllm.model_folder import model_folder
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS, engine_arguments, prepare_environment
+from swiftrl.rollout.vllm.weight_version import WeightVersion
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
@@ -29,11 +29,11 @@ class Colocated:
         options: Options,
         source: ModelSource,
         weights: Weights,
-        holdings: Holdings,
+        weight_version: WeightVersion,
         lend: Lending,
         clock: PhaseClock,
     ) -> None:
-        self.weights, self.holdings, self.lend, self.clock = weights, holdings, lend, clock
+        self.weights, self.weight_version, self.lend, self.clock = weights, weight_version, lend, clock
         self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size if options.trains else 1
         self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
         self.device = "cpu" if options.use_cpu else "cuda"
@@ -47,7 +47,7 @@ class Colocated:
         # vLLM was profiled and compiled without the trainer's autocast.
         with torch.autocast(self.device, enabled=False), self.lend("optimizer"), self.engine_stream():
             self._wake("weights")
-            if not self.holdings.current:
+            if not self.weight_version.current:
                 with self.clock.phase("sync"):
                     self._sync()
             with self.lend("model"):
@@ -61,7 +61,7 @@ class Colocated:
         self.llm.llm_engine.engine_core.shutdown()
 
     def _sync(self) -> None:
-        whole = self.holdings.needs_whole
+        whole = self.weight_version.needs_full_sync
         self.llm.collective_rpc("swiftrl_begin")
         for bucket in self.weights.buckets(whole):
             try:
@@ -75,7 +75,7 @@ class Colocated:
             raise RuntimeError("vLLM kept prompts that the earlier weights had computed")
         self.llm.reset_mm_cache()
         self.llm.llm_engine.reset_encoder_cache()
-        self.holdings.received(missing)
+        self.weight_version.received(missing)
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """The ranks of one tensor-parallel engine must all give it the same work."""
@@ -106,7 +106,7 @@ class Colocated:
             with self.clock.phase("sleep"):
                 self.llm.sleep(level)
             if level == 2:
-                self.holdings.discard()
+                self.weight_version.discard()
 
     def _wake(self, what: str) -> None:
         if self.sleep_level:

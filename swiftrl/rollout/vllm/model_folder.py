@@ -21,7 +21,7 @@ def model_folder(source: ModelSource, weights: Weights) -> Path:
     try:
         with draft_folder(parent) as draft:
             config.save_pretrained(draft)
-            (source.scenes.processing.processor if source.scenes else source.tokenizer).save_pretrained(draft)
+            (source.multimodal.processing.processor if source.multimodal else source.tokenizer).save_pretrained(draft)
             folder = parent / digest(sorted(draft.rglob("*")))[:32]
             # Each file appears whole, since other ranks and runs may be reading the same folder.
             shutil.copytree(draft, folder, copy_function=lambda old, new: Path(old).replace(new), dirs_exist_ok=True)

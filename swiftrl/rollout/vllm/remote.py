@@ -18,8 +18,8 @@ from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.client import Client, identity, in_background
-from swiftrl.rollout.vllm.holdings import Holdings
 from swiftrl.rollout.vllm.transport import OverNccl, ThroughFolder
+from swiftrl.rollout.vllm.weight_version import WeightVersion
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
@@ -45,10 +45,10 @@ def check_servers(servers: Servers, config: Any, tied: bool | None = None, adapt
                     "Give `swiftrl rollout` the same --model"
                 )
         if tied not in (None, info["tied"]):
-            cure = json.dumps({"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": tied}})
+            suggestion = json.dumps({"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": tied}})
             raise server.problem(
                 f"its head is {'not ' * bool(tied)}tied to the embeddings, unlike the policy's. "
-                f"Start it with --vllm_engine_kwargs '{cure}'"
+                f"Start it with --vllm_engine_kwargs '{suggestion}'"
             )
         if adapter_rank > info["max_lora_rank"]:
             raise server.problem(
@@ -59,11 +59,17 @@ def check_servers(servers: Servers, config: Any, tied: bool | None = None, adapt
 
 class Remote:
     def __init__(
-        self, options: Options, servers: Servers, weights: Weights, holdings: Holdings, folder: Path, clock: PhaseClock
+        self,
+        options: Options,
+        servers: Servers,
+        weights: Weights,
+        weight_version: WeightVersion,
+        folder: Path,
+        clock: PhaseClock,
     ) -> None:
         check_servers(servers, weights.model.config, weights.tied, weights.adapter_rank)
         self.options, self.servers, self.folder = options, servers, folder
-        self.weights, self.holdings, self.clock = weights, holdings, clock
+        self.weights, self.weight_version, self.clock = weights, weight_version, clock
         self.trainer = broadcast_object_list([uuid.uuid4().hex])[0]
         self._transport: OverNccl | ThroughFolder | None = None
         self._pending: list[Future[Any]] = []
@@ -73,7 +79,7 @@ class Remote:
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Future[list[Completion]]:
         """Start sampling from the policy as it is now. All ranks must call it together."""
-        if not self.holdings.current:
+        if not self.weight_version.current:
             wait(self._pending)  # a reply is sampled by one policy from start to end
             with self.clock.phase("wait"):
                 ranks.meet()
@@ -86,7 +92,7 @@ class Remote:
         return self._pending[-1]
 
     def _sync(self, temperature: float) -> None:
-        whole, sending, missing = self.holdings.needs_whole, is_first_rank(), []
+        whole, sending, missing = self.weight_version.needs_full_sync, is_first_rank(), []
         for server in self.servers if sending else ():
             self._tell(server, "begin", {"whole": whole})
         for bucket in self.weights.buckets(whole, wanted=sending):
@@ -95,7 +101,7 @@ class Remote:
         for server in self.servers if sending else ():
             facts = {"whole": whole, "temperature": temperature, "adapter": bool(self.weights.adapter_rank)}
             missing += self._tell(server, "finish", facts)
-        self.holdings.received(missing)
+        self.weight_version.received(missing)
 
     def _open_transport(self) -> OverNccl | ThroughFolder:
         on_gpus = not self.options.use_cpu and all(info["device"] == "cuda" for info in self.servers.values())
@@ -107,11 +113,11 @@ class Remote:
         return ThroughFolder(list(self.servers), self._tell, self.folder)
 
     def _tell(self, server: Client, route: str, body: Any) -> Any:
-        return server.call(route, {"trainer": self.trainer, "version": self.holdings.policy_version()}, body)
+        return server.call(route, {"trainer": self.trainer, "version": self.weight_version.policy_version()}, body)
 
     def _sample(self, work: list[jobs.Job], sampling: Sampling) -> list[Completion]:
         """Groups go to the servers in turn, and each rank starts where the one before it ended."""
-        servers, asked = list(self.servers), {"trainer": self.trainer, "version": self.holdings.version}
+        servers, asked = list(self.servers), {"trainer": self.trainer, "version": self.weight_version.version}
         homes = [servers[(PartialState().process_index * len(work) + i) % len(servers)] for i in range(len(work))]
         shares = {home: [job for job, its in zip(work, homes, strict=True) if its is home] for home in homes}
         calls = {

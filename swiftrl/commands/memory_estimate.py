@@ -1,0 +1,145 @@
+"""What every run says of its memory: an estimate before the weights load, and an explanation if it runs out."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+import torch
+from accelerate.utils import gather_object
+
+from swiftrl.console import is_debugging, is_first_rank, notice, say
+from swiftrl.data.tokenised import Tokenised
+from swiftrl.errors import UserError, first_line
+from swiftrl.model.oom import is_oom
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.source import ModelSource
+from swiftrl.options import environment
+from swiftrl.options.groups.scale import ZERO_PRESETS
+from swiftrl.options.options import Options
+from swiftrl.planning import flags, micro_batches
+from swiftrl.planning.build_job import build_job
+from swiftrl.planning.hardware import GIB, PCIE, Cluster, detected, like
+from swiftrl.planning.job import Job
+from swiftrl.planning.layout import KNOBS, PLAIN, Layout
+from swiftrl.planning.lengths import sampled
+from swiftrl.planning.memory import MARGIN, usable
+from swiftrl.planning.passes import mean_pass
+from swiftrl.planning.report import in_one_line
+from swiftrl.planning.search import BATCH, Estimate, estimate, fastest, ranked
+from swiftrl.planning.suggestions import shorter_rows
+
+WORTH_SAYING = 0.15  # of a step
+LEANER = 0.75  # of the peak that did not fit
+SMALLER = "a lower --max_length, --tuner_type lora, --quant_bits 4 or more GPUs; `swiftrl plan` says which would do"
+
+
+def adjustable(options: Options) -> set[str]:
+    """The knobs that could be turned with what is installed here."""
+    fixed = {knob for knob, package in (("deepspeed", "deepspeed"), ("use_vllm", "vllm")) if not find_spec(package)}
+    if options.deepspeed not in (None, *ZERO_PRESETS):  # the file may state the batch
+        fixed |= {"deepspeed", *BATCH}
+    return set(KNOBS) - fixed - ({"use_vllm"} if options.vllm_mode == "server" else set())
+
+
+def this_machine(options: Options) -> Cluster:
+    """As the run uses it. torch is asked where NVML is missing, or does not list the card, as with MIG."""
+    ranks = environment.ranks_a_node()
+    cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
+    if not cluster.is_cpu or options.use_cpu:
+        return cluster
+    if not torch.cuda.is_available():
+        return cluster
+    own = torch.cuda.get_device_properties()
+    card = replace(like(own.name, own.total_memory / GIB, own.major + own.minor / 10), link=PCIE)
+    return Cluster(card, ranks, cluster.nodes, cluster.host_gib)
+
+
+def checked_job(options: Options, source: ModelSource) -> Job | None:
+    """A model that cannot be built without weights can still be trained."""
+    try:
+        return build_job(options, source)
+    except Exception as error:
+        if is_debugging():
+            raise
+        notice(f"this run's memory cannot be estimated: {first_line(error)}")
+        return None
+
+
+def as_free_now(cluster: Cluster) -> Cluster:
+    """With the free memory of the rank that has least. Every rank must call it, before any weights load."""
+    free = cluster.free
+    if not cluster.is_cpu:
+        unused, total = torch.cuda.mem_get_info()
+        free = min(unused + torch.cuda.memory_reserved(), torch.cuda.get_per_process_memory_fraction() * total)
+    cluster = replace(cluster, taken=max(0, cluster.card.gib * GIB - free))
+    return min(gather_object([cluster]), key=lambda each: each.free)
+
+
+@dataclass
+class MemoryEstimate:
+    job: Job
+    cluster: Cluster
+    chooser: micro_batches.Chooser
+    given: Estimate  # of the run as it is now set
+
+    @classmethod
+    def of(cls, job: Job, source: ModelSource, rows: Tokenised) -> "MemoryEstimate":
+        options = job.options
+        lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
+        if options.streaming and "max_length" in options.given:  # a later row may be that long
+            lengths = replace(lengths, longest=job.lengths.longest)
+        job, cluster, layout = replace(job, lengths=lengths), as_free_now(this_machine(options)), Layout.of(options)
+        chooser = micro_batches.Chooser(job, layout, cluster)
+        return cls(job, cluster, chooser, estimate(job, layout, cluster))
+
+    @property
+    def micro_batch_seconds(self) -> float:
+        return self.given.phases["training"] / mean_pass(self.job, self.given.layout)[1]
+
+    def announce(self) -> None:
+        given, options = self.given, self.job.options
+        say(f"Memory   {in_one_line(given.memory, self.cluster)}")
+        thrifty = given.layout.differences(PLAIN).keys() & options.given - BATCH - {"use_vllm"}
+        if not is_first_rank() or (given.fits and not thrifty):
+            return
+        free = adjustable(options) & thrifty if given.fits else adjustable(options)
+        best = fastest(self.job, given.layout, self.cluster, free)
+        suggestion = flags.changes(best.layout, given.layout)
+        if not given.fits:
+            notice(f"this run may not fit: {given.memory.obstacle}. Try {suggestion if best.fits else SMALLER}.")
+        elif best.seconds <= (1 - WORTH_SAYING) * given.seconds:
+            saved, peak = 1 - best.seconds / given.seconds, best.memory.peak / GIB
+            notice(f"memory allows {suggestion}: about {peak:.1f} GiB, and an estimated {saved:.0%} less time.")
+
+    def advice(self) -> str:
+        """For a run that did not fit, whatever was estimated."""
+        given = self.given
+        fitting = [e for e in ranked(self.job, given.layout, self.cluster, adjustable(self.job.options)) if e.fits]
+        wanted = max(LEANER * given.memory.peak, min((found.memory.peak for found in fitting), default=0))
+        found = next((e for e in fitting if e.memory.peak <= wanted and e.memory.peak < given.memory.peak), None)
+        lines = [f"The plan was {in_one_line(given.memory, self.cluster)}."]
+        if given.fits:
+            lines.append("That should have fitted, so look for another program that holds memory there.")
+        elif (shortfall := given.memory.peak - usable(self.cluster)) > 0:
+            lines.append(f"With a margin of {MARGIN:.0%}, that is {shortfall / GIB:.2f} GiB too much.")
+        if not found:
+            shorter = not given.fits and shorter_rows(self.job, given.layout, self.cluster, micro_batches.FLAGS)
+            return "\n".join([*lines, f"No layout needs less. Try {shorter or SMALLER}."])
+        suggestion = flags.changes(found.layout, given.layout)
+        return "\n".join(
+            [*lines, f"Try {suggestion}, which needs about {found.memory.peak / GIB:.1f} GiB; or {SMALLER}."]
+        )
+
+
+@contextmanager
+def explaining_memory(forecast: MemoryEstimate | None, doing: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_oom(error):
+            raise
+        rank = f"rank {os.environ['RANK']} ran " if "RANK" in os.environ else ""
+        advice = forecast.advice() if forecast else f"Try --gradient_checkpointing true, a smaller batch, {SMALLER}."
+        raise UserError(f"{rank}out of memory in {doing()}.\n{advice}\n  {first_line(error)}") from None

@@ -1,0 +1,1 @@
+"""Merging adapters, and writing the folders that are exported, uploaded and served."""

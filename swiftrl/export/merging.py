@@ -1,0 +1,64 @@
+"""A checkpoint as one plain model, with its adapters merged in."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft.utils import ModulesToSaveWrapper
+
+from swiftrl.errors import require
+from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.score_head import add_score_head, is_scorer
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+from swiftrl.options.preflight import require_package
+from swiftrl.rollout.weights import Weights
+
+
+def is_quantised(options: Options, source: ModelSource) -> bool:
+    return bool(options.quant_method or getattr(source.config, "quantization_config", None))
+
+
+def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], None] = lambda model: None) -> Any:
+    """`witness` is shown the model before its last adapter is merged."""
+    scores = is_scorer(options, source)
+    require(
+        source.is_mergeable,
+        f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",
+    )
+    if is_quantised(options, source):  # an adapter has learnt to go with these values, not with the original ones
+        require_package("bitsandbytes", "a quantised base")
+        model = load_base(replace(options, use_cpu=True), source, scores=scores)
+        model = model.cpu().dequantize(getattr(torch, str(options.torch_dtype)))
+    else:
+        model = load_base(options, source, scores=scores)
+    if scores:
+        add_score_head(model, options, source, spread=0.0)
+    if not options.adapters:
+        witness(model.eval())
+    for folder in options.adapters:
+        adapted = with_adapter(model, replace(options, adapters=[folder])).eval()
+        if folder == options.adapters[-1]:
+            witness(causal_lm(adapted))
+        model = _merged(adapted)
+    return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def _merged(adapted: Any) -> Any:
+    """PEFT's own merge rounds small updates away, and adds an embedding's adapter to the head that is tied to it."""
+    weights = Weights(causal_lm(adapted), None, False)
+    for entry in (entry for entry in weights.entries if entry.merged):
+        # A new parameter, so that one which was shared stays as it is for the other layer.
+        weight = torch.nn.Parameter(entry.value())
+        setattr(entry.layer, entry.name.rpartition(".")[2], weight)
+        entry.tensor = weight  # which frees the old one
+    for wrapper in [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]:
+        wrapper.original_module = wrapper.modules_to_save[wrapper.active_adapters[0]]  # which is what stays
+    model = adapted.unload()
+    vars(model).pop("peft_config", None)
+    if weights.tied:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = weights.tied
+    return model

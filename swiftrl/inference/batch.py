@@ -1,0 +1,97 @@
+"""Answering a data set: sample a batch, score it, write it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import TrainerState
+
+from swiftrl.console import quoted, say
+from swiftrl.data.encode import Example
+from swiftrl.errors import Stopped
+from swiftrl.inference.chat import Typing
+from swiftrl.inference.generate import Generator
+from swiftrl.inference.results import Results, record_of
+from swiftrl.inference.scores import Scores
+from swiftrl.losses.advantages import total_rewards
+from swiftrl.rewards.styles import Sample
+from swiftrl.trainers.scoring import Scoring
+
+
+@dataclass(frozen=True)
+class Batch:
+    generator: Generator
+    scoring: Scoring
+    results: Results
+    load: Callable[[list[Example]], list[Example]]  # decodes their media
+
+    def run(self, rows: Any) -> Scores:
+        options = self.generator.options
+        size, scores = options.num_generations, Scores(options.num_generations, options.pass_threshold)
+        replies = options.write_batch_size if options.use_vllm else options.max_batch_size
+        step = 1 if options.stream else max(1, replies // size)
+        passable = [*(f"rewards/{label}" for label in self.scoring.labels), "acc"]
+        with tqdm(total=len(rows), unit="row", dynamic_ncols=True, disable=options.stream or None) as bar:
+            for first in range(0, len(rows), step):
+                prompts = self.load([rows[place] for place in range(first, min(first + step, len(rows)))])
+                measures = self._scored_and_written(self._answers(prompts, first), first)
+                for start in range(0, len(measures), size):
+                    scores.add(measures[start : start + size], passable)
+                bar.update(len(prompts))
+        return scores
+
+    def _answers(self, prompts: list[Example], first: int) -> list[Sample]:
+        options = self.generator.options
+        if not options.stream:
+            return self.generator.answer(prompts, first)
+        say(f"<<< {quoted(self.generator.source.readable(prompts[0]['prompt'])[-300:], 300)}")
+        typing = Typing()
+        samples = self.generator.answer(prompts, first, typing.show if options.num_generations == 1 else None)
+        for sample in samples:
+            typing.end(sample.text)
+        return samples
+
+    def _scored_and_written(self, samples: list[Sample], first: int) -> list[dict[str, float]]:
+        """Replies are written even if a reward fails on them."""
+        options, rewards = self.generator.options, [dict[str, float]() for _ in samples]
+        try:
+            rewards = self._rewards(samples, first) if self.scoring.labels else rewards
+        finally:
+            self.results.add(record_of(sample) | own for sample, own in zip(samples, rewards, strict=True))
+        return [
+            own
+            | ({"acc": _equals_label(sample)} if options.metric else {})
+            | {"completions/mean_length": len(sample.token_ids), "completions/clipped_ratio": float(sample.truncated)}
+            for sample, own in zip(samples, rewards, strict=True)
+        ]
+
+    def _rewards(self, samples: Sequence[Sample], first: int) -> list[dict[str, float]]:
+        options, scoring = self.generator.options, self.scoring
+        state = TrainerState(global_step=1, max_steps=1)  # for a reward that follows a schedule: training is over
+        part = options.num_generations if options.reward_num_workers else len(samples)
+        for start in range(0, len(samples), part):
+            scoring.start(start, samples[start : start + part], state, options.seed, first)
+        with torch.no_grad():
+            scores, calls = scoring.finish(samples, state)
+        complaint, failed = scoring.verdict(calls)
+        if complaint:
+            raise Stopped(2, f"error: {complaint}\nThe replies so far are in {self.results.path}.")
+        scoring.count_skipped(samples, scores, failed)
+        totals = total_rewards(torch.tensor(scores, dtype=torch.float64), torch.tensor(options.reward_weights))
+        names = [f"rewards/{label}" for label in scoring.labels]
+        return [
+            _numbers(scoring.extras.of(place)) | dict(zip(names, own, strict=True)) | {"reward": total}
+            for place, (own, total) in enumerate(zip(scores, totals.tolist(), strict=True))
+        ]
+
+
+def _numbers(extras: dict[str, Any]) -> dict[str, float]:
+    return {f"rewards/{name}": float(value) for name, value in extras.items() if isinstance(value, int | float)}
+
+
+def _equals_label(sample: Sample) -> float:
+    label = sample.row.columns.get("labels")
+    return math.nan if label is None else float(sample.text.strip() == str(label).strip())

@@ -1,0 +1,105 @@
+"""A trained model behind one of training's engines."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from trl.trainer.utils import add_fused_lm_head
+
+from swiftrl.console import notice
+from swiftrl.data.encode import Example
+from swiftrl.data.media.inputs import Prompt
+from swiftrl.export.merging import is_quantised, load_merged
+from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.source import ModelSource, generation_config
+from swiftrl.model.tower import Tower
+from swiftrl.options.no_effect import notice_no_effect
+from swiftrl.options.options import Options
+from swiftrl.packing.attention import has_varlen
+from swiftrl.packing.hooks import ForwardMode, Packer
+from swiftrl.packing.long_probe import LongProbe
+from swiftrl.packing.parity_check import select_mode
+from swiftrl.rewards.styles import Sample
+from swiftrl.rollout.completions import max_new_tokens, sample_of, sampling_of, text_of
+from swiftrl.rollout.engine import Engine, Request
+from swiftrl.rollout.sampler import Sampler
+from swiftrl.rollout.vllm.colocated import Colocated
+from swiftrl.rollout.vllm.weight_version import WeightVersion
+from swiftrl.rollout.weights import Weights
+from swiftrl.runs.clock import PhaseClock
+from swiftrl.seeds import seeded
+
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+AS_GREEDY = {"temperature": 0.05, "top_k": 1, "top_p": 0.05}  # up to these; Qwen-VL ships with such
+
+
+@dataclass(frozen=True)
+class Generator:
+    options: Options
+    source: ModelSource
+    engine: Engine
+
+    def answer(self, prompts: Sequence[Example], first: int, show: Callable[[str], None] | None = None) -> list[Sample]:
+        """Each prompt's replies. Their random numbers follow from its place alone, counted from `first`."""
+        options, source, requests = self.options, self.source, []
+        for place, prompt in enumerate(prompts, first):
+            seed = seeded((options.seed, place)).getrandbits(31)
+            room, growing = max_new_tokens(prompt, options, source), partial(self._show, show, prompt) if show else None
+            requests.append(
+                Request(prompt["prompt"], options.num_generations, room, seed, prompt.get("media"), None, growing)
+            )
+        completions = self.engine.generate(requests, sampling_of(options, source))
+        owners = [prompt for prompt in prompts for _ in range(options.num_generations)]
+        return list(map(partial(sample_of, source), owners, completions))
+
+    def close(self) -> None:
+        if isinstance(self.engine, Colocated):
+            self.engine.close()
+
+    def _show(self, show: Callable[[str], None], prompt: Example, ids: list[int]) -> None:
+        show(prompt["prefix"] + text_of(self.source, ids))
+
+
+def choose_decoding(options: Options, source: ModelSource) -> None:
+    """What the flags leave open is the model's own. A group of greedy replies would be one reply."""
+    own = generation_config(source.path, options.model_revision, source.config)
+    if options.temperature is None and options.num_generations == 1 and not own.do_sample:
+        options.temperature = 0.0
+    wants_variety = options.num_generations > 1 or options.temperature
+    for name, neutral in NEUTRAL.items():
+        if getattr(options, name) is None:
+            value = getattr(own, name, None) or neutral
+            setattr(options, name, neutral if wants_variety and value <= AS_GREEDY.get(name, 0) else value)
+    notice_no_effect(options, not options.temperature, "top_k top_p min_p", "on greedy replies: add --temperature")
+
+
+def open_generator(options: Options, source: ModelSource, image: Prompt | None) -> Generator:
+    if not options.use_vllm:
+        return Generator(options, source, _built_in(options, source, image))
+    # This copy stays in the host's memory, and vLLM has the GPUs to itself.
+    weights = Weights(load_merged(options, source), None, False)
+    engine = Colocated(options, source, weights, WeightVersion(lambda: 0), lambda what: nullcontext(), PhaseClock())
+    return Generator(options, source, engine)
+
+
+def _built_in(options: Options, source: ModelSource, image: Prompt | None) -> Sampler:
+    model: Any
+    if is_quantised(options, source) and len(options.adapters) <= 1:  # merging would give up the memory that it saves
+        model = causal_lm(with_adapter(load_base(options, source), replace(options))).eval().requires_grad_(False)
+    else:
+        model = load_merged(options, source)
+    if model.device.type != (device := "cpu" if options.use_cpu else "cuda"):
+        model.to(device)
+    add_fused_lm_head(model, 1.0)  # the self-check scores through it
+    packer = Packer(model)
+    if source.multimodal:
+        Tower(model, set(), reuse=True)
+    wanted = ForwardMode(True, True, has_varlen(model.device, model.dtype), bool(image))
+    packing, reason = select_mode(packer, wanted, 1.0, image, LongProbe(model, gradients=False))
+    packer.use(packing)
+    sampler = Sampler(model, source.tokenizer, packing)
+    if reason := sampler.self_check(image) or reason:
+        notice(f"replies cannot share this model's prompts: {reason}. Falling back to the model's own cache.")
+    return sampler

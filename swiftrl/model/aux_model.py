@@ -1,0 +1,103 @@
+"""The models beside the policy. Each is opened and checked first, and its weights load later."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model
+from transformers import set_seed
+
+from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.score_head import add_score_head, is_scorer
+from swiftrl.model.source import ModelSource, open_model
+from swiftrl.model.tuner import lora_config, skeleton
+from swiftrl.options.options import Options
+from swiftrl.options.stored import adapter_config
+from swiftrl.options.zero import zero_stage
+
+
+def base_and_adapters(name: str, adapters: Sequence[str]) -> tuple[str, list[str]]:
+    """An adapter's folder may stand for the model, since it names its base."""
+    if Path(name, "adapter_config.json").is_file() and not adapters:
+        return adapter_config(name).get("base_model_name_or_path") or name, [name]
+    return name, list(adapters)
+
+
+def aux_options(name: str, adapters: Sequence[str], run: Options) -> Options:
+    """As if this were the model of the run."""
+    name, adapters = base_and_adapters(name, adapters)
+    return replace(
+        run, model=name, adapters=adapters, model_revision=run.model_revision if name == run.model else None,
+        chat_template=None, agent_template=None, enable_thinking=None, processor_kwargs={},
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class AuxModel:
+    flag: str
+    options: Options
+    source: ModelSource
+    peft_config: Any = None
+
+    @classmethod
+    def open(
+        cls, flag: str, name: str, adapters: Sequence[str], run: Options, needs_template: bool = False
+    ) -> "AuxModel":
+        options = aux_options(name, adapters, run)
+        return cls(flag, options, open_model(options, needs_template, flag))
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.options.adapters), self.options.model)
+
+    @property
+    def is_scorer(self) -> bool:
+        return is_scorer(self.options, self.source)
+
+    def mismatch(self, policy: ModelSource, has_media: bool) -> str | None:
+        """Why it cannot read the policy's rows."""
+        own, theirs = self.source.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
+        # Sister models add tokens of their own at the end.
+        alike = own.items() <= theirs.items() or theirs.items() <= own.items()
+        sizes = [source.config.get_text_config().vocab_size for source in (self.source, policy)]
+        if not alike or sizes[0] < min(max(theirs.values()) + 1, sizes[1]):
+            return "has another vocabulary"
+        kinds = {(config.model_type, *placeholder_ids(config)) for config in (self.source.config, policy.config)}
+        return "takes pictures in another way" if has_media and len(kinds) > 1 else None
+
+    def frozen(self, scores: bool = False) -> Any:
+        options = replace(self.options, tuner_type="lora", quant_method=None, lora_dropout=0.0)
+        model = load_base(options, self.source, self.flag, scores)
+        model = add_score_head(model, options, self.source, spread=0.0) if scores else model
+        return causal_lm(with_adapter(model, options, self._adapter_flag)).eval().requires_grad_(False)
+
+    def shares_base(self, run: Options) -> bool:
+        """Not if tuning changes those weights, or if they are 8-bit, whose scales go to the first layer to run."""
+        untouched = run.tuner_type == "lora" and run.keeps_base and run.quant_bits != 8
+        return untouched and Path(self.options.model).resolve() == Path(run.model).resolve()
+
+    def as_critic(self) -> "AuxModel":
+        """With its new adapters' config, if it is to get any. ZeRO-3 must not be set up yet."""
+        options = replace(self.options, tuner_type="lora") if self.options.adapters else self.options
+        config = lora_config(options, self.source, skeleton(options, self.source), scores=True)
+        return replace(self, options=options, peft_config=config)
+
+    def critic(self, base: Any | None) -> Any:
+        """With `base`, it has layers and adapters of its own around those very weights."""
+        options = self.options
+        if base is None:
+            model = load_base(options, self.source, self.flag, scores=True)
+        else:
+            model = copy.deepcopy(base, {id(tensor): tensor for tensor in (*base.parameters(), *base.buffers())})
+        model = add_score_head(model, options, self.source, spread=0.0)
+        if self.peft_config:
+            set_seed(options.seed)
+            return get_peft_model(model, self.peft_config, autocast_adapter_dtype=zero_stage(options) != 3)
+        return with_adapter(model, options, self._adapter_flag)
+
+    @property
+    def _adapter_flag(self) -> str:
+        return self.flag.replace("model", "adapters")

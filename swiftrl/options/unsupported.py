@@ -1,0 +1,159 @@
+"""Words that are not our flags: those of ms-swift and transformers that we lack, and misspellings.
+
+None passes in silence, unless its value asks for just what swiftrl does.
+"""
+
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
+
+from swiftrl.console import notice
+from swiftrl.errors import did_you_mean
+from swiftrl.options.flag import BOOLEANS
+from swiftrl.options.options import AFTER_TRAINING, TOPICS, flags_in
+
+# Flag: the value with which it asks for what happens anyway.
+AS_IT_IS: dict[str, str | bool] = {
+    "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
+    "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
+    "template_backend": "jinja", "train_sampling_strategy": "random", "packing_strategy": "binpack",
+    "completion_length_limit_scope": "per_round", "num_beams": "1",
+}  # fmt: skip
+
+# Why it cannot change the result, and the patterns of the flags that this answers.
+NO_EFFECT = {
+    "text is tokenised before training, or with --streaming as it is read": "lazy_tokenize packing_num_proc",
+    "extra columns never reach the model, and always reach the rewards": "remove_unused_columns label_names",
+    "loss weights are always applied as they are": "is_binary_loss_scale",
+    "the head only ever sees scored tokens": "use_logits_to_keep",
+    "padding is not computed": "padding_side",
+    "--max_tokens_per_micro_batch cuts the backward pass": "mini_batch_size",
+    "vLLM's place follows from --vllm_mode": "num_infer_workers vllm_device",
+    "a server's engine is always the asynchronous one": "vllm_use_async_engine use_async_engine",
+    "each model's config.json and chat template say what it is": (
+        "ref_model_type reward_model_type teacher_model_type reward_template check_model"
+    ),
+    "nothing is compiled": "torch_compile*",
+    "entropy and token counts are always logged": "log_entropy include_num_input_tokens_seen include_tokens_per_second",
+    "evaluation runs if there is validation data, and keeps no logits": (
+        "do_eval prediction_loss_only eval_accumulation_steps eval_do_concat_batches eval_use_gather_object "
+        "batch_eval_metrics include_for_metrics bf16_full_eval fp16_full_eval"
+    ),
+    "this command samples nothing": "max_new_tokens temperature top_k top_p",
+    "swiftrl keeps its own log; LOG_LEVEL=DEBUG adds the libraries'": (
+        "log_level* log_on_each_node logging_nan_inf_filter skip_memory_metrics debug project trackio_* "
+        "wandb_log_unique_prompts swanlab_lark_* swanlab_notification_method swanlab_webhook_url swanlab_secret"
+    ),
+    "it only tunes the plumbing, which swiftrl sets itself": (
+        "dataloader_pin_memory dataloader_in_order dataloader_multiprocessing_context ddp_broadcast_buffers "
+        "ddp_static_graph local_rank use_cache length_column_name max_shard_size bnb_4bit_quant_storage "
+        "restore_callback_states_from_checkpoint enable_flattened_weight_sync use_reentrant_gc"
+    ),
+}
+
+# What to do instead, and the patterns of the flags that this answers.
+UNSUPPORTED = {
+    "Use --tuner_type lora (with --use_dora or --use_rslora) or full.": (
+        "tuner_backend use_swift_lora use_galore galore_* optim_target_modules lisa_* adalora_* boft_* vera_* reft_* "
+        "llamapro_* fourier_* adapter_act adapter_length lora_ga_* optimizer use_unsloth use_badam use_apollo"
+    ),
+    "Leave it out: adapters are kept in float32.": "lora_dtype",
+    "Use --deepspeed zero3 to shard the model. Rows and layers are never split over GPUs.": (
+        "fsdp* sequence_parallel_size device_map max_memory deepspeed_autotp_size parallelism_config "
+        "accelerator_config use_ray device_groups"
+    ),
+    "Only --task_type causal_lm is trained.": "num_labels problem_type mrl_dims",
+    "Leave it out: GRPO samples one turn.": (
+        "multi_turn_* max_turns completion_length_limit_scope use_gym_env gym_env context_manager "
+        "structured_outputs_regex num_beams"
+    ),
+    "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
+    "Leave it out, and pick a method with --rlhf_type.": ("chord_* rlsd_* sdar_* advantage_reweight teacher_*"),
+    "Leave it out: the loss is the mean cross-entropy of the step's tokens.": (
+        "loss_type enable_channel_loss channels average_tokens_across_devices"
+    ),
+    "Save the changed model to a folder, and give that as --model.": (
+        "rope_scaling max_model_len init_strategy resize_vocab"
+    ),
+    "Leave it out: the chat template renders each turn, and --chat_template gives another.": (
+        "template_backend disable_ignore_empty_think"
+    ),
+    "Mix data sets with NAME#rows in --dataset.": "interleave_prob* stopping_strategy mix_strategy",
+    "Use --train_dataloader_shuffle or --group_by_length.": "train_sampling_strategy",
+    "Use --val_dataset, which reports loss, accuracy and rewards.": (
+        "predict_with_generate do_predict eval_use_evalscope eval_dataset* eval_limit eval_generation_config "
+        "extra_eval_args eval_metric metric generation_*"
+    ),
+    "Give the flags themselves, or a config file.": "load_args load_data_args load_dataset_config",
+    "Use --model or --adapters.": "ckpt_dir lora_modules",
+    "Use --num_train_epochs.": "max_epochs",
+    "Use --max_tokens_per_micro_batch.": "auto_find_batch_size",
+    "Upload a checkpoint with `swiftrl export --push_to_hub true`.": "push_to_hub hub_*",
+    "Use swanlab's own SWANLAB_* variables.": "swanlab_*",
+    "Leave it out.": (
+        "tools_prompt callbacks enable_jit_checkpoint use_flash_ckpt download_mode packing_strategy do_train "
+        "safe_serialization save_safetensors"
+    ),
+}
+
+# The same two, for infer, export and deploy.
+NO_EFFECT_AFTER = {
+    "adapters are merged in memory, and `swiftrl export` writes the result": "merge_lora",
+    "vLLM gets merged weights": "vllm_enable_lora vllm_max_lora_rank",
+    "the checkpoint says how it was trained": "tuner_type train_type",
+}
+UNSUPPORTED_AFTER = {
+    "Export the model, then convert it with that format's own tools.": "quant_* group_size to_ollama to_mcore to_hf",
+    "Use `swiftrl data --output`.": "to_cached_dataset",
+    "Use --vllm_max_model_len.": "max_model_len",
+    "Add #ROWS to the name in --val_dataset.": "val_dataset_sample",
+    "Give it to vLLM in --vllm_engine_kwargs.": "vllm_*",
+    "Use --infer_backend transformers or vllm.": "sglang_* lmdeploy_*",
+}
+
+
+def is_known(name: str) -> bool:
+    return bool(_answer(name, NO_EFFECT) or _answer(name, UNSUPPORTED))
+
+
+def problems(words: list[str], command: str, known: Collection[str], forgiving: bool) -> list[str]:
+    """What must stop the run. For a flag that cannot change the result, a notice is given."""
+    found: list[str] = []
+    settings: dict[str, list[str]] = {}
+    values: list[str] | None = None
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            values = settings[name] = [value] if equals else []
+        elif values is not None:
+            values.append(word)
+        elif not found:
+            found.append(f"{word!r} follows no flag that takes it. Quote a value that holds spaces.")
+    for name, values in settings.items():
+        text = " ".join(values) or "true"
+        reason, suggestion = _answer(name, NO_EFFECT), _answer(name, UNSUPPORTED)
+        if command in AFTER_TRAINING:
+            reason, suggestion = (
+                _answer(name, NO_EFFECT_AFTER) or reason,
+                _answer(name, UNSUPPORTED_AFTER) or suggestion,
+            )
+        if name in AS_IT_IS and AS_IT_IS[name] in (text, BOOLEANS.get(text.lower())):
+            continue
+        if reason:
+            notice(f"--{name} has no effect: {reason}.")
+        elif suggestion:
+            switched_off = name not in AS_IT_IS and text.lower() in ("false", "none", "null")
+            found += [] if switched_off else [f"--{name} is not supported. {suggestion}"]
+        elif name in flags_in(*TOPICS["rlhf"]):
+            found.append(f"--{name} is a flag of `swiftrl rlhf`, not of `swiftrl {command}`.")
+        else:
+            nearest = did_you_mean(name, known).replace("mean ", "mean --")
+            complaint = f"there is no flag --{name}.{nearest or f' See `swiftrl {command} --help`.'}"
+            if forgiving:
+                notice(complaint)
+            else:
+                found.append(complaint)
+    return found
+
+
+def _answer(name: str, table: Mapping[str, str]) -> str | None:
+    return next((text for text, patterns in table.items() if any(fnmatch(name, p) for p in patterns.split())), None)

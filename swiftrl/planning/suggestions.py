@@ -1,0 +1,74 @@
+"""What would make a job fit: more cards, shorter rows, adapters or quantisation."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+from swiftrl.planning.build_job import build_job
+from swiftrl.planning.hardware import Cluster
+from swiftrl.planning.job import Job
+from swiftrl.planning.layout import KNOBS, Layout
+from swiftrl.planning.lengths import capped
+from swiftrl.planning.search import can_fit, keeps_micro_batch
+
+GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+SHORTEST = 128
+
+
+def minimum_gpus(job: Job, given: Layout, cluster: Cluster, offloading: bool = True) -> tuple[int, int] | None:
+    """That train, and the global batch on them, which must grow if it cannot be dealt out evenly."""
+    unit = given.per_device_train_batch_size if keeps_micro_batch(job) else 1
+    given, free = (given, set(KNOBS)) if offloading else (replace(given, deepspeed="zero3"), {*KNOBS} - {"deepspeed"})
+    for count in () if cluster.is_cpu else GPU_COUNTS:
+        batch = math.lcm(job.batch, count * unit)
+        layout = replace(
+            given, ranks=count, per_device_train_batch_size=unit, gradient_accumulation_steps=batch // count // unit
+        )
+        if can_fit(replace(job, batch=batch), layout, cluster.of_size(count), free):
+            return count, batch
+    return None
+
+
+def suggestions(job: Job, source: ModelSource, given: Layout, cluster: Cluster, free: Collection[str]) -> list[str]:
+    """Each is enough alone."""
+
+    def fits(other: Job) -> bool:
+        return can_fit(other, given, cluster, free)
+
+    def tuned(options: Options) -> Job:
+        return replace(build_job(options, source), lengths=job.lengths)
+
+    options, found = job.options, []
+    if can_fit(job, given, cluster, KNOBS):
+        found.append("leaving out the layout's flags that were given, which `swiftrl plan` searches too")
+    elif cards := minimum_gpus(job, given, cluster):
+        grown = f", with a global batch of {cards[1]}" * (cards[1] != job.batch)
+        found.append(f"{cards[0]} x {cluster.card.name}{grown}")
+    if shorter := shorter_rows(job, given, cluster, free):
+        found.append(shorter)
+    adapters = replace(options, tuner_type="lora", sync_ref_model=False)
+    flags = "--tuner_type lora " * (options.tuner_type == "full")
+    if flags and fits(tuned(adapters)):
+        found.append(flags.strip())
+    elif options.quant_bits != 4 and fits(tuned(replace(adapters, quant_method="bnb", quant_bits=4))):
+        found.append(f"{flags}--quant_method bnb --quant_bits 4")
+    return found or ["cards with more memory, or a smaller model"]
+
+
+def shorter_rows(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) -> str | None:
+    """The flags for the longest rows that would fit, as a power of two."""
+    sizes = {"max_length": job.lengths.longest.longest}
+    sizes["max_completion_length"] = job.options.max_completion_length * job.options.has_sampler
+    for power in range(math.ceil(math.log2(max(sizes.values()))) - 1, int(math.log2(SHORTEST)) - 1, -1):
+        if can_fit(_shortened(job, 2**power), given, cluster, free):
+            return " ".join(f"--{name} {2**power}" for name, size in sizes.items() if size > 2**power)
+    return None
+
+
+def _shortened(job: Job, limit: int) -> Job:
+    options = replace(
+        job.options, max_length=limit, max_completion_length=min(limit, job.options.max_completion_length)
+    )
+    return replace(job, options=options, lengths=capped(job.lengths, limit))

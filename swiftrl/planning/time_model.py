@@ -1,0 +1,234 @@
+"""The time model: the seconds of a step in each phase, from the work in it and the hardware's rates.
+
+No GPU time has been measured. docs/planning.md lists the assumptions, which are the constants here.
+"""
+
+import math
+from dataclasses import dataclass
+
+from swiftrl.planning.hardware import Cluster
+from swiftrl.planning.job import Job, as_run, has_tuned_head, zero_of
+from swiftrl.planning.layout import Layout
+from swiftrl.planning.memory import RESTING, cache_token_bytes
+from swiftrl.planning.passes import Pass, mean_pass
+from swiftrl.planning.sizes import Sizes
+from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_bytes, trained_count, trained_models
+
+EFFICIENCY = 0.6  # of the maker's figures for products and for memory
+CALL = 12e-6  # seconds of Python for each kernel
+DRAIN = 5e-3  # that a GPU idles in each micro-batch, while the host packs it and reads its metrics
+HOOK = 250e-6  # and for each weight that ZeRO-3 gathers or reduces
+LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
+CPU_LATENCY = 2e-3  # between CPU ranks
+HOST_LINK = 12e9  # bytes a second, to or from a GPU
+HOST_UPDATE = 0.5e9  # parameters a second that a rank's share of the host's cores updates
+ENGINE_STEP = 3e-3  # vLLM's least for a token
+SLEEP = 0.5  # to unmap and map vLLM's memory, or to free the allocator's cache
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A cluster's rates for one job and layout, in bytes and operations a second."""
+
+    flops: float
+    bandwidth: float
+    inside: float  # between a node's devices
+    across: float  # between all ranks
+    latency: float
+    cpu: bool
+
+    @property
+    def drain(self) -> float:
+        return 0 if self.cpu else DRAIN
+
+    def work(self, flops: float, traffic: float, calls: float) -> float:
+        """A GPU runs kernels while Python queues the next."""
+        busy = flops / self.flops + traffic / self.bandwidth
+        return busy + calls * CALL if self.cpu else max(busy, calls * CALL)
+
+
+def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) -> dict[str, float]:
+    options, machine = job.options, _machine(job, layout, cluster)
+    piece, passes = mean_pass(job, layout)
+    # What is done once a rollout, or once for each completion, is spread over the steps that use it.
+    uses = options.num_iterations if options.has_rewards else 1
+    rollouts = options.lmbda if options.method == "gkd" else job.batch / (job.rollout * uses)
+    phases = {}
+    if options.has_sampler and layout.use_vllm:
+        phases["sync"] = rollouts * _handover(job, layout, machine)
+        phases["generation"] = rollouts * _engine(job, layout, machine, cached_tokens)
+    elif options.has_sampler:
+        phases["generation"] = rollouts * _sampler(job, layout, machine)
+    if scorers := _scorers(job):
+        each = sum(_scoring_pass(job, layout, sizes, piece, machine) for sizes in scorers)
+        phases["reference"] = passes * each / uses + rollouts * _waking(job, layout, machine)
+    phases["training"] = passes * sum(_trained_pass(job, layout, s, piece, machine) for s in trained_models(job))
+    phases["training"] += _reduce(job, layout, machine, passes) + _update(job, layout, machine)
+    if options.async_generate and "generation" in phases:
+        phases["generation"] = max(0, phases["generation"] - phases["training"] - phases.get("reference", 0))
+    return phases
+
+
+def _machine(job: Job, layout: Layout, cluster: Cluster) -> Machine:
+    card, spans = cluster.card, layout.ranks > cluster.per_node
+    tflops = card.tflops if job.itemsize < 4 else card.tflops / 2 if job.options.tf32 else card.tflops_float32
+    across = min(card.link, cluster.network) if spans else card.link
+    latency = CPU_LATENCY if cluster.is_cpu and layout.ranks > 1 else LATENCY * (5 if spans else 1)
+    rates = tflops * 1e12 * EFFICIENCY, card.bandwidth * 1e9 * EFFICIENCY, card.link * 1e9, across * 1e9
+    return Machine(*rates, latency, cluster.is_cpu)
+
+
+def _scorers(job: Job) -> list[Sizes]:
+    """A model for each pass without gradients."""
+    options = job.options
+    once = options.method == "dpo" and options.precompute_ref_log_probs
+    models = [sizes for role, sizes in job.frozen.items() if role != "reference"]
+    models += [job.frozen.get("reference", job.policy)] * (options.has_reference and not once)
+    moves = options.has_rewards and (job.rollout * options.num_iterations > job.batch or options.kl_in_reward)
+    models += [job.policy] * (2 if options.method == "kto" else bool(moves or job.critic))
+    return [*models, job.critic] if job.critic else models
+
+
+def _layers(sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> float:
+    stack, tower, patches = sizes.language, sizes.tower, piece.images * sizes.patches
+    attention = 2 * piece.pairs * stack.attention
+    if not backward:
+        flops = piece.tokens * stack.flops + attention + patches * tower.flops
+        traffic = piece.tokens * stack.traffic + patches * tower.traffic + sizes.weight_bytes
+        return machine.work(flops, traffic, stack.calls + tower.calls * bool(patches))
+    patches *= sizes.tower_trains
+    flops = piece.tokens * (stack.flops + stack.trained_flops) + patches * (tower.flops + tower.trained_flops)
+    traffic = 1.5 * (piece.tokens * stack.traffic + patches * tower.traffic) + sizes.weight_bytes
+    return machine.work(
+        flops + 2.5 * attention, traffic + 3 * sizes.trained_bytes, stack.calls + tower.calls * bool(patches)
+    )
+
+
+def _head(job: Job, sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> float:
+    """Both passes, if there is a backward one. TRL's head computes the logits again in it."""
+    logits, trains = piece.scored * sizes.vocabulary, backward and sizes.head_trains
+    if has_tuned_head(job, sizes, machine.cpu, backward):
+        return machine.work(2 * (1 + backward) * logits * sizes.hidden, 4 * logits, 0)
+    traffic = (1 + backward) * logits * (60 if machine.cpu else 4)
+    return machine.work(2 * (1 + 2 * backward + trains) * logits * sizes.hidden, traffic, 0)
+
+
+def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
+    layers = _layers(as_run(job, layout, sizes), piece, machine, backward=False)
+    return (
+        machine.drain
+        + layers
+        + _head(job, sizes, piece, machine, backward=False)
+        + _gather(job, layout, sizes, machine)
+    )
+
+
+def _trained_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
+    forward, backward = (_layers(as_run(job, layout, sizes), piece, machine, back) for back in (False, True))
+    gathers = _gather(job, layout, sizes, machine) + _gather(job, layout, sizes, machine, again=True)
+    head = _head(job, sizes, piece, machine, backward=True)
+    return machine.drain + forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
+
+
+def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: bool = False) -> float:
+    """Of a whole model under ZeRO-3. The backward pass can read a node's second copy."""
+    if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
+        return 0
+    whole = max(0, sizes.parameters - kept_whole(job, layout) * again) * job.itemsize
+    near = again and (layout.zero_hpz_partition_size or 1) > 1
+    fetched = whole / layout.ranks / HOST_LINK if zero.offloads_weights and not near else 0
+    travel = whole * (1 - 1 / layout.ranks) / (machine.inside if near else machine.across)
+    return fetched + travel + whole / machine.bandwidth + sizes.tensors * (HOOK + machine.latency)
+
+
+def _reduce(job: Job, layout: Layout, machine: Machine, passes: float) -> float:
+    zero, whole = zero_of(job, layout.deepspeed), gradient_bytes(job, layout)
+    once = whole * (1 - 1 / layout.ranks) / machine.across
+    if not zero:
+        return 2 * once
+    hooks = whole / machine.bandwidth + job.policy.tensors * HOOK / 4
+    if zero.stage == 3:
+        return passes * (once + hooks)
+    hooks += machine.cpu * 5 * zero.bucket * job.itemsize / machine.bandwidth  # a CPU maps the bucket anew each time
+    return (2 * once + hooks) * (passes if zero.stage == 2 else 1) + once * bool(zero.stage)
+
+
+def _update(job: Job, layout: Layout, machine: Machine) -> float:
+    zero, count = zero_of(job, layout.deepspeed), trained_count(job)
+    if not zero:
+        return 9 * gradient_bytes(job, layout) / machine.bandwidth
+    shard = count / layout.ranks if zero.stage else count
+    if zero.offloads_optimizer and not machine.cpu:
+        return shard * (1 / HOST_UPDATE + 2 * job.itemsize / HOST_LINK) + 50 * CALL
+    return 56 * shard / machine.bandwidth
+
+
+def _waking(job: Job, layout: Layout, machine: Machine) -> float:
+    resting = [sizes for role, sizes in job.frozen.items() if getattr(layout, RESTING[role.split()[0]])]
+    return sum(SLEEP / 5 + 2 * held(job, layout, sizes, machine.cpu)[0] / HOST_LINK for sizes in resting)
+
+
+def _prefill(job: Job, machine: Machine, rows: float) -> float:
+    prompts, prompt = math.ceil(rows / job.group), job.mean_prompt
+    images = prompts * job.lengths.longest.images
+    return _layers(job.policy, Pass(prompts * prompt, 0, 0, prompts * prompt**2 / 2, images), machine, backward=False)
+
+
+def _token(job: Job, machine: Machine, rows: float, width: int, calls: float, traffic: float = 0) -> float:
+    """One token for each row, on one of `width` devices."""
+    policy, prompt = job.policy, job.mean_prompt
+    flops = rows * (policy.language.flops + 2 * policy.vocabulary * policy.hidden)
+    # A mixture of experts reads only those that its rows are routed to.
+    weights = min(policy.parameters, flops / 2) * job.itemsize
+    cached = (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt) / 2) * cache_token_bytes(job, width)
+    return machine.work(flops / width, weights / width + cached + traffic + 24 * rows * policy.vocabulary, calls)
+
+
+def _sampler(job: Job, layout: Layout, machine: Machine) -> float:
+    policy, rows = job.policy, job.rollout / layout.ranks
+    gather = _gather(job, layout, policy, machine)
+    lockstep = bool(gather) and not layout.ds3_gather_for_generation
+    merges = layout.sampler_merge_weights and not lockstep
+    # Merging leaves a layer fewer kernels, and attending to a shared prompt adds some.
+    calls = (min(policy.language.calls, 50 * policy.layers) if merges else policy.language.calls) + 20 * policy.layers
+    # Nothing is fused: each layer writes its results and its float32 attention scores, and reads them again.
+    scores = 20 * policy.layers * policy.heads * (job.mean_prompt + job.reply(job.mean_prompt) / 2)
+    traffic = rows * (scores + policy.language.traffic * (0.5 if merges and policy.adapted else 1))
+    token = _token(job, machine, rows, 1, calls, traffic) * (2 if machine.cpu and not merges else 1) + gather * lockstep
+    merging = 14 * (policy.linear if machine.cpu else policy.adapted) / machine.bandwidth * merges
+    return gather + merging + _prefill(job, machine, rows) + job.reply(job.mean_prompt) * token
+
+
+def _engine(job: Job, layout: Layout, machine: Machine, cached_tokens: float) -> float:
+    """Rows wait for room in the cache."""
+    policy, width, reply = job.policy, layout.vllm_tensor_parallel_size, job.reply(job.mean_prompt)
+    rows = max(1, job.rollout * width / (layout.servers or layout.ranks))
+    at_once = min(rows, max(1, cached_tokens / (job.mean_prompt / job.group + reply)))
+    calls = policy.language.calls / 2 if job.options.vllm_enforce_eager or machine.cpu else ENGINE_STEP / CALL
+    talk = 2 * policy.layers * (width > 1) * (LATENCY + 2 * at_once * policy.hidden * job.itemsize / machine.inside)
+    prefill = _prefill(job, machine, rows) / width
+    prefill += talk / at_once * rows * job.mean_prompt / job.group * (width > 1)
+    return prefill + rows / at_once * reply * (_token(job, machine, at_once, width, calls) + talk)
+
+
+def _handover(job: Job, layout: Layout, machine: Machine) -> float:
+    """Sending weights, sleeping and offloading."""
+    policy, options, zero = job.policy, job.options, zero_of(job, layout.deepspeed)
+    lent = layout.colocated and not machine.cpu
+    changed = policy.trained + policy.adapted * (not options.vllm_enable_lora)
+    sent = (policy.parameters if layout.colocated and layout.sleep_level == 2 else changed) * job.itemsize
+    total = machine.work(0, 3 * sent + 14 * (changed - policy.trained), 10 * policy.tensors)
+    total += sent / machine.across * bool(layout.servers)
+    if zero and zero.stage == 3:
+        batches = layout.move_model_batches or policy.layers
+        total += _gather(job, layout, policy, machine) * sent / (policy.parameters * job.itemsize) + batches * 4 * HOOK
+    engine = policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
+    weights = sum(held(job, layout, s, machine.cpu)[0] for s in (*trained_models(job), *job.frozen.values()))
+    state = (
+        trained_count(job) * (moment_bytes(options, 4) + 4 * bool(zero)) / (layout.ranks if zero and zero.stage else 1)
+    )
+    moves = [engine * (layout.sleep_level == 1)] * bool(layout.sleep_level)
+    moves += [weights] * layout.offload_model + [
+        state * (not (zero and zero.offloads_optimizer))
+    ] * layout.offload_optimizer
+    return total + lent * sum(SLEEP + 2 * size / HOST_LINK for size in moves)

@@ -1,0 +1,43 @@
+"""Between an engine and its callers: the flags as its settings, and its token ids as a reply."""
+
+import pickle
+
+from swiftrl.data.encode import Example
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.source import UNLIMITED, ModelSource
+from swiftrl.options.options import Options
+from swiftrl.rewards.styles import Sample
+from swiftrl.rollout.engine import Completion, Sampling
+
+
+def sampling_of(options: Options, source: ModelSource) -> Sampling:
+    return Sampling(
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        min_p=options.min_p,
+        repetition_penalty=options.repetition_penalty,
+        stop_ids=tuple(source.stop_ids),
+        stop_words=tuple(options.stop_words),
+        banned_ids=tuple(placeholder_ids(source.config)),
+    )
+
+
+def max_new_tokens(prompt: Example, options: Options, source: ModelSource) -> int:
+    """The most tokens that its reply may have."""
+    reach = min(source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
+    return min(options.max_completion_length, reach - len(prompt["prompt"]))
+
+
+def text_of(source: ModelSource, ids: list[int], skip_special_tokens: bool = False) -> str:
+    """Other special tokens than the last stay: some models' <think> is one, and rewards look for it."""
+    ids = ids[:-1] if ids and ids[-1] in source.stop_ids else ids
+    return str(source.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+
+
+def sample_of(source: ModelSource, prompt: Example, completion: Completion) -> Sample:
+    ids = completion.token_ids
+    text = prompt["prefix"] + text_of(source, ids)
+    stripped = prompt["prefix"] + text_of(source, ids, skip_special_tokens=True)
+    row, other = pickle.loads(prompt["row"]), None if stripped == text else stripped
+    return Sample(row, text, ids, completion.truncated, prompt["empty_thinking"], other)
