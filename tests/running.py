@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from swiftrl.commands.assemble import assemble
 from swiftrl.commands.train import prepare
 from swiftrl.options.parser import parse
+from swiftrl.packing.forward import KEYWORD as HEAD
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -85,12 +86,12 @@ def record(trainer):
     steps = Steps()
 
     def count(module, args, kwargs):
-        if kwargs.get("fused_lm_head"):
+        if HEAD in kwargs or kwargs.get("fused_lm_head"):  # ours, or stock TRL's
             steps.passes.append((torch.is_grad_enabled(), kwargs["input_ids"].numel()))
 
     tiny.perturb(trainer.model)
-    if hasattr(trainer, "pair"):
-        steps.critic = tiny.perturb(trainer.pair.critic, seed=2)
+    if hasattr(trainer, "runner") and trainer.runner.models.critic:
+        steps.critic = tiny.perturb(trainer.runner.models.trained.critic, seed=2)
     trainer.add_callback(steps)
     model = trainer.model.get_base_model() if hasattr(trainer.model, "peft_config") else trainer.model
     model.register_forward_pre_hook(count, with_kwargs=True)
@@ -170,6 +171,11 @@ def recipe(name, flags, **variables):
     return done
 
 
+def reward_models(trainer):
+    rewards = trainer.method.resources.rewards
+    return rewards.models if rewards else []
+
+
 def reward_model_of(trainer):
     """The plugin that calls it."""
-    return trainer.scoring.models.runners[0].scorer.rewards[-1].function
+    return trainer.method.rewards.scoring.models.runners[0].scorer.rewards[-1].function

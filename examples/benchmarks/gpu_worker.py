@@ -104,9 +104,9 @@ class Parts:
             "planned_step_s": run.forecast and run.forecast.given.seconds,
             "max_tokens_per_micro_batch": options.max_tokens_per_micro_batch,
             "gradient_checkpointing": options.gradient_checkpointing,
-            "path": str(run.trainer.packing),
+            "path": str(run.trainer.runner.mode),
         }
-        return figures if run.trainer.packing.share_prefix else figures | {"error": "it left the fast path"}
+        return figures if run.trainer.runner.mode.share_prefix else figures | {"error": "it left the fast path"}
 
     def trl(self, model: str, method: str) -> dict[str, Any]:
         """Stock TRL, with its own defaults for speed and memory."""

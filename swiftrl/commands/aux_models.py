@@ -3,9 +3,9 @@
 import copy
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from swiftrl.console import notice
 from swiftrl.data.chat import ChatTemplate
@@ -18,80 +18,75 @@ from swiftrl.options.zero import zero_stage
 from swiftrl.rewards import rm_plugins
 from swiftrl.rewards.build import Reward
 from swiftrl.rewards.reward_models import RewardModel, open_reward_models
+from swiftrl.rewards.sharded import ShardedPlugin
 from swiftrl.rewards.styles import REWARD_MODEL
-from swiftrl.trainers.sharded_scoring import ShardedScoring
 
 
 @dataclass(frozen=True)
 class AuxModels:
-    judges: list[RewardModel]
+    reward_models: list[RewardModel]
     reference: AuxModel | None
     teacher: AuxModel | None
     critic: AuxModel | None
 
-    def load(self, options: Options, base: Any) -> dict[str, Any]:
-        """All but the judges, as a trainer's arguments. `base` is the policy, before it gets adapters."""
-        frozen = {"reference": self.reference, "teacher": self.teacher}
-        models = {name: role.frozen() for name, role in frozen.items() if role}
-        if self.critic:
-            models["critic"] = self.critic.critic(base if self.critic.shares_base(options) else None)
-        return models
+    def load_critic(self, options: Options, base: PreTrainedModel) -> PreTrainedModel | None:
+        """`base` is the policy, before it gets its adapters."""
+        return self.critic and self.critic.critic(base if self.critic.shares_base(options) else None)
 
-    def rewards(self, options: Options, device: torch.device) -> tuple[list[Reward], list[Any]]:
-        """The judges as rewards, and their models."""
+    def rewards(self, options: Options, device: torch.device) -> tuple[list[Reward], list[PreTrainedModel]]:
+        """Load the reward models. Returns a reward that calls each, and the models themselves."""
         rewards: list[Reward] = []
-        models = [judge.load(device) for judge in self.judges]
+        models = [each.load(device) for each in self.reward_models]
         plugins = options.reward_model_plugin or ["default"] * len(models)
-        labels = [judge.label for judge in self.judges]
-        for judge, model, plugin in zip(self.judges, models, plugins, strict=False):
+        labels = [each.label for each in self.reward_models]
+        for each, model, plugin in zip(self.reward_models, models, plugins, strict=False):
             try:
-                score = rm_plugins[plugin](model=model, template=judge.template)
+                score = rm_plugins[plugin](model=model, template=each.template)
             except Exception as error:
                 raise UserError(f"the reward-model plugin {plugin} could not be created: {located(error)}") from None
-            score = ShardedScoring(score, model, judge.probe) if zero_stage(options) == 3 else score
-            label = judge.label if labels.count(judge.label) == 1 else f"{judge.label}_{len(rewards)}"
-            rewards.append(Reward(judge.name, label, score, REWARD_MODEL))
+            score = ShardedPlugin(score, model, each.probe) if zero_stage(options) == 3 else score
+            label = each.label if labels.count(each.label) == 1 else f"{each.label}_{len(rewards)}"
+            rewards.append(Reward(each.name, label, score, REWARD_MODEL))
         return rewards, models
 
     def lines(self, options: Options) -> list[str]:
-        """For the plan."""
-        lines = [f"Anchor   {self.reference.name} is the reference"] if self.reference else []
+        """The lines that the plan shows for them."""
+        lines = [f"Reference {self.reference.name}"] if self.reference else []
         lines += [f"Teacher  {self.teacher.name}"] if self.teacher else []
-        lines += [f"Reward   {next(iter(judge.adapters), judge.name)}" for judge in self.judges]
+        lines += [f"Reward   {next(iter(each.adapters), each.name)}" for each in self.reward_models]
         if self.critic:
-            lines.append(
-                f"Critic   from {self.critic.name}" + ", on the policy's base" * self.critic.shares_base(options)
-            )
+            shared = ", on the policy's base" if self.critic.shares_base(options) else ""
+            lines.append(f"Critic   from {self.critic.name}{shared}")
         return lines
 
 
 def open_aux_models(options: Options, policy: ModelSource, has_media: bool) -> AuxModels:
-    def reader(flag: str, name: str, adapters: list[str]) -> AuxModel:
-        """A model that reads the policy's own token ids."""
-        role = AuxModel.open(flag, name, adapters, options)
-        reason = role.mismatch(policy, has_media)
-        require(not reason, f"{flag} {role.name} {reason} than --model. Give a model of the same family.")
+    def open_checked(flag: str, name: str, adapters: list[str]) -> AuxModel:
+        """Open a model that must read the policy's own token ids."""
+        model = AuxModel.open(flag, name, adapters, options)
+        reason = model.mismatch(policy, has_media)
+        require(not reason, f"{flag} {model.name} {reason} than --model. Give a model of the same family.")
         require(
-            flag == "--critic_model" or not role.is_scorer,
-            f"{flag} {role.name} is a reward model. Give a language model.",
+            flag == "--critic_model" or not model.is_scorer,
+            f"{flag} {model.name} is a reward model. Give a language model.",
         )
-        return role
+        return model
 
-    judges = open_reward_models(options) if options.has_rewards else []
-    for judge in judges:
-        if has_media and not judge.is_vlm:
-            notice(f"--reward_model {judge.name} takes only text, so it scores replies without their pictures.")
+    reward_models = open_reward_models(options) if options.has_rewards else []
+    for each in reward_models:
+        if has_media and not each.is_vlm:
+            notice(f"--reward_model {each.name} takes only text, so it scores completions without their images.")
     reference = teacher = critic = None
     if options.names_reference:
-        reference = reader("--ref_model", options.ref_model or options.model, options.ref_adapters)
+        reference = open_checked("--ref_model", options.ref_model or options.model, options.ref_adapters)
     if options.method == "gkd":
-        teacher = reader("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
+        teacher = open_checked("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
         _check_end_token(teacher, policy)
     if options.method == "ppo":
-        named = reader("--critic_model", options.critic_model, []) if options.critic_model else None
+        named = open_checked("--critic_model", options.critic_model, []) if options.critic_model else None
         itself = AuxModel("--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config)))
-        critic = (named or _judge_as_critic(options, judges, policy, has_media) or itself).as_critic()
-    return AuxModels(judges, reference, teacher, critic)
+        critic = (named or _reward_model_as_critic(options, reward_models, policy, has_media) or itself).as_critic()
+    return AuxModels(reward_models, reference, teacher, critic)
 
 
 def _check_end_token(teacher: AuxModel, student: ModelSource) -> None:
@@ -109,15 +104,14 @@ def _check_end_token(teacher: AuxModel, student: ModelSource) -> None:
     )
 
 
-def _judge_as_critic(
-    options: Options, judges: list[RewardModel], policy: ModelSource, has_media: bool
+def _reward_model_as_critic(
+    options: Options, reward_models: list[RewardModel], policy: ModelSource, has_media: bool
 ) -> AuxModel | None:
-    """As in ms-swift, a reward model starts the critic. It must be the only one, and read the policy's tokens."""
-    if len(judges) != 1:
+    """As in ms-swift, the critic starts from the reward model, if it is the only one and has the policy's tokens."""
+    if len(reward_models) != 1:
         return None
-    (judge,) = judges
     try:
-        role = AuxModel.open("--critic_model", judge.base, judge.adapters, options)
-    except UserError:  # it is no language model
+        model = AuxModel.open("--critic_model", reward_models[0].base, reward_models[0].adapters, options)
+    except UserError:  # it is not a language model
         return None
-    return role if role.is_scorer and not role.mismatch(policy, has_media) else None
+    return model if model.is_scorer and not model.mismatch(policy, has_media) else None

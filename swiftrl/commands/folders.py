@@ -7,11 +7,12 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list, gather_object
 
-from swiftrl import outcome, ranks
+from swiftrl import outcome
 from swiftrl.console import is_first_rank, notice
 from swiftrl.data.media.sources import with_found_paths, with_local_copies
 from swiftrl.data.rows import Row
 from swiftrl.data.splits import Splits
+from swiftrl.distributed import collectives
 from swiftrl.errors import Stopped, UserError
 from swiftrl.options.options import Options
 from swiftrl.runs.checkpoints import read_record
@@ -26,7 +27,7 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
     record = json.loads(RunFolder(Path()).args_text(options))
     _check_ranks(options, record)
     _check_resumed(options, record)
-    if ranks.on_any_rank(has_finished(options)):  # only the first node marks it
+    if collectives.on_any_rank(has_finished(options)):  # only the first node marks it
         outcome.tell(folder=options.continued_run)
         raise Stopped(0, f"{options.continued_run} has finished. There is nothing to resume.")
     path = claim_run_path(options) if is_first_rank() else None

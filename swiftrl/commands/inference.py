@@ -28,8 +28,8 @@ from swiftrl.options.options import Options
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.reward_models import open_reward_models
 from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.scoring import Scoring
 from swiftrl.rewards.worker import InTrainer
-from swiftrl.trainers.scoring import Scoring
 
 MOST_AT_ONCE = 256  # replies in vLLM, unless --vllm_max_num_seqs says otherwise
 CHAT_CONTEXT = 8192  # of vLLM, which must hold all of it in its cache

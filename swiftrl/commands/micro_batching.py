@@ -3,19 +3,18 @@
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy
 
-from swiftrl import ranks
 from swiftrl.commands.memory_estimate import MemoryEstimate
 from swiftrl.console import notice
-from swiftrl.data.encode import Example
 from swiftrl.data.tokenised import Tokenised
+from swiftrl.distributed import collectives
 from swiftrl.errors import UserError
 from swiftrl.model.oom import is_oom, release_memory
 from swiftrl.options import environment
 from swiftrl.options.options import Options
+from swiftrl.packing.sequence import Unit
 from swiftrl.planning.free_memory import raising_on_host_oom
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.micro_batches import FLAGS, SPARE, MicroBatchSetting, last_resorts
@@ -25,7 +24,9 @@ from swiftrl.rollout.offload import optimizer_tensors
 from swiftrl.runs.checkpoints import read_record
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.memory import PeakMemory
-from swiftrl.trainers import memory_trial
+from swiftrl.train import memory_trial
+from swiftrl.train.method import Inputs, Method
+from swiftrl.train.runner import ModelRunner
 
 # A trial that would take longer than this is left out, if the run is planned to need under a third of the free memory.
 SLOW_TRIAL_SECONDS, AMPLE = 1.0, 3
@@ -35,19 +36,22 @@ class MicroBatching:
     def __init__(
         self,
         options: Options,
-        forecast: MemoryEstimate | None,
+        estimate: MemoryEstimate | None,
         rows: Tokenised,
         folder: RunFolder,
         peak_memory: PeakMemory,
     ) -> None:
-        self.options, self.forecast, self.rows = options, forecast, rows
-        self.folder, self.peak_memory = folder, peak_memory
+        self.options = options
+        self.estimate = estimate
+        self.rows = rows
+        self.folder = folder
+        self.peak_memory = peak_memory
         self.is_open = any(getattr(options, flag) is None for flag in FLAGS)
         resumed = _stored_setting(options)
-        if forecast:
-            setting = resumed or forecast.chooser.choose()
-            self._fallbacks = forecast.chooser.fallbacks(setting)
-            self.reason = f"chosen for {forecast.cluster.free / GIB:.1f} GiB of free memory"
+        if estimate:
+            setting = resumed or estimate.chooser.choose()
+            self._fallbacks = estimate.chooser.fallbacks(setting)
+            self.reason = f"chosen for {estimate.cluster.free / GIB:.1f} GiB of free memory"
         else:
             setting = resumed or last_resorts(options)[0]
             self._fallbacks = [other for other in last_resorts(options) if other != setting]
@@ -59,36 +63,37 @@ class MicroBatching:
     def __str__(self) -> str:
         return f"{self._describe(self.setting)}, {self.reason}"
 
-    def prove(self, trainer: Any) -> None:
-        """Every rank must call it, once the models and vLLM are in place."""
-        trainer.step_down = lambda: self._step_down_in_training(trainer)
+    def try_out(self, method: Method[Inputs]) -> None:
+        """Lower the setting until the largest micro-batch fits. Every rank must call it, once vLLM has started."""
+        runner = method.runner
+        runner.lower_memory = lambda: self._step_down_in_training(runner)
         first = self.setting
-        trainer.use_checkpointing(first.checkpointing)
+        runner.use_checkpointing(first.checkpointing)
         if not self._needs_trial():
             return
         order = numpy.argsort(-self.rows.sizes, kind="stable")
-        while not self._fits(trainer, order):
+        while not self._fits(method, order):
             if not self._fallbacks:
-                self._require_one_row(trainer, int(order[0]), int(order[-1]))
+                self._require_one_row(method, int(order[0]), int(order[-1]))
                 break
-            self._step_down(trainer)
+            self._step_down(runner)
         if self.setting != first:
             self.reason = "after an OOM"
             lost = " The run is no longer bit for bit the same." if self.options.resume_from_checkpoint else ""
             notice(f"{self._describe(first)}, do not fit. Using {self._describe(self.setting)}.{lost}")
-        trainer.load_rows([])  # which frees the images that the loader kept from the trial
+        runner.load_rows([])  # which frees the images that the loader kept from the trial
         self.peak_memory.reset()
 
-    def _step_down_in_training(self, trainer: Any) -> bool:
+    def _step_down_in_training(self, runner: ModelRunner) -> bool:
         if not self._fallbacks:
             return False
-        self._step_down(trainer)
-        notice(f"out of memory at step {trainer.state.global_step + 1}. Going on with {self._describe(self.setting)}.")
+        self._step_down(runner)
+        notice(f"out of memory at step {runner.context.global_step + 1}. Going on with {self._describe(self.setting)}.")
         return True
 
-    def _step_down(self, trainer: Any) -> None:
+    def _step_down(self, runner: ModelRunner) -> None:
         self._use(self._fallbacks.pop(0))
-        trainer.use_checkpointing(self.setting.checkpointing)
+        runner.use_checkpointing(self.setting.checkpointing)
         self.folder.write_args(self.options)
 
     def _use(self, setting: MicroBatchSetting) -> None:
@@ -96,65 +101,65 @@ class MicroBatching:
         self.setting = setting
         self.options.max_tokens_per_micro_batch = setting.max_tokens
         self.options.gradient_checkpointing = setting.checkpointing
-        if self.forecast:
-            self.forecast.given = self.forecast.chooser.estimate(setting)
-            self.peak_memory.planned_gib = round(self.forecast.given.memory.peak / GIB, 2)
-            self.folder.append("plan.json", [measures(self.forecast.given)], "w")
+        if self.estimate:
+            self.estimate.given = self.estimate.chooser.estimate(setting)
+            self.peak_memory.planned_gib = round(self.estimate.given.memory.peak / GIB, 2)
+            self.folder.append("plan.json", [measures(self.estimate.given)], "w")
 
     def _describe(self, setting: MicroBatchSetting) -> str:
         return setting.describe(self.options.per_device_train_batch_size)
 
     def _needs_trial(self) -> bool:
-        if not (forecast := self.forecast):
+        if not (estimate := self.estimate):
             return True
-        is_ample = AMPLE * forecast.given.memory.peak < forecast.cluster.free
-        return ranks.on_any_rank(not is_ample or forecast.micro_batch_seconds < SLOW_TRIAL_SECONDS)
+        is_ample = AMPLE * estimate.given.memory.peak < estimate.cluster.free
+        return collectives.on_any_rank(not is_ample or estimate.micro_batch_seconds < SLOW_TRIAL_SECONDS)
 
-    def _fits(self, trainer: Any, order: Iterable[int]) -> bool:
-        """On every rank. Where a rank cannot run a pass alone, the planned memory is allocated in its place."""
-        if memory_trial.can_run_alone(trainer):
-            examples = memory_trial.largest_micro_batch(trainer, (self.rows.dataset[int(index)] for index in order))
+    def _fits(self, method: Method[Inputs], order: Iterable[int]) -> bool:
+        """Whether it fits on every rank. If a rank cannot run a pass alone, it allocates the planned memory instead."""
+        if memory_trial.can_run_alone(method.runner):
+            units = memory_trial.largest_micro_batch(method.runner, (self.rows.dataset[int(index)] for index in order))
         elif self._fallbacks:
-            examples = []
+            units = []
         else:
             return True
-        return self._runs(trainer, examples, self._later_bytes(trainer, has_pass=bool(examples)))
+        return self._runs(method, units, self._later_bytes(method.runner, has_pass=bool(units)))
 
-    def _runs(self, trainer: Any, examples: list[Example], reserved_bytes: float) -> bool:
+    def _runs(self, method: Method[Inputs], units: list[Unit[None]], reserved_bytes: float) -> bool:
         failed = False
         try:
             with raising_on_host_oom(environment.ranks_a_node()) if self.options.use_cpu else nullcontext():
-                reserved = memory_trial.reserve(reserved_bytes, trainer.args.device)
-                if examples:
-                    memory_trial.run_trial(trainer, examples)
+                reserved = memory_trial.reserve(reserved_bytes, method.context.device)
+                if units:
+                    memory_trial.run_trial(method, units)
         except (RuntimeError, MemoryError) as error:
             if not is_oom(error):
                 raise
             failed = True
         reserved = []  # noqa: F841
         release_memory()
-        return not ranks.on_any_rank(failed)
+        return not collectives.on_any_rank(failed)
 
-    def _later_bytes(self, trainer: Any, has_pass: bool) -> float:
-        """What training will hold beside the trial's pass. The last resorts get no margin."""
-        if not (forecast := self.forecast):
+    def _later_bytes(self, runner: ModelRunner, has_pass: bool) -> float:
+        """The memory that training will hold beside the trial's pass. The leanest settings get no safety margin."""
+        if not (estimate := self.estimate):
             return 0
-        job, layout = forecast.job, forecast.given.layout
-        states, _ = trained_states(job, layout, forecast.cluster.is_cpu)
-        held = optimizer_tensors(trainer.optimizer, trainer.scored_models)
-        size = states.get("gradients", 0) + states.get("optimizer", 0) * ("paged" not in self.options.optim)
-        size = max(0, size - sum(tensor.nbytes for tensor in held if tensor.device.type == trainer.args.device.type))
-        if not self._fallbacks or self.setting in forecast.chooser.last_resorts:
+        job, layout = estimate.job, estimate.given.layout
+        states, _ = trained_states(job, layout, estimate.cluster.is_cpu)
+        held = optimizer_tensors(runner.optimizer(), runner.models.all)
+        size = states.get("gradients", 0) + (0 if "paged" in self.options.optim else states.get("optimizer", 0))
+        size = max(0, size - sum(tensor.nbytes for tensor in held if tensor.device.type == runner.context.device.type))
+        if not self._fallbacks or self.setting in estimate.chooser.last_resorts:
             return size
         accumulated, complete = passing_gradients(job, layout, passes=2)
-        size += complete if trainer.zero else accumulated
-        activations = forecast.chooser.activations(self.setting)
+        size += complete if self.options.deepspeed else accumulated
+        activations = estimate.chooser.activations(self.setting)
         if has_pass:
             return size + SPARE / 2 * activations
         return size + (1 + SPARE) * activations + gathered(job, layout, job.policy, trains=True)
 
-    def _require_one_row(self, trainer: Any, longest: int, shortest: int) -> None:
-        """The worst case does not fit. Stop only for a row that the run is sure to meet."""
+    def _require_one_row(self, method: Method[Inputs], longest: int, shortest: int) -> None:
+        """Called if the worst case does not fit. It stops the run only for a row that the run is sure to meet."""
         options = self.options
         rows_a_step = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
         epochs = options.num_train_epochs
@@ -162,8 +167,8 @@ class MicroBatching:
             epochs = options.max_steps * rows_a_step / len(self.rows.dataset)
         meets_all = epochs >= 1 and not (options.streaming or options.dataloader_drop_last or options.has_sampler)
         index = longest if meets_all and not options.resume_from_checkpoint else shortest
-        example = memory_trial.smallest_example(trainer, self.rows.dataset[index])
-        if self._runs(trainer, [example], self._later_bytes(trainer, has_pass=True)):
+        unit = memory_trial.smallest_unit(method.runner, self.rows.dataset[index])
+        if self._runs(method, [unit], self._later_bytes(method.runner, has_pass=True)):
             notice(f"the longest rows do not fit, so the run will stop if it meets them. {self._advice()}")
             return
         raise UserError(
@@ -171,11 +176,11 @@ class MicroBatching:
         )
 
     def _advice(self) -> str:
-        return self.forecast.advice() if self.forecast else "Try a lower --max_length, or --quant_bits 4."
+        return self.estimate.advice() if self.estimate else "Try a lower --max_length, or --quant_bits 4."
 
 
 def _stored_setting(options: Options) -> MicroBatchSetting | None:
-    """That of the checkpoint which this run resumes, for the flags that it leaves open."""
+    """The setting of the checkpoint that this run resumes, except where this command's flags give another."""
     if not options.resume_from_checkpoint or options.resume_only_model:
         return None
     stored = read_record(Path(options.resume_from_checkpoint, "args.json"))

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from swiftrl import ranks
 from swiftrl.commands import failures
 from swiftrl.commands.memory_estimate import MemoryEstimate, explaining_memory
 from swiftrl.commands.report import report_on_finished
 from swiftrl.console import is_first_rank, notice, say
 from swiftrl.data.splits import Splits
+from swiftrl.distributed import collectives
 from swiftrl.options.options import Options
 from swiftrl.runs import lock
 from swiftrl.runs.advice import TITLES
 from swiftrl.runs.folder import FINISHED, RunFolder
 from swiftrl.runs.signals import handling, stopping_signals
-from swiftrl.trainers.pieces import PieceTrainer
+from swiftrl.train.trainer import StepMixin
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Run:
     options: Options
     splits: Splits
     folder: RunFolder
-    trainer: PieceTrainer
+    trainer: StepMixin
     forecast: MemoryEstimate | None
 
     def train(self) -> None:
@@ -34,8 +34,8 @@ class Run:
                     trainer.train(resume_from_checkpoint=options.resume_from_checkpoint)
                 self._finish()
         except BaseException:
-            if options.has_rewards:
-                trainer.scoring.close(patience=0)
+            if rewards := trainer.method.resources.rewards:
+                rewards.scoring.close(patience=0)
             raise
         finally:
             failures.watchdog.doing = None
@@ -47,14 +47,14 @@ class Run:
 
     def _finish(self) -> None:
         options, trainer = self.options, self.trainer
-        last, best = trainer.last_checkpoint, trainer.state.best_model_checkpoint
+        last, best = trainer.checkpointer.last, trainer.state.best_model_checkpoint
         if last and last.parent == self.folder.path:
             self.folder.link("last-checkpoint", last)
         if last and options.create_checkpoint_symlink:
             self.folder.link("last", last)
             self.folder.link("best", Path(best or last))
         if options.save_final_model:
-            trainer.save_final_model()
+            trainer.checkpointer.save_final_model(trainer.save_model)
             say(f"Weights: {self.folder.path}")
         elif options.save_strategy == "no":
             say("No checkpoint was saved, as --save_strategy no asks.")
@@ -62,11 +62,11 @@ class Run:
             say(f"Checkpoint: {last}")
         if options.write_report and is_first_rank():
             report_on_finished(self.folder.path)
-        ranks.meet()
+        collectives.barrier()
         self.folder.replace(FINISHED, [])
 
     def _doing(self) -> str:
-        clock, step = self.trainer.clock, self.trainer.state.global_step
+        clock, step = self.trainer.context.clock, self.trainer.state.global_step
         if self.trainer.timing.is_stepping and clock.current:
             return f"{TITLES[clock.current]}, at step {step + 1}"
         return f"evaluating or saving after step {step}" if step else "the work before the first step"

@@ -12,7 +12,7 @@ from swiftrl.model.parts import TITLES, Parts
 from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_stage
-from swiftrl.packing.hooks import ForwardMode
+from swiftrl.packing.mode import ForwardMode
 from swiftrl.redact import redacted
 
 

@@ -17,8 +17,8 @@ from swiftrl.inference.generate import Generator
 from swiftrl.inference.results import Results, record_of
 from swiftrl.inference.scores import Scores
 from swiftrl.losses.advantages import total_rewards
+from swiftrl.rewards.scoring import Scoring
 from swiftrl.rewards.styles import Sample
-from swiftrl.trainers.scoring import Scoring
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from trl.trainer.utils import add_fused_lm_head
-
 from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import Prompt
@@ -18,8 +16,8 @@ from swiftrl.model.tower import Tower
 from swiftrl.options.no_effect import notice_no_effect
 from swiftrl.options.options import Options
 from swiftrl.packing.attention import has_varlen
-from swiftrl.packing.hooks import ForwardMode, Packer
 from swiftrl.packing.long_probe import LongProbe
+from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.parity_check import select_mode
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.completions import max_new_tokens, sample_of, sampling_of, text_of
@@ -92,14 +90,11 @@ def _built_in(options: Options, source: ModelSource, image: Prompt | None) -> Sa
         model = load_merged(options, source)
     if model.device.type != (device := "cpu" if options.use_cpu else "cuda"):
         model.to(device)
-    add_fused_lm_head(model, 1.0)  # the self-check scores through it
-    packer = Packer(model)
     if source.multimodal:
-        Tower(model, set(), reuse=True)
+        Tower(model, set(), cache=True)
     wanted = ForwardMode(True, True, has_varlen(model.device, model.dtype), bool(image))
-    packing, reason = select_mode(packer, wanted, 1.0, image, LongProbe(model, gradients=False))
-    packer.use(packing)
-    sampler = Sampler(model, source.tokenizer, packing)
+    mode, reason = select_mode(model, wanted, 1.0, image, LongProbe(model, gradients=False))
+    sampler = Sampler(model, source.tokenizer, mode)
     if reason := sampler.self_check(image) or reason:
         notice(f"replies cannot share this model's prompts: {reason}. Falling back to the model's own cache.")
     return sampler

@@ -1,1 +1,1 @@
-"""Faster and leaner forms of a model's layers and head. `install.tune` puts them in."""
+"""Faster or leaner forms of LoRA layers, MLPs, the last layer and the LM head. --tuned_layers turns them on."""

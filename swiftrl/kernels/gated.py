@@ -1,25 +1,25 @@
 """A gated MLP that keeps two of its four wide activations for the backward pass, and computes the others again."""
 
 from types import CodeType
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from swiftrl.kernels import lora
 
 
-def suits(layer: Any) -> bool:
-    """Most families repeat Llama's MLP word for word, under a name of their own."""
+def suits(layer: GradientCheckpointingLayer) -> bool:
+    """Whether the layer's MLP has the code of Llama's, as most families' have under a name of their own."""
     mlp = getattr(layer, "mlp", None)
-    if mlp is None or "forward" in vars(mlp) or _steps(type(mlp).forward) != _steps(LlamaMLP.forward):
+    if mlp is None or "forward" in vars(mlp) or _bytecode(type(mlp).forward) != _bytecode(LlamaMLP.forward):
         return False
     return lora.suits(mlp.down_proj) or lora.is_whole_linear(mlp.down_proj)
 
 
-def forward(layer: Any, x: Tensor) -> Tensor:
+def forward(layer: GradientCheckpointingLayer, x: Tensor) -> Tensor:
     mlp = layer.mlp
 
     def rest(gate: Tensor, up: Tensor) -> Tensor:
@@ -31,6 +31,6 @@ def forward(layer: Any, x: Tensor) -> Tensor:
     return checkpoint(rest, *wide, use_reentrant=False)
 
 
-def _steps(function: Any) -> tuple[Any, ...] | None:
+def _bytecode(function: object) -> tuple[object, ...] | None:
     code = getattr(function, "__code__", None)
     return (code.co_code, code.co_names, code.co_argcount) if isinstance(code, CodeType) else None

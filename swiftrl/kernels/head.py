@@ -1,47 +1,46 @@
-"""A frozen language head on a CPU: one pass, in tiles that stay in the cache.
+"""A frozen LM head on a CPU: one pass over the vocabulary, in tiles that stay in the cache.
 
-A token's log-probability has the gradient `weight[token] - softmax @ weight` in its state. The forward pass sums that
-beside the softmax, so the backward pass needs no logits. On a GPU, TRL's Triton kernels do the job.
+The gradient of a token's log-prob with respect to its hidden state is `weight[token] - softmax @ weight`. The forward
+pass sums that along with the softmax, so the backward pass needs no logits. On a GPU, TRL's Triton kernels are used.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
-from trl.trainer.utils import FusedCausalLMOutput, maybe_gather_lm_head_ctx
+from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from swiftrl.model.head import Head
+from swiftrl.model.head import LmHead
 
-TOKENS, WORDS = 1024, 1024  # of a tile
+TOKENS, WORDS = 1024, 1024  # the size of a tile: output positions by vocabulary entries
 
 
-def suits(head: Head) -> bool:
+def suits(head: LmHead) -> bool:
     trains = any(weight is not None and weight.requires_grad for weight in (head.weight, head.bias))
-    return head.cap is None and not (trains and torch.is_grad_enabled())
+    return head.softcap is None and not (trains and torch.is_grad_enabled())
 
 
-def scores(head: Head, temperature: float, count: Any, states: Tensor, targets: Tensor) -> FusedCausalLMOutput:
-    """What TRL's head returns for one row. Its loss is a mean over `count` tokens, or else over these."""
+def log_probs(head: LmHead, temperature: float, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """What `LogProbHead` returns, with all its statistics."""
     if torch.is_autocast_enabled("cpu"):
         states = states.to(torch.get_autocast_dtype("cpu"))
     with torch.no_grad(), torch.autocast("cpu", enabled=False), maybe_gather_lm_head_ctx(head.weight, head.bias):
-        pieces = zip(states.split(TOKENS), targets.split(TOKENS), strict=True)
-        parts = [_fold(head, head.scale / temperature, *piece, states.requires_grad) for piece in pieces]
-    fields = {name: torch.cat([part[name] for part in parts])[None] for name in parts[0]}
-    if states.requires_grad:  # a term that is zero, and has the right gradient
-        fields["log_probs"] += ((states - states.detach()) * fields.pop("slope")).sum(dim=-1)
-    loss = -fields["log_probs"].sum() / (max(1, len(targets)) if count is None else count)
-    return FusedCausalLMOutput(loss=loss, label_mask=torch.ones_like(fields["is_top1"]), **fields)
+        chunks = zip(states.split(TOKENS), targets.split(TOKENS), strict=True)
+        parts = [_scan_vocabulary(head, head.scale / temperature, *chunk, states.requires_grad) for chunk in chunks]
+    values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    if states.requires_grad:  # add a term that is zero, and has the right gradient
+        values["log_probs"] += ((states - states.detach()) * values.pop("gradient")).sum(dim=-1)
+    return values
 
 
-def _fold(head: Head, scale: float, states: Tensor, targets: Tensor, with_slope: bool) -> dict[str, Tensor]:
-    """Sums of exponentials are relative to `top`, the largest logit so far.
+def _scan_vocabulary(
+    head: LmHead, scale: float, states: Tensor, targets: Tensor, with_gradient: bool
+) -> dict[str, Tensor]:
+    """An online softmax: the sums of exponentials are kept relative to `top`, the largest logit so far.
 
-    They leave the target out, which keeps a loss and its gradient exact when the probability rounds to one.
+    `others` leaves the target out, which keeps the loss and its gradient exact when the probability rounds to one.
     """
     top, before, own = torch.full((3, len(targets)), -torch.inf)
-    others, squares, weighted, total = torch.zeros(4, len(targets))
-    pull = torch.zeros(states.shape if with_slope else 0)
+    others, weighted, total = torch.zeros(3, len(targets))
+    expected_weight = torch.zeros(states.shape if with_gradient else 0)
     for start in range(0, len(head.weight), WORDS):
         weight = head.weight[start : start + WORDS].to(states.dtype)
         bias = None if head.bias is None else head.bias[start : start + WORDS].to(states.dtype)
@@ -57,19 +56,17 @@ def _fold(head: Head, scale: float, states: Tensor, targets: Tensor, with_slope:
         shrink, top = (top - higher).exp(), higher
         powers = (logits - top[:, None]).exp_()
         weighted = weighted * shrink + logits.mul_(powers).sum(dim=1)
-        squares = squares * shrink.square() + torch.linalg.vector_norm(powers, dim=1).square()
         powers[rows, columns] = 0
         others = others * shrink + powers.sum(dim=1)
-        if with_slope:
-            pull.mul_(shrink[:, None]).addmm_(powers, weight.float())
+        if with_gradient:
+            expected_weight.mul_(shrink[:, None]).addmm_(powers, weight.float())
     mass = others + (own - top).exp()
-    fields = {
+    values = {
         "log_probs": -torch.nn.functional.softplus(top - own + others.log()),
         "entropy": top + mass.log() - weighted / mass,
-        "log_sum_sq_probs": squares.log() - 2 * mass.log(),
         "mean_logits": total / len(head.weight),
         "is_top1": (own >= top) & (own > before),  # of equal logits the first wins
     }
-    if with_slope:
-        fields["slope"] = (others[:, None] * head.weight[targets] - pull) * (scale / mass[:, None])
-    return fields
+    if with_gradient:
+        values["gradient"] = (others[:, None] * head.weight[targets] - expected_weight) * (scale / mass[:, None])
+    return values

@@ -1,49 +1,52 @@
-"""Putting the tuned code into one model, and taking it out again. No class is changed, and no weight."""
+"""Putting the kernels into one model, and taking them out again. No class and no weight is changed."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from swiftrl.kernels import gated, head, lora
 from swiftrl.kernels.last_layer import LastLayer
-from swiftrl.model.head import Head
+from swiftrl.model.head import LmHead, LogProbHead
 from swiftrl.model.parts import layers_in, text_part
-from swiftrl.packing import reader
+from swiftrl.packing import attention, forward
 
 
-def apply_kernels(model: Any, temperature: float) -> ExitStack:
-    """For a causal language model that has its Packer. Closing the result undoes it."""
+def apply_kernels(model: PreTrainedModel) -> ExitStack:
+    """For a causal language model. Closing the result takes them out."""
     undo = apply_layer_kernels(model)
     parts = dict(layers[-1].named_children()) if (layers := layers_in(text_part(model))) else {}
     if "self_attn" in parts and "mlp" in parts:
         for hook in LastLayer(parts["self_attn"], parts["mlp"]).hooks:
             undo.enter_context(hook)
-    undo.enter_context(model.register_forward_pre_hook(partial(_choose_head, temperature), with_kwargs=True))
+    undo.enter_context(model.register_forward_pre_hook(_use_tiled_head, with_kwargs=True))
     return undo
 
 
-def apply_layer_kernels(model: Any) -> ExitStack:
+def apply_layer_kernels(model: nn.Module) -> ExitStack:
     undo = ExitStack()
 
-    def replace(module: Any, forward: Callable[..., Any]) -> None:
-        module.forward = forward
+    def set_forward(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+        module.forward = function
         undo.callback(delattr, module, "forward")
 
     for layer in filter(gated.suits, layers_in(model)):
-        replace(layer.mlp, partial(gated.forward, layer))
+        set_forward(layer.mlp, partial(gated.forward, layer))
     for module in filter(lora.suits, model.modules()):
         if "forward" not in vars(module):
-            replace(module, partial(lora.forward, module))
+            set_forward(module, partial(lora.forward, module))
     return undo
 
 
-def _choose_head(temperature: float, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    packed = kwargs.get("fused_lm_head") and "shift_labels" in kwargs
-    routed = kwargs.get("output_router_logits", getattr(model.config.get_text_config(), "output_router_logits", False))
-    if not packed or routed or reader.KEYWORD in kwargs or not kwargs["input_ids"].is_cpu:
+def _use_tiled_head(model: PreTrainedModel, args: object, keywords: dict[str, object]) -> tuple[object, object] | None:
+    request = keywords.get(forward.KEYWORD)
+    if not (isinstance(request, forward.HeadRequest) and isinstance(request.head, LogProbHead)):
         return None
-    if not head.suits(own := Head.of(model)):
+    lm_head, temperature = LmHead.of(model), request.head.temperature
+    if not (attention.KEYWORD in keywords and request.targets.is_cpu and head.suits(lm_head)):
         return None
-    count = kwargs.pop("num_items_in_batch", None)
-    return args, kwargs | reader.reading(partial(head.scores, own, temperature, count))
+    tiled = replace(request, head=lambda _, states, targets: head.log_probs(lm_head, temperature, states, targets))
+    return args, keywords | {forward.KEYWORD: tiled}

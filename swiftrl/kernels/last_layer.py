@@ -1,44 +1,47 @@
-"""Of the last layer's output only the states that predict a scored token are read, so the others are not computed."""
+"""The last layer's output is read only at the output positions, so its other tokens are not computed."""
 
 from functools import partial
-from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from swiftrl.packing.attention import KEYWORD, SegmentAttention
 
+Call = tuple[tuple[Tensor, ...], dict[str, object]]  # a module's arguments and keywords
+
 
 class LastLayer:
-    """Hooks on that layer's attention and MLP. Unlike hooks on the layer, they run again in a checkpoint's replay."""
+    """Hooks on the layer's attention and MLP. Unlike hooks on the layer, gradient checkpointing runs them again."""
 
-    def __init__(self, attention: Any, mlp: Any) -> None:
-        self._read: Tensor | None = None
-        self._shape: tuple[int, ...] | None = None
+    def __init__(self, attention: nn.Module, mlp: nn.Module) -> None:
+        self._index: Tensor | None = None  # of the tokens to compute
+        self._shape: tuple[int, ...] | None = None  # of the MLP's input, if tokens were left out of it
         self.hooks: list[RemovableHandle] = [
-            attention.register_forward_pre_hook(self._enter, with_kwargs=True),
+            attention.register_forward_pre_hook(self._skip_queries, with_kwargs=True),
             mlp.register_forward_pre_hook(self._select, with_kwargs=True),
-            mlp.register_forward_hook(self._spread),
+            mlp.register_forward_hook(self._scatter),
         ]
 
-    def _enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        attention, self._read = kwargs.get(KEYWORD), None
-        if not isinstance(attention, SegmentAttention) or attention.read is None or not len(attention.read):
-            return None  # not every MLP can take no tokens
-        self._read = attention.read
-        return args, kwargs | {KEYWORD: partial(attention, last_layer=True)}
+    def _skip_queries(self, module: nn.Module, args: tuple[Tensor, ...], keywords: dict[str, object]) -> Call | None:
+        attention = keywords.get(KEYWORD)
+        self._index = None
+        if not isinstance(attention, SegmentAttention) or not attention.output_index:
+            return None  # not every MLP can take zero tokens
+        self._index = torch.tensor(attention.output_index)
+        return args, keywords | {KEYWORD: partial(attention, last_layer=True)}
 
-    def _select(self, mlp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """An MLP that takes more than the states may take something for each token."""
+    def _select(self, mlp: nn.Module, args: tuple[Tensor, ...], keywords: dict[str, object]) -> Call | None:
         self._shape = None
-        if self._read is not None and len(args) == 1 and not kwargs:
-            self._shape = args[0].shape
-            return (args[0].index_select(1, self._read),), kwargs
-        return None
+        if self._index is None or len(args) > 1 or keywords:  # a further argument may have an entry for each token
+            return None
+        self._index = self._index.to(args[0].device, non_blocking=True)
+        self._shape = args[0].shape
+        return (args[0].index_select(1, self._index),), keywords
 
-    def _spread(self, mlp: Any, args: tuple[Any, ...], output: Any) -> Any:
-        if self._shape is None:
+    def _scatter(self, mlp: nn.Module, args: object, output: Tensor | tuple[Tensor, ...]) -> object:
+        if self._shape is None or self._index is None:
             return None
         states, *others = output if isinstance(output, tuple) else (output,)
-        states = states.new_zeros(self._shape).index_copy(1, self._read, states)
+        states = states.new_zeros(self._shape).index_copy(1, self._index, states)
         return (states, *others) if isinstance(output, tuple) else states

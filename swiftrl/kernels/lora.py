@@ -1,10 +1,8 @@
-"""A LoRA layer in three products and no other pass over its output.
+"""A LoRA layer as three matrix products, with no other pass over its output.
 
 PEFT scales the adapter's output and then adds it, which reads and writes the output twice more. Under mixed precision
 it also keeps a copy of the input for each layer that reads it.
 """
-
-from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -15,16 +13,16 @@ from swiftrl.model import shards
 from swiftrl.model.merged import is_plain_lora
 
 
-def suits(layer: Any) -> bool:
+def suits(layer: nn.Module) -> bool:
     """The weights are read directly, which neither quantised nor sharded ones allow."""
     return type(layer) is lora.Linear and is_plain_lora(layer) and is_whole_linear(layer.base_layer)
 
 
-def is_whole_linear(layer: Any) -> bool:
+def is_whole_linear(layer: object) -> bool:
     return type(layer) is nn.Linear and not shards.is_sharded(layer.weight)
 
 
-def forward(layer: Any, x: Tensor) -> Tensor:
+def forward(layer: lora.Linear, x: Tensor) -> Tensor:
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if layer.disable_adapters or layer.merged or len(names) != 1:
         return lora.Linear.forward(layer, x)
@@ -35,5 +33,5 @@ def forward(layer: Any, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.size(-1)).to(dtype)
     narrow = linear(layer.lora_dropout[name](rows if mixed else rows.to(down.dtype)), down) * layer.scaling[name]
     output = linear(narrow, up, None if base.bias is None else base.bias.to(up.dtype)).to(dtype)
-    # The large product comes last, so a checkpoint's replay, which stops at the last saved input, can leave it out.
+    # The large product comes last, since gradient checkpointing recomputes only up to the last saved input.
     return output.addmm_(rows, base.weight.to(dtype).T).view(*x.shape[:-1], -1)

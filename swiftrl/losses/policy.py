@@ -20,8 +20,9 @@ class Tokens:
 
     log_probs: Tensor  # the policy's, with gradients
     old_log_probs: Tensor  # the policy's when it sampled them
-    advantages: Tensor  # of each completion, or in PPO of each token
+    advantages: Tensor  # in GRPO the same for all tokens of a completion
     mask: Tensor
+    group_size: int = 1
     level: str = "token"  # --importance_sampling_level
 
     @property
@@ -87,19 +88,40 @@ def fipo(tokens: Tokens, options: Options) -> TokenLoss:
     return TokenLoss(base.values * weight, base.metrics | own)
 
 
+def real(tokens: Tokens, options: Options) -> TokenLoss:
+    """Rewards as labels (Zhai et al., 2026): classify a group's completions as above or below its mean reward.
+
+    A completion's logit is its mean log-ratio to the old policy. The micro-batch must hold whole groups.
+    """
+    logits = (
+        row_mean(tokens.log_probs - tokens.old_log_probs, tokens.mask).view(-1, tokens.group_size) / options.real_tau
+    )
+    is_kept = tokens.mask.any(dim=1).view_as(logits)
+    is_above = (tokens.advantages[:, 0] > 0).view_as(logits)
+    above, below = is_kept & is_above, is_kept & ~is_above
+
+    def log_one_plus_sum_exp(values: Tensor, members: Tensor) -> Tensor:
+        return torch.nn.functional.pad(values.masked_fill(~members, -torch.inf), (0, 1)).logsumexp(dim=1)
+
+    losses = log_one_plus_sum_exp(-logits, above) + log_one_plus_sum_exp(logits, below)
+    mean = (losses * (above.any(dim=1) & below.any(dim=1))).sum() / max(1, len(logits))
+    return TokenLoss(mean.expand_as(tokens.mask))
+
+
 @dataclass(frozen=True)
 class PolicyLoss:
     per_token: Callable[[Tokens, Options], TokenLoss]
-    # What a completion's summed loss is divided by: its own length, the micro-batch's mean length, the rollout's, or
-    # --max_completion_length. The result is averaged over the completions.
-    length: Literal["own", "micro_batch", "rollout", "limit"]
+    # What a completion's summed loss is divided by: its own length, the mean length in the micro-batch or in the
+    # rollout, --max_completion_length, or nothing.
+    length: Literal["own", "micro_batch", "rollout", "limit", "none"]
 
-    def mean(self, values: Tensor, mask: Tensor, rollout_length: float, limit: int) -> Tensor:
+    def total(self, values: Tensor, mask: Tensor, rollout_length: float, limit: int) -> Tensor:
+        """The sum over the completions."""
         if self.length == "own":
-            return row_mean(values, mask).mean()
+            return row_mean(values, mask).sum()
         if self.length == "micro_batch":
-            return masked_mean(values, mask)
-        return (values * mask).sum() / (len(mask) * (rollout_length if self.length == "rollout" else limit))
+            return masked_mean(values, mask) * len(mask)
+        return (values * mask).sum() / {"rollout": rollout_length, "limit": limit, "none": 1}[self.length]
 
 
 POLICY_LOSSES = {
@@ -110,6 +132,7 @@ POLICY_LOSSES = {
     "cispo": PolicyLoss(cispo, "rollout"),
     "sapo": PolicyLoss(sapo, "own"),
     "fipo": PolicyLoss(fipo, "rollout"),
+    "real": PolicyLoss(real, "micro_batch"),
 }
 
 
@@ -119,10 +142,10 @@ def k3_kl(log_probs: Tensor, reference: Tensor) -> Tensor:
     return log_ratio.exp() - log_ratio - 1
 
 
-def is_near_sampler(tokens: Tokens, sampler_log_probs: Tensor, most_kl: float) -> Tensor:
+def is_near_sampler(tokens: Tokens, sampler_log_probs: Tensor, max_kl: float) -> Tensor:
     """False for a completion with a negative advantage that the policy has already moved away from."""
     kl = row_mean(sampler_log_probs - tokens.log_probs.detach(), tokens.mask)[:, None]
-    return (tokens.advantages >= 0) | (kl <= most_kl)
+    return (tokens.advantages >= 0) | (kl <= max_kl)
 
 
 def clipped_value_error(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> Tensor:

@@ -1,57 +1,103 @@
-"""A model's language head, for TRL's chunked kernels. Neither builds all tokens' logits at once."""
+"""Heads: functions from the hidden states at the output positions to what a loss reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PretrainedConfig, PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 from trl.kernels.chunked_divergence import VOCAB_CHUNK_SIZE, ChunkedDivergenceFunction
+from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from swiftrl.model import shards
 
-NEVER = -1e4  # the logit of a token that a model lacks
+# It takes the model, the states [outputs, hidden size] and the tokens that they predict [outputs].
+Head = Callable[[PreTrainedModel, Tensor, Tensor], dict[str, Tensor]]
+KERNEL_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # in TRL's order
+STATISTICS = ("entropy", "mean_logits", "is_top1")  # the outputs that are only logged, and give no gradient
+MISSING_TOKEN_LOGIT = -1e4
 
 
 @dataclass(frozen=True)
-class Head:
+class LogProbHead:
+    """The targets' `log_probs`, computed in chunks so that the logits of all tokens never exist at once."""
+
+    temperature: float = 1.0
+    statistics: tuple[str, ...] = ()  # which of STATISTICS to return too
+
+    def __call__(self, model: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        head, names = LmHead.of(model), ("log_probs", *self.statistics)
+        with maybe_gather_lm_head_ctx(head.weight, head.bias):
+            results = ChunkedLogProbFunction.apply(
+                states, head.weight, head.bias, targets, self.temperature, VOCAB_CHUNK_SIZE, head.softcap, head.scale,
+                names, None, None,
+            )  # fmt: skip
+        return {name: results[KERNEL_OUTPUTS.index(name)] for name in names}
+
+
+def full_logits_head(model: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """For label smoothing, which needs the gradient of the mean log-prob over the whole vocabulary."""
+    head = LmHead.of(model)
+    logits = model.get_output_embeddings()(states).float() * head.scale
+    if head.softcap:
+        logits = head.softcap * (logits / head.softcap).tanh()
+    log_probs = logits.log_softmax(dim=1)
+    return {
+        "log_probs": log_probs.gather(1, targets[:, None])[:, 0],
+        "mean_log_probs": log_probs.mean(dim=1),
+        "entropy": -log_probs.detach().exp().mul_(log_probs.detach()).sum(dim=1),
+        "is_top1": log_probs.argmax(dim=1) == targets,
+    }
+
+
+def score_head(model: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """A reward model's score, or a critic's value."""
+    return {"scores": model.score(states)[:, 0].float()}
+
+
+def hidden_state_head(model: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    return {"states": states}
+
+
+@dataclass(frozen=True)
+class LmHead:
+    """The weights of a model's LM head, and what the model does to its logits."""
+
     weight: Tensor
     bias: Tensor | None
     scale: float
-    cap: float | None
+    softcap: float | None
 
     @classmethod
-    def of(cls, model: Any) -> "Head":
+    def of(cls, model: PreTrainedModel) -> "LmHead":
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         return cls(layer.weight, layer.bias, _logit_scale(config), getattr(config, "final_logit_softcapping", None))
 
-    def copy(self, size: int) -> "Head":
-        """Whole on this rank, for this many tokens. Models of one family pad their vocabularies differently."""
+    def resized(self, vocabulary: int) -> "LmHead":
+        """An unsharded copy for this many tokens. Models of one family pad their vocabularies differently."""
         with shards.gathered([self.weight, self.bias]):
-            extra = size - len(self.weight)
+            extra = vocabulary - len(self.weight)
             bias = self.weight.new_zeros(len(self.weight)) if self.bias is None and extra > 0 else self.bias
             weight = pad(self.weight.detach(), (0, 0, 0, extra))
-            bias = None if bias is None else pad(bias.detach(), (0, extra), value=NEVER)
-            for tensor in (weight, bias) if shards.is_sharded(self.weight) else ():
-                if tensor is not None:  # under ZeRO-3 the kernels ask each weight whether it is whole
+            bias = None if bias is None else pad(bias.detach(), (0, extra), value=MISSING_TOKEN_LOGIT)
+            for tensor in (weight, bias):
+                if tensor is not None and shards.is_sharded(self.weight):
+                    # Under ZeRO-3, TRL's kernels ask each weight whether it has been gathered.
                     vars(tensor)["ds_status"] = vars(self.weight)["ds_status"]
         return replace(self, weight=weight, bias=bias)
 
-    def log_probs(self, states: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        return ChunkedLogProbFunction.apply(
-            states, self.weight, self.bias, targets, temperature, VOCAB_CHUNK_SIZE, self.cap, self.scale,
-            ("log_probs",), None, None,
-        )[0]  # fmt: skip
-
-    def divergence(self, states: Tensor, teacher: "Head", theirs: Tensor, beta: float, temperature: float) -> Tensor:
-        """For each token: the forward KL at `beta` 0, the reverse at 1, and Jensen-Shannon's in between."""
+    def divergence(
+        self, states: Tensor, teacher: "LmHead", teacher_states: Tensor, beta: float, temperature: float
+    ) -> Tensor:
+        """For each token: the forward KL at `beta` 0, the reverse KL at 1, and Jensen-Shannon's in between."""
         return ChunkedDivergenceFunction.apply(
-            states, self.weight, self.bias, theirs, teacher.weight, teacher.bias, float(beta), temperature, self.scale,
-            self.cap, teacher.scale, teacher.cap,
+            states, self.weight, self.bias, teacher_states, teacher.weight, teacher.bias, float(beta), temperature,
+            self.scale, self.softcap, teacher.scale, teacher.softcap,
         )[0]  # fmt: skip
 
 
-def _logit_scale(config: Any) -> float:
+def _logit_scale(config: PretrainedConfig) -> float:
     if divisor := getattr(config, "logits_scaling", None):
         return divisor if config.model_type == "hyperclovax" else 1 / divisor
     factors = (getattr(config, name, None) for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"))

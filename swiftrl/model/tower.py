@@ -10,26 +10,28 @@ from itertools import chain, groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
-from swiftrl import ranks
 from swiftrl.data.media.inputs import MediaTensors
+from swiftrl.distributed import collectives
 from swiftrl.model import shards
 from swiftrl.model.parts import INNER_ALIGNER, Parts, layers_in
 
-KEYWORD = "swiftrl_items"  # of a model's call: the pictures and clips, in the order of their placeholders
+KEYWORD = "swiftrl_items"  # of a model's call: the images and videos, in the order of their placeholders
 FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of its tower's output
 
 
 @dataclass(frozen=True)
 class DummyForward:
-    """Under DeepSpeed, ranks run the tower equally often. One with fewer items to encode runs it on the filler."""
+    """Under DeepSpeed, ranks run the tower equally often. A rank with fewer images encodes this one in their place."""
 
-    filler: MediaTensors
-    needed: Callable[[bool], bool]  # in the pass that is starting, given whether any vision part trains
+    item: MediaTensors
+    needed: Callable[[bool], bool]  # whether this forward pass must run so, given whether a vision part trains
 
 
 class Tower:
@@ -39,93 +41,106 @@ class Tower:
     """
 
     def __init__(
-        self, model: Any, training: set[str], reuse: bool, dummy: DummyForward | None = None, kin: int = 0
+        self,
+        model: PreTrainedModel,
+        training: set[str],
+        cache: bool,
+        dummy: DummyForward | None = None,
+        cache_key: int = 0,
     ) -> None:
-        """`training` has the parts that train. With `reuse`, items keep what the others made, for each `kin`."""
-        self.kin = kin
-        self.backbone, self.tower, self.training, self.dummy = model.base_model, Parts(model).tower, training, dummy
-        self.reuse = reuse and "vit" not in training
+        """`training` names the parts that train. With `cache`, the frozen parts' outputs are cached on each image.
+
+        Models with the same `cache_key` have the same frozen parts, and so share those outputs.
+        """
+        self.cache_key = cache_key
+        self.backbone = model.base_model
+        self.tower = Parts(model).tower
+        self.training = training
+        self.dummy = dummy
+        self.cache = cache and "vit" not in training
         self.trains = bool(training & {"vit", "aligner"})
-        self._in_step = False
-        self._idle: list[Tensor] = []
+        self._in_lockstep = False
+        self._dummy_features: list[Tensor] = []
         self.backbone.register_forward_pre_hook(self._encode, with_kwargs=True)
         if dummy:
             # Under ZeRO-3 the aligner may read weights of the backbone itself, before its own hook gathers them.
             shards.needed_by(model, self.backbone.parameters(recurse=False))
-            model.get_decoder().register_forward_pre_hook(self._tie_idle, with_kwargs=True)
+            model.get_decoder().register_forward_pre_hook(self._add_dummy_features, with_kwargs=True)
         elif (
             "llm" not in training
             and (anchor := next((p for p in model.parameters() if p.requires_grad), None)) is not None
         ):
             self.backbone.register_forward_hook(partial(_tie_to, anchor))
 
-    def _encode(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _encode(self, backbone: PreTrainedModel, args: object, kwargs: dict[str, Any]) -> tuple[object, object]:
         items, dummy = kwargs.pop(KEYWORD, None) or [], self.dummy
-        self._in_step = dummy is not None and dummy.needed(self.trains)
-        if dummy and self._in_step and not items and "llm" not in self.training and torch.is_grad_enabled():
-            self._keep_for_tying([self._run([dummy.filler])])  # or this pass would have no backward pass
+        self._in_lockstep = dummy is not None and dummy.needed(self.trains)
+        if dummy and self._in_lockstep and not items and "llm" not in self.training and torch.is_grad_enabled():
+            self._keep_dummy_features([self._run([dummy.item])])  # or this pass would have no backward pass
         outputs = {}
         for modality in dict.fromkeys(item.modality for item in items):
-            shown = [item for item in items if item.modality == modality]
-            if self.reuse or len(set(shown)) < len(shown):
-                features = {item: self._features([item]) for item in dict.fromkeys(shown)}
-                outputs[modality] = _joined([features[item] for item in shown])
+            own = [item for item in items if item.modality == modality]
+            if self.cache or len(set(own)) < len(own):
+                features = {item: self._features([item]) for item in dict.fromkeys(own)}
+                outputs[modality] = _joined([features[item] for item in own])
             else:
-                outputs[modality] = _joined([self._features(list(run)) for _, run in groupby(shown, _shapes)])
-        if dummy and self._in_step:
-            self._keep_for_tying(ranks.run_dummy_forwards(partial(self._call, [dummy.filler])))
+                outputs[modality] = _joined([self._features(list(run)) for _, run in groupby(own, _shapes)])
+        if dummy and self._in_lockstep:
+            self._keep_dummy_features(collectives.run_dummy_forwards(partial(self._call, [dummy.item])))
         return args, kwargs | ({"mm_encoder_outputs": outputs} if outputs else {})
 
-    def _keep_for_tying(self, outputs: list[Any]) -> None:
-        self._idle += [tensor for tensor in tree_leaves([list(o.values()) for o in outputs]) if tensor.requires_grad]
+    def _keep_dummy_features(self, outputs: list[ModelOutput]) -> None:
+        self._dummy_features += [
+            tensor for tensor in tree_leaves([list(o.values()) for o in outputs]) if tensor.requires_grad
+        ]
 
-    def _tie_idle(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Idle features join the pass where real ones do, with no weight, so all ranks' backward passes are alike."""
-        idle, self._idle = self._idle, []
-        if idle:
-            kwargs["inputs_embeds"] = kwargs["inputs_embeds"] + sum(0 * tensor.flatten()[0] for tensor in idle)
+    def _add_dummy_features(self, decoder: nn.Module, args: object, kwargs: dict[str, Any]) -> tuple[object, object]:
+        """Add the dummy features to the embeddings with weight 0, so that all ranks' backward passes are alike."""
+        unused, self._dummy_features = self._dummy_features, []
+        if unused:
+            kwargs["inputs_embeds"] = kwargs["inputs_embeds"] + sum(0 * tensor.flatten()[0] for tensor in unused)
         return args, kwargs
 
-    def _features(self, items: list[MediaTensors]) -> Any:
-        kept = items[0].kept.setdefault(self.kin, {}) if self.reuse else {}
+    def _features(self, items: list[MediaTensors]) -> ModelOutput:
+        cached = items[0].feature_cache.setdefault(self.cache_key, {}) if self.cache else {}
         # Skipping stages would leave this rank out of their gathers.
         if "vit" in self.training or (self.trains and shards.is_sharded(next(self.backbone.parameters()))):
             return self._run(items)
         if "aligner" in self.training:
-            with self._remembering(kept):
+            with self._caching(cached):
                 return self._run(items)
-        if "features" not in kept:
+        if "features" not in cached:
             with torch.no_grad():
-                kept["features"] = self._run(items)
-        return kept["features"]
+                cached["features"] = self._run(items)
+        return cached["features"]
 
-    def _run(self, items: list[MediaTensors]) -> Any:
-        if self._in_step:
-            ranks.announce_forward()
+    def _run(self, items: list[MediaTensors]) -> ModelOutput:
+        if self._in_lockstep:
+            collectives.announce_forward()
         return self._call(items)
 
-    def _call(self, items: list[MediaTensors]) -> Any:
+    def _call(self, items: list[MediaTensors]) -> ModelOutput:
         encode = getattr(self.backbone, f"get_{items[0].modality}_features")
         inputs, names = pixel_inputs(items, self.backbone), inspect.signature(encode).parameters
         output = encode(**{name: value for name, value in inputs.items() if name in names}, return_dict=True)
         return type(output)(**{name: value for name in FEATURES if (value := getattr(output, name, None)) is not None})
 
     @contextmanager
-    def _remembering(self, kept: dict[Any, Any]) -> Iterator[None]:
-        """Under an aligner that trains, the frozen stages answer from `kept`."""
+    def _caching(self, cached: dict[int | str, object]) -> Iterator[None]:
+        """While the aligner trains, the frozen stages before it run once, and then return their cached outputs."""
         stages, read = self._frozen_stages()
 
-        def remembered(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if index in kept:
-                return copy.copy(kept[index]) if index in read else args[0]
+        def forward_once(index: int, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+            if index in cached:
+                return copy.copy(cached[index]) if index in read else args[0]
             with torch.no_grad():
                 output = forward(*args, **kwargs)
-            kept[index] = copy.copy(output) if index in read else None
+            cached[index] = copy.copy(output) if index in read else None
             return output
 
         own = [vars(stage).get("forward") for stage in stages]
         for index, stage in enumerate(stages):
-            stage.forward = partial(remembered, index, stage.forward)
+            stage.forward = partial(forward_once, index, stage.forward)
         try:
             yield
         finally:
@@ -134,7 +149,7 @@ class Tower:
                 if forward:
                     stage.forward = forward
 
-    def _frozen_stages(self) -> tuple[list[Any], set[int]]:
+    def _frozen_stages(self) -> tuple[list[PreTrainedModel], set[int]]:
         """The modules that run before the aligner, and which of them it reads."""
         if self.tower and self.backbone.config.model_type.startswith("qwen"):
             blocks = list(self.tower.blocks)
@@ -142,10 +157,10 @@ class Tower:
         apart = self.tower is not None and not any(
             INNER_ALIGNER.search(name) for name, _ in self.tower.named_children()
         )
-        return [self.tower] * apart, {0}
+        return [self.tower] if apart else [], {0}
 
 
-def pixel_inputs(items: Sequence[MediaTensors], model: Any) -> dict[str, Tensor]:
+def pixel_inputs(items: Sequence[MediaTensors], model: PreTrainedModel) -> dict[str, Tensor]:
     """The items' tensors as one batch, padded with zeros as processors pad them."""
     inputs = {}
     for name in dict.fromkeys(name for item in items for name in item.inputs):
@@ -160,11 +175,11 @@ def pixel_inputs(items: Sequence[MediaTensors], model: Any) -> dict[str, Tensor]
     return inputs
 
 
-def checkpoint_apart(tower: Any, wanted: bool) -> None:
+def set_tower_checkpointing(tower: PreTrainedModel, wanted: bool) -> None:
     """Give the tower its own checkpointing switch. It is set at each call, since TRL resets the whole model's."""
     layers = layers_in(tower)
 
-    def switch(on: bool, *hook_arguments: Any) -> None:
+    def switch(on: bool, *hook_arguments: object) -> None:
         for layer in layers:
             layer.gradient_checkpointing = on
             layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
@@ -173,8 +188,8 @@ def checkpoint_apart(tower: Any, wanted: bool) -> None:
     tower.register_forward_hook(partial(switch, False))
 
 
-def _tie_to(anchor: Tensor, backbone: Any, args: Any, output: Any) -> None:
-    """With the language model frozen, a pass of plain text would otherwise have no backward pass."""
+def _tie_to(anchor: Tensor, backbone: PreTrainedModel, args: object, output: ModelOutput) -> None:
+    """Make the output depend on a trained weight, or text would have no backward pass while the LLM is frozen."""
     if torch.is_grad_enabled():
         output.last_hidden_state = output.last_hidden_state + 0 * anchor.flatten()[0]
 
@@ -183,7 +198,7 @@ def _shapes(item: MediaTensors) -> dict[str, torch.Size]:
     return {name: value.shape[1:] for name, value in item.inputs.items()}
 
 
-def _joined(outputs: list[Any]) -> Any:
+def _joined(outputs: list[ModelOutput]) -> ModelOutput:
     def join(values: list[Any]) -> Any:
         if not isinstance(values[0], Tensor):
             return list(chain(*values))

@@ -1,1 +1,1 @@
-"""A padded batch as one row, in which a group's prompt stands once. Every method scores tokens through this."""
+"""A micro-batch as one row that holds a prefix tree, so that shared tokens are computed once and padding never is."""

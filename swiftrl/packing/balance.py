@@ -1,53 +1,54 @@
-"""Evening out the ranks' tokens in a step, by swapping whole groups. Each rank keeps its number of examples."""
+"""Evening out the ranks' tokens in a step, by swapping whole groups. Each rank keeps its number of units."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from swiftrl.packing.cuts import Shape, token_count
-from swiftrl.packing.hooks import ForwardMode
+from swiftrl.distributed.mesh import Origin
+from swiftrl.packing.micro_batches import UnitSize, token_count
+from swiftrl.packing.mode import ForwardMode
 
-EVEN_ENOUGH = 0.04  # a gap between two ranks, as a share of the heavier one's tokens
-
-Place = tuple[int, int]  # a rank, and an index in its examples
+EVEN_ENOUGH = 0.04  # a gap between two ranks, as a share of the busier one's tokens
 
 
 @dataclass(frozen=True)
-class Block:
-    places: tuple[Place, ...]
+class Group:
+    """Units that share a prompt, and so move together."""
+
+    origins: tuple[Origin, ...]
     tokens: int
 
 
-def balanced(ranks: Sequence[Sequence[Shape]], packing: ForwardMode) -> list[list[Place]]:
-    """What each rank should train on."""
-    hands = [_blocks(rank, shapes, packing) for rank, shapes in enumerate(ranks)]
+def balance(per_rank: Sequence[Sequence[UnitSize]], mode: ForwardMode) -> list[list[Origin]]:
+    """For each rank, the units that it should train on."""
+    loads = [_groups(rank, sizes, mode) for rank, sizes in enumerate(per_rank)]
     while True:
-        heaviest, *others = sorted(hands, key=lambda hand: -_tokens(hand))
-        if not any(_swap(heaviest, other) for other in reversed(others)):
-            return [sorted(place for block in hand for place in block.places) for hand in hands]
+        busiest, *others = sorted(loads, key=lambda load: -_tokens(load))
+        if not any(_swap(busiest, other) for other in reversed(others)):
+            return [sorted(origin for group in load for origin in group.origins) for load in loads]
 
 
-def _blocks(rank: int, shapes: Sequence[Shape], packing: ForwardMode) -> list[Block]:
-    groups: dict[object, list[int]] = {}
-    for index, shape in enumerate(shapes):
-        groups.setdefault((shape.group,) if shape.prompt and packing.share_prefix else index, []).append(index)
+def _groups(rank: int, sizes: Sequence[UnitSize], mode: ForwardMode) -> list[Group]:
+    members: dict[object, list[int]] = {}
+    for index, size in enumerate(sizes):
+        members.setdefault((size.group,) if size.prompt and mode.share_prefix else index, []).append(index)
     return [
-        Block(tuple((rank, index) for index in members), token_count([shapes[index] for index in members], packing))
-        for members in groups.values()
+        Group(tuple((rank, index) for index in indices), token_count([sizes[index] for index in indices], mode))
+        for indices in members.values()
     ]
 
 
-def _tokens(hand: list[Block]) -> int:
-    return sum(block.tokens for block in hand)
+def _tokens(load: list[Group]) -> int:
+    return sum(group.tokens for group in load)
 
 
-def _swap(heavy: list[Block], light: list[Block]) -> bool:
-    """Make the one swap that lowers the heavier of the two most, if it is worth making."""
+def _swap(heavy: list[Group], light: list[Group]) -> bool:
+    """Make the one swap that lowers the heavier of the two loads most. False if none is worth making."""
     gap = _tokens(heavy) - _tokens(light)
     gains = (
         (min(moved := given.tokens - taken.tokens, gap - moved), here, there)
         for here, given in enumerate(heavy)
         for there, taken in enumerate(light)
-        if len(given.places) == len(taken.places)
+        if len(given.origins) == len(taken.origins)
     )
     gain, here, there = max(gains, default=(0, 0, 0))
     if gain <= 0 or gap <= EVEN_ENOUGH * _tokens(heavy):

@@ -9,18 +9,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from swiftrl.console import notice
-from swiftrl.data.encode import IGNORED
 from swiftrl.model import shards
+from swiftrl.model.head import LogProbHead
 from swiftrl.model.oom import is_oom
 from swiftrl.model.parts import layers_in, text_part
+from swiftrl.packing.batch import pack
+from swiftrl.packing.forward import forward, use_mode
+from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.probes import (
     NOISE_FACTOR,
     TOLERANCE,
@@ -32,13 +35,12 @@ from swiftrl.packing.probes import (
     rounding_noise,
     rounds_by_batch,
 )
+from swiftrl.packing.sequence import TokenSequence
 
 LONGEST_ROW = 240  # tokens
 LEAST_LIMIT = 1e-4  # relative
 LARGEST_WEIGHT = 2**20  # elements; the gradients of larger weights are not kept for comparison
 RANDOM_RATES = re.compile(r"dropout|pdrop|layerdrop|jitter_noise")  # attributes of a module
-
-Row = tuple[Tensor, Tensor]  # a prompt and a completion
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,12 @@ class Result:
 
 
 class LongProbe:
-    def __init__(self, model: Any, gradients: bool = True) -> None:
-        """It runs the model as it is now, a row at a time, and takes that as right."""
-        self.model, self.dtype = model, rounding_dtype(model)
-        # Under ZeRO-3 a backward pass belongs to the engine.
+    def __init__(self, model: PreTrainedModel, gradients: bool = True) -> None:
+        """Run the plain model on one row at a time, and keep the results as the expected ones."""
+        use_mode(model, PADDED)
+        self.model = model
+        self.dtype = rounding_dtype(model)
+        # Under ZeRO-3 only DeepSpeed's engine can run a backward pass.
         self.gradients = gradients and not shards.is_sharded(model.get_input_embeddings().weight)
         self.rows, self.other_rows = _rows(model)
         self.layers = layers_in(text_part(model))
@@ -68,14 +72,14 @@ class LongProbe:
             with rounding_noise(model):
                 self.noise = _errors(self._one_by_one(), self.expected)
 
-    def errors(self) -> dict[str, float]:
-        """The relative errors of one batch of the rows, to set beside `noise`."""
-        return _errors(self._run(self.rows), self.expected)
+    def errors(self, mode: ForwardMode) -> dict[str, float]:
+        """The relative errors when the rows run as one batch, for comparison with `noise`."""
+        return _errors(self._run(self.rows, mode), self.expected)
 
-    def problem(self) -> str | None:
-        """Run the rows as one batch, in the way that the model now does that."""
+    def problem(self, mode: ForwardMode) -> str | None:
+        """Run the rows as one batch in this mode, which the model must be using. Say what differs, if anything."""
         with self._giving_up_on_oom():
-            return self._problem() if self.fits else None
+            return self._problem(mode) if self.fits else None
         return None
 
     @contextmanager
@@ -89,46 +93,47 @@ class LongProbe:
             self.fits = False
             notice("memory is too short for the parity check on long rows, so only short rows were checked.")
 
-    def _problem(self) -> str | None:
-        got = self._run(self.rows)
+    def _problem(self, mode: ForwardMode) -> str | None:
+        got = self._run(self.rows, mode)
         for name, error in _errors(got, self.expected).items():
             least = TOLERANCE[self.dtype] if name == "weight gradients" else LEAST_LIMIT
             if not error <= max(least, NOISE_FACTOR * self.noise[name]):
                 return f"on long rows its {name} are off by {error:.1%}"
         with torch.no_grad():
-            changed = self._run(self.other_rows)
+            changed = self._run(self.other_rows, mode)
         leak = max(map(_median_error, changed.states[1:], got.states[1:]))
         allowed = self.noise["hidden states"] * (NOISE_FACTOR if rounds_by_batch(self.model) else 0.1)
         return None if leak <= max(LEAST_LIMIT, allowed) else f"one completion changes the others by {leak:.1%}"
 
     def _one_by_one(self) -> Result:
-        results = [self._run([row]) for row in self.rows]
+        results = [self._run([row], PADDED) for row in self.rows]
         gradients = zip(*(result.gradients for result in results), strict=True)
         return Result([result.states[0] for result in results], [torch.stack(each).sum(dim=0) for each in gradients])
 
-    def _run(self, rows: list[Row]) -> Result:
-        model, batch, states = self.model, _batch(rows), []
-        scored, embeddings = batch["labels"][:, 1:] != IGNORED, model.get_input_embeddings()
+    def _run(self, rows: list[TokenSequence], mode: ForwardMode) -> Result:
+        model = self.model
+        batch = pack(rows, mode, model)
+        embeddings = model.get_input_embeddings()
+        states: list[Tensor] = []
         shape = VOCABULARY, shards.shape(embeddings.weight)[1]
-        # Its gradient is that of the embeddings, summed by token id, so it is the same however rows are packed.
+        # The gradient of these zeros is that of the embeddings, summed by token id, which no packing should change.
         offsets = torch.zeros(shape, device=model.device, requires_grad=True)
 
-        def add_offsets(module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        def add_offsets(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             return output + offsets[args[0] % VOCABULARY].to(output.dtype)
 
-        def keep_states(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-            last = output.last_hidden_state.detach().float()
-            is_packed = kwargs["input_ids"] is not batch["input_ids"]  # then only the scored states are left
-            states.extend((last[0] if is_packed else last[:, :-1][scored]).split([len(row[1]) for row in rows]))
+        def keep_states(module: nn.Module, args: object, output: ModelOutput) -> None:
+            last = output.last_hidden_state.detach().flatten(0, 1)[batch.output_index]
+            states.extend(last.float().split(batch.output_counts))
 
         with (
             self._few_layers(),
             _training_without_dropout(model),
             torch.set_grad_enabled(self.gradients and torch.is_grad_enabled()),
             embeddings.register_forward_hook(add_offsets),
-            model.base_model.register_forward_hook(keep_states, with_kwargs=True),
+            model.base_model.register_forward_hook(keep_states),
         ):
-            loss = model(**batch, fused_lm_head=True).log_probs.sum()
+            loss = forward(model, batch, LogProbHead()).values["log_probs"].sum()
             if not loss.requires_grad:
                 return Result(states, [])
             weights = [w for layer in self.kept for w in layer.parameters() if w.requires_grad]
@@ -138,10 +143,10 @@ class LongProbe:
 
     @contextmanager
     def _few_layers(self) -> Iterator[None]:
-        """The other layers pass their input on. The last one is checkpointed, so both ways of training are tried."""
-        first_outputs: list[Any] = []
+        """Skip all but the kept layers. The last is checkpointed, so training is tried with and without that."""
+        first_outputs: list[object] = []
 
-        def skip(states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def skip(states: Tensor, *args: object, **kwargs: object) -> object:
             return (states, *first_outputs[0][1:]) if isinstance(first_outputs[0], tuple) else states
 
         with ExitStack() as undo:
@@ -155,28 +160,18 @@ class LongProbe:
             yield
 
 
-def _rows(model: Any) -> tuple[list[Row], list[Row]]:
-    """Two completions of a long prompt, and one of a short prompt that starts alike. Then with the first replaced."""
+def _rows(model: PreTrainedModel) -> tuple[list[TokenSequence], list[TokenSequence]]:
+    """Two completions of a long prompt and one of a short prompt that starts alike; and the same with another first."""
     unit = probe_length(model, LONGEST_ROW) // 12
-    long, short_end, first, other, second, third = probe_tokens(model, 16 * unit + 12).split(
-        [10 * unit, 3, 2 * unit, 2 * unit, 9, 2 * unit]
-    )
-    rest = [(long, second), (torch.cat([long[:unit], short_end]), third)]
-    return [(long, first), *rest], [(long, other), *rest]
-
-
-def _batch(rows: list[Row]) -> dict[str, Tensor]:
-    ids = [torch.cat(row) for row in rows]
-    labels = [torch.cat([torch.full_like(prompt, IGNORED), completion]) for prompt, completion in rows]
-    return {
-        "input_ids": pad_sequence(ids, batch_first=True),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
-    }
+    parts = probe_tokens(model, 16 * unit + 12).split([10 * unit, 3, 2 * unit, 2 * unit, 9, 2 * unit])
+    long, short_end, first, other, second, third = (part.tolist() for part in parts)
+    sequence = TokenSequence.from_completion
+    rest = [sequence(long, second), sequence(long[:unit] + short_end, third)]
+    return [sequence(long, first), *rest], [sequence(long, other), *rest]
 
 
 def _errors(got: Result, expected: Result) -> dict[str, float]:
-    """Relative errors, by what they are of."""
+    """The relative error of each thing that is compared."""
     errors = {"hidden states": max(map(_median_error, got.states, expected.states))}
     # In float16 the plain model's own gradients may overflow.
     if expected.gradients and all(gradient.isfinite().all() for gradient in expected.gradients):
@@ -186,14 +181,14 @@ def _errors(got: Result, expected: Result) -> dict[str, float]:
 
 
 def _median_error(got: Tensor, expected: Tensor) -> float:
-    """Over the vectors that are not zero. Unlike a mean, it ignores a token that rounding sent to another expert."""
+    """The median over the non-zero vectors. Unlike a mean, it ignores a token that rounding sent to another expert."""
     sizes = expected.norm(dim=1)
     errors = ((got - expected).norm(dim=1) / sizes)[sizes != 0]
     return errors.nan_to_num(torch.inf).median().item() if len(errors) else 0.0
 
 
 @contextmanager
-def _training_without_dropout(model: Any) -> Iterator[None]:
+def _training_without_dropout(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as undo, keeping_random_state(model.device):
         undo.callback(model.train, model.training)
         for module in model.train().modules():
@@ -204,7 +199,7 @@ def _training_without_dropout(model: Any) -> Iterator[None]:
         yield
 
 
-def _set_for_now(undo: ExitStack, module: Any, **values: Any) -> None:
+def _set_for_now(undo: ExitStack, module: nn.Module, **values: object) -> None:
     for name, value in values.items():
         if name in vars(module):
             undo.callback(setattr, module, name, getattr(module, name))

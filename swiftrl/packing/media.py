@@ -1,64 +1,69 @@
-"""What a batch of rows needs beside its ids when some have media: positions, token types, and the media themselves."""
+"""What a batch needs beside its token ids when some rows have media: positions, token types and the pixels."""
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.model import tower
 
-Shown = Sequence[Media | None]  # for each row
+RowMedia = Sequence[Media | None]  # one entry for each row
 
 
-def items_of(shown: Shown) -> list[MediaTensors]:
-    return [item for media in shown if media for item in media.items]
+def items_of(media: RowMedia) -> list[MediaTensors]:
+    return [item for own in media if own for item in own.items]
 
 
-def places(mask: Tensor) -> Tensor:
-    """Each token's place in its own row."""
+def token_indices(mask: Tensor) -> Tensor:
+    """Each token's index in its own row, not counting padding."""
     return (mask.cumsum(dim=1) - 1).clamp(min=0)
 
 
-def positions(model: Any, shown: Shown, places: Tensor) -> Tensor:
-    """`places` itself, or [axes, rows, tokens] under M-RoPE, where a picture takes fewer positions than tokens."""
-    if not any(shown) or not hasattr(model.base_model, "get_rope_index"):
-        return places
-    tables = {row: _rope_table(model, media).to(places.device) for row, media in enumerate(shown) if media}
-    axes = places.repeat(len(next(iter(tables.values()))), 1, 1)
+def positions(model: PreTrainedModel, media: RowMedia, indices: Tensor) -> Tensor:
+    """The position ids of the tokens at `indices`, which is [rows, tokens].
+
+    Those are the indices themselves, except under M-RoPE: there they are [axes, rows, tokens], and an image takes
+    fewer positions than tokens.
+    """
+    if not any(media) or not hasattr(model.base_model, "get_rope_index"):
+        return indices
+    tables = {row: _rope_table(model, own).to(indices.device) for row, own in enumerate(media) if own}
+    axes = indices.repeat(len(next(iter(tables.values()))), 1, 1)
     for row, table in tables.items():
-        within = places[row].clamp(max=table.size(1) - 1)
-        axes[:, row] = table[:, within] + places[row] - within
+        within = indices[row].clamp(max=table.size(1) - 1)  # the text after the table counts on from its end
+        axes[:, row] = table[:, within] + indices[row] - within
     return axes
 
 
-def plain_inputs(model: Any, shown: Shown, mask: Tensor, features: bool) -> dict[str, Any]:
-    """For a padded batch, but for its positions. With `features` the model's Tower encodes the media."""
-    if not any(shown):
+def media_inputs(model: PreTrainedModel, media: RowMedia, mask: Tensor, features: bool) -> dict[str, object]:
+    """The token types and pixels of a padded batch. With `features`, the model's Tower encodes the media."""
+    if not any(media):
         return {}
-    inputs: dict[str, Any] = {}
-    for name in token_types(model, shown):
-        inputs[name] = torch.zeros_like(mask, dtype=torch.long)
-        for row, (media, place) in enumerate(zip(shown, places(mask), strict=True)):
-            if media:
-                inputs[name][row] = media.token_types[name].to(mask.device)[place.clamp(max=media.end)] * mask[row]
-    items = items_of(shown)
+    inputs: dict[str, object] = {}
+    for name in token_types(model, media):
+        inputs[name] = types = torch.zeros_like(mask, dtype=torch.long)
+        for row, (own, indices) in enumerate(zip(media, token_indices(mask), strict=True)):
+            if own:
+                types[row] = own.token_types[name].to(mask.device)[indices.clamp(max=own.end)] * mask[row]
+    items = items_of(media)
     return inputs | ({tower.KEYWORD: items} if features else tower.pixel_inputs(items, model))
 
 
-def padded_inputs(model: Any, shown: Shown, mask: Tensor, features: bool) -> dict[str, Any]:
-    return plain_inputs(model, shown, mask, features) | {"position_ids": positions(model, shown, places(mask))}
+def padded_inputs(model: PreTrainedModel, media: RowMedia, mask: Tensor, features: bool) -> dict[str, object]:
+    """`media_inputs`, and the position ids."""
+    return media_inputs(model, media, mask, features) | {"position_ids": positions(model, media, token_indices(mask))}
 
 
-def token_types(model: Any, shown: Shown) -> set[str]:
-    """Those that the processor gives and the model reads."""
-    given = {name for media in shown if media for name in media.token_types}
+def token_types(model: PreTrainedModel, media: RowMedia) -> set[str]:
+    """The kinds of token type ids that the processor gives and the model reads."""
+    given = {name for own in media if own for name in own.token_types}
     return given & inspect.signature(model.base_model.forward).parameters.keys()
 
 
-def _rope_table(model: Any, media: Media) -> Tensor:
+def _rope_table(model: PreTrainedModel, media: Media) -> Tensor:
     if media.positions is None:
         names = {name for item in media.items for name in item.inputs if not name.startswith("pixel_values")}
         grids = {name: torch.cat([item.inputs[name] for item in media.items if name in item.inputs]) for name in names}

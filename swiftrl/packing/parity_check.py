@@ -1,67 +1,69 @@
-"""The parity check: each packing, fastest first, is compared with the plain model.
+"""The parity check: each forward mode, fastest first, is compared with the plain model.
 
-A tiny batch goes through the whole model, with any image. `long_probe` then tries long rows on a few layers.
+A tiny batch goes through the whole model, with an image if the data has any. `long_probe` then tries long rows on a
+few layers.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from swiftrl.data.encode import IGNORED
-from swiftrl.data.media.inputs import KEYWORD as MEDIA
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.head import LogProbHead
 from swiftrl.packing.attention import SegmentAttention, attention_inputs
-from swiftrl.packing.hooks import PADDED, ForwardMode, Packer
-from swiftrl.packing.layout import Segment
+from swiftrl.packing.batch import pack
+from swiftrl.packing.forward import forward, use_mode
 from swiftrl.packing.long_probe import LongProbe
-from swiftrl.packing.media import plain_inputs, token_types
+from swiftrl.packing.media import media_inputs, token_types
+from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.probes import compute_dtype, disagreement, evaluating, probe_tokens
+from swiftrl.packing.sequence import TokenSequence
+from swiftrl.packing.tree import Segment
 
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-# Rows of (prompt, reply), as spans of one random text: a group of two, and a prompt that shares a stem with theirs.
-# The last row is the start of the first, so the plain model, with its vision tower, need not run for it.
-ROWS = [((0, 21), (21, 26)), ((0, 18), (26, 30)), ((0, 21), (21, 25))]
 
 
 def select_mode(
-    packer: Packer,
+    model: PreTrainedModel,
     wanted: ForwardMode,
     temperature: float = 1.0,
     image: Prompt | None = None,
     long_probe: LongProbe | None = None,
 ) -> tuple[ForwardMode, str | None]:
-    """The fastest packing, from `wanted` down, that computes as the plain model does, and why `wanted` failed."""
-    model = packer.model
+    """The fastest mode, from `wanted` down, that computes as the plain model does; and why `wanted` failed."""
     reason = _obstacle(model, image) if wanted.packed else None
-    ladder = [wanted, replace(wanted, varlen=False), replace(wanted, varlen=False, share_prefix=False)]
-    ladder = ladder * (wanted.packed and not reason) + [replace(PADDED, features=True)] * wanted.features
-    packer.use(PADDED)
+    use_mode(model, PADDED)
     with evaluating(model):
-        batch, expected = _plain_scores(model, temperature, image)
+        sequences, expected = _plain_log_probs(model, temperature, image)
+    candidates = []
     if wanted.packed and not reason:
         long_probe = long_probe or LongProbe(model)
-    for packing in dict.fromkeys(ladder):
+        candidates += [wanted, replace(wanted, varlen=False), replace(wanted, varlen=False, share_prefix=False)]
+    if wanted.features:
+        candidates.append(replace(PADDED, features=True))
+    for mode in dict.fromkeys(candidates):
         try:
-            packer.use(packing)
+            use_mode(model, mode)
             with evaluating(model):
-                problem = disagreement(model, _scores(model, batch), expected) or _attention_problem(model, packing)
-            if long_probe and packing.packed and not problem:
-                problem = long_probe.problem()
+                log_probs = _log_probs(model, sequences, mode, temperature)
+                problem = disagreement(model, log_probs, expected) or _attention_problem(model, mode)
+            if long_probe and mode.packed and not problem:
+                problem = long_probe.problem(mode)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # whatever a model or kernel raises here, a safer path exists
+        except Exception as error:  # whatever a model or kernel raises here, a safer mode exists
             problem = f"it failed with {first_line(error)}"
         if problem is None:
-            return packing, reason
+            return mode, reason
         reason = reason or problem
+    use_mode(model, PADDED)
     with evaluating(model):
-        packer.use(PADDED)
-        if problem := disagreement(model, _scores(model, batch), expected, slack=5):
+        if problem := disagreement(model, _log_probs(model, sequences, PADDED, temperature), expected, slack=5):
             raise UserError(
                 f"this model does not score the same through the chunked output head: {problem}. "
                 "Try --torch_dtype float32; if that stops too, the architecture is not supported."
@@ -70,79 +72,80 @@ def select_mode(
 
 
 def change_problem(
-    model: Any, change: Callable[[], ExitStack], undo: ExitStack, long_probe: LongProbe | None
+    model: PreTrainedModel,
+    mode: ForwardMode,
+    change: Callable[[], ExitStack],
+    undo: ExitStack,
+    long_probe: LongProbe | None,
 ) -> str | None:
-    """Make a change that should leave scores and gradients as they are, and see whether it does."""
-    ids = probe_tokens(model, 12).view(2, 6)
-    labels = ids.index_fill(1, torch.arange(3, device=ids.device), IGNORED)
-    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    """Make a change that should leave log-probs and gradients as they are. If it does not, say what differs."""
+    rows = probe_tokens(model, 12).view(2, 6).tolist()
+    sequences = [TokenSequence.from_completion(row[:3], row[3:]) for row in rows]
     with evaluating(model):
-        expected = _scores(model, batch)
+        expected = _log_probs(model, sequences, mode)
     try:
         undo.enter_context(change())
         with evaluating(model):
-            problem = disagreement(model, _scores(model, batch), expected)
-        return problem or (long_probe.problem() if long_probe else None)
+            problem = disagreement(model, _log_probs(model, sequences, mode), expected)
+        return problem or (long_probe.problem(mode) if long_probe else None)
     except Exception as error:  # whatever a model raises here, it ran without the change
         return f"it failed with {first_line(error)}"
 
 
-def plain_probes(model: Any, image: Prompt | None) -> list[dict[str, Any]]:
-    """One short row, as the plain model takes it for scoring and for sampling."""
-    row = (image.ids.to(model.device) if image else probe_tokens(model, 4))[None]
-    mask = torch.ones_like(row)
-    inputs = {"input_ids": row, "attention_mask": mask, "use_cache": False}
-    inputs |= plain_inputs(model, [image.media if image else None], mask, features=True)
-    return [inputs | {"labels": row, "fused_lm_head": True}, inputs]
-
-
-def _obstacle(model: Any, image: Prompt | None) -> str | None:
-    """What half precision's tolerance could hide."""
+def _obstacle(model: PreTrainedModel, image: Prompt | None) -> str | None:
+    """A reason not to pack that is known without a comparison, whose tolerance in half precision could hide it."""
     if layers := set(getattr(model.config.get_text_config(), "layer_types", None) or []) - PACKABLE_LAYERS:
         return f"its {' and '.join(sorted(layers))} layers cannot be packed"
     for_positions = {"mm_token_type_ids"} if hasattr(model.base_model, "get_rope_index") else set()
     if image and (read := token_types(model, [image.media]) - for_positions):
-        return f"it treats a picture's tokens apart, by {' and '.join(sorted(read))}"
+        return f"image tokens use their own attention mask ({' and '.join(sorted(read))})"
     return None
 
 
-def _plain_scores(model: Any, temperature: float, image: Prompt | None) -> tuple[dict[str, Any], Tensor]:
-    """The padded batch, and its scores from the model's own logits, a row at a time. The group gets the picture."""
-    text = probe_tokens(model, 30)
-    prompts = [image if image and span == ROWS[0][0] else Prompt(text[slice(*span)]) for span, _ in ROWS]
-    ids = text.new_zeros(len(ROWS), max(len(prompt.ids) for prompt in prompts) + 5)
-    mask, labels = torch.zeros_like(ids), torch.full_like(ids, IGNORED)
-    expected: list[Tensor] = []
-    for index, (prompt, (_, reply)) in enumerate(zip(prompts, ROWS, strict=True)):
-        answer = text[slice(*reply)]
-        row = torch.cat([prompt.ids.to(text.device), answer])
-        ids[index, : len(row)], mask[index, : len(row)] = row, 1
-        labels[index, len(row) - len(answer) : len(row)] = answer
-        if index == len(ROWS) - 1:
-            expected.append(expected[0][: len(answer)])
-            break
-        media = plain_inputs(model, [prompt.media], torch.ones_like(row)[None], features=False)
-        try:
-            logits = model(input_ids=row[None], use_cache=False, **media).logits[0, -len(answer) - 1 : -1]
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:
-            if not media:
-                raise
-            raise UserError(
-                "this model does not take what its processor makes of a picture. Check --processor_kwargs, and that "
-                f"the two belong together.\n  {first_line(error)}"
-            ) from None
-        expected.append((logits.float() / temperature).log_softmax(dim=-1).gather(1, answer[:, None]))
-    shown = {MEDIA: [prompt.media for prompt in prompts]} if image else {}
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels, **shown}, torch.cat(expected).flatten()
+def _plain_log_probs(
+    model: PreTrainedModel, temperature: float, image: Prompt | None
+) -> tuple[list[TokenSequence], Tensor]:
+    """Three sequences, and their log-probs from the model's own logits, computed one sequence at a time.
+
+    The first and the last share a prompt, which has the image. The second shares only the start of a text prompt.
+    """
+    text = probe_tokens(model, 30).tolist()
+    prompt, media = (image.ids.tolist(), image.media) if image else (text[:21], None)
+    sequences = [
+        TokenSequence.from_completion(prompt, text[21:26], media),
+        TokenSequence.from_completion(text[:18], text[26:30]),
+        TokenSequence.from_completion(prompt, text[21:25], media),
+    ]
+    first, second = (_from_logits(model, sequence, temperature) for sequence in sequences[:2])
+    # The last is the start of the first, so the plain model, with its vision tower, need not run for it.
+    return sequences, torch.cat([first, second, first[:4]])
 
 
-def _scores(model: Any, batch: dict[str, Any]) -> Tensor:
-    return model(**batch, fused_lm_head=True).log_probs[batch["labels"][:, 1:] != IGNORED]
+def _from_logits(model: PreTrainedModel, sequence: TokenSequence, temperature: float) -> Tensor:
+    ids = torch.tensor([sequence.ids], device=model.device)
+    completion = ids[0, sequence.prompt_length :]
+    media = media_inputs(model, [sequence.media], torch.ones_like(ids), features=False)
+    try:
+        logits = model(input_ids=ids, use_cache=False, **media).logits[0, -len(completion) - 1 : -1]
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        if not media:
+            raise
+        raise UserError(
+            "this model does not take what its processor makes of an image. Check --processor_kwargs, and that "
+            f"the two belong together.\n  {first_line(error)}"
+        ) from None
+    return (logits.float() / temperature).log_softmax(dim=-1).gather(1, completion[:, None])[:, 0]
 
 
-def _attention_problem(model: Any, packing: ForwardMode) -> str | None:
-    """What a short batch cannot show: a window that reaches attention only as a mask, and the kernel's gradients."""
-    if not packing.packed:
+def _log_probs(
+    model: PreTrainedModel, sequences: list[TokenSequence], mode: ForwardMode, temperature: float = 1.0
+) -> Tensor:
+    return forward(model, pack(sequences, mode, model), LogProbHead(temperature)).values["log_probs"]
+
+
+def _attention_problem(model: PreTrainedModel, mode: ForwardMode) -> str | None:
+    """Check what a short batch cannot show: a sliding window that is only in the mask, and the kernel's gradients."""
+    if not mode.packed:
         return None
     calls: list[tuple[torch.Size, torch.Size, int | None]] = []
 
@@ -158,12 +161,12 @@ def _attention_problem(model: Any, packing: ForwardMode) -> str | None:
     if not calls or (slides and not any(window for _, _, window in calls)):
         return "its attention or its sliding window bypasses transformers' attention interface"
     (_, heads, _, size), (_, key_heads, _, _), _ = calls[0]
-    return varlen_problem(heads, key_heads, size, model.device, compute_dtype(model)) if packing.varlen else None
+    return varlen_problem(heads, key_heads, size, model.device, compute_dtype(model)) if mode.varlen else None
 
 
 def varlen_problem(heads: int, key_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> str | None:
     """Compare the two kernels, forward and backward, on segments long enough to span several tiles."""
-    segments = [Segment(150), Segment(140, prompt=0), Segment(3, prompt=0), Segment(5, prompt=1), Segment(20)]
+    segments = [Segment(150), Segment(140, parent=0), Segment(3, parent=0), Segment(5, parent=1), Segment(20)]
     generator = torch.Generator().manual_seed(0)
     shapes = [(1, count, sum(s.length for s in segments), size) for count in (heads, key_heads, key_heads)]
     query, key, value = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from swiftrl.model.parts import placeholder_ids
 
@@ -15,14 +15,15 @@ NOISE_FACTOR = 2.5  # an error of up to this many times the effect of `rounding_
 VOCABULARY = 1000  # probe tokens have ids below this
 
 
-def compute_dtype(model: Any) -> torch.dtype:
+def compute_dtype(model: PreTrainedModel) -> torch.dtype:
     device = model.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
 
 
-def rounding_dtype(model: Any) -> torch.dtype:
+def rounding_dtype(model: PreTrainedModel) -> torch.dtype:
     """The coarsest precision in a forward pass."""
-    dtypes, quantisation = [compute_dtype(model)], getattr(model.config, "quantization_config", None)
+    dtypes = [compute_dtype(model)]
+    quantisation = getattr(model.config, "quantization_config", None)
     if getattr(quantisation, "load_in_8bit", False):
         dtypes.append(torch.bfloat16)  # it rounds activations too, in a way that depends on the batch
     elif getattr(quantisation, "load_in_4bit", False):
@@ -32,18 +33,18 @@ def rounding_dtype(model: Any) -> torch.dtype:
     return max(dtypes, key=TOLERANCE.__getitem__)
 
 
-def rounds_by_batch(model: Any) -> bool:
+def rounds_by_batch(model: PreTrainedModel) -> bool:
     """Whether a token's rounding depends on the other tokens, as with experts and quantised activations."""
     has_experts = any("expert" in name for name, _ in model.named_parameters())
     return has_experts or getattr(model.config, "quantization_config", None) is not None
 
 
 @contextmanager
-def rounding_noise(model: Any) -> Iterator[None]:
+def rounding_noise(model: PreTrainedModel) -> Iterator[None]:
     """Move the input embeddings by about one rounding step. How far the results move shows what rounding can do."""
     step = torch.finfo(rounding_dtype(model)).eps
 
-    def perturb(module: Any, args: Any, output: Tensor) -> Tensor:
+    def perturb(module: nn.Module, args: object, output: Tensor) -> Tensor:
         noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device)
         return (output * (1 + step * noise)).to(output.dtype)
 
@@ -51,20 +52,20 @@ def rounding_noise(model: Any) -> Iterator[None]:
         yield
 
 
-def disagreement(model: Any, got: Tensor, expected: Tensor, slack: float = 1.0) -> str | None:
+def disagreement(model: PreTrainedModel, got: Tensor, expected: Tensor, slack: float = 1.0) -> str | None:
     gap = (got - expected).abs().mean().item()
     return None if gap <= slack * TOLERANCE[rounding_dtype(model)] else f"its log-probabilities are off by {gap:.2g}"
 
 
-def probe_tokens(model: Any, count: int) -> Tensor:
-    """From a generator of its own, which leaves the run's random state alone."""
+def probe_tokens(model: PreTrainedModel, count: int) -> Tensor:
+    """Random token ids, drawn without touching the run's random state."""
     vocabulary = min(model.config.get_text_config().vocab_size, VOCABULARY)
     words = torch.tensor(sorted({*range(vocabulary)} - {*placeholder_ids(model.config)}))
     return words[torch.randint(len(words), (count,), generator=torch.Generator().manual_seed(0))].to(model.device)
 
 
-def probe_length(model: Any, wanted: int) -> int:
-    """A model with learnt positions cannot read past its context."""
+def probe_length(model: PreTrainedModel, wanted: int) -> int:
+    """`wanted`, or the model's context if that is shorter, since learnt positions end there."""
     return min(wanted, getattr(model.config.get_text_config(), "max_position_embeddings", None) or wanted)
 
 
@@ -73,7 +74,7 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
     was_training = model.training
     model.eval()
     try:

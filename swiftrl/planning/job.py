@@ -7,7 +7,7 @@ from statistics import fmean
 
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_config
-from swiftrl.packing.hooks import ForwardMode
+from swiftrl.packing.mode import ForwardMode
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Lengths
 from swiftrl.planning.sizes import Sizes, compute_dtype

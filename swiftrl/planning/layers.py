@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from swiftrl.kernels.install import apply_layer_kernels
 from swiftrl.model.parts import layers_in
 from swiftrl.packing.attention import NAME, SegmentAttention, attention_inputs
-from swiftrl.packing.layout import Segment
+from swiftrl.packing.tree import Segment
 from swiftrl.planning.meta_trace import DryRun, hollow_out
 
 TOKENS = 64

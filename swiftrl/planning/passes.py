@@ -1,11 +1,11 @@
-"""The passes that a layout cuts a job's step into."""
+"""The forward passes that a layout splits a job's step into."""
 
 import functools
 import math
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from swiftrl.packing.cuts import Shape, cut, grouped_order, token_count
+from swiftrl.packing.micro_batches import UnitSize, grouped_order, split_micro_batches, token_count
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Row
@@ -17,25 +17,25 @@ MOST_TOKENS = 2**16  # in a micro-batch; beyond that nothing gets faster
 class Pass:
     tokens: float
     scored: float
-    copied_keys: float  # keys that replies copy from their prompts
-    pairs: float  # of a query and a key
-    images: float  # tokens
+    copied_keys: float  # keys that completions copy from their prompts
+    pairs: float  # query-key pairs in attention
+    images: float  # image tokens
 
 
 def largest_pass(job: Job, layout: Layout) -> Pass:
-    """In a step that has the longest row, and others from the longest quarter."""
-    return _largest(job, layout.per_device_train_batch_size, *_cuts(layout))
+    """The largest pass of a step that has the longest row, and otherwise rows from the longest quarter."""
+    return _largest(job, layout.per_device_train_batch_size, *_limits(layout))
 
 
 def mean_pass(job: Job, layout: Layout) -> tuple[Pass, float]:
-    """And how many of them a rank makes in a step."""
-    return _mean(job, layout.per_device_train_batch_size, *_cuts(layout))
+    """The mean pass, and how many passes a rank makes in a step."""
+    return _mean(job, layout.per_device_train_batch_size, *_limits(layout))
 
 
 def token_budgets(job: Job, count: int) -> list[int]:
-    """The budgets worth trying for a rank's `count` examples, smallest first. The last holds a whole step."""
+    """The budgets worth trying for a rank's `count` units, smallest first. The last holds a whole step."""
     most = min(step_tokens(job, count), MOST_TOKENS)
-    median = _shape(job, 0, job.lengths.typical[len(job.lengths.typical) // 2])
+    median = _unit_size(job, 0, job.lengths.typical[len(job.lengths.typical) // 2])
     powers = {2**power for power in range(8, 17) if token_count([median], job.packing) <= 2**power < most}
     return sorted(powers | {tokens for tokens in (most, group_tokens(job, count)) if 0 < tokens <= most})
 
@@ -44,19 +44,19 @@ def step_tokens(job: Job, count: int) -> int:
     """At most this many go through the model on one rank in a step."""
     if job.options.packing and not job.options.has_sampler:
         return count * _pack_size(job)
-    longest = _shape(job, 0, job.lengths.longest)
+    longest = _unit_size(job, 0, job.lengths.longest)
     return token_count([replace(longest, group=index // job.group) for index in range(count)], job.packing)
 
 
 def group_tokens(job: Job, count: int) -> int:
-    """Of the largest group on one rank; 0 if there is no group that a micro-batch could split."""
+    """The tokens of the largest group on one rank; 0 if there is no group that a micro-batch could split."""
     size = min(job.group, count)
     if size == 1 or not job.packing.share_prefix:
         return 0
-    return token_count([_shape(job, 0, job.lengths.longest)] * size, job.packing)
+    return token_count([_unit_size(job, 0, job.lengths.longest)] * size, job.packing)
 
 
-def _cuts(layout: Layout) -> tuple[int, int | None]:
+def _limits(layout: Layout) -> tuple[int, int | None]:
     return layout.per_device_train_batch_size * layout.gradient_accumulation_steps, layout.max_tokens_per_micro_batch
 
 
@@ -85,41 +85,41 @@ def _pack_size(job: Job) -> int:
 
 
 def _spread(rows: tuple[Row, ...], count: int) -> list[Row]:
-    return [rows[int((place + 0.5) * len(rows) / count)] for place in range(count)]
+    return [rows[int((index + 0.5) * len(rows) / count)] for index in range(count)]
 
 
 def _passes(job: Job, rows: list[Row], batch: int, count: int, limit: int | None) -> list[tuple[float, ...]]:
-    """By the trainer's own rule."""
+    """The fields of each `Pass`, when the rows are split as the trainer would split them."""
     options, packing = job.options, job.packing
-    shapes = [shape for group, row in enumerate(rows) for shape in [_shape(job, group, row)] * job.group]
+    units = [unit for group, row in enumerate(rows) for unit in [_unit_size(job, group, row)] * job.group]
     if options.packing and not options.has_sampler:
         limit = limit or batch * _pack_size(job)
     else:
-        shapes = shapes[:count]
+        units = units[:count]
     if options.micro_batch_term:
-        size = batch * len(shapes) // count
-        pieces = [slice(start, start + size) for start in range(0, len(shapes), size)]
+        size = batch * len(units) // count
+        slices = [slice(start, start + size) for start in range(0, len(units), size)]
     else:
-        shapes = [shapes[place] for place in grouped_order(shapes)]
-        pieces = cut([shapes], packing, batch, limit)
+        units = [units[index] for index in grouped_order(units)]
+        slices = split_micro_batches([units], packing, batch, limit)
     passes: list[tuple[float, ...]] = []
-    for piece in (shapes[piece] for piece in pieces):
-        prompts = {shape.group: shape.prompt for shape in piece}
-        replies = [(shape.prompt, reply) for shape in piece for reply in shape.replies]
-        tokens, shared = token_count(piece, packing), packing.share_prefix and len(replies) > len(prompts)
+    for micro_batch in (units[part] for part in slices):
+        prompts = {unit.group: unit.prompt for unit in micro_batch}
+        replies = [(unit.prompt, reply) for unit in micro_batch for reply in unit.completions]
+        tokens, shared = token_count(micro_batch, packing), packing.share_prefix and len(replies) > len(prompts)
         attended = prompts.values() if packing.share_prefix else [prompt for prompt, _ in replies]
         passes.append((
             tokens,
-            sum(shape.units for shape in piece) if packing.packed else tokens,
-            sum(prompt + reply for prompt, reply in replies) * shared,
+            sum(unit.count for unit in micro_batch) if packing.packed else tokens,
+            sum(prompt + reply for prompt, reply in replies) if shared else 0,
             sum(prompt**2 / 2 for prompt in attended) + sum(reply * (prompt + reply / 2) for prompt, reply in replies),
             sum(rows[group].images for group in prompts),
         ))  # fmt: skip
     return passes
 
 
-def _shape(job: Job, group: int, row: Row) -> Shape:
-    """Its units are its scored tokens."""
+def _unit_size(job: Job, group: int, row: Row) -> UnitSize:
+    """Here a unit's count is always its number of output positions."""
     if job.options.has_sampler and max(row.replies, default=0) < (reply := job.reply(row.prompt)):
-        return Shape(group, row.prompt, (reply,), reply)
-    return Shape(group, row.prompt, row.replies, row.scored)
+        return UnitSize(group, row.prompt, (reply,), reply)
+    return UnitSize(group, row.prompt, row.replies, row.scored)

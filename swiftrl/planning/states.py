@@ -4,7 +4,7 @@ from swiftrl.options.options import Options
 from swiftrl.planning.job import Job, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.sizes import Sizes
-from swiftrl.trainers.half_precision import BUCKET
+from swiftrl.train.half_precision import BUCKET
 
 Parts = dict[str, float]  # bytes, by what they are for
 

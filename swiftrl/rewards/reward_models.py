@@ -125,7 +125,7 @@ class RewardModel:
             assert image.media
             self.probe = {"input_ids": image.ids[None], MEDIA: [image.media]}
             dummy = DummyForward(image.media.items[0], lambda trained: True) if zero_stage(self.options) == 3 else None
-            Tower(model, set(), reuse=True, dummy=dummy)
+            Tower(model, set(), cache=True, dummy=dummy)
         model.forward = partial(_classify, model, features)
         return model
 

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention import SegmentAttention, attention_inputs
-from swiftrl.packing.layout import Segment
 from swiftrl.packing.media import items_of, padded_inputs, positions
+from swiftrl.packing.tree import Segment
 
 PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
 FIRST_CAPACITY = 32  # tokens; the store doubles when it is full

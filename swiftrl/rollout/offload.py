@@ -4,22 +4,21 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swiftrl.model import shards
 from swiftrl.runs.clock import PhaseClock
 
 
-def model_tensors(models: Iterable[Any]) -> list[Tensor]:
+def model_tensors(models: Iterable[nn.Module]) -> list[Tensor]:
     return [tensor for model in models for p in model.parameters() for tensor in (p.data, shards.local(p))]
 
 
-def optimizer_tensors(optimizer: Any, models: Iterable[Any]) -> list[Tensor]:
-    """Its moments, and under DeepSpeed its float32 weights and gradients; nothing that is also a model's weight."""
-    found: list[Any] = []
+def optimizer_tensors(optimizer: object, models: Iterable[nn.Module]) -> list[Tensor]:
+    """The optimizer's moments, and under DeepSpeed its float32 weights and gradients; not the models' weights."""
+    found: list[object] = []
     while optimizer is not None:  # through accelerate's wrapper and DeepSpeed's
         own = vars(optimizer)
         found += own.get("grad_partitions_flat_buffers", {}).values()
@@ -71,19 +70,20 @@ class CpuOffloader:
     """Frozen models that stay on the CPU between their uses."""
 
     def __init__(self, device: torch.device, clock: PhaseClock) -> None:
-        self.device, self.clock = device, clock
-        self._offloaded: dict[Any, ExitStack] = {}
+        self.device = device
+        self.clock = clock
+        self._offloaded: dict[nn.Module, ExitStack] = {}
 
-    def add(self, model: Any) -> None:
+    def add(self, model: nn.Module) -> None:
         self._offloaded[model] = ExitStack()
         self._offloaded[model].enter_context(offloaded(model_tensors([model]), self.device, self.clock, collect=False))
 
     @contextmanager
-    def on_device(self, *models: Any) -> Iterator[None]:
-        """Models that do not rest may be named too."""
-        woken = [model for model in models if model in self._offloaded]
-        for model in woken:
+    def on_device(self, *models: nn.Module) -> Iterator[None]:
+        """Bring these models back for the length of the context. Those that are not offloaded are left alone."""
+        restored = [model for model in models if model in self._offloaded]
+        for model in restored:
             self._offloaded.pop(model).close()
         yield
-        for model in woken:
+        for model in restored:
             self.add(model)

@@ -10,7 +10,7 @@ from torch import Tensor
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError
 from swiftrl.model.parts import Parts, placeholder_ids
-from swiftrl.packing.hooks import ForwardMode
+from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.probes import evaluating
 from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
 from swiftrl.rollout.decoding_check import decoding_problem
@@ -33,6 +33,8 @@ class Sampler:
         self._vision = set(Parts(model).vision_modules().values()) if placeholder_ids(model.config) else set()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        if not requests:
+            return []
         device = self.model.device
         prompts = [torch.tensor(request.prompt_ids, device=device) for request in requests]
         owners = [index for index, request in enumerate(requests) for _ in range(request.count)]

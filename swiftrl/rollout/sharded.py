@@ -2,45 +2,49 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
+from torch import nn
 
-from swiftrl import ranks
+from swiftrl.distributed import collectives
 from swiftrl.packing.probes import evaluating, probe_tokens
 from swiftrl.rollout.engine import Completion, Request, Sampling
 from swiftrl.rollout.sampler import Sampler
 
 
 class GatheredSampler:
-    """Each rank samples from whole weights, which it holds for the length of a rollout."""
+    """Each rank samples from the full weights, which it holds for the length of a rollout."""
 
-    def __init__(self, sampler: Sampler, whole: Callable[[], AbstractContextManager[None]]) -> None:
-        self.sampler, self.whole = sampler, whole
-        sampler.call = sampler.model.forward  # DeepSpeed leaves one hook on the outermost module, and it waits for all
+    def __init__(self, sampler: Sampler, gather_full_params: Callable[[], AbstractContextManager[None]]) -> None:
+        self.sampler = sampler
+        self.gather_full_params = gather_full_params
+        # This skips the one hook that DeepSpeed leaves on the outermost module, which would wait for all ranks.
+        sampler.call = sampler.model.forward
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        with self.whole():
+        with self.gather_full_params():
             return self.sampler.generate(requests, sampling)
 
 
 class LockstepSampler:
-    """Weights stay sharded, and each layer is gathered for each token. A rank that has finished makes idle passes."""
+    """Weights stay sharded, and each layer is gathered for each token. A rank that has finished runs dummy passes."""
 
-    def __init__(self, sampler: Sampler, engine: Any) -> None:
-        self.sampler, self.engine = sampler, engine
-        sampler.call, sampler.merge = self._call, False
+    def __init__(self, sampler: Sampler, engine: nn.Module) -> None:
+        self.sampler = sampler
+        self.engine = engine
+        sampler.call = self._call
+        sampler.merge = False
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         completions = self.sampler.generate(requests, sampling)
         ids = probe_tokens(self.sampler.model, 1)[None]
         with evaluating(self.sampler.model):
-            ranks.run_dummy_forwards(lambda: self._idle_pass(ids))
+            collectives.run_dummy_forwards(lambda: self._dummy_forward(ids))
         return completions
 
-    def _call(self, **inputs: Any) -> Any:
-        ranks.announce_forward()
+    def _call(self, **inputs: object) -> object:
+        collectives.announce_forward()
         return self.engine(**inputs)
 
-    def _idle_pass(self, ids: torch.Tensor) -> None:
+    def _dummy_forward(self, ids: torch.Tensor) -> None:
         self.engine(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False)

@@ -1,30 +1,28 @@
-"""Metrics between two logs."""
+"""The metrics of the steps between two logs."""
 
 import math
 from collections import defaultdict
 
+from swiftrl.distributed.mesh import Mesh
+
 
 class Meter:
-    """Values are weighted by the examples behind them, so a mean does not depend on how a step was cut."""
+    """Each value has a weight, such as the tokens behind it, so that a mean does not depend on how a step was split."""
 
     def __init__(self) -> None:
-        self._values: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-        self.scale = 1.0  # of the weights that are added
+        self._values: list[tuple[str, float, float]] = []
 
     def add(self, metrics: dict[str, float], weight: float) -> None:
-        for name, value in metrics.items():
-            if weight and not math.isnan(value):
-                self._values[name].append((value, weight * self.scale))
+        """A value may be this rank's own, or one that every rank adds."""
+        self._values += [(name, value, weight) for name, value in metrics.items() if weight and not math.isnan(value)]
 
-    def copy(self) -> "Meter":
-        other = Meter()
-        other.scale = self.scale
-        other._values.update({name: list(pairs) for name, pairs in self._values.items()})
-        return other
-
-    def take(self) -> dict[str, float]:
-        values, self._values = self._values, defaultdict(list)
-        return {name: _combined(name, pairs) for name, pairs in values.items()}
+    def take(self, mesh: Mesh) -> dict[str, float]:
+        """The metrics of all ranks since the last call."""
+        by_name: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        for name, value, weight in mesh.concatenate(self._values)[0]:
+            by_name[name].append((value, weight))
+        self._values = []
+        return {name: _combined(name, pairs) for name, pairs in by_name.items()}
 
 
 def _combined(name: str, pairs: list[tuple[float, float]]) -> float:

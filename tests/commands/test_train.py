@@ -160,8 +160,8 @@ def test_flags_reach_the_optimizer_the_adapters_and_the_sampler(words):
     assert (group["betas"], group["weight_decay"], trainer.args.get_warmup_steps(40)) == ((0.8, 0.95), 0.2, 10)
     assert [tuple(parameter.shape) for parameter in group["params"]] == [(2, 32), (32, 2)] * 2
     assert trainer.model.peft_config["default"].lora_alpha == 6
-    assert list(vars(trainer.sampling).values()) == [0.5, 5, 0.9, 0.1, 1.1, (1,), ("e", "t"), ()]
-    assert not trainer.engine.merge
+    assert list(vars(trainer.method.generation.sampling).values()) == [0.5, 5, 0.9, 0.1, 1.1, (1,), ("e", "t"), ()]
+    assert not trainer.method.generation.engine.merge
 
 
 def test_a_long_prompt_is_cut_and_its_replies_stay_inside_the_context(run, model_folder, tmp_path, capsys):

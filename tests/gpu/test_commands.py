@@ -46,7 +46,7 @@ def test_a_vision_model_trains_on_the_fast_path(method, run, tmp_path):
 
 def test_no_model_of_a_run_downloads_kernels(words, tmp_path):
     trainer = build(words("ppo", f"--tuner_type full --reward_model {tiny.classifier(tmp_path / 'judge')}"))
-    models = trainer.scored_models + trainer.judges
+    models = trainer.runner.models.all + reward_models(trainer)
     assert len(models) == 4 and not any(model.train().eval().use_kernels for model in models)
 
 

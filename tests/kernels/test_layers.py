@@ -165,7 +165,7 @@ def test_a_separate_reference_scores_in_the_policys_mixed_precision(model_folder
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
     flags = f"--max_steps 1 --per_device_train_batch_size 4 --bf16 true --ref_model {model_folder()}"
     trainer, precisions = build(argv("dpo", model_folder(), rows, flags)), []
-    for model in trainer.scored_models:
+    for model in trainer.runner.models.all:
         attention = causal_lm(model).model.layers[0].self_attn
         attention.register_forward_hook(lambda module, args, output: precisions.append(output[0].dtype))
     trainer.train()

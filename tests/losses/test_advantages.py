@@ -8,7 +8,7 @@ import torch
 from swiftrl.losses.advantages import group_advantages, total_rewards, zero_variance
 from swiftrl.losses.masked import discounted_sums
 from swiftrl.runs.meter import Meter
-from swiftrl.trainers.groups import add_reward_metrics
+from swiftrl.rollout.collector import add_reward_metrics
 
 NAN = math.nan
 

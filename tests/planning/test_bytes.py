@@ -18,7 +18,7 @@ from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.meta_trace import TensorBytes
 from swiftrl.rollout.decoders import SharedDecoder
-from swiftrl.trainers.zero import Zero
+from swiftrl.distributed.zero import ZeroBackend
 from tests import tiny, tiny_vision
 from tests.running import argv, assembled, each, on_ranks
 
@@ -36,7 +36,7 @@ def trained(words):
 
     class Watch(TrainerCallback):
         def on_pre_optimizer_step(self, *args, **kwargs):
-            weights = [p for model in run.trainer.scored_models for p in model.parameters()]
+            weights = [p for model in run.trainer.runner.models.all for p in model.parameters()]
             gradients.append(total(p.grad for p in weights if p.grad is not None))
 
     run.trainer.add_callback(Watch())
@@ -73,7 +73,7 @@ def test_weights_gradients_and_optimizer(method, family, flags, model_folder, tm
     job, layout, trainer = run.forecast.job, run.forecast.given.layout, run.trainer
     parts = run.forecast.given.memory.phases["training"]
     assert parts["weights"] == total(trainer.model.parameters())
-    held = total(p for model in trainer.scored_models for p in model.parameters())
+    held = total(p for model in trainer.runner.models.all for p in model.parameters())
     assert sum(parts.get(name, 0) for name in ("weights", "reference", "critic")) == held
     assert states.gradient_bytes(job, layout) == gradients
     assert parts["optimizer"] == moments(trainer.optimizer)
@@ -82,7 +82,7 @@ def test_weights_gradients_and_optimizer(method, family, flags, model_folder, tm
 def test_a_reward_model_has_a_line_of_its_own(model_folder, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(16))
     run = assembled(argv("ppo", model_folder(), rows, f"--reward_model {tiny.classifier(tmp_path / 'judge')}"))
-    assert run.forecast.given.memory.phases["training"]["reward"] == total(run.trainer.judges[0].parameters())
+    assert run.forecast.given.memory.phases["training"]["reward"] == total(reward_models(run.trainer)[0].parameters())
 
 
 def shard_bytes(words):

@@ -203,8 +203,8 @@ def test_groups_are_scored_as_they_finish_and_stay_in_order(line):
     expected = steps(ran(line(source, "--output_dir whole --reward_timeout 0")))
     Path("calls").unlink()
     trainer, events = build(line(source, "--reward_num_workers 2")), []
-    start, generate = trainer.scoring.start, trainer.generate
-    trainer.scoring.start = lambda *arguments: [events.append("submitted"), start(*arguments)]
+    start, generate = trainer.method.rewards.scoring.start, trainer.generate
+    trainer.method.rewards.scoring.start = lambda *arguments: [events.append("submitted"), start(*arguments)]
     trainer.generate = lambda requests: [generate(requests), events.append("sampled")][0]
     trainer.train()
     trainer.close()

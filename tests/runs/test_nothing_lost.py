@@ -204,7 +204,7 @@ def test_damaged_weights_and_a_full_disk_are_named(line, model_folder, monkeypat
 def test_the_lock_of_a_killed_compiler_holds_nobody_up(monkeypatch):
     from torch.utils import cpp_extension, file_baton
 
-    from swiftrl.trainers import zero
+    from swiftrl.distributed import zero
 
     monkeypatch.setattr(cpp_extension, "FileBaton", file_baton.FileBaton, raising=False)  # as before torch 2.14
     monkeypatch.setitem(sys.modules, "deepspeed", type("Idle", (), {"init_distributed": lambda *args, **kwargs: None}))

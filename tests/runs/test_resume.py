@@ -11,7 +11,7 @@ import torch
 
 from swiftrl.cli import main
 from swiftrl.runs import checkpoints
-from swiftrl.trainers.saving import SavingTrainer
+from swiftrl.train.trainer import StepMixin
 from tests import tiny, tiny_vision
 from tests.lasting import SIX_STEPS, assert_resumes_exactly, ran, steps, tensors
 from tests.running import argv, logged, weights
@@ -185,7 +185,7 @@ def test_a_checkpoint_names_what_lies_beneath_it(line, model_folder):
 
 @pytest.mark.parametrize("limit", [20_000, 150_000])  # too little for the weights, and for the optimizer
 def test_a_full_disk_leaves_the_last_checkpoint(limit, line, monkeypatch, capsys):
-    save, limits = SavingTrainer._save_checkpoint, resource.getrlimit(resource.RLIMIT_FSIZE)
+    save, limits = StepMixin._save_checkpoint, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def cramped(trainer, *arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]) if trainer.state.global_step == 4 else limits)
@@ -195,7 +195,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(limit, line, monkeypatch, capsys
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SavingTrainer, "_save_checkpoint", cramped)
+        patch.setattr(StepMixin, "_save_checkpoint", cramped)
         assert main(line(flags=f"{FULL} --save_steps 2 --save_total_limit 1")) == 2
     error = capsys.readouterr().err
     (folder,) = Path("out").iterdir()

@@ -31,10 +31,10 @@ def test_advice_names_the_largest_cost_that_flags_can_cut(flags, seconds, expect
 def test_phases_add_up_to_the_step_and_a_slow_reward_is_named(model_folder, tmp_path, capsys):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(12))
     trainer = build(argv("grpo", model_folder(), rows, "--per_device_train_batch_size 4 --max_steps 9"))
-    score, now = trainer.scoring.finish, time.perf_counter
+    score, now = trainer.method.rewards.scoring.finish, time.perf_counter
     skipped = []  # each scoring moves the clock on, so nothing here depends on the machine's speed
-    trainer.scoring.finish = lambda *asked: (skipped.append(1000), score(*asked))[1]
-    trainer.clock._now = lambda: now() + sum(skipped)
+    trainer.method.rewards.scoring.finish = lambda *asked: (skipped.append(1000), score(*asked))[1]
+    trainer.context.clock._now = lambda: now() + sum(skipped)
     trainer.train()
     *rows, closing = trainer.state.log_history
     for row in rows:

@@ -41,7 +41,7 @@ def outcome(words):
     trainer.accelerator.wait_for_everyone()
     folder = Path(trainer.args.output_dir)
     judges = getattr(trainer, "judges", [])
-    models = [list(model.parameters()) for model in trainer.scored_models + judges]
+    models = [list(model.parameters()) for model in trainer.runner.models.all + judges]
     return Outcome(
         folder,
         trainer.state.log_history,
@@ -49,7 +49,7 @@ def outcome(words):
         [sum(shards.local(p).nbytes + p.data.nbytes * shards.is_sharded(p) for p in model) for model in models],
         [sum(shards.size(p) * p.element_size() for p in model) for model in models],
         tokens,
-        str(trainer.packing),
+        str(trainer.runner.mode),
     )
 
 

@@ -50,8 +50,8 @@ class Seen:
 def observe(method, folder, flags="", rows=ROWS):
     data = tiny.write_jsonl(Path("rows.jsonl"), rows)
     trainer, rollouts = build(argv(method, folder, data, f"{BATCH} --max_steps 1 {flags}")), []
-    if hasattr(trainer, "engine"):
-        generate = trainer.engine.generate
+    if trainer.options.has_sampler:
+        generate = trainer.method.generation.engine.generate
 
         def noting(requests, sampling):
             completions = generate(requests, sampling)
@@ -59,7 +59,7 @@ def observe(method, folder, flags="", rows=ROWS):
             rollouts.append(list(zip(prompts, completions, strict=True)))
             return completions
 
-        trainer.engine.generate = noting
+        trainer.method.generation.engine.generate = noting
     return Seen(trainer, record(trainer), rollouts)
 
 

@@ -76,7 +76,7 @@ def run_ours(method, folder, tmp_path, flags):
     )
     sampled = {}
     if method == "grpo":
-        generate = trainer.engine.generate
+        generate = trainer.method.generation.engine.generate
 
         def spy(requests, sampling):
             completions = generate(requests, sampling)
@@ -85,7 +85,7 @@ def run_ours(method, folder, tmp_path, flags):
                 sampled.setdefault(prompt, []).append(completion.token_ids)
             return completions
 
-        trainer.engine.generate = spy
+        trainer.method.generation.engine.generate = spy
     return record(trainer), sampled
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from swiftrl.errors import UserError
-from swiftrl.trainers import correction
+from swiftrl.losses import correction
 from swiftrl.trainers.lookahead import Lookahead
 from tests import tiny
 from tests.running import argv, assert_close, build, record
@@ -38,8 +38,8 @@ def trainer(model_folder, tmp_path):
 
 def misreporting(trainer, gap):
     """The sampler finds every token less likely than the trainer does."""
-    generate = trainer.engine.generate
-    trainer.engine.generate = lambda *asked: [
+    generate = trainer.method.generation.engine.generate
+    trainer.method.generation.engine.generate = lambda *asked: [
         replace(reply, log_probs=[value - gap for value in reply.log_probs]) for reply in generate(*asked)
     ]
     return trainer

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from swiftrl import ranks
+from swiftrl.distributed import collectives
 from tests import running, tiny
 
 REWARD = """
@@ -38,13 +38,13 @@ def evaluated(words):
     trainer = running.build(words)
     tiny.perturb(trainer.model)
     Path("calls.txt").write_text("")
-    ranks.meet()
+    collectives.barrier()
     metrics = trainer.evaluate()
-    ranks.meet()
+    collectives.barrier()
     if trainer.options.has_rewards:
-        trainer.scoring.close(patience=1)
+        trainer.method.rewards.scoring.close(patience=1)
     calls = sorted(Path("calls.txt").read_text().split())
-    ranks.meet()
+    collectives.barrier()
     return {name: metrics[f"eval_{name}"] for name in COMPARED if f"eval_{name}" in metrics}, calls
 
 
@@ -132,4 +132,4 @@ def test_an_evaluation_that_no_reward_could_score_does_not_end_the_run(model_fol
     tiny.write_jsonl(Path("val.jsonl"), tiny.rows(2)[1:])
     run = running.assembled([*command("grpo", model_folder, 4), "--max_steps", "1", "--save_strategy", "steps"])
     run.train()
-    assert run.trainer.last_checkpoint and not run.trainer.state.best_model_checkpoint
+    assert run.trainer.checkpointer.last and not run.trainer.state.best_model_checkpoint

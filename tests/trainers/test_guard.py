@@ -7,7 +7,7 @@ import torch
 
 from swiftrl.errors import UserError
 from swiftrl.runs.folder import RunFolder
-from swiftrl.trainers.guard import PATIENCE, Guard
+from swiftrl.train.guard import PATIENCE, NonFiniteGuard
 from tests import tiny
 from tests.poison import poisoned
 from tests.running import argv, build

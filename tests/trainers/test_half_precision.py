@@ -13,7 +13,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.model.rounding import round_stochastically
 from swiftrl.rollout.merge_lora import merged_weights
 from swiftrl.rollout.weights import Weights
-from swiftrl.trainers import half_precision
+from swiftrl.train import half_precision
 from tests import running, tiny
 
 
@@ -88,7 +88,7 @@ def words(method, model, flags):
 
 def changes(words):
     trainer = running.build(words)
-    trained = {name: weight for name, weight in trainer.policy.named_parameters() if weight.requires_grad}
+    trained = {name: weight for name, weight in trainer.runner.models.trained.named_parameters() if weight.requires_grad}
     start = {name: weight.detach().float().clone() for name, weight in trained.items()}
     trainer.train()
     return {name: weight.detach().float() - start[name] for name, weight in trained.items()}

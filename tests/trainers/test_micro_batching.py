@@ -13,7 +13,7 @@ from swiftrl.cli import main
 from swiftrl.model.parts import layers_in
 from swiftrl.packing import hooks
 from swiftrl.planning import hardware
-from swiftrl.trainers import memory_trial
+from swiftrl.train import memory_trial
 from tests import tiny
 from tests.running import COMMANDS, argv, assert_same_steps, build, on_ranks, record, recorded
 
@@ -78,7 +78,7 @@ def test_the_trial_is_as_large_as_any_micro_batch_of_the_run(method, words):
         trainer = build(words(method, "--max_tokens_per_micro_batch 150 --max_steps 3 --per_device_train_batch_size 2"))
     with patch.object(hooks, "pack", lambda *args: tried.append(pack(*args)) or tried[-1]):
         memory_trial.run_trial(*trial.call_args.args)
-    assert all(weight.grad is None for weight in trainer.policy.parameters())
+    assert all(weight.grad is None for weight in trainer.runner.models.trained.parameters())
     assert tried[0].input_ids.numel() >= 0.9 * max(record(trainer).trained_tokens)
 
 
@@ -100,14 +100,14 @@ def test_an_oom_lowers_the_setting_and_changes_no_number(method, moment, words, 
     assert (
         (stored["max_tokens_per_micro_batch"], stored["gradient_checkpointing"]) == setting(trainer) != setting(roomy)
     )
-    assert {layer.gradient_checkpointing for layer in layers_in(trainer.policy)} == {setting(trainer)[1]}
+    assert {layer.gradient_checkpointing for layer in layers_in(trainer.runner.models.trained)} == {setting(trainer)[1]}
 
 
 def test_an_oom_in_dpos_reference_pass_leaves_the_clock_and_the_adapters_right(words):
     expected, trainer = recorded(words("dpo")), build(words("dpo"))
     with oom_above(120, with_gradients=False):
         assert_same_steps(record(trainer), expected)
-    assert trainer.clock.current is None
+    assert trainer.context.clock.current is None
 
 
 def test_given_flags_are_not_lowered(words, capsys):

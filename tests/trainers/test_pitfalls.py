@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from swiftrl.errors import UserError
 from swiftrl.planning.meta_trace import TensorBytes
 from swiftrl.rollout.vllm.weight_version import WeightVersion
-from swiftrl.trainers.pieces import PieceTrainer
+from swiftrl.train.trainer import StepMixin
 from tests import tiny, tiny_vision
 from tests.running import argv, assert_close, build, logged, record
 
@@ -25,8 +25,8 @@ def trainer(model_folder, tmp_path):
 
 
 def altering(trainer, change):
-    generate = trainer.engine.generate
-    trainer.engine.generate = lambda *asked: list(map(change, generate(*asked)))
+    generate = trainer.method.generation.engine.generate
+    trainer.method.generation.engine.generate = lambda *asked: list(map(change, generate(*asked)))
     return trainer
 
 
@@ -36,8 +36,8 @@ def test_an_empty_adapter_is_not_published(trainer, monkeypatch):
         file = Path(folder, "adapter_model.safetensors")
         save_file({name: torch.empty(0) for name in load_file(file)}, file)
 
-    save = PieceTrainer.save_model
-    monkeypatch.setattr(PieceTrainer, "save_model", save_model)
+    save = StepMixin.save_model
+    monkeypatch.setattr(StepMixin, "save_model", save_model)
     with pytest.raises(UserError, match="was saved with no values"):
         trainer("sft", "--save_strategy steps").train()
     assert not list(Path("out").glob("*/checkpoint-*"))
@@ -48,7 +48,7 @@ def test_a_placeholder_that_slips_through_ends_its_reply(place, tmp_path):
     tiny_vision.save("qwen2_5_vl", tmp_path / "model")
     rows = tiny_vision.write_rows(tmp_path / "data", tiny_vision.ROWS[:4])
     run = build(argv("grpo", "model", rows, f"{STEP} --stop_words never"))
-    slipped = run.source.config.image_token_id
+    slipped = run.runner.source.config.image_token_id
     altering(run, lambda reply: replace(reply, token_ids=[*reply.token_ids[:place], slipped, 9], log_probs=[-1.0] * 9))
     (log,) = record(run).logs
     assert (log["completions/max_length"], log["completions/clipped_ratio"]) == (place or 1, 1)

@@ -44,7 +44,7 @@ def test_gae(seed):
 
 def plain_critic(seen, folder, step):
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
-    if config := getattr(seen.trainer.pair.critic, "peft_config", None):
+    if config := getattr(seen.trainer.runner.models.trained.critic, "peft_config", None):
         model = get_peft_model(model, replace(config["default"], task_type="SEQ_CLS"))
     return seen.restored(model, step, "critic")
 
@@ -118,9 +118,9 @@ def test_the_update_does_not_depend_on_the_split(model_folder):
 def test_where_the_critic_starts(model_folder, capsys):
     def critic(flags):
         trainer = build(argv("ppo", model_folder(), rows, f"{BATCH} {flags}"))
-        shared = set(trainer.critic.parameters()) & set(trainer.model.parameters())
+        shared = set(trainer.runner.models.critic.parameters()) & set(trainer.model.parameters())
         assert shared in (set(), {p for p in trainer.model.parameters() if not p.requires_grad})
-        return trainer.critic, bool(shared)
+        return trainer.runner.models.critic, bool(shared)
 
     def head(model):
         return model.score(torch.eye(32)).T.detach()

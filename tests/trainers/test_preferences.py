@@ -123,10 +123,10 @@ def test_other_references(flags, precompute, model_folder):
     good, bad = (totals(policy, PAIRS) - totals(reference, PAIRS).detach()).T
     loss = smoothed(0.1 * (good - bad), 0).mean()
     seen.check(loss, {"": policy})
-    assert (seen.trainer.ref_model is None) == (precompute or not ("ref_model" in flags or FULL in flags))
+    assert (seen.trainer.runner.models.reference is None) == (precompute or not ("ref_model" in flags or FULL in flags))
     if precompute:  # the only passes without gradients are the evaluation's three
         assert [trains for trains, _ in seen.steps.passes].count(False) == 3
-        assert not any(p.numel() for model in seen.trainer.strangers for p in model.parameters())
+        assert not any(p.numel() for model in seen.trainer.runner.models.independent for p in model.parameters())
 
 
 def stock_pairs(trainer, config, folder, **settings):
@@ -154,7 +154,7 @@ def test_cpo_and_simpo(method, kind, alpha, model_folder):
     seen.check(preference.mean() + alpha * mean(nll(policy, pairs) for pairs in MICRO_BATCHES), {"": policy})
     settings = {"loss_type": kind, "cpo_alpha": alpha, "beta": BETA, "simpo_gamma": 0.4, "label_smoothing": DOUBT}
     assert_same_steps(seen.steps, stock_pairs(CPOTrainer, CPOConfig, model_folder(), **settings))
-    assert len(seen.trainer.scored_models) == 1 and all(trains for trains, _ in seen.steps.passes)
+    assert len(seen.trainer.runner.models.all) == 1 and all(trains for trains, _ in seen.steps.passes)
 
 
 def test_orpo(model_folder):

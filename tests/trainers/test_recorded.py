@@ -36,7 +36,8 @@ def measured(name):
     method, flags = CASES[name]
     trainer = build(argv(method, "policy", tiny.write_jsonl(Path("rows.jsonl"), tiny.rows(12)), f"{COMMON} {flags}"))
     prompts = []
-    if engine := getattr(trainer, "engine", None):
+    if trainer.options.has_sampler:
+        engine = trainer.method.generation.engine
         generate = engine.generate
 
         def noting(requests, sampling):

@@ -30,8 +30,8 @@ def compare(method, folder, data, flags):
     trainer, start, replies = build(argv(method, folder, data, f"{batch} --max_steps 1 {flags}")), Start(), []
     trainer.add_callback(start)
     if method == "grpo":
-        generate = trainer.engine.generate
-        trainer.engine.generate = lambda *arguments: replies.extend(generate(*arguments)) or replies
+        generate = trainer.method.generation.engine.generate
+        trainer.method.generation.engine.generate = lambda *arguments: replies.extend(generate(*arguments)) or replies
     ours = record(trainer)
 
     processor = AutoProcessor.from_pretrained(folder)
@@ -59,7 +59,7 @@ def compare(method, folder, data, flags):
             # A key's bias has no gradient in exact arithmetic, so all that is left of it is rounding.
             if theirs is not None and max(theirs.norm(), ours.gradients[0][name].norm()) > 1e-6 * largest:
                 assert_close(ours.gradients[0][name], theirs, name)
-    return trainer.packing
+    return trainer.runner.mode
 
 
 @pytest.mark.parametrize("tower", TOWERS)

@@ -88,7 +88,7 @@ def test_the_towers_work_in_a_grpo_step(family, flags, passes, vision_folder, tm
     batch = "--num_generations 8 --per_device_train_batch_size 8 --gradient_accumulation_steps 2 --max_steps 1"
     tiles = """--processor_kwargs '{"do_image_splitting": false}'""" * (family == "idefics3")
     trainer, patches = build(argv("grpo", vision_folder(family), data, f"{batch} {tiles} {flags}")), []
-    for model in filter(None, (trainer.model, trainer.ref_model)):
+    for model in filter(None, (trainer.model, trainer.runner.models.reference)):
         tower = causal_lm(model).get_encoder(modality="image")
         block = tower.blocks[0] if family == "qwen3_vl" else tower.encoder.layers[0]
         block.mlp.register_forward_pre_hook(lambda module, inputs: patches.append(inputs[0][..., 0].numel()))
@@ -101,8 +101,8 @@ def test_greedy_equals_generate(family, vision_folder, data):
     trainer = build(argv("grpo", vision_folder(family), data, "--per_device_train_batch_size 4"))
     prompts = trainer.data_collator(list(trainer.train_dataset))
     requests = [Request(prompt["prompt"], 2, 3 + place, 0, prompt["media"]) for place, prompt in enumerate(prompts)]
-    banned = trainer.sampling.banned_ids
-    ours = trainer.engine.generate(requests, Sampling(temperature=0, banned_ids=banned))
+    banned = trainer.method.generation.sampling.banned_ids
+    ours = trainer.method.generation.engine.generate(requests, Sampling(temperature=0, banned_ids=banned))
     processor = AutoProcessor.from_pretrained(vision_folder(family))
     model = AutoModelForImageTextToText.from_pretrained(vision_folder(family))
     for row, request, completion in zip(ROWS, requests, ours[1::2], strict=True):
@@ -120,7 +120,7 @@ def test_a_placeholder_is_never_sampled(vision_folder, data):
     )
     lure = torch.zeros(tiny_vision.TEXT["vocab_size"]).index_fill(0, torch.tensor([2, 3]), 30)
     causal_lm(trainer.model).lm_head.register_forward_hook(lambda module, inputs, logits: logits + lure)
-    for completion in trainer.engine.generate([Request([9, 10], 4, 8, 0)], trainer.sampling):
+    for completion in trainer.method.generation.engine.generate([Request([9, 10], 4, 8, 0)], trainer.method.generation.sampling):
         assert not {2, 3} & {*completion.token_ids}
         assert max(completion.log_probs) < -20  # which are still over the whole vocabulary
 
@@ -265,8 +265,8 @@ def test_lower_precision_keeps_the_fast_path(family, flags, vision_folder, data)
     trainer = build(
         argv("grpo", vision_folder(family), data, f"--per_device_train_batch_size 24 --max_steps 1 {flags}")
     )
-    assert trainer.packing.share_prefix
-    assert trainer.engine.shared
+    assert trainer.runner.mode.share_prefix
+    assert trainer.method.generation.engine.shared
     quantised = {part(family, name) for name, layer in trainer.model.named_modules() if "8bit" in type(layer).__name__}
     assert quantised == ({"llm"} if "quant" in flags else set())
     if scaler := trainer.accelerator.scaler:  # its first scale overflows, and that step would be skipped

@@ -219,7 +219,7 @@ def kept_by_engine(words):
         identity = torch.eye(64, dtype=torch.bfloat16, device=trainer.args.device)
         return {n: layer(identity)[0].T.float() for n, layer in model.named_modules() if n.endswith("down_proj")}
 
-    (held,) = trainer.engine.llm.apply_model(read)
+    (held,) = trainer.method.generation.engine.llm.apply_model(read)
     got, exact = {}, {}
     for name, layer in trainer.model.get_base_model().named_modules():
         if name.endswith("down_proj"):

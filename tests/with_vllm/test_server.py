@@ -75,7 +75,7 @@ def test_one_server_follows_one_run_after_another(line, tmp_path):
 def test_overlap_is_one_rollout_stale_and_takes_its_ratio_against_the_sampler(line, flags, period, tmp_path):
     trainer = build(line(f"--async_generate true --val_dataset {tmp_path}/rows.jsonl#1 --eval_steps 2 {flags}"))
     policies, pieces, submitted = {}, [], []
-    submit, compute_loss = trainer.engine.submit, trainer.compute_loss
+    submit, compute_loss = trainer.method.generation.engine.submit, trainer.compute_loss
 
     def noting_submit(requests, sampling):
         submitted.append((trainer.state.global_step, trainer.model.training))
@@ -87,7 +87,7 @@ def test_overlap_is_one_rollout_stale_and_takes_its_ratio_against_the_sampler(li
             pieces.append((trainer.state.global_step, batch))
         return compute_loss(model, batch)
 
-    trainer.engine.submit, trainer.compute_loss = noting_submit, noting_loss
+    trainer.method.generation.engine.submit, trainer.compute_loss = noting_submit, noting_loss
     trainer.train()
     steps = trainer.state.max_steps
     assert [step for step, training in submitted if training] == [0, *range(0, steps - period, period)]

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from swiftrl.model import shards
-from swiftrl.trainers import engines
+from swiftrl.train import engines
 from tests.running import argv, build
 
 # Four rollouts, the last three each after a large step.
@@ -47,16 +47,16 @@ def watched(words):
             _watch_engine(engine.llm, seen)
         return engine
 
-    with mock.patch("swiftrl.trainers.sampling.build_engine", build_and_watch):
+    with mock.patch("swiftrl.train.engines.build_engine", build_and_watch):
         trainer = build(words)
         trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
     seen.folder, seen.logs = Path(trainer.args.output_dir), trainer.state.log_history
     trainer.accelerator.wait_for_everyone()
     seen.matmul_precision = torch.backends.cuda.matmul.fp32_precision
-    if hasattr(trainer.engine, "llm"):
+    if hasattr(trainer.method.generation.engine, "llm"):
         from vllm.distributed import destroy_model_parallel
 
-        trainer.engine.llm.llm_engine.engine_core.engine_core.scheduler.shutdown()
+        trainer.method.generation.engine.llm.llm_engine.engine_core.engine_core.scheduler.shutdown()
         destroy_model_parallel()
     return seen
 

@@ -5,22 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
-KEYWORD = "swiftrl_media"  # of a model's call: each row's Media, or None
+KEYWORD = "swiftrl_media"  # of a reward model's call: each row's Media, or None
 
 
 @dataclass(eq=False)
 class MediaTensors:
-    """One picture or clip. Rows of a batch that show the same one hold the same object."""
+    """One image or video. Rows of a step that show the same one hold the same object."""
 
     key: int
     inputs: dict[str, Tensor]  # the processor's: pixels, grids and so on
     placeholders: int
     token_types: dict[str, Tensor]  # what the processor says of each placeholder token, such as its modality
-    kept: dict[Any, Any] = field(default_factory=dict)  # what a frozen tower made of it
+    feature_cache: dict[int, dict[int | str, object]] = field(default_factory=dict)  # a frozen tower's, by cache key
 
-    def __getstate__(self) -> dict[str, Any]:
-        """What was kept lies on one rank's device, and does not travel to another."""
-        return vars(self) | {"kept": {}}
+    def __getstate__(self) -> dict[str, object]:
+        """The cached features lie on one rank's GPU, so they are not sent to another."""
+        return vars(self) | {"feature_cache": {}}
 
     @property
     def modality(self) -> str:
@@ -29,7 +29,7 @@ class MediaTensors:
 
 @dataclass(eq=False)
 class Media:
-    """A row's items. `ids` and `token_types` run through the last placeholder, and one token of text beyond it."""
+    """A row's images and videos. `ids` and `token_types` end one token of text after the last placeholder."""
 
     items: list[MediaTensors]
     ids: Tensor
@@ -44,8 +44,33 @@ class Media:
 
     @property
     def key(self) -> int:
-        """Pictures of one size have the same token ids, so only this tells their prompts apart."""
+        """Images of one size have the same token ids, so only this tells their prompts apart."""
         return hash(tuple(item.key for item in self.items))
+
+    def state_dict(self) -> dict[str, object]:
+        """Plain values and tensors, without what the model can compute again."""
+        items = [
+            {"key": item.key, "inputs": item.inputs, "placeholders": item.placeholders, "token_types": item.token_types}
+            for item in self.items
+        ]
+        return {
+            "items": items,
+            "ids": self.ids,
+            "token_types": self.token_types,
+            "labels": self.labels,
+            "line": self.line,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any], known: dict[int, MediaTensors]) -> "Media":
+        """`known` has the items that were loaded before, by key, so that rows share their images again."""
+        items = [
+            known.setdefault(
+                item["key"], MediaTensors(item["key"], item["inputs"], item["placeholders"], item["token_types"])
+            )
+            for item in state["items"]
+        ]
+        return cls(items, state["ids"], state["token_types"], state["labels"], state["line"])
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from swiftrl import ranks
 from swiftrl.console import is_first_rank, notice
+from swiftrl.distributed import collectives
 from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Completion, Request, Sampling
@@ -82,10 +82,10 @@ class Remote:
         if not self.weight_version.current:
             wait(self._pending)  # a reply is sampled by one policy from start to end
             with self.clock.phase("wait"):
-                ranks.meet()
+                collectives.barrier()
             with self.clock.phase("sync"):
                 self._sync(sampling.temperature)
-                ranks.meet()
+                collectives.barrier()
             self._pending = []
         work = [jobs.Job.of(request, self.weights.model) for request in requests]
         self._pending.append(in_background(self._sample, work, sampling))

@@ -1,0 +1,125 @@
+"""The DeepSpeed backend, and the config that it is started with."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from accelerate import Accelerator
+from filelock import FileLock
+from torch import Tensor, nn
+from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
+
+from swiftrl.distributed.backend import Backend
+from swiftrl.errors import UserError, first_line, require
+from swiftrl.model import shards
+from swiftrl.options.options import Options
+from swiftrl.options.zero import check_zero, zero_config
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def deepspeed_settings(options: Options) -> dict[str, object]:
+    """The config, checked once more now that the precision is known, and by DeepSpeed itself."""
+    check_zero(options)
+    require(
+        options.torch_dtype == "float32" or options.bf16 or options.fp16,
+        f"DeepSpeed trains {options.torch_dtype} weights in mixed precision only. Leave out --bf16 and --fp16.",
+    )
+    if options.use_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    from deepspeed.runtime.zero.config import get_zero_config
+
+    try:
+        get_zero_config(zero_config(options))
+    except (ValueError, AssertionError) as error:
+        details = " ".join(line.strip() for line in str(error).splitlines()[1:3]) or first_line(error)
+        raise UserError(f"DeepSpeed refuses `zero_optimization` in --deepspeed. Fix it.\n  {details[:300]}") from None
+    # The user's batch sizes agree with the flags. DeepSpeed is told the Trainer's, in which a step is one batch.
+    return zero_config(options) | dict.fromkeys(BATCH_KEYS, "auto")
+
+
+class _BuildLock:
+    """Before torch 2.14, a process that is killed while it compiles leaves a lock for which all later ones wait."""
+
+    def __init__(self, path: str) -> None:
+        self._lock = FileLock(f"{path}.swiftrl")  # the system releases this one when the process dies
+        self.release = self._lock.release
+
+    def try_acquire(self) -> bool:
+        return bool(self._lock.acquire())
+
+
+def join_ranks() -> None:
+    """Start DeepSpeed's communication, which ZeRO-3 needs as the model loads. On CPUs accelerate does not."""
+    import deepspeed
+    from torch.utils import cpp_extension
+
+    if hasattr(cpp_extension, "FileBaton"):
+        cpp_extension.FileBaton = _BuildLock
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+
+class ZeroBackend(Backend):
+    steps_optimizer = True
+    engine: "DeepSpeedEngine"  # from `start` on: it exists only once training begins
+
+    def __init__(self, accelerator: Accelerator, policy: nn.Module) -> None:
+        super().__init__(accelerator)
+        self.policy = policy
+        self._is_gathered = False
+
+    @property
+    def shards_weights(self) -> bool:
+        return bool(self.accelerator.state.deepspeed_plugin.zero_stage == 3)
+
+    def start(self, wrapped: "DeepSpeedEngine") -> None:
+        self.engine = wrapped
+        wrapped.optimizer.check_grad_overflow = True  # in float32, stages 1 and 2 would not check
+
+    def prepare_trained(self, model: nn.Module) -> None:
+        """DeepSpeed places the model itself, and keeps float32 copies of the weights."""
+
+    def prepare_frozen(self, model: nn.Module) -> nn.Module:
+        return prepare_deepspeed(model, self.accelerator)
+
+    def micro_batch(self, wrapped: nn.Module, is_last: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """DeepSpeed does not know how many micro-batches a step has, so it is told which one is the last."""
+        self.engine.set_gradient_accumulation_boundary(is_last)
+        self.engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self) -> bool:
+        engine = self.engine
+        if not engine.zero_optimization_stage() and not engine.fp16_enabled():
+            # At stage 0 DeepSpeed does not check the gradients, and without mixed precision it reports no norm.
+            gradients = [parameter.grad for parameter in engine.parameters() if parameter.grad is not None]
+            engine._global_grad_norm = torch.nn.utils.get_total_norm(gradients)
+            if not engine._global_grad_norm.isfinite():
+                engine.zero_grad()
+                return False
+        engine.step()
+        return bool(engine.was_step_applied())
+
+    def needs_all_ranks(self, trained: bool) -> bool:
+        """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
+        return (self.shards_weights and not self._is_gathered) or (trained and torch.is_grad_enabled())
+
+    @contextmanager
+    def gather_full_params(self) -> Iterator[None]:
+        """Every rank holds the policy's full weights, without ZeRO-3's hooks, so that each can run it on its own."""
+        self.engine.empty_partition_cache()
+        with shards.gathered(self.policy.parameters()):
+            remove_hooks(self.engine)
+            self._is_gathered = True
+            try:
+                yield
+            finally:
+                self._is_gathered = False
+                add_hooks(self.engine)

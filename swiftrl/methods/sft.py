@@ -1,0 +1,55 @@
+"""Supervised tuning: the mean loss over the step's learnt tokens."""
+
+import torch
+from torch import Tensor
+
+from swiftrl.data.loaded import LoadedRow
+from swiftrl.losses.output import LossOutput, means
+from swiftrl.model.head import LogProbHead, full_logits_head
+from swiftrl.packing.forward import Outputs
+from swiftrl.packing.sequence import Unit
+from swiftrl.train.loading import Step
+from swiftrl.train.method import Method, Resources
+from swiftrl.train.rows import conversation
+from swiftrl.train.runner import ModelRunner
+
+
+class Sft(Method[Tensor]):
+    """A unit's inputs are the weights of its learnt tokens."""
+
+    def __init__(self, runner: ModelRunner, resources: Resources) -> None:
+        super().__init__(runner, resources)
+        self.head = (
+            full_logits_head if self.options.label_smoothing_factor else LogProbHead(1.0, ("entropy", "is_top1"))
+        )
+
+    def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[Tensor]]]:
+        return [list(map(weighted_unit, rows)) for rows in step.micro_batches]
+
+    def loss(self, outputs: Outputs, units: list[Unit[Tensor]]) -> LossOutput:
+        values, smoothing = outputs.values, self.options.label_smoothing_factor
+        losses = -values["log_probs"]
+        if smoothing:
+            losses = (1 - smoothing) * losses - smoothing * values["mean_log_probs"]
+        elif self.options.enable_dft_loss:  # Wu et al., 2025: weight each token by its own probability
+            losses = losses * values["log_probs"].detach().exp()
+
+        metrics = means({"entropy": values["entropy"]})
+        if self.options.acc_strategy == "seq":
+            mask = outputs.batch.mask
+            metrics |= means({"seq_acc": (outputs.rows("is_top1") == mask).all(dim=1)}, mask.any(dim=1))
+        else:
+            metrics |= means({"token_acc": values["is_top1"]})
+        return LossOutput((losses * token_weights(outputs, units)).sum(), metrics)
+
+
+def weighted_unit(row: LoadedRow) -> Unit[Tensor]:
+    sequence = conversation(row)
+    positions = sequence.output_positions
+    weights = torch.tensor(row["weights"])[1:][positions] if row["weights"] else torch.ones(len(positions))
+    return Unit([sequence], weights, count=len(positions), location=row["place"])
+
+
+def token_weights(outputs: Outputs, units: list[Unit[Tensor]]) -> Tensor:
+    """One for each output position, on the device."""
+    return outputs.batch.to_device(torch.cat([torch.zeros(0), *(unit.inputs for unit in units)]))

@@ -1,0 +1,80 @@
+"""The forward pass of every method: the backbone on a packed batch, then a head on the output positions alone.
+
+The head runs inside the model's own call, so that DDP and DeepSpeed see it as part of the model.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from swiftrl.model.head import Head
+from swiftrl.model.parts import text_part
+from swiftrl.packing.attention import NAME
+from swiftrl.packing.batch import PackedBatch
+from swiftrl.packing.mode import ForwardMode
+
+KEYWORD = "swiftrl_head"  # of a model's call
+ModelCall = Callable[..., dict[str, Tensor]]  # a model that went through `use_mode`, with any wrappers around it
+
+
+@dataclass(frozen=True)
+class HeadRequest:
+    head: Head
+    output_index: Tensor
+    targets: Tensor
+
+
+@dataclass(frozen=True)
+class Outputs:
+    batch: PackedBatch
+    values: dict[str, Tensor]  # the head's, each with one entry for each output position; and any `aux_loss`
+
+    def rows(self, name: str) -> Tensor:
+        """[sequences, most outputs], with zeros where `batch.mask` is false."""
+        return self.batch.in_rows(self.values[name])
+
+
+def forward(model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
+    keywords = batch.inputs | {KEYWORD: HeadRequest(head, batch.output_index, batch.targets)}
+    if with_router_loss:
+        keywords["output_router_logits"] = True
+    return Outputs(batch, model(**keywords))
+
+
+def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:
+    """Make a causal language model ready for batches that are packed in this mode. Other calls work as before."""
+    text = text_part(model)  # a vision tower keeps its own attention
+    if not hasattr(model, "swiftrl_plain_attention"):
+        model.swiftrl_plain_attention = text.config._attn_implementation
+        _accept_heads(model)
+    text.set_attn_implementation(NAME if mode.packed else model.swiftrl_plain_attention)
+
+
+def _accept_heads(model: PreTrainedModel) -> None:
+    plain_forward = model.forward
+
+    @functools.wraps(plain_forward)
+    def forward_with_head(*args: object, **keywords: object) -> object:
+        request = keywords.pop(KEYWORD, None)
+        if not isinstance(request, HeadRequest):
+            return plain_forward(*args, **keywords)
+        output = model.base_model(*args, **keywords | {"use_cache": False})
+        states = output.last_hidden_state.flatten(0, 1).index_select(0, request.output_index)
+        values = request.head(model, states, request.targets)
+        if keywords.get("output_router_logits"):
+            values["aux_loss"] = _router_loss(model, output.router_logits, keywords["attention_mask"])
+        return values
+
+    model.forward = forward_with_head
+
+
+def _router_loss(model: PreTrainedModel, logits: tuple[Tensor, ...], attention_mask: object) -> Tensor:
+    """The loss that balances the load of a mixture's experts."""
+    if not logits:  # every layer is dense
+        return model.get_input_embeddings().weight.new_zeros(())
+    top_k = model.config.get_text_config().num_experts_per_tok
+    return load_balancing_loss_func(logits, logits[0].size(-1), top_k, attention_mask)

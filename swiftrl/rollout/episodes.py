@@ -1,0 +1,49 @@
+"""A sampled completion, with all that training learns about it."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from torch import Tensor
+
+from swiftrl.data.media.inputs import Media, MediaTensors
+from swiftrl.packing.sequence import TokenSequence
+
+
+@dataclass
+class Episode:
+    """Its tensors are on the CPU, with one value for each token of the completion."""
+
+    prompt: list[int]
+    completion: list[int]
+    media: Media | None
+    location: str  # the row's file and line
+    truncated: bool  # it ran out of tokens
+    sampler_log_probs: Tensor
+    scores: list[float]  # one for each reward; NaN where a reward gave none
+    is_masked: bool = False  # it gives no gradient, and so needs no forward pass
+    old_log_probs: Tensor | None = None  # the policy's when it was sampled; None if the policy has not changed since
+    ref_log_probs: Tensor | None = None
+    advantages: Tensor | None = None  # in GRPO a single value
+    old_values: Tensor | None = None  # PPO: the critic's when it was sampled
+    returns: Tensor | None = None
+    rollout_length: float = 0.0  # the mean number of tokens that its rollout's completions add to the loss
+
+    @property
+    def sequence(self) -> TokenSequence:
+        if self.is_masked:
+            return TokenSequence(self.prompt + self.completion, len(self.prompt), [], self.media)
+        return TokenSequence.from_completion(self.prompt, self.completion, self.media)
+
+    @property
+    def ref_log_ratio(self) -> Tensor:
+        """For each token, the old policy's log-prob minus the reference's."""
+        assert self.old_log_probs is not None and self.ref_log_probs is not None
+        return self.old_log_probs - self.ref_log_probs
+
+    def state_dict(self) -> dict[str, object]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return values | {"media": self.media.state_dict() if self.media else None}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any], known: dict[int, MediaTensors]) -> "Episode":
+        return replace(cls(**state), media=Media.from_state_dict(state["media"], known) if state["media"] else None)

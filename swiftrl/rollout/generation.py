@@ -1,0 +1,59 @@
+"""Sampling during training: requests whose seeds do not depend on the number of ranks, and the call to the engine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import nn
+
+from swiftrl.console import notice
+from swiftrl.data.loaded import LoadedRow
+from swiftrl.model.shards import require_finite
+from swiftrl.model.source import ModelSource
+from swiftrl.rollout.completions import max_new_tokens
+from swiftrl.rollout.engine import Completion, Engine, Request, Sampling
+from swiftrl.runs.context import RunContext
+from swiftrl.seeds import seeded
+
+
+@dataclass(frozen=True)
+class Generation:
+    context: RunContext
+    source: ModelSource
+    policy: nn.Module
+    engine: Engine
+    sampling: Sampling
+
+    def requests(self, prompts: Iterable[tuple[int, LoadedRow]], group_size: int, *seed_key: int) -> list[Request]:
+        """One request for each group. `prompts` has an entry for each completion, with its index among all ranks'."""
+        options = self.context.options
+        requests = []
+        for group, members in groupby(prompts, key=lambda member: member[0] // group_size):
+            (index, row), *others = members  # the rest of the group may be on another rank
+            # Every evaluation draws the same numbers, which makes before and after comparable.
+            when = (*seed_key, group) if self.context.training else "eval"
+            media = row.get("media")
+            identity = (row["prompt"], media.line) if media else row["prompt"]
+            seed = seeded((options.seed, when, identity)).getrandbits(31) + index % group_size
+            limit = max_new_tokens(row, options, self.source)
+            requests.append(Request(row["prompt"], 1 + len(others), limit, seed, media))
+        return requests
+
+    def generate(self, requests: list[Request]) -> list[Completion]:
+        self.require_finite_weights()
+        with self.context.clock.phase("generate"), self.context.autocast():
+            completions = self.engine.generate(requests, self.sampling)
+        self.context.wait_for_ranks()
+        return list(map(self.without_placeholders, completions))
+
+    def require_finite_weights(self) -> None:
+        require_finite(self.policy, self.context.global_step)
+
+    def without_placeholders(self, completion: Completion) -> Completion:
+        """Cut a completion at a banned token, which the model would take for a part of an image."""
+        ids, banned = completion.token_ids, set(self.sampling.banned_ids)
+        if banned.isdisjoint(ids):
+            return completion
+        end = next(position for position, token in enumerate(ids) if token in banned)
+        notice("a completion holds a token that the engine was told not to sample, and is cut there.")
+        return Completion(ids[:end] or [self.source.stop_ids[0]], completion.log_probs[: end or 1], truncated=True)

@@ -1,0 +1,134 @@
+"""The models of a run, and running units through them in micro-batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from swiftrl.data.loaded import LoadedRow, LoadRows
+from swiftrl.distributed import collectives
+from swiftrl.distributed.backend import Backend
+from swiftrl.model.checkpointing import set_checkpointing
+from swiftrl.model.head import Head
+from swiftrl.model.load import causal_lm
+from swiftrl.model.oom import is_oom, release_memory
+from swiftrl.model.source import ModelSource
+from swiftrl.packing.batch import PackedBatch, pack
+from swiftrl.packing.forward import ModelCall, Outputs, forward
+from swiftrl.packing.micro_batches import UnitSize, grouped_order, split_micro_batches
+from swiftrl.packing.mode import PADDED
+from swiftrl.packing.sequence import TokenSequence, Unit, sequences_of
+from swiftrl.rollout.offload import CpuOffloader
+from swiftrl.runs.context import RunContext
+from swiftrl.train.aux_checkpoint import AuxCheckpoint
+from swiftrl.train.loading import without_media
+from swiftrl.train.vision import Vision
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Models:
+    policy: PreTrainedModel  # with its adapters, and without the wrapper of DDP or DeepSpeed
+    trained: nn.Module  # what holds every weight that trains: the policy, or in PPO the policy and the critic
+    reference: nn.Module | None = None  # None if there is none, or if it is the policy under other adapters
+    teacher: nn.Module | None = None
+    critic: PreTrainedModel | None = None
+    independent: list[PreTrainedModel] = field(default_factory=list)  # those not loaded from the policy's weights
+
+    @property
+    def all(self) -> list[PreTrainedModel]:
+        """The policy, then the other models that read its tokens."""
+        return [model for model in (self.policy, self.reference, self.teacher, self.critic) if model is not None]
+
+
+class ModelRunner:
+    def __init__(
+        self, context: RunContext, source: ModelSource, models: Models, backend: Backend, vision: Vision | None
+    ) -> None:
+        self.context = context
+        self.options = context.options
+        self.source = source
+        self.models = models
+        self.backend = backend
+        self.vision = vision
+        self.load_rows: LoadRows = vision.loader if vision else without_media
+        self.offloader = CpuOffloader(context.device, context.clock)
+        self.aux_checkpoints: list[AuxCheckpoint] = []
+        self.mode = PADDED  # until the parity check has chosen
+        self.optimizer: Callable[[], torch.optim.Optimizer | None] = lambda: None  # it is built as training begins
+        self.lower_memory: Callable[[], bool] = lambda: False  # called after an OOM; false if nothing is left to try
+
+    def report_skips(self, rows: list[LoadedRow]) -> None:
+        """Tell the user of the rows whose media could not be read when these were loaded."""
+        if self.vision:
+            self.vision.skips.add(skip for row in rows for skip in row["skips"])
+
+    def pack(self, sequences: list[TokenSequence]) -> PackedBatch:
+        return pack(sequences, self.mode, causal_lm(self.models.policy))
+
+    def forward(self, model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
+        with self.context.autocast():
+            return forward(model, batch, head, with_router_loss and bool(self.options.router_aux_loss_coef))
+
+    def split(self, units: Sequence[Unit[object]]) -> list[list[int]]:
+        """The indices of the units in each micro-batch. All ranks get equally many micro-batches."""
+        options, training = self.options, self.context.training
+        batch_size = options.per_device_train_batch_size if training else options.per_device_eval_batch_size
+        sizes = list(map(UnitSize.of, units))
+        order = grouped_order(sizes)
+        per_rank = self.context.mesh.gather([sizes[index] for index in order])
+        return [
+            order[part] for part in split_micro_batches(per_rank, self.mode, batch_size, self.token_budget(training))
+        ]
+
+    def token_budget(self, training: bool) -> int | None:
+        options = self.options
+        if options.packing and training and not options.max_tokens_per_micro_batch:
+            return options.per_device_train_batch_size * (options.packing_length or 0) or None
+        return options.max_tokens_per_micro_batch
+
+    def run_without_gradients(self, model: ModelCall, units: list[Unit[object]], head: Head, name: str) -> list[Tensor]:
+        """The head's output `name` for each sequence of the units, on the device. Every rank must call it."""
+
+        def run() -> list[Tensor]:
+            empty = torch.zeros(0, device=self.context.device)
+            results = [[empty] * len(unit.sequences) for unit in units]
+            for indices in self.split(units):
+                batch = self.pack(sequences_of([units[index] for index in indices]))
+                values = iter(self.forward(model, batch, head).values[name].split(batch.output_counts))
+                for index in indices:
+                    results[index] = [next(values) for _ in units[index].sequences]
+            return [values for own in results for values in own]
+
+        with self.context.clock.phase("reference"), torch.no_grad():
+            results = self.retrying_after_oom(run)
+        self.context.wait_for_ranks()
+        return results
+
+    def retrying_after_oom(self, passes: Callable[[], Result]) -> Result:
+        """Only one process without DeepSpeed can retry: other ranks would be waiting inside the failed pass."""
+        while True:
+            try:
+                return passes()
+            except (RuntimeError, MemoryError) as error:
+                can_retry = not self.options.deepspeed and not collectives.is_distributed()
+                if not (is_oom(error) and can_retry and self.lower_memory()):
+                    raise
+            self.context.clock.failed_in = None
+            self.models.trained.zero_grad()
+            release_memory()
+
+    def use_checkpointing(self, on: bool) -> None:
+        for model in (self.models.policy, self.models.critic):
+            if model is not None:
+                set_checkpointing(model, on, self.options.gradient_checkpointing_kwargs)
+
+
+def to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy vectors to the CPU, with one wait for the device."""
+    parts = torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors]) if tensors else ()
+    return [part.clone() for part in parts]

@@ -1,0 +1,100 @@
+"""Getting a run's models ready for the forward pass, in the fastest mode that computes as the plain model does."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from swiftrl.console import notice
+from swiftrl.data.media.inputs import Prompt
+from swiftrl.errors import require
+from swiftrl.kernels.install import apply_kernels
+from swiftrl.model.head import LogProbHead
+from swiftrl.model.kernels import add_liger_kernels
+from swiftrl.model.load import causal_lm
+from swiftrl.model.parts import Parts
+from swiftrl.packing.attention import has_varlen
+from swiftrl.packing.batch import pack
+from swiftrl.packing.forward import ModelCall, forward, use_mode
+from swiftrl.packing.long_probe import LongProbe
+from swiftrl.packing.mode import PADDED, ForwardMode
+from swiftrl.packing.parity_check import change_problem, select_mode
+from swiftrl.packing.probes import compute_dtype, probe_tokens
+from swiftrl.packing.sequence import TokenSequence
+from swiftrl.train.runner import ModelRunner
+
+
+def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
+    """Every rank must call it. `wrapped` is the trained model inside DeepSpeed's engine, if there is one."""
+    options, context, vision = runner.options, runner.context, runner.vision
+    models = list(map(causal_lm, runner.models.all))
+    policy = models[0]
+    add_liger_kernels(models, options)
+    for model in models:
+        use_mode(model, PADDED)
+    image = vision.attach(models, runner.models.independent, options, runner.backend) if vision else None
+    ddp = runner.backend.accelerator.ddp_handler
+    if ddp and any(_may_leave_weights_unused(model, bool(vision)) for model in models):
+        ddp.find_unused_parameters = True  # or DDP would wait for their gradients
+    if runner.backend.shards_weights:
+        for model, own in zip(models, runner.models.all, strict=True):
+            engine = wrapped if model is policy else partial(wrapped, "critic") if own is runner.models.critic else own
+            _warm_up(model, engine, image)
+
+    # Under DeepSpeed, ranks with different numbers of images stay in lockstep only if the Tower encodes them.
+    slowest = replace(PADDED, features=bool(options.deepspeed and image))
+    temperature = options.temperature if options.has_rewards else 1.0
+    checked = [policy, *runner.models.independent]
+    with context.autocast():
+        wanted = slowest
+        if options.padding_free:
+            wanted = ForwardMode(
+                True, options.share_prefix, has_varlen(policy.device, compute_dtype(policy)), bool(image)
+            )
+        probes = {model: LongProbe(model) for model in checked if wanted.packed or options.tuned_layers}
+        results = [select_mode(model, wanted, temperature, image, probes.get(model)) for model in checked]
+    # All ranks and models must split a step alike, so the most cautious result decides.
+    mode, reason = min(context.mesh.concatenate(results)[0], key=lambda result: result[0])
+    require(mode >= slowest, f"this model's images cannot be trained under DeepSpeed: {reason}. Leave that out.")
+    if reason:
+        notice(f'{_lost(wanted, mode)} is off for this model: {reason}. Falling back to "{mode}".')
+    for model in models:
+        use_mode(model, mode)
+    if options.tuned_layers:
+        with context.autocast(), ExitStack() as undo:
+            problems = [change_problem(m, mode, partial(apply_kernels, m), undo, probes.get(m)) for m in models]
+            if problem := next(filter(None, context.mesh.concatenate(problems)[0]), None):
+                notice(f"this model cannot take the tuned layers: {problem}. Falling back to --tuned_layers false.")
+            else:
+                undo.pop_all()
+    return mode
+
+
+def _lost(wanted: ForwardMode, mode: ForwardMode) -> str:
+    """The most valuable optimisation that the fallback gives up."""
+    if wanted.packed and not mode.packed:
+        return "packing"
+    if wanted.share_prefix and not mode.share_prefix:
+        return "prefix sharing"
+    return "variable-length attention" if wanted.varlen else "caching image features"
+
+
+@torch.no_grad()
+def _warm_up(model: PreTrainedModel, engine: ModelCall, image: Prompt | None) -> None:
+    """ZeRO-3 learns which weights are read from outside their own layer only while a call goes through its engine."""
+    prompt, media = (image.ids.tolist(), image.media) if image else (probe_tokens(model, 3).tolist(), None)
+    sequence = TokenSequence.from_completion(prompt, probe_tokens(model, 1).tolist(), media)
+    batch = pack([sequence], replace(PADDED, features=True), model)
+    forward(engine, batch, LogProbHead())
+    engine(**batch.inputs, use_cache=False)  # with the model's own LM head, as the sampler runs it
+
+
+def _may_leave_weights_unused(model: PreTrainedModel, is_vlm: bool) -> bool:
+    """Trained vision parts are unused on plain text, and the LM head is unused in a reward model or critic."""
+    if is_vlm and Parts(model).training() - {"llm"}:
+        return True
+    head = set(model.get_output_embeddings().parameters()) - set(model.get_input_embeddings().parameters())
+    return hasattr(model, "score") and any(parameter.requires_grad for parameter in head)

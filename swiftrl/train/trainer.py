@@ -1,0 +1,328 @@
+"""Where swiftrl attaches to transformers' Trainer. Every override of its methods, private ones too, is in this file.
+
+TRL's constructors set up the adapters, the reference and DeepSpeed. The Trainer keeps the loop over epochs and steps,
+the optimizer and its files. The loader, the step and the loss are ours.
+"""
+
+import copy
+import signal
+import warnings
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import (
+    EarlyStoppingCallback,
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    set_seed,
+)
+from trl import DPOTrainer, SFTTrainer
+
+from swiftrl.data.encode import Example
+from swiftrl.data.loaded import LoadedRow
+from swiftrl.distributed import collectives
+from swiftrl.distributed.backend import Backend
+from swiftrl.distributed.mesh import Mesh
+from swiftrl.distributed.zero import ZeroBackend
+from swiftrl.errors import Stopped, require
+from swiftrl.model.load import causal_lm
+from swiftrl.model.score_head import save_as_classifier
+from swiftrl.model.source import ModelSource
+from swiftrl.model.token_rows import expose_head_bias
+from swiftrl.options.options import Options
+from swiftrl.runs import checkpoints
+from swiftrl.runs.context import RunContext, StopTraining
+from swiftrl.runs.folder import RunFolder
+from swiftrl.runs.signals import StopRequest
+from swiftrl.runs.timing import Timing
+from swiftrl.seeds import seeded
+from swiftrl.train import loading, rates
+from swiftrl.train.checkpoints import Checkpointer
+from swiftrl.train.guard import NonFiniteGuard
+from swiftrl.train.half_precision import keep_small_updates
+from swiftrl.train.loading import Step
+from swiftrl.train.method import Method
+from swiftrl.train.runner import ModelRunner, Models
+from swiftrl.train.setup import choose_forward_mode
+from swiftrl.train.step import evaluation_step, train_step
+from swiftrl.train.vision import Vision
+
+
+class Seeds(TrainerCallback):
+    """Random numbers follow from the epoch or the step, whatever was evaluated, saved or resumed before."""
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        set_seed(seeded((args.seed, int(state.epoch or 0))).getrandbits(32))
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        set_seed(seeded((args.seed, state.global_step, args.process_index)).getrandbits(32))
+
+
+class StepMixin(Trainer):
+    """It goes before one of TRL's trainers in a class's bases."""
+
+    model: PreTrainedModel
+    lr_scheduler: torch.optim.lr_scheduler.LRScheduler
+
+    def __init__(
+        self,
+        options: Options,
+        source: ModelSource,
+        vision: Vision | None,
+        timing: Timing,
+        build_method: Callable[[ModelRunner], Method[Any]],
+        **arguments: object,
+    ) -> None:
+        super().__init__(**arguments)
+        self.options = options
+        self.timing = timing
+        self.folder = RunFolder(Path(self.args.output_dir))
+        self.context = RunContext(
+            options, Mesh.of_all_ranks(), self.args.device, timing.clock, self.accelerator.autocast, lambda: self.state
+        )
+        backend = ZeroBackend(self.accelerator, self.model) if options.deepspeed else Backend(self.accelerator)
+        backend.prepare_trained(self.model)
+        expose_head_bias(self.model)
+        models = Models(self.model, self.model, self.ref_model if options.has_reference else None)
+        if models.reference is not None and options.names_reference:
+            models.independent.append(causal_lm(models.reference))
+        self.runner = ModelRunner(self.context, source, models, backend, vision)
+        self.runner.optimizer = lambda: self.optimizer
+        self.method = build_method(self.runner)
+        self.checkpointer = Checkpointer(self.folder, self.method, self.args.should_save)
+        self.guard = NonFiniteGuard(self.folder, self.context.mesh)
+        self.stop_request = StopRequest()
+        for callback in (Seeds(), timing, *self.method.callbacks):
+            self.add_callback(callback)
+        self._has_ended = False  # true if the checkpoint that it resumes from is the end of its run
+        self._group_settings: list[rates.GroupSettings] = []  # empty if DeepSpeed builds the optimizer from its config
+
+    def setup(self) -> None:
+        """Run the parity check and start the engine. Under DeepSpeed the model cannot run until training begins."""
+        self.runner.backend.start(self.model_wrapped)
+        self.runner.mode = choose_forward_mode(self.runner, self.model_wrapped)
+        self.method.setup()
+
+    def close(self) -> None:
+        """Call it once everything is saved."""
+        self.method.close()
+        if torch.distributed.is_initialized():
+            self.accelerator.end_training()
+
+    # The step
+
+    def get_train_dataloader(self) -> DataLoader[Step[Example]]:
+        loader, epochs = loading.training_loader(
+            self.train_dataset, self.runner.load_rows, self.options, self.context.mesh
+        )
+        self.pop_callback(type(epochs))
+        self.add_callback(epochs)
+        return loader
+
+    def get_batch_samples(
+        self, steps: Iterator[Step[LoadedRow]], count: int, device: torch.device
+    ) -> tuple[list[Step[LoadedRow]], None]:
+        """This runs between two steps, where a run can stop and be resumed exactly."""
+        if reason := self.guard.reason_to_stop:
+            self._stop(2, f"error: {reason}")
+        if self._has_ended:
+            self.control.should_training_stop = True
+            return [], None
+        if number := collectives.all_reduce_max(self.stop_request.number):
+            self._stop(128 + number, f"stopped by {signal.Signals(number).name} after step {self.state.global_step}.")
+        self.timing.begin_step()
+        with self.context.clock.phase("data"):
+            return list(islice(steps, count)), None
+
+    def training_step(self, model: nn.Module, step: Step[LoadedRow], num_items_in_batch: None = None) -> Tensor:
+        model.train()
+        self.runner.report_skips(step.rows)
+        try:
+            result = train_step(self.method, model, step, self.guard)
+        except StopTraining as reason:
+            self._stop(2, f"error: {reason}")
+        self.timing.tokens = result.tokens
+        if not self.options.has_rewards:  # a rollout's tokens are counted once, when it is sampled
+            self.state.num_input_tokens_seen += result.tokens
+            self.context.meter.add({"num_tokens": self.state.num_input_tokens_seen}, 1)
+        return result.loss
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | float:
+        """The Trainer calls it just before the optimizer, so gradients that are not finite are dropped here."""
+        norm = super()._get_grad_norm(model, grad_norm)
+        if not self.runner.backend.steps_optimizer:
+            is_finite, scaler = bool(torch.as_tensor(norm).isfinite()), self.accelerator.scaler
+            if not is_finite:
+                model.zero_grad()  # the optimizer skips a weight that has no gradient
+            can_rescale = not is_finite and scaler is not None and scaler.get_scale() > 1
+            self.guard.end_step(self.state.global_step + 1, is_finite, can_rescale)
+        return norm
+
+    def floating_point_ops(self, step: Step[LoadedRow]) -> int:
+        """The Trainer's estimate needs a padded batch."""
+        return 0
+
+    def _stop(self, code: int, cause: str) -> NoReturn:
+        """Save and end the run. Every rank must call it, before any of a step's gradients exist."""
+        if self.state.global_step > self.checkpointer.resumable_step:
+            self.args.save_only_model = False
+            self._save_checkpoint(self.model_wrapped, None)
+        collectives.barrier()
+        raise Stopped(code, f"{cause}\n{self.checkpointer.how_to_resume()}") from None
+
+    # Evaluation and logs
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> DataLoader[Step[Example]]:
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        vision = self.runner.vision
+        load = vision.loader.without_spares() if vision else loading.without_media
+        self.method.start_evaluation()
+        return loading.evaluation_loader(rows, load, self.options, self.context.mesh)
+
+    def prediction_step(
+        self, model: nn.Module, step: Step[LoadedRow], *args: object, **kwargs: object
+    ) -> tuple[None, None, None]:
+        self.runner.report_skips(step.rows)
+        readable = [rows for rows in step.micro_batches if not any(row.get("is_unreadable") for row in rows)]
+        if any(self.context.mesh.gather(len(readable))):
+            self.runner.models.trained.eval()
+            try:
+                with self.context.evaluating():
+                    evaluation_step(self.method, Step(readable))
+            except StopTraining as reason:
+                self._stop(2, f"error: {reason}")
+        return None, None, None
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        meters, mesh = self.context.meters, self.context.mesh
+        if "loss" in logs:
+            logs |= meters["train"].take(mesh) | self.timing.take()
+        else:
+            measured = meters["eval"].take(mesh)
+            require(
+                measured or "eval_runtime" not in logs,
+                "no held-out row can be read any more. Check that their media are still there, and resume.",
+            )
+            logs |= {f"eval_{name}": value for name, value in measured.items()}
+        self.method.postprocess_logs(logs)
+        super().log(logs, start_time)
+
+    # The optimizer
+
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new:
+            rates.set_rates(optimizer, rates.learning_rates(self.runner), self.options.learning_rate)
+            self._group_settings = rates.settings_of(optimizer)
+        if is_new and not self.options.deepspeed:
+            keep_small_updates(optimizer, lambda: (self.args.seed, self.state.global_step))
+        return optimizer
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """A checkpoint also holds its command's learning rates, betas and weight decay. Put this command's back."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint:
+            stored = checkpoints.read_record(Path(checkpoint, "args.json")).get("learning_rate")
+            rates.apply_settings(self.lr_scheduler, self._group_settings, self.options, stored)
+
+    def _prepare_for_training(
+        self, max_steps: int, loader: DataLoader[Step[Example]], checkpoint: str | None
+    ) -> tuple[nn.Module, DataLoader[Step[Example]]]:
+        """Set `self.model` to all that trains while the Trainer builds the optimizer and the wrapper around it."""
+        options, models = self.options, self.runner.models
+        if checkpoint:
+            self._resume(Path(checkpoint).resolve(), max_steps)
+        only_model = bool(checkpoint and options.resume_only_model)
+        if only_model and options.deepspeed and options.tuner_type == "lora":  # full weights came with the model
+            self._load_from_checkpoint(checkpoint, models.policy)
+        self.model = self.model_wrapped = models.trained
+        try:
+            prepared = super()._prepare_for_training(max_steps, loader, None if only_model else checkpoint)
+        finally:
+            self.model = self.callback_handler.model = models.policy
+        if only_model and options.lr_scheduler_type != "reduce_lr_on_plateau":
+            schedule = getattr(self.lr_scheduler, "scheduler", None) or self.lr_scheduler  # inside accelerate's wrapper
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps without its optimizer
+                for _ in range(self.state.global_step):
+                    schedule.step()
+        return prepared
+
+    # Checkpoints
+
+    def _resume(self, checkpoint: Path, max_steps: int) -> None:
+        is_final = self.options.continued_run and checkpoints.read_record(checkpoint / checkpoints.MANIFEST).get(
+            "final"
+        )
+        self._has_ended = bool(is_final or self.state.global_step >= max_steps)
+        self.state.compute_steps(self.args, max_steps)  # or it would log and save as often as the checkpoint's run did
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, EarlyStoppingCallback):
+                stored = self.state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+                vars(callback).update(stored["attributes"])
+        self.checkpointer.resume_from(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """`Seeds` sets the random state at each step."""
+
+    def _load_best_model(self) -> None:
+        """transformers skips the weights that a checkpoint stores under other names, such as fused experts."""
+        super()._load_best_model()
+        if self.options.tuner_type == "full" and not self.options.deepspeed:
+            config = copy.deepcopy(self.model.config)
+            best = type(self.model).from_pretrained(self.state.best_model_checkpoint, config=config, dtype="auto")
+            self.model.load_state_dict(best.state_dict(), strict=False)
+
+    def _get_output_dir(self, trial: None) -> str:
+        return str(self.folder.path / checkpoints.DRAFTS if self.checkpointer.is_drafting else self.folder.path)
+
+    def _save_checkpoint(self, model: nn.Module, trial: None) -> None:
+        write_draft = super()._save_checkpoint
+        is_final = self.control.should_training_stop
+        self.checkpointer.save(lambda: write_draft(model, trial), not self.args.save_only_model, is_final)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self.options.deepspeed or self.runner.backend.shards_weights:
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save:
+            self._save(output_dir)  # accelerate would clone each tensor first, and so store a tied head twice
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if state_dict is not None and self.runner.models.critic is not None:  # under ZeRO-3 it has both models' weights
+            state_dict = {n.removeprefix("actor."): w for n, w in state_dict.items() if n.startswith("actor.")}
+        super()._save(output_dir, state_dict)
+        folder = output_dir or self.args.output_dir
+        if vision := self.runner.vision:
+            vision.loader.processing.processor.save_pretrained(folder)
+        if self.options.tuner_type == "full" and hasattr(self.model, "score"):
+            save_as_classifier(self.model.config, folder)
+
+    def _send_telemetry(self) -> None:
+        """TRL would report the run to the hub."""
+
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
+        """TRL would write a README into the run folder at every save."""
+
+
+class PolicyTrainer(StepMixin, SFTTrainer):
+    """For the methods that have no reference model."""
+
+
+class ReferenceTrainer(StepMixin, DPOTrainer):
+    """For the methods that have one, which TRL's DPO trainer loads, or keeps as a frozen copy of the adapters."""
+
+    def _prepare_dataset(self, dataset: Dataset, *args: object, **kwargs: object) -> Dataset:
+        """The rows are token ids already. Only TRL's SFT trainer has a setting to say so."""
+        return dataset
