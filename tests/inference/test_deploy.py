@@ -17,7 +17,7 @@ import requests
 
 from swiftrl.cli import main
 from tests import tiny, tiny_vision
-from tests.after import plain
+from tests.inference import plain
 from tests.running import environment, free_port, swiftrl
 
 KEY, SYSTEM = "a-key-for-this-test", """the "{{ 7 * 6 }}" \\ %} mat é"""

@@ -20,7 +20,7 @@ from swiftrl.inference.results import Results
 from swiftrl.inference.scores import Scores, pass_at
 from swiftrl.options.parser import parse
 from tests import tiny
-from tests.after import plain
+from tests.inference import plain
 from tests.running import PLUGIN
 
 SYSTEM = [{"role": "system", "content": "the blue mat"}]
@@ -124,13 +124,13 @@ def test_pass_at_k_counts_every_draw_and_leaves_out_the_unscored():
     assert scores.metrics() == pytest.approx(expected)
 
 
-def test_replies_are_kept_when_a_reward_fails(model_folder, rows, capsys):
+def test_completions_are_kept_when_a_reward_fails(model_folder, rows, capsys):
     Path("late.py").write_text("def late(completions, solution):\n    return [1 / (int(s) - 5) for s in solution]\n")
     line = f"infer --model {model_folder()} --val_dataset {rows} --reward_funcs late.py:late --reward_timeout 0 "
     line += "--max_new_tokens 4 --max_batch_size 2 --result_path r.jsonl"
     assert main(line.split()) == 2 and "ZeroDivisionError" in capsys.readouterr().err
     assert ["reward" in row for row in tiny.read_jsonl(Path("r.jsonl"))] == [True] * 4 + [False] * 2
-    assert main(line.split()) == 2 and "holds earlier replies" in capsys.readouterr().err
+    assert main(line.split()) == 2 and "holds earlier completions" in capsys.readouterr().err
     results = infer(line.removeprefix("infer") + " --reward_on_error skip --result_path s.jsonl", "s.jsonl")
     assert [row["reward"] is None for row in results] == [place == 5 for place in range(8)]
 
@@ -209,7 +209,7 @@ def test_ms_swifts_settings_come_back_but_none_that_runs_or_reads_a_file(model_f
         ("infer --load_data_args true", "finds no rows"),
         ("infer --val_dataset rows.jsonl --num_generations 2 --temperature 0", "are the same"),
         ("infer --val_dataset rows.jsonl --reward_funcs acuracy", "Did you mean accuracy"),
-        ("infer --val_dataset rows.jsonl --result_path rows.jsonl", "holds earlier replies"),
+        ("infer --val_dataset rows.jsonl --result_path rows.jsonl", "holds earlier completions"),
         ("infer --val_dataset rows.jsonl --result_path rows.jsonl/x", "cannot be written"),
         ("infer --val_dataset bare.jsonl --metric acc", "these rows have none"),
         ("infer --infer_backend sglang", "Choose from: transformers, vllm"),
@@ -220,6 +220,6 @@ def test_ms_swifts_settings_come_back_but_none_that_runs_or_reads_a_file(model_f
         ("deploy --adapters a=one b=two", "one for each"),
     ],
 )
-def test_mistakes_are_named_with_their_cure(model_folder, rows, capsys, line, words):
+def test_mistakes_are_named_with_their_fix(model_folder, rows, capsys, line, words):
     tiny.write_jsonl(Path("bare.jsonl"), [{"query": "why"}])
     assert main([*line.split(), "--model", model_folder()]) == 2 and words in capsys.readouterr().err

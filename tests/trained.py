@@ -1,3 +1,5 @@
+"""Fixtures for the commands that follow training: infer, deploy, export and report."""
+
 import pytest
 
 from swiftrl.cli import main
@@ -25,6 +27,6 @@ def trained(model_folder, rows, tmp_path):
 
 @pytest.fixture
 def seeing(tmp_path):
-    """A vision-language model's folder, and rows with pictures."""
+    """A vision-language model's folder, and rows with images."""
     tiny_vision.save("qwen2_5_vl", tmp_path / "seeing")
     return str(tmp_path / "seeing"), tiny_vision.write_rows(tmp_path / "data", tiny_vision.ROWS[:4])

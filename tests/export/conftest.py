@@ -1,0 +1,1 @@
+from tests.trained import rows, seeing, trained  # noqa: F401
