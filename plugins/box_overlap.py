@@ -27,15 +27,17 @@ def iou(first: Box, second: Box) -> float:
 
 def matched_overlap(given: list[Box], wanted: list[Box]) -> float:
     pairs = sorted(((iou(a, b), i, j) for i, a in enumerate(given) for j, b in enumerate(wanted)), reverse=True)
-    total, used, found = 0.0, set(), set()
+    total, matched_given, matched_wanted = 0.0, set(), set()
     for overlap, i, j in pairs:
-        if i not in used and j not in found:
-            total, used, found = total + overlap, used | {i}, found | {j}
+        if i not in matched_given and j not in matched_wanted:
+            total += overlap
+            matched_given.add(i)
+            matched_wanted.add(j)
     return total / max(len(given), len(wanted))
 
 
 @reward
-def box_iou(completions: list[str], objects: list[Any]) -> list[float | None]:
+def box_iou(completions: list[str], objects: list[dict[str, Any] | None]) -> list[float | None]:
     scores: list[float | None] = []
     for text, truth in zip(completions, objects, strict=True):
         answer = text.split("<answer>", 1)[-1].partition("</answer>")[0]

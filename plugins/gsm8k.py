@@ -14,7 +14,7 @@ FINAL = re.compile(rf"####\s*+{NUMBER}\.?\s*\Z")
 
 
 def last_marked(text: str) -> str:
-    """The last marked answer alone, as `accuracy` takes it."""
+    """Return only the last marked answer, in a form that the `accuracy` reward reads."""
     hashes, box = text.rfind("####"), text.rfind("\\boxed")
     if box > hashes or hashes < 0:
         return text[box:] if box >= 0 else ""

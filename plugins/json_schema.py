@@ -8,9 +8,10 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jsonschema import Draft202012Validator, validators
+from jsonschema.protocols import Validator
 from referencing import Registry
 
 from swiftrl.rewards import ORM, orms
@@ -24,21 +25,21 @@ class JsonSchema(ORM):
         file = os.environ.get("JSON_SCHEMA")
         self.common = validator(json.loads(Path(file).read_bytes())) if file else None
 
-    def __call__(self, completions: list[str], schema: list[Any] | None = None) -> list[float | None]:
+    def __call__(self, completions: list[str], schema: list[object] | None = None) -> list[float | None]:
         if not (schema or self.common):
             raise ValueError("there is no schema: add a `schema` column, or set JSON_SCHEMA to a file")
         checks = [self.common if own is None else validator(own) for own in schema or [None] * len(completions)]
         return [score(text, check) if check else None for text, check in zip(completions, checks, strict=True)]
 
 
-def validator(schema: Any) -> Any:
-    schema = json.loads(schema) if isinstance(schema, str) else schema
-    kind = validators.validator_for(schema, default=Draft202012Validator)
-    kind.check_schema(schema)
-    return kind(schema, registry=Registry())  # an empty one, so that no `$ref` is fetched
+def validator(schema: object) -> Validator:
+    parsed = json.loads(schema) if isinstance(schema, str) else schema
+    kind = validators.validator_for(parsed, default=Draft202012Validator)
+    kind.check_schema(parsed)
+    return kind(parsed, registry=Registry())  # an empty registry, so that no `$ref` is fetched
 
 
-def score(completion: str, check: Any) -> float:
+def score(completion: str, check: Validator) -> float:
     def refuse(word: str) -> NoReturn:
         raise ValueError(f"{word} is not JSON")
 

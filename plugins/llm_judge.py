@@ -8,8 +8,8 @@
     JUDGE_TIMEOUT      seconds for one request: 120
     JUDGE_RETRIES      after a failed request: 14, which takes over a minute unless Retry-After names the wait
 
-A reply with no grade, or one that was cut off, is asked for twice more, and then its completion has no score. Nor has
-one that is too long for the judge. An endpoint that keeps failing is an error, so --reward_on_error decides.
+If the judge gives no grade, or is cut off, it is asked twice more, and then the completion has no score. Nor has a
+completion that is too long for the judge. An endpoint that keeps failing is an error, so --reward_on_error decides.
 """
 
 import asyncio
@@ -30,8 +30,8 @@ INSTRUCTIONS = (
 )
 GRADE = re.compile(r"score[\s*\"']*[:=][\s*\"']*(-?\d+(?:\.\d+)?)", re.IGNORECASE)
 TOO_LONG = re.compile(r"context[ _](length|size|window)|too long|maximum model length", re.IGNORECASE)
-ASKINGS = 3
-TEMPERATURE_ON_ASKING_AGAIN = 0.7
+ATTEMPTS = 3
+RETRY_TEMPERATURE = 0.7
 
 
 class LlmJudge(AsyncORM):
@@ -42,7 +42,7 @@ class LlmJudge(AsyncORM):
         self.instructions = Path(prompt).read_text(encoding="utf-8-sig") if prompt else INSTRUCTIONS
         temperature = os.environ.get("JUDGE_TEMPERATURE", "0")
         self.temperature = None if temperature.lower() in ("none", "") else float(temperature)
-        self.room = asyncio.Semaphore(args.reward_concurrency)
+        self.semaphore = asyncio.Semaphore(args.reward_concurrency)
         self.client = openai.AsyncOpenAI(
             base_url=os.environ["JUDGE_BASE_URL"],
             api_key=os.environ.get("JUDGE_API_KEY") or "none",  # never OPENAI_API_KEY, which is for another server
@@ -50,28 +50,31 @@ class LlmJudge(AsyncORM):
             max_retries=int(os.environ.get("JUDGE_RETRIES", 14)),
         )
 
-    async def __call__(self, completions: list[str], messages: list[Any], solution: list[Any] | None = None) -> Any:
+    async def __call__(
+        self, completions: list[str], messages: list[list[dict[str, Any]]], solution: list[object] | None = None
+    ) -> list[float | None]:
         cases = zip(messages, completions, solution or [None] * len(completions), strict=True)
         waiting = [asyncio.ensure_future(self.grade(*case)) for case in cases]
         try:
             return await asyncio.gather(*waiting)
         finally:
-            for request in waiting:  # after a failure, the others
+            for request in waiting:  # if one request failed, the others are still running
                 request.cancel()
 
-    async def grade(self, messages: list[Any], completion: str, solution: Any) -> float | None:
-        case = {"conversation": messages[:-1], "reply": completion}
-        case |= {} if solution is None else {"reference": solution}
+    async def grade(self, messages: list[dict[str, Any]], completion: str, solution: object) -> float | None:
+        case: dict[str, object] = {"conversation": messages[:-1], "reply": completion}
+        if solution is not None:
+            case["reference"] = solution
         question: Any = [
             {"role": "system", "content": self.instructions},
             {"role": "user", "content": json.dumps(case, ensure_ascii=False, default=str)},
         ]
-        for asking in range(ASKINGS):
+        for attempt in range(ATTEMPTS):
             settings: dict[str, Any] = {"model": self.model, "messages": question}
             if self.temperature is not None:
-                settings["temperature"] = max(self.temperature, TEMPERATURE_ON_ASKING_AGAIN if asking else 0)
+                settings["temperature"] = max(self.temperature, RETRY_TEMPERATURE if attempt else 0)
             try:
-                async with self.room:
+                async with self.semaphore:
                     response = await self.client.chat.completions.with_raw_response.create(**settings)
             except openai.APIStatusError as error:
                 text = error.response.text
@@ -85,7 +88,7 @@ class LlmJudge(AsyncORM):
 
 
 def read_grade(body: str) -> float | None:
-    """The last one after the judge's reasoning, since it may quote the reply before it."""
+    """Return the last grade after the judge's reasoning. An earlier one may be quoted from the completion."""
     try:
         choice = json.loads(body)["choices"][0]
         content = choice["message"]["content"]

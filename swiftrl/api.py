@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from swiftrl import outcome
 from swiftrl.scratch import Scratch
@@ -15,9 +14,9 @@ COMMANDS = ("sft", "pt", "rlhf", "train", "infer", "export", "merge-lora")
 
 @dataclass(frozen=True)
 class Result:
-    folder: Path  # the run's; that of infer's replies; the exported model's
-    metrics: dict[str, float]  # the last value of each that was logged, or infer's summary
-    checkpoint: Path | None  # the last one, or the exported model
+    folder: Path  # the run folder, the folder of infer's results, or the exported model
+    metrics: dict[str, float]  # the last logged value of each metric, or infer's summary
+    checkpoint: Path | None  # the last checkpoint, or the exported model
 
 
 class Failed(RuntimeError):
@@ -28,8 +27,8 @@ class Failed(RuntimeError):
         self.exit_code, self.folder = exit_code, folder
 
 
-def run(command: str, /, *words: str | Path, env: Mapping[str, object] | None = None, **flags: Any) -> Result:
-    """Run `swiftrl COMMAND WORDS --flag value ...` with these further variables. A flag that is None is left out."""
+def run(command: str, /, *words: str | Path, env: Mapping[str, object] | None = None, **flags: object) -> Result:
+    """Run `swiftrl COMMAND WORDS --flag value ...` with `env` added to the environment. None flags are left out."""
     from swiftrl.child import supervised
     from swiftrl.options.config_file import as_words
     from swiftrl.report.logs import last_values
@@ -38,17 +37,17 @@ def run(command: str, /, *words: str | Path, env: Mapping[str, object] | None = 
         raise Failed(f"swiftrl.run takes {', '.join(COMMANDS)}, not {command!r}.", 2)
     listed = {name: list(value) if isinstance(value, tuple) else value for name, value in flags.items()}
     line = [sys.executable, "-P", "-m", "swiftrl", command, *map(str, words), *as_words(listed, {})]
-    with Scratch() as place:
-        (file := Path(place, "outcome")).touch()
+    with Scratch() as directory:
+        (file := Path(directory, "outcome")).touch()
         variables = os.environ | {name: str(value) for name, value in (env or {}).items()} | {outcome.FILE: str(file)}
-        code, facts = supervised(line, env=variables), outcome.told(file)
+        code = supervised(line, env=variables)
+        facts = outcome.told(file)
     folder, checkpoint = (Path(facts[name]) if facts.get(name) else None for name in ("folder", "checkpoint"))
     if code == 130:
         raise KeyboardInterrupt(facts.get("error"))
     if code or not folder:
-        raise Failed(
-            facts.get("error") or f"swiftrl {command} ended with exit code {code}, and no result.", code, folder
-        )
+        message = facts.get("error") or f"swiftrl {command} ended with exit code {code}, and no result."
+        raise Failed(message, code, folder)
     if not checkpoint and (last := folder / "last-checkpoint").exists() and "metrics" not in facts:
         checkpoint = last.resolve()
     return Result(folder, facts["metrics"] if "metrics" in facts else last_values(folder), checkpoint)

@@ -1,4 +1,4 @@
-"""Running a program as a part of this one: it gets our signals, once each, and ends when we do."""
+"""Running a child process that gets each of our signals once, and ends when we do."""
 
 import ctypes
 import signal
@@ -13,7 +13,7 @@ ON_PARENTS_DEATH = 1  # Linux's PR_SET_PDEATHSIG
 
 
 def supervised(command: list[str], **settings: Any) -> int:
-    """Returns its exit code, as a shell gives it."""
+    """Run the command, and return its exit code as a shell reports it (128 + N after signal N)."""
     tie = partial(ctypes.CDLL(None).prctl, ON_PARENTS_DEATH, int(signal.SIGTERM)) if sys.platform == "linux" else None
     with subprocess.Popen(command, start_new_session=True, preexec_fn=tie, **settings) as child:
         try:

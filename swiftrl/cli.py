@@ -17,7 +17,7 @@ from swiftrl.options.environment import RELAUNCHED, is_launched
 from swiftrl.options.parser import parse
 from swiftrl.redact import redacted
 
-# The module of `commands`, and its function. All other commands train.
+# The module in `commands` and the function that runs each command. All other commands train.
 RUNNERS = {
     "data": ("data", "preview"), "rollout": ("rollout", "serve"), "infer": ("infer", "infer"),
     "export": ("export", "export"), "deploy": ("deploy", "deploy"),
@@ -27,7 +27,7 @@ WRITE_WEIGHTS = {"sft", "pt", "rlhf", "train", "export", "merge-lora", "merge_lo
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding cannot
+        sys.stdout.reconfigure(errors="backslashreplace")  # a completion may hold what the terminal's encoding cannot
     if RELAUNCHED in os.environ:
         watchdog.start()
     words = sys.argv[1:] if argv is None else argv
@@ -62,7 +62,7 @@ def _is_disk_full(error: BaseException | None) -> bool:
 
 
 def _unless_disk_full(failed: threading.ExceptHookArgs) -> None:
-    """TensorBoard's writing thread hands that error to the trainer too, where it is explained."""
+    """Hide a thread's disk-full error. TensorBoard's writer thread also raises it in the trainer, which explains it."""
     if not _is_disk_full(failed.exc_value):
         threading.__excepthook__(failed)
 
@@ -70,7 +70,7 @@ def _unless_disk_full(failed: threading.ExceptHookArgs) -> None:
 def _explained(error: Exception) -> Failure:
     rank = os.environ.get("RANK", 0)
     if _is_disk_full(error):
-        fix = "Make room, or check the quota. A run goes on with --resume_from_checkpoint auto."
+        fix = "Free disk space, or check the quota. Resume a run with --resume_from_checkpoint auto."
         return Failure(2, f"swiftrl: error: a file cannot be written ({printable(first_line(error))}). {fix}")
     if is_launched() and "Timed out waiting" in str(error):
         return Failure(1, f"swiftrl: rank {rank} waited longer than --ddp_timeout for another.")
@@ -78,7 +78,7 @@ def _explained(error: Exception) -> Failure:
 
 
 def _run(words: list[str]) -> int:
-    """Commands are imported once chosen, which keeps --help and --print_config quick."""
+    """Import a command only once it is chosen, which keeps --help and --print_config quick."""
     has_work = words[1:] and not {"-h", "--help"} & set(words)
     if words[:1] == ["plan"] and has_work:
         quieten_libraries()

@@ -1,4 +1,4 @@
-"""What swiftrl prints. Only the first rank speaks, and lines go above the progress bar."""
+"""What swiftrl prints. Only rank 0 prints, and lines go above the progress bar."""
 
 import io
 import logging
@@ -10,6 +10,8 @@ from typing import Any, TextIO
 
 from swiftrl.redact import redacted
 
+QUIET_LOGGERS = ("trl", "accelerate", "math_verify", "bitsandbytes", "kernels", "vllm", "torch.utils.cpp_extension")
+
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -20,7 +22,7 @@ def is_debugging() -> bool:
 
 
 def say(text: str, stream: TextIO | None = None, in_colour: bool = False) -> None:
-    """Control characters are shown as text, since any name may come from a user's data."""
+    """Print on rank 0. Control characters are escaped, since any name may come from a user's data."""
     from tqdm import tqdm  # slow to import, and --help never needs it
 
     if is_first_rank():
@@ -34,16 +36,16 @@ def notice(text: str) -> None:
 
 
 def quoted(text: str, limit: int = 100) -> str:
-    """Text from data or a model as one line, with its control characters escaped."""
+    """Return text from data or a model as one quoted line, cut to `limit`, with its control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
 def printable(text: str) -> str:
-    """The same, but whole, and with its lines kept."""
+    """Escape the control characters of a text, except for newlines and tabs."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-class _Optional(io.FileIO):
+class _ErrorIgnoringFile(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -52,15 +54,15 @@ class _Optional(io.FileIO):
 
 
 def outlast_output() -> None:
-    """From now on, what cannot be printed is dropped. A closed terminal or pipe is no reason to lose work."""
+    """Drop any output that cannot be written from now on, so that a closed terminal or pipe does not end a run."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
-            file = io.BufferedWriter(_Optional(stream.fileno(), "w", closefd=False))
+            file = io.BufferedWriter(_ErrorIgnoringFile(stream.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(file, stream.encoding, "backslashreplace", line_buffering=True))
 
 
 def quieten_libraries() -> None:
-    """They remark on what we arrange on purpose, some as they are imported. LOG_LEVEL=DEBUG lets them speak."""
+    """Silence libraries' warnings about what swiftrl does on purpose, even at import. LOG_LEVEL=DEBUG keeps them."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns in every forked process
     if not is_debugging():
@@ -68,26 +70,13 @@ def quieten_libraries() -> None:
             os.environ.setdefault(name, "error")
         for name in ("TORCH_CPP_LOG_LEVEL", "VLLM_LOGGING_LEVEL"):
             os.environ.setdefault(name, "ERROR")
-        for name in (
-            "trl",
-            "accelerate",
-            "math_verify",
-            "bitsandbytes",
-            "kernels",
-            "vllm",
-            "torch.utils.cpp_extension",
-        ):
+        for name in QUIET_LOGGERS:
             logging.getLogger(name).setLevel(logging.ERROR)
         # DeepSpeed sets its own level, and calls collectives that torch has renamed.
-        logging.getLogger("DeepSpeed").addFilter(_is_error)
+        logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # we say so once
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # swiftrl gives its own notice, once
         # With new tokens PEFT saves both layers whole, and so some of their tensors under two names.
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True`")
-        warnings.filterwarnings(
-            "ignore", r"Found unexpected adapter keys: \[('\S+(tokens_delta|to_save.weight)',? ?)+\]"
-        )
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
+        duplicate_keys = r"Found unexpected adapter keys: \[('\S+(tokens_delta|to_save.weight)',? ?)+\]"
+        warnings.filterwarnings("ignore", duplicate_keys)

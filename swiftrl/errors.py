@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend. The command line prints them without a traceback and exits with code 2."""
+"""Mistakes that the user can fix. The command line prints them without a traceback and exits with code 2."""
 
 import difflib
 import os
@@ -13,7 +13,7 @@ OURS = os.path.dirname(__file__) + os.sep
 
 
 class UserError(Exception):
-    """Its message names the cause, then the cure."""
+    """The message names the cause, then the fix."""
 
 
 def require(condition: object, message: str) -> None:
@@ -22,19 +22,19 @@ def require(condition: object, message: str) -> None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
+    """Return a sentence, with a leading space, that suggests the nearest known word. Empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """Another package's error, short enough to quote."""
+    """Return an error's type and first line, redacted and short enough to quote."""
     lines = redacted(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
 def located(error: BaseException) -> str:
-    """An error from a user's plugin, with the deepest line of their own code that it passed through."""
+    """Describe an error from a user's plugin, with the deepest line of their own code in its traceback."""
     libraries = (OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     if not frames:
@@ -53,7 +53,7 @@ def plugin_code(subject: str) -> Iterator[None]:
 
 
 class Stopped(Exception):
-    """A run ends early, and in good order. Its message says why, and how to go on.
+    """A run ends early but cleanly. The message says why, and how to resume.
 
     It may quote a completion or a command, so it is shown without redaction.
     """

@@ -8,12 +8,12 @@ from swiftrl.errors import UserError, first_line, require
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHTS = ("*.safetensors", "*.bin")
-# The same weights for other programs, and a trainer's state.
+# Weights in other frameworks' formats, and a trainer's state.
 UNUSED = ("*.pth", "*.pt", "*.gguf", "*.onnx", "*.h5", "*.ot", "*.msgpack", "*.zip", "consolidated*", "onnx/*")
 
 
 def download(name: str, use_hf: bool, revision: str | None = None, without: Sequence[str] = ()) -> str:
-    """The folder of a model or an adapter, less the files that match `without`."""
+    """Download a model or an adapter, except the files that match `without`, and return its folder."""
     require(use_hf or find_spec("modelscope"), f"{name} on ModelScope needs a package. Run `pip install modelscope`.")
     if use_hf:
         from huggingface_hub import snapshot_download

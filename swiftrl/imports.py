@@ -1,4 +1,4 @@
-"""Importing torch and the trainers makes millions of objects that never die."""
+"""Importing torch and the trainers, which creates millions of objects that live as long as the process."""
 
 import gc
 from functools import cache
@@ -7,7 +7,7 @@ from importlib import import_module
 
 @cache
 def import_and_freeze_gc(*names: str) -> None:
-    """The collector is kept away from them. It would visit each on every full pass, and DeepSpeed asks for many."""
+    """Import modules and hide their objects from the garbage collector, whose full passes DeepSpeed often forces."""
     gc.disable()
     try:
         for name in names:

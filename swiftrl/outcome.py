@@ -10,7 +10,7 @@ from swiftrl.console import is_first_rank
 FILE = "SWIFTRL_OUTCOME"
 
 
-def tell(**facts: Any) -> None:
+def tell(**facts: object) -> None:
     if (file := os.environ.get(FILE)) and is_first_rank():
         with open(file, "a", encoding="utf-8") as stream:
             stream.write(json.dumps(facts, default=os.path.abspath) + "\n")

@@ -42,20 +42,20 @@ def _own() -> Scratch:
 
 
 def own_folder() -> Path:
-    """It lasts as long as this process."""
+    """Return a temporary folder that lasts as long as this process."""
     return Path(_own().name)
 
 
 def remove_own_folder() -> None:
-    """For a process that ends without Python's own clean-up."""
+    """Remove this process's temporary folder, before an exit that skips Python's own clean-up."""
     if _own.cache_info().currsize:
         _own().cleanup()
 
 
 @contextmanager
 def draft_folder(parent: Path) -> Iterator[Path]:
-    """An empty, hidden folder on the disk of `parent`, from which files can be renamed into place."""
+    """Yield an empty, hidden folder inside `parent`, from which files can be renamed into place."""
     parent.mkdir(parents=True, exist_ok=True)
-    with Scratch(parent, ".draft-") as place:
-        (draft := Path(place, "draft")).mkdir()
+    with Scratch(parent, ".draft-") as directory:
+        (draft := Path(directory, "draft")).mkdir()
         yield draft

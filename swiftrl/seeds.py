@@ -1,7 +1,7 @@
-"""Random numbers that follow from what they are for, and so are the same on every rank and after a resumption."""
+"""Random generators that are seeded by a key, and so are the same on every rank and after a resume."""
 
 import random
 
 
-def seeded(occasion: object) -> random.Random:
-    return random.Random(repr(occasion))
+def seeded(key: object) -> random.Random:
+    return random.Random(repr(key))

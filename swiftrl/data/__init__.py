@@ -1,1 +1,1 @@
-"""Files -> rows -> token ids and loss masks. No torch."""
+"""Files -> rows -> token ids and loss masks. Only `media` imports torch."""

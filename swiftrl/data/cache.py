@@ -30,29 +30,27 @@ def cache_folder() -> Path:
 
 
 def stored(
-    key: object, write: Callable[[BinaryIO], Summary], reuse: bool, lasting: Callable[[Summary], bool] = bool
+    key: object, write: Callable[[BinaryIO], Summary], reuse: bool, cacheable: Callable[[Summary], bool] = bool
 ) -> Stored[Summary]:
-    """The file that `write` fills, and what it returns. With `reuse`, `lasting` ones are found again by `key`."""
+    """Call `write` to fill a file. With `reuse`, a result that is `cacheable` is found again by `key`."""
     folder = cache_folder() if reuse else own_folder()
     name = hashlib.sha256(repr((_code_version(), key)).encode() if reuse else os.urandom(16)).hexdigest()[:32]
     data, record = folder / f"{name}.data", folder / f"{name}.summary"
     if reuse and (found := _cached(data, record)):
         return found
     try:
-        # Both appear whole or not at all, the summary last: other ranks may be doing the same.
+        # Each file appears atomically, the summary last, since other ranks may be writing the same entry.
         with draft_folder(folder) as draft:
             with (draft / "data").open("wb") as stream:
                 summary = write(stream)
             result = Stored(data, summary, file_digest(draft / "data") if reuse else "")
             (draft / "data").replace(data)
-            if reuse and lasting(summary):
+            if reuse and cacheable(summary):
                 (draft / "summary").write_bytes(pickle.dumps((summary, result.digest)))
                 (draft / "summary").replace(record)
     except OSError as error:
-        variable = "XDG_CACHE_HOME" if reuse else "TMPDIR"
-        raise UserError(
-            f"rows cannot be stored in {folder}: {error.strerror}. Set {variable} to a roomy folder."
-        ) from None
+        fix = f"Set {'XDG_CACHE_HOME' if reuse else 'TMPDIR'} to a folder with more space."
+        raise UserError(f"rows cannot be stored in {folder}: {error.strerror}. {fix}") from None
     if reuse:
         _evict(folder)
     return result
@@ -63,7 +61,7 @@ def _cached(data: Path, record: Path) -> Stored[Any] | None:
         summary, expected = pickle.loads(record.read_bytes())
         if file_digest(data) != expected:
             return None
-    except Exception:  # it is missing or damaged, and pickle then raises anything
+    except Exception:  # the entry is missing or damaged, and pickle may then raise anything
         return None
     with suppress(OSError):  # a shared cache may be read-only
         data.touch()

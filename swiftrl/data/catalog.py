@@ -1,15 +1,15 @@
-"""Data sets that have names: ModelScope's frequent ones, those that plugins register, and those in info files."""
+"""Named data sets: popular ones on ModelScope, those that plugins register, and those in info files."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swiftrl.data.preprocessors import AutoPreprocessor, Record, ResponsePreprocessor
+from swiftrl.data.preprocessors import AutoPreprocessor, Preprocessed, Record, ResponsePreprocessor
 from swiftrl.errors import UserError, first_line, require
 
-Preprocess = Callable[[Record], Any]
+Preprocess = Callable[..., Preprocessed]  # it takes a row, or else a whole table (see hooks.py)
 
 
 @dataclass
@@ -29,14 +29,14 @@ class DatasetMeta:
     dataset_name: str | None = None
     ms_revision: str | None = None
     hf_revision: str | None = None
-    subsets: list[Any] = field(default_factory=lambda: ["default"])  # names, or SubsetDatasets
+    subsets: Sequence[str | SubsetDataset] = field(default_factory=lambda: ["default"])
     split: list[str] = field(default_factory=lambda: ["train"])
     preprocess_func: Preprocess | None = None
     load_function: Callable[..., Any] | None = None
     tags: list[str] = field(default_factory=list)
     help: str | None = None
     huge_dataset: bool = False
-    rows: int | None = None  # as `#N`
+    rows: int | None = None  # the number of rows to use, like `#N` after a name
     folder: str | None = None  # within a hub repository
 
     @property
@@ -72,13 +72,13 @@ def require_text(file: str | Path, entry: dict[str, Any], keys: str) -> None:
 
 
 def custom_entries(file: str) -> list[DatasetMeta]:
-    """ms-swift's --custom_dataset_info. A relative path may start at the file's own folder."""
+    """Read a file of ms-swift's --custom_dataset_info. A relative path may start at the file's own folder."""
 
     def with_columns(settings: dict[str, Any]) -> dict[str, Any]:
         rest = {key: value for key, value in settings.items() if key != "columns"}
-        return rest | (
-            {"preprocess_func": AutoPreprocessor(columns=settings["columns"])} if "columns" in settings else {}
-        )
+        if "columns" in settings:
+            rest["preprocess_func"] = AutoPreprocessor(columns=settings["columns"])
+        return rest
 
     try:
         entries = [DatasetMeta(**with_columns(entry)) for entry in read_info_file(file, list)]
@@ -88,7 +88,7 @@ def custom_entries(file: str) -> list[DatasetMeta]:
             meta.split = [meta.split] if isinstance(meta.split, str) else meta.split
             require_text(file, vars(meta), "ms_dataset_id hf_dataset_id dataset_path dataset_name")
     except (TypeError, AttributeError) as error:
-        raise UserError(f"{file} has an entry that cannot be used ({first_line(error)}). Mend it.") from None
+        raise UserError(f"{file} has an entry that cannot be used ({first_line(error)}). Fix it.") from None
     for meta in entries:
         if meta.dataset_path and not Path(meta.dataset_path).exists():
             meta.dataset_name = meta.dataset_name or meta.dataset_path
@@ -104,7 +104,7 @@ def _without_answer_mark(text: str) -> str:
     return text.removeprefix("Answer: ").strip() if text.startswith("Answer: ") else text
 
 
-def _emoji_pair(row: Record) -> Any:
+def _emoji_pair(row: Record) -> Preprocessed:
     row = {name: value.replace("\ufe0f", "") if isinstance(value, str) else value for name, value in row.items()}
     return ResponsePreprocessor(columns={"answer_zh": "response", "answer_en": "rejected_response"})(row)
 
@@ -113,10 +113,10 @@ def _not_thinking(suffix: str) -> Preprocess:
     return _editing(query=lambda text: text + suffix, response=lambda text: f"<think>\n\n</think>\n\n{text}")
 
 
-# These two prompts are part of their data sets: other words would train another task.
+# These two prompts are part of their data sets, so rewording them would change the task.
 OCR_PROMPT = "Using LaTeX to perform OCR on the image."
 CLEVR_SUFFIX = " Output the thinking process in <think> </think> and final answer (number) in <answer> </answer> tags."
-SELF_COGNITION = [
+SELF_COGNITION: list[str | SubsetDataset] = [
     "default",
     SubsetDataset("qwen3", preprocess_func=_not_thinking(" /no_think")),
     SubsetDataset("empty_think", preprocess_func=_not_thinking("")),

@@ -1,17 +1,20 @@
-"""A tokenizer's own chat template. What it does with tools, reasoning and system prompts is found by trying it."""
+"""A tokenizer's chat template. How it treats tools, reasoning and system prompts is found by test renderings."""
 
 import json
 import re
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swiftrl.data import thinking
 from swiftrl.data.media.tags import ANY_MARK, KINDS, as_blocks
 from swiftrl.data.rows import BadRow, Message
 from swiftrl.data.tools import for_template
 from swiftrl.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Marks that show where a text lands. Letters only, so that a template's escaping or trimming leaves them alone.
 OPEN, CLOSE = "QJZswiftrlopenZJQ", "QJZswiftrlcloseZJQ"
@@ -24,20 +27,20 @@ Settings = dict[str, Any]  # the template's variables: tools, enable_thinking an
 class ChatTemplate:
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         stop_ids: Iterable[int],
-        spelt: Callable[[str], str] | None = None,
+        write_placeholders: Callable[[str], str] | None = None,
         now: datetime | None = None,
     ) -> None:
         """`stop_ids` are those that the model declares. The tokens that end the template's turns are added to them.
 
-        `spelt` is for a vision-language model: it writes the placeholders, if the template cannot.
+        `write_placeholders` is for a VLM: it turns media marks into placeholders, if the template cannot.
         `now` is for templates that write the date. It is fixed, so that a resumed run gets the same tokens.
         """
-        self.tokenizer, self._spelt, self._now = tokenizer, spelt, now or datetime.now()
-        self._needs_blocks = bool(spelt) and not self._written(OPEN)
-        text_alone = self._written(as_blocks(OPEN)) if spelt else None
-        # The marks that the template writes a placeholder for, given a block.
+        self.tokenizer, self._write_placeholders, self._now = tokenizer, write_placeholders, now or datetime.now()
+        self._needs_blocks = bool(write_placeholders) and not self._written(OPEN)
+        text_alone = self._written(as_blocks(OPEN)) if write_placeholders else None
+        # The media marks for which the template writes a placeholder itself, given a content block.
         self._as_blocks = {
             mark for mark in KINDS if text_alone and self._written(as_blocks(OPEN + mark)) not in (None, text_alone)
         }
@@ -46,7 +49,7 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template(tools=[{}])
         self._stops = {tokenizer.convert_ids_to_tokens(token) for token in stop_ids} - {None}
         self.end_of_turn = self._find_end_of_turn()
-        self.is_end_declared = self.end_of_turn in self._stops  # a base model does not know it
+        self.is_end_declared = self.end_of_turn in self._stops  # a base model may not declare it as a stop token
         self._stops.add(self.end_of_turn)
         self.end_of_call = self._find_end_of_call()
         self._stops.add(self.end_of_call)
@@ -58,7 +61,7 @@ class ChatTemplate:
         self.drops_system = OPEN not in self._tried([{"role": "system", "content": OPEN}, QUESTION], instead=OPEN)
         earlier = self.adapted([QUESTION, {"role": "assistant", "content": "a", "reasoning_content": OPEN}, QUESTION])
         self.keeps_earlier_reasoning = OPEN in self._tried(earlier)
-        self.openings: dict[str, list[str]] = {}  # a cache for turns.py
+        self.openings: dict[str, list[str]] = {}  # turns.py caches generation prompts here
 
     @property
     def stop_ids(self) -> list[int]:
@@ -66,7 +69,7 @@ class ChatTemplate:
 
     @property
     def fingerprint(self) -> object:
-        """What decides a rendering, beside the template's source."""
+        """What decides a rendering, apart from the template's source. It is part of the cache key."""
         return self.stop_ids, self._tried([QUESTION]), self._tried([{"role": "system", "content": "?"}, QUESTION])
 
     @property
@@ -81,19 +84,19 @@ class ChatTemplate:
     def thinks_by_default(self) -> bool:
         return self.render([QUESTION], {}, True) == self.render([QUESTION], {"enable_thinking": True}, True)
 
-    def require_tool_syntax(self, place: str, messages: list[Message], has_tools: bool) -> None:
-        """A template drops what it does not know without a word."""
+    def require_tool_syntax(self, location: str, messages: list[Message], has_tools: bool) -> None:
+        """Raise if the template cannot write the row's tools or tool calls, which it would drop silently."""
         calls = max(len(message.get("tool_calls", ())) for message in messages)
         if (has_tools and "tools" not in self.source) or (calls and "tool_calls" not in self.source):
             raise UserError(
-                f"{place} has tools, and the chat template cannot write them. "
+                f"{location} has tools, and the chat template cannot write them. "
                 "Give --chat_template a Jinja file or a model that can."
             )
         if calls > 1 and self._drops_second_call:
             raise BadRow("the chat template writes only one tool call a turn, and the row has several")
 
     def adapted(self, messages: list[Message]) -> list[Message]:
-        """With each message's reasoning where this template reads it."""
+        """Return the messages with each one's reasoning moved to where this template reads it."""
         return [self._with_reasoning(message) if message["role"] == "assistant" else message for message in messages]
 
     def _with_reasoning(self, message: Message) -> Message:
@@ -108,7 +111,7 @@ class ChatTemplate:
         return message | {"content": content}
 
     def split(self, message: Message) -> tuple[str, str]:
-        """The reasoning and the answer of a message that has been adapted."""
+        """Return the reasoning and the answer of a message that has been through `adapted`."""
         content = message["content"]
         if self._reasoning_field or message["role"] != "assistant":
             return message.get(self._reasoning_field or "", "").strip(), content.strip()
@@ -123,21 +126,21 @@ class ChatTemplate:
         return kept | {"content": self.split(message)[1]} if self.has_reasoning(message) else message
 
     def render(self, messages: list[Message], settings: Settings, prompt: bool = False) -> str:
-        """An empty system message asks for no system turn, not even the template's default one."""
+        """Render a conversation. An empty system message means no system turn, not even the template's default one."""
         if messages[0]["role"] == "system" and not messages[0]["content"]:
             text = self.render(messages[1:], settings, prompt)
             return text.replace(next((part for part in self.default_system if part in text), ""), "", 1)
-        if self._spelt:
+        if self._write_placeholders:
             messages = [message | {"content": self._content(message["content"])} for message in messages]
         return self._render(messages, settings, prompt)
 
-    def _content(self, content: str) -> Any:
-        spelt = self._spelt or str
-        content = ANY_MARK.sub(lambda mark: mark[0] if mark[0] in self._as_blocks else spelt(mark[0]), content)
+    def _content(self, content: str) -> str | list[dict[str, str]]:
+        write = self._write_placeholders or str
+        content = ANY_MARK.sub(lambda mark: mark[0] if mark[0] in self._as_blocks else write(mark[0]), content)
         return as_blocks(content) if self._needs_blocks or ANY_MARK.search(content) else content
 
-    def _written(self, content: Any) -> str | None:
-        """Given the wrong kind of content, a template raises, leaves it out, or prints it as Python does."""
+    def _written(self, content: str | list[dict[str, str]]) -> str | None:
+        """Render one user message, or return None if the template refuses, drops or misprints such content."""
         try:
             text = self._render([{"role": "user", "content": content}], {}, prompt=False)
         except BadRow:
@@ -148,14 +151,15 @@ class ChatTemplate:
         try:
             source = self.tokenizer.get_chat_template(None, settings.get("tools"))
             settings = settings | {"chat_template": _at_time(source, self._now)}
-            return str(
-                self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **settings)
+            text = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, **settings
             )
+            return str(text)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template refuses the row ({first_line(error)})") from None
 
     def _tried(self, messages: list[Message], prompt: bool = False, instead: str = "", **settings: Any) -> str:
-        """The rendering, or `instead` if the template refuses."""
+        """Return the rendering, or `instead` if the template raises."""
         try:
             return self.render(messages, settings, prompt)
         except BadRow:
@@ -165,7 +169,7 @@ class ChatTemplate:
         exchange = [QUESTION, {"role": "assistant", "content": OPEN}]
         _, between, after = self.render(exchange * 2, {}).split(OPEN)
         closers = [token for token in self.tokenizer.tokenize(after) if token in self._added and token.strip()]
-        # GLM closes no turn: its replies end with the header of the next speaker.
+        # GLM closes no turn: its responses end with the header of the next speaker.
         candidates = closers or self.tokenizer.tokenize(between)[:2]
         declared = [token for token in candidates if token in self._stops]
         # Phi-3 ends a turn with one token and the text with another; only the first also ends earlier turns.
@@ -174,7 +178,7 @@ class ChatTemplate:
         return str(next(iter(both or recurring[-1:] or declared or closers[-1:]), self.tokenizer.eos_token))
 
     def _find_end_of_call(self) -> str:
-        """The token that hands over to the tool, such as GLM's <|observation|>."""
+        """Find the token that ends a tool call, such as GLM's <|observation|>."""
         call = _calls(OPEN)
         result = {"role": "tool", "content": CLOSE, "name": "f", "tool_call_id": call["tool_calls"][0]["id"]}
         between = self._tried([QUESTION, call, result]).partition(OPEN)[2].partition(CLOSE)[0]
@@ -184,14 +188,14 @@ class ChatTemplate:
         return str(next(iter(declared or undeclared), self.end_of_turn))
 
     def _find_control_tokens(self) -> re.Pattern[str]:
-        """The special tokens that give a conversation its structure. Data may hold those that mark reasoning."""
+        """Find the special tokens that structure a conversation, except reasoning tags, which data may contain."""
         special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         exchange = self._tried([{"role": "system", "content": "?"}, QUESTION, {"role": "assistant", "content": "?"}])
         written = {token for token in special if token in exchange and not re.search("think|channel", token)}
         return re.compile("|".join(map(re.escape, sorted(written | self._stops))))
 
     def _find_default_system(self) -> tuple[str, ...]:
-        """The system turn that the template writes if it is given none, then that turn's text alone."""
+        """Find the default system turn, and its text alone. Empty if the template has no default."""
         before, _, after = self._tried([{"role": "system", "content": OPEN}, QUESTION]).partition(OPEN)
         bare = self._tried([QUESTION])
         text = bare[len(before) : len(bare) - len(after)]
@@ -201,7 +205,7 @@ class ChatTemplate:
         return (before.removeprefix(self.tokenizer.bos_token or "") + text + ending[0], text) if ending else (text,)
 
     def _find_reasoning_field(self) -> tuple[str | None, re.Pattern[str]]:
-        """The field that it reads, and the pattern of the tags that it writes around the reasoning."""
+        """Find the message field that the template reads reasoning from, and the tags that it writes around it."""
         header = self._tried([QUESTION], prompt=True, enable_thinking=True)
         for field in thinking.FIELDS:
             text = self._tried([QUESTION, {"role": "assistant", "content": CLOSE, field: OPEN}], enable_thinking=True)
@@ -214,7 +218,7 @@ class ChatTemplate:
 
 @lru_cache(maxsize=8)
 def _at_time(source: str, now: datetime) -> str:
-    """The template, with each reading of the clock replaced by its result."""
+    """Return the template with each `strftime_now` call replaced by its result at `now`."""
     return CLOCK.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), source)
 
 

@@ -28,7 +28,7 @@ KNOWN = frozenset({*ALIASES, *OTHERS, *(alias for aliases in ALIASES.values() fo
 
 
 def tidied(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Known names lose their letter case. Others are the rewards' business, and lose only stray spaces."""
+    """Strip spaces from column names, and lower-case the known ones. Others keep their case, since rewards use them."""
     columns = {}
     for key, value in record.items():
         name = str(key).strip()
@@ -42,15 +42,15 @@ def renamed(columns: dict[str, Any], new_names: Mapping[str, str]) -> dict[str, 
     return kept | {lookup[name.lower()]: value for name, value in columns.items() if name.lower() in lookup}
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 class Columns:
-    """It notes which columns are taken. A null column is no column, and pandas writes null as NaN."""
+    """A record's columns, and which of them are consumed. Null columns count as absent, as does pandas' NaN."""
 
     def __init__(self, values: dict[str, Any], use_aliases: bool = True) -> None:
-        self.values = {name: value for name, value in values.items() if value is not None and not _is_nan(value)}
+        self.values = {name: value for name, value in values.items() if not _is_null(value)}
         self.use_aliases = use_aliases
         self.taken = {name for name in values.keys() - self.values.keys() if name in KNOWN}
 

@@ -1,4 +1,4 @@
-"""Recognising a record's format from its columns, and making a row of it. Each record is judged on its own."""
+"""Detecting a record's format from its columns, and converting it to a row. Each record is detected separately."""
 
 import os
 import re
@@ -8,10 +8,10 @@ from swiftrl.data import thinking
 from swiftrl.data.cells import structured
 from swiftrl.data.columns import ALIASES, KNOWN, Columns, renamed
 from swiftrl.data.messages import ROLES, text_of, tidy_keys, to_messages
-from swiftrl.data.rows import MEDIA, REPLY_ROLES, BadRow, Message, Row, prompt_of, with_system
+from swiftrl.data.rows import MEDIA, RESPONSE_ROLES, BadRow, Message, Row, prompt_of, with_system
 from swiftrl.options.flag import BOOLEANS
 
-Media = dict[str, list[Any]]
+MediaColumns = dict[str, list[Any]]
 TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF
 TURN_KEYS = {
     "role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", "loss", "loss_scale", "weight",
@@ -22,22 +22,22 @@ PRINTED_TURNS = re.compile(r"\s*\[\{'(role|from|content|value)': ")
 
 
 def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = False, use_aliases: bool = True) -> Row:
-    """With `prompt_only`, reply columns are left to the rewards."""
+    """Convert a record in any known format. With `prompt_only`, response columns are left for the rewards."""
     if "preferred_output" in record and isinstance(record.get("input"), dict):  # OpenAI's preference pairs
         record = renamed(record, {"preferred_output": "chosen", "non_preferred_output": "rejected"})
         record |= record.pop("input")
-    columns, media = Columns(record, use_aliases), Media()
+    columns, media = Columns(record, use_aliases), MediaColumns()
     paired = bool(columns.candidates("chosen"))
-    name, messages = _conversation(columns, media, with_reply=not (prompt_only or paired))
-    rejected, other = None, Media()
+    name, messages = _conversation(columns, media, with_response=not (prompt_only or paired))
+    rejected, other = None, MediaColumns()
     if paired:
         name = f"{name} with chosen/rejected" if messages else "chosen/rejected"
         messages, rejected = _preference(columns, messages, media, other)
-        columns.taken.add("prompt")  # beside whole conversations, it only repeats them
+        columns.taken.add("prompt")  # beside whole conversations, `prompt` only repeats their start
     elif "rejected_messages" in columns:
         rejected = to_messages(columns.take("rejected_messages"), "rejected_messages", other)
-    elif messages and (reply := columns.take("rejected_response")) is not None:
-        rejected = prompt_of(messages) + _turns(reply, "rejected_response", "assistant", {})
+    elif messages and (response := columns.take("rejected_response")) is not None:
+        rejected = prompt_of(messages) + _turns(response, "rejected_response", "assistant", {})
     if not messages:
         raise BadRow(_why_no_prompt(record))
     system = text_of(columns.take("system") or "", "`system`") or None
@@ -56,6 +56,14 @@ def to_row(file: str, line: int, record: dict[str, Any], prompt_only: bool = Fal
     return Row(file, line, extra, messages, rejected, fields, tuple(sorted(columns.taken - {"solution"})), name)
 
 
+def response_of(record: dict[str, Any], use_aliases: bool) -> str | None:
+    try:
+        last = to_row("", 0, record, use_aliases=use_aliases).messages[-1]
+    except BadRow:
+        return None
+    return str(last["content"]) if last["role"] in RESPONSE_ROLES else None
+
+
 def _why_no_prompt(record: dict[str, Any]) -> str:
     for column, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], dict) and KNOWN & tidy_keys(value[0]).keys():
@@ -64,14 +72,14 @@ def _why_no_prompt(record: dict[str, Any]) -> str:
     return f"no column holds a prompt or a conversation (found: {found}); name one with --columns"
 
 
-def _tools_in_turns(columns: Columns) -> Any:
-    """GLM's and Phi's data have them on the system message."""
+def _tools_in_turns(columns: Columns) -> object:
+    """Return the tools listed on the first message, where GLM's and Phi's data have them."""
     value = next((columns.values[name] for name in ("messages", *ALIASES["messages"]) if name in columns), None)
     turns = None if isinstance(value, str) and "tools" not in value else structured(value)
     return turns[0].get("tools") if isinstance(turns, list) and turns and isinstance(turns[0], dict) else None
 
 
-def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str, list[Message]]:
+def _conversation(columns: Columns, media: MediaColumns, with_response: bool) -> tuple[str, list[Message]]:
     if found := columns.candidates("messages"):
         turns = structured(columns.take("messages"))
         keys = tidy_keys(turns[0]) if isinstance(turns, list) and turns and isinstance(turns[0], dict) else {}
@@ -81,53 +89,51 @@ def _conversation(columns: Columns, media: Media, with_reply: bool) -> tuple[str
     if "instruction" in columns and ("input" in columns or "output" in columns) and "query" not in columns:
         parts = [text_of(columns.take(part), f"`{part}`") for part in ("instruction", "input") if part in columns]
         name, query = "Alpaca", "\n".join(filter(None, parts))
-        reply = (
-            columns.take("output" if "output" in columns and "response" not in columns else "response")
-            if with_reply
-            else None
-        )
+        column = "output" if "output" in columns and "response" not in columns else "response"
+        response = columns.take(column) if with_response else None
     else:
         name = "prompt/completion" if "prompt" in columns else "query/response"
-        query, reply = columns.take("query"), columns.take("response") if with_reply else None
+        query = columns.take("query")
+        response = columns.take("response") if with_response else None
     context = columns.values.get("context")
     passages = context if isinstance(context, list) else [context]
     if has_context and all(isinstance(text, str) for text in (query, *passages)):  # as in Dolly
         columns.take("context")
         query = "\n".join(filter(None, [query, *passages]))
-    if query is None and reply is not None:
+    if query is None and response is not None:
         # Training on answers alone, as if they were documents, would look fine and learn the wrong thing.
         if not columns.taken & columns.values.keys() & {"text", "content"} and len(columns.values) > 1:
             return name, []
         name = "text"
-    return name, plain_messages(columns.take("history"), query, reply, media)
+    return name, plain_messages(columns.take("history"), query, response, media)
 
 
-def plain_messages(history: Any, query: Any, reply: Any, media: Media) -> list[Message]:
+def plain_messages(history: object, query: object, response: object, media: MediaColumns) -> list[Message]:
     rounds = structured(history) or []
     if not isinstance(rounds, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in rounds):
         messages = to_messages(rounds, "history", media)
     else:
         turns = [(role, text) for pair in rounds for role, text in zip(("user", "assistant"), pair, strict=True)]
         messages = [{"role": role, "content": text_of(text, "a turn of `history`")} for role, text in turns]
-    if isinstance(reply, list) and reply and not isinstance(reply[0], dict):
-        reply = reply[0]  # of several right answers
+    if isinstance(response, list) and response and not isinstance(response[0], dict):
+        response = response[0]  # the first of several right answers
     if query is not None:
         messages += _turns(query, "query", "user", media)
-    if isinstance(reply, str) and not (_as_turns(query) or _are_replies(reply)):
-        messages.append({"role": "assistant", "content": reply})
-    elif reply is not None:
-        messages += _turns(reply, "response", "assistant", media)
+    if isinstance(response, str) and not (_as_turns(query) or _are_responses(response)):
+        messages.append({"role": "assistant", "content": response})
+    elif response is not None:
+        messages += _turns(response, "response", "assistant", media)
     return messages
 
 
-def _are_replies(text: str) -> bool:
+def _are_responses(text: str) -> bool:
     """Whether a cell holds a list of the assistant's messages. Any other JSON after a text prompt is the answer."""
     first = tidy_keys(((text.lstrip().startswith("[") and _as_turns(text)) or [{}])[0])
-    return ROLES.get(str(first.get("role", first.get("from")))) in REPLY_ROLES
+    return ROLES.get(str(first.get("role", first.get("from")))) in RESPONSE_ROLES
 
 
-def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
-    """Text, one message, or several."""
+def _turns(value: object, what: str, role: str, media: MediaColumns) -> list[Message]:
+    """Convert a value that is plain text, one message or a list of messages. Plain text gets `role`."""
     if turns := _as_turns(value):
         return to_messages(turns, what, media)
     if isinstance(value, str) and PRINTED_TURNS.match(value) and NAMES_A_ROLE.search(value):
@@ -137,10 +143,10 @@ def _turns(value: Any, what: str, role: str, media: Media) -> list[Message]:
     return [{"role": role, "content": text_of(value, f"`{what}`")}]
 
 
-def _as_turns(value: Any) -> list[Any] | None:
-    """A table's cell has messages as JSON. Text may be JSON too, and then it has other keys or roles."""
+def _as_turns(value: object) -> list[Any] | None:
+    """Return the messages in a value, or None. JSON text counts only if it has the keys and roles of messages."""
     is_text = isinstance(value, str)
-    parsed = structured(value) if not is_text or NAMES_A_ROLE.search(value) else None
+    parsed = None if isinstance(value, str) and not NAMES_A_ROLE.search(value) else structured(value)
     items = parsed if isinstance(parsed, list) else [parsed]
     for turn in (tidy_keys(item) if isinstance(item, dict) else {} for item in items):
         if not (turn.keys() & {"role", "from"} and turn.keys() & {"content", "value", "tool_calls"}):
@@ -153,68 +159,62 @@ def _as_turns(value: Any) -> list[Any] | None:
 
 
 def _preference(
-    columns: Columns, prompt: list[Message], media: Media, rejected_media: Media
+    columns: Columns, prompt: list[Message], media: MediaColumns, rejected_media: MediaColumns
 ) -> tuple[list[Message], list[Message] | None]:
-    chosen, rejected = (
-        columns.take("chosen"),
-        columns.take(
-            next((name for name in ("rejected", "rejected_messages") if name in columns), "rejected_response")
-        ),
-    )
+    chosen = columns.take("chosen")
+    rejected_column = next((name for name in ("rejected", "rejected_messages") if name in columns), "rejected_response")
+    rejected = columns.take(rejected_column)
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str) and not _as_turns(chosen):
         return _implicit_prompt(chosen, rejected)
 
     has_conversation = bool(columns.taken & {"messages", *ALIASES["messages"]})
 
-    def whole(value: Any, column: str, media: Media) -> list[Message]:
-        own = Media()
+    def whole(value: object, column: str, media: MediaColumns) -> list[Message]:
+        own = MediaColumns()
         is_text = isinstance(value, str) and value.lstrip().startswith("{") and not has_conversation
         turns = [{"role": "assistant", "content": value}] if is_text else _turns(value, column, "assistant", own)
         if turns[0]["role"] in ("system", "user"):
-            media.update(own)  # it repeats the prompt, with the prompt's media
+            media.update(own)  # this side repeats the prompt, with the prompt's media
             return turns
         if own:
-            raise BadRow(f"the reply in `{column}` holds a picture or clip")
+            raise BadRow(f"the response in `{column}` holds an image or video")
         return (prompt_of(prompt) if prompt and prompt[-1]["role"] == "assistant" else prompt) + turns
 
     return whole(chosen, "chosen", media), None if rejected is None else whole(rejected, "rejected", rejected_media)
 
 
 def _implicit_prompt(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
-    """Two texts that begin alike: a transcript, or a prompt with two continuations."""
+    """Split two texts with a common start into conversations. They are transcripts, or continue one prompt."""
     if TRANSCRIPT.match(chosen) and TRANSCRIPT.match(rejected):
-        first, second = (
-            to_messages(
-                [{"role": role, "content": said} for role, said in zip(parts[1::2], parts[2::2], strict=True)],
-                "chosen",
-                {},
-            )
-            for parts in (TRANSCRIPT.split(chosen), TRANSCRIPT.split(rejected))
-        )
-        return first, second
+        return _from_transcript(chosen), _from_transcript(rejected)
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (by character is what is wanted)
     prompt = common[: max(0, common.rfind(" "), common.rfind("\n"))]  # whole words only
     if not prompt:
         raise BadRow("`chosen` and `rejected` have no prompt, and do not begin alike")
-    return plain_messages(None, prompt, chosen[len(prompt) :], {}), plain_messages(
-        None, prompt, rejected[len(prompt) :], {}
-    )
+    first, second = (plain_messages(None, prompt, text[len(prompt) :], {}) for text in (chosen, rejected))
+    return first, second
 
 
-def _are_frames(videos: list[Any], messages: list[Message]) -> bool:
-    """One clip's frames, written without the outer list."""
+def _from_transcript(text: str) -> list[Message]:
+    parts = TRANSCRIPT.split(text)
+    turns = [{"role": role, "content": said} for role, said in zip(parts[1::2], parts[2::2], strict=True)]
+    return to_messages(turns, "chosen", {})
+
+
+def _are_frames(videos: list[object], messages: list[Message]) -> bool:
+    """Whether `videos` holds the frames of one video, written without the outer list."""
     images = all(isinstance(item, str) and item.lower().endswith((".jpg", ".jpeg", ".png")) for item in videos)
     return images and sum(message["content"].count("<video>") for message in messages) <= 1
 
 
-def _each_once(in_blocks: list[Any], in_column: list[Any], tags: int) -> list[Any]:
-    """A row may name its media both in content blocks and in a column."""
+def _each_once(in_blocks: list[object], in_column: list[object], tags: int) -> list[object]:
+    """Merge the media named in content blocks with those in a column, since a row may name them in both."""
     if in_blocks and len(in_column) == tags:
         return in_blocks if len(in_blocks) == tags else in_column
     return in_blocks + [item for item in in_column if item not in in_blocks]
 
 
-def _fields(columns: Columns, media: Media, messages: list[Message]) -> dict[str, Any]:
+def _fields(columns: Columns, media: MediaColumns, messages: list[Message]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name in MEDIA:
         value = structured(columns.take(name)) or []

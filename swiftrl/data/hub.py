@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swiftrl.data.catalog import DatasetMeta
 from swiftrl.data.readers.folders import card_configs, card_patterns, matching
@@ -14,11 +14,14 @@ from swiftrl.data.readers.text import Entry
 from swiftrl.errors import UserError, first_line
 from swiftrl.options.preflight import require_package
 
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
 MODELSCOPE_INFO = "dataset_infos.json"  # `datasets` has a file of this name too, and fails on ModelScope's
 
 
 @dataclass(frozen=True)
-class Place:
+class HubDataset:
     repository: str
     use_hf: bool
     meta: DatasetMeta
@@ -31,13 +34,12 @@ class Place:
                 return list(configs)
             return list(datasets.get_dataset_config_names(**self._location()))
 
-    def open(self, subset: str | None, split: str, streaming: bool) -> Any:
+    def open(self, subset: str | None, split: str, streaming: bool) -> "Dataset | IterableDataset":
         import datasets
 
         with self._opening():
-            table = datasets.load_dataset(
-                **self._location(), name=subset, split=split, streaming=streaming, data_dir=self.meta.folder
-            )
+            location = self._location() | {"data_dir": self.meta.folder}
+            table = datasets.load_dataset(**location, name=subset, split=split, streaming=streaming)
         # Media stay as bytes or paths: decoding them here would be slow, and would import torch.
         for name, feature in (table.features or {}).items():
             if isinstance(feature, datasets.Image | datasets.Video | datasets.Audio):
@@ -47,7 +49,7 @@ class Place:
         return table
 
     def files(self, subset: str | None, split: str) -> list[Path]:
-        """ModelScope's files of a split, if its card names them. No others are downloaded."""
+        """Download a split's files from ModelScope, if the data set card names them. No others are downloaded."""
         if self.use_hf:
             return []
         with self._opening():
@@ -65,7 +67,7 @@ class Place:
 
         wanted = {"revision": self.meta.ms_revision, "allow_patterns": patterns, "ignore_patterns": [MODELSCOPE_INFO]}
         folder = Path(dataset_snapshot_download(self.repository, **wanted))
-        with suppress(FileNotFoundError):  # an earlier download may have brought it
+        with suppress(FileNotFoundError):  # an earlier download may have fetched this file
             (folder / MODELSCOPE_INFO).replace(folder / f".{MODELSCOPE_INFO}")
         return folder
 
@@ -84,11 +86,11 @@ class Place:
             ) from None
 
 
-def entries(table: Any) -> Iterator[Entry]:
+def entries(table: "Dataset | IterableDataset") -> Iterator[Entry]:
     features = getattr(table, "features", None) or {}
     return numbered(table, {column: kind.names for column, kind in features.items() if hasattr(kind, "names")})
 
 
-def version(table: Any) -> object:
-    """A streamed table has no files, so it never counts as seen before."""
+def version(table: "Dataset | IterableDataset") -> object:
+    """Return a cache key for the table's content. A streamed table has no files, so its key is always new."""
     return getattr(table, "cache_files", None) or uuid.uuid4().hex

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's dataset_info.json. It declares each data set's columns, so nothing is left to be recognised."""
+"""LLaMA-Factory's dataset_info.json. It declares each data set's columns, so no format detection is needed."""
 
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,7 @@ from swiftrl.errors import UserError, did_you_mean, require
 
 ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 OUR_NAMES = ALPACA | {"kto_tag": "label"}
-ROLE_TAGS = {
-    "user": "user",
-    "assistant": "assistant",
-    "system": "system",
-    "observation": "tool",
-    "function": "tool_call",
-}
+ROLE_TAGS = {role: role for role in ("user", "assistant", "system")} | {"observation": "tool", "function": "tool_call"}
 
 
 def llama_factory_entry(folder: str, name: str) -> DatasetMeta:
@@ -29,7 +23,7 @@ def llama_factory_entry(folder: str, name: str) -> DatasetMeta:
         raise UserError(f"{file} has no data set {name!r}.{did_you_mean(name, info) or ' Add it there.'}")
     require_text(file, entry, "file_name hf_hub_url ms_hub_url subset split folder formatting")
     for key in ("columns", "tags"):
-        require(isinstance(names := entry.get(key) or {}, dict), f"`{key}` in {file} is not an object. Mend it.")
+        require(isinstance(names := entry.get(key) or {}, dict), f"`{key}` in {file} is not an object. Fix it.")
         require_text(file, names, " ".join(names))
     require(entry.get("ranking") in (None, True, False), f"`ranking` in {file} is not true or false, without quotes.")
     rows = entry.get("num_samples")
@@ -58,11 +52,9 @@ def _declared_columns(entry: dict[str, Any]) -> Preprocess:
     unread = {"response"} if entry.get("ranking") else {"chosen", "rejected"}
     sources = {OUR_NAMES.get(key, key): column for key, column in declared.items() if column and key not in unread}
     roles: dict[str, Any] = {f"{role}_role": tags.get(f"{tag}_tag") for tag, role in ROLE_TAGS.items()}
-    retagged = MessagesPreprocessor(
-        role_key=tags.get("role_tag"), content_key=tags.get("content_tag"), **roles
-    ).retagged
-    # For pre-training it declares the text as the prompt, and the rows have no reply.
-    reply_expected = sharegpt or entry.get("ranking") or "response" in (entry.get("columns") or {})
+    tagger = MessagesPreprocessor(role_key=tags.get("role_tag"), content_key=tags.get("content_tag"), **roles)
+    # For pre-training, LLaMA-Factory declares the text as the prompt, and the rows have no response.
+    response_expected = sharegpt or entry.get("ranking") or "response" in (entry.get("columns") or {})
 
     def preprocess(row: Record) -> Record:
         found = {name.lower(): value for name, value in row.items()}
@@ -70,11 +62,12 @@ def _declared_columns(entry: dict[str, Any]) -> Preprocess:
         needed = "messages" if sharegpt else "instruction"
         if needed not in record:
             raise BadRow(f"the column `{sources.get(needed)}`, which dataset_info.json names, is missing")
-        if not reply_expected and "output" not in record and sources["instruction"] != "instruction":
+        if not response_expected and "output" not in record and sources["instruction"] != "instruction":
             return {"text": record["instruction"]}
-        for name in {"messages", "chosen", "rejected"} & record.keys() if sharegpt else ():
-            turns = structured(record[name])
-            record[name] = [retagged(turn) for turn in turns] if isinstance(turns, list) else retagged(turns)
+        if sharegpt:
+            for name in {"messages", "chosen", "rejected"} & record.keys():
+                turns = structured(record[name])
+                record[name] = list(map(tagger.retagged, turns)) if isinstance(turns, list) else tagger.retagged(turns)
         used = {column.lower() for column in sources.values()}
         return {name: value for name, value in row.items() if name not in KNOWN and name.lower() not in used} | record
 

@@ -1,4 +1,4 @@
-"""Lists of turns, in any of the shapes that people write them, as plain messages."""
+"""Converting lists of turns, in any of the common formats, to plain messages."""
 
 import json
 import math
@@ -27,14 +27,14 @@ def tidy_keys(item: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in item.items() if value is not None}
 
 
-def text_of(value: Any, what: str) -> str:
+def text_of(value: object, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:  # the last is NaN
         raise BadRow(f"{what} is not text")
     return value.name if isinstance(value, ClassLabel) else str(value)
 
 
-def to_messages(value: Any, column: str, media: dict[str, list[Any]]) -> list[Message]:
-    """Media blocks become tags in the text, and their sources are added to `media`."""
+def to_messages(value: object, column: str, media: dict[str, list[Any]]) -> list[Message]:
+    """Convert a list of turns. Media blocks become tags in the text, and their sources are added to `media`."""
     turns = structured(value)
     if not isinstance(turns, list) or not turns:
         raise BadRow(f"`{column}` is empty or not a list")
@@ -71,7 +71,8 @@ def _from_turn(turn: dict[str, Any], media: dict[str, list[Any]]) -> list[Messag
         messages = _from_blocks(role, content, media)
     else:
         messages = [{"role": role, "content": text_of(content, "a message's content")}] if content or not calls else []
-    messages += _calls(calls) if calls else []
+    if calls:
+        messages += _calls(calls)
     if role in ("assistant", "tool_call"):
         messages[0] |= _settings(turn)
     elif turn.get("loss_weight"):
@@ -84,7 +85,8 @@ def _settings(turn: dict[str, Any]) -> dict[str, Any]:
     if reasoning := next((turn[field] for field in thinking.FIELDS if turn.get(field)), None):
         kept["reasoning_content"] = text_of(reasoning, "a message's reasoning")
     if (weight := turn.get("loss_weight", turn.get("weight"))) is not None:  # LLaMA-Factory's name, and OpenAI's
-        kept = {"loss": bool(weight)} | ({} if weight in (0, 1) else {"loss_scale": weight}) | kept
+        derived = {"loss": bool(weight)} if weight in (0, 1) else {"loss": bool(weight), "loss_scale": weight}
+        kept = derived | kept
     scale = kept.get("loss_scale", 1)
     if kept.get("loss", True) not in (True, False) or not isinstance(scale, int | float) or not 0 <= scale < math.inf:
         raise BadRow("a message's `loss` is not true or false, or its `loss_scale` is not a number from 0 up")
@@ -114,7 +116,8 @@ def _from_blocks(role: str, blocks: list[Any], media: dict[str, list[Any]]) -> l
             raise BadRow(f"the content block type {kind[:30]!r} is unknown")
     own = [{"role": role, "content": text}] if text or not calls + results else []
     messages = results + own + calls
-    messages[0] |= {"reasoning_content": reasoning} if reasoning else {}
+    if reasoning:
+        messages[0]["reasoning_content"] = reasoning
     return messages
 
 
@@ -122,13 +125,13 @@ def _block_text(block: dict[str, Any]) -> str:
     return text_of(block.get("text", block.get("value")), "a text block")
 
 
-def _media_source(block: dict[str, Any], kind: str) -> Any:
+def _media_source(block: dict[str, Any], kind: str) -> object:
     source = next((block[key] for key in (kind, "image_url", "url", "path", "source", "value") if key in block), None)
     return source.get("url", source.get("data", source)) if isinstance(source, dict) else source
 
 
-def _call_turn(content: Any) -> list[Message]:
-    """In LLaMA-Factory's data, reasoning or text may stand before the calls."""
+def _call_turn(content: object) -> list[Message]:
+    """Convert a tool-call turn. In LLaMA-Factory's data, reasoning or text may come before the calls."""
     if not isinstance(content, str) or content.lstrip().startswith(("[", "{")):
         return _calls(structured(content))
     thought = thinking.INLINE.match(content)
@@ -137,12 +140,13 @@ def _call_turn(content: Any) -> list[Message]:
     text = TAGGED_CALL.sub("", rest).strip() if tagged else ""
     messages = [{"role": "assistant", "content": text}] if text else []
     messages += [call for written in tagged or [rest] for call in _calls(structured(written))]
-    messages[0] |= {"reasoning_content": thought[1].strip()} if thought and thought[1].strip() else {}
+    if thought and thought[1].strip():
+        messages[0]["reasoning_content"] = thought[1].strip()
     return messages
 
 
-def _calls(value: Any) -> list[Message]:
-    """One message for each call, whose content is JSON with `name` and `arguments`."""
+def _calls(value: object) -> list[Message]:
+    """Return one message for each tool call, whose content is JSON with `name` and `arguments`."""
     messages = []
     for call in value if isinstance(value, list) and value else [value]:
         call = call.get("function", call) if isinstance(call, dict) else None
@@ -158,9 +162,9 @@ def _calls(value: Any) -> list[Message]:
     return messages
 
 
-def _result(content: Any, name: Any) -> Message:
+def _result(content: object, name: object) -> Message:
     if isinstance(content, list) and content and all(isinstance(b, dict) and b.get("type") == "text" for b in content):
         content = "".join(map(_block_text, content))
     if isinstance(content, dict | list):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return {"role": "tool_response", "content": text_of(content, "a tool's reply"), **({"name": name} if name else {})}
+    return {"role": "tool_response", "content": text_of(content, "a tool's result"), **({"name": name} if name else {})}

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swiftrl.data.cells import structured
 from swiftrl.data.columns import ALIASES, Columns, renamed
@@ -12,11 +12,16 @@ from swiftrl.data.formats import plain_messages
 from swiftrl.data.messages import to_messages
 from swiftrl.data.rows import with_system
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
 Record = dict[str, Any]
+Preprocessed = Record | list[Record] | None
 
 
-def as_table(rows: Iterable[Record]) -> Any:
-    """A `datasets.Dataset`, with the columns of all the rows."""
+def as_table(rows: Iterable[Record]) -> "Dataset":
+    """Build a table that has every column of any of the rows."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -28,22 +33,22 @@ def as_table(rows: Iterable[Record]) -> Any:
 
 class RowPreprocessor:
     columns: Mapping[str, str] = {}
-    aliased: tuple[str, ...] = ("images", "videos", "audios")  # the names that `preprocess` finds their aliases under
+    aliased: tuple[str, ...] = ("images", "videos", "audios")  # columns that are filled in from their aliases
     dataset_sample: int | None = None
-    random_state: Any = 42
+    random_state: int | None = 42
 
     def __init__(
         self,
         *,
         columns: Mapping[str, str] | None = None,
         dataset_sample: int | None = None,
-        random_state: Any = 42,
-        **kwargs: Any,
+        random_state: int | None = 42,
+        **kwargs: object,
     ) -> None:
         self.columns, self.dataset_sample, self.random_state = dict(columns or {}), dataset_sample, random_state
 
-    def __call__(self, dataset: Any, **kwargs: Any) -> Any:
-        """ms-swift calls it on a whole `datasets.Dataset`. swiftrl calls it on each row, unless `needs_table`."""
+    def __call__(self, dataset: "Record | Dataset", **kwargs: object) -> "Preprocessed | Dataset":
+        """Preprocess one row, as swiftrl asks, or a whole table, as a plugin's own code may ask."""
         if isinstance(dataset, dict):
             return self.preprocess(self.with_names(dataset))
         table = self.prepared(dataset)
@@ -54,8 +59,8 @@ class RowPreprocessor:
     def needs_table(self) -> bool:
         return bool(self.dataset_sample) or type(self).prepare_dataset is not RowPreprocessor.prepare_dataset
 
-    def prepared(self, dataset: Any) -> Any:
-        """All that comes before `preprocess`."""
+    def prepared(self, dataset: "Dataset") -> "Dataset":
+        """Run the steps before `preprocess`: sampling, renaming and `prepare_dataset`."""
         if self.dataset_sample:
             import numpy
 
@@ -70,21 +75,21 @@ class RowPreprocessor:
                 row[name] = row[found[0]]
         return row
 
-    def prepare_dataset(self, dataset: Any) -> Any:
+    def prepare_dataset(self, dataset: "Dataset") -> "Dataset":
         return dataset
 
-    def preprocess(self, row: Record) -> Any:
+    def preprocess(self, row: Record) -> Preprocessed:
         return row
 
 
 class AutoPreprocessor(RowPreprocessor):
-    """It only renames: the format is recognised afterwards in any case."""
+    """Only renames columns, since the format is detected afterwards in any case."""
 
 
 class ResponsePreprocessor(RowPreprocessor):
     aliased = (*RowPreprocessor.aliased, "system", "query", "response")
 
-    def preprocess(self, row: Record) -> Any:
+    def preprocess(self, row: Record) -> Preprocessed:
         messages = plain_messages(row.pop("history", None), row.pop("query", None), row.pop("response", None), {})
         row["messages"] = messages and with_system(messages, row.pop("system", None) or None)
         return row
@@ -95,7 +100,7 @@ class AlpacaPreprocessor(ResponsePreprocessor):
     def concat_inst_input(cls, instruction: str | None, input_: str | None) -> str:
         return "\n".join(filter(None, [instruction, input_]))
 
-    def preprocess(self, row: Record) -> Any:
+    def preprocess(self, row: Record) -> Preprocessed:
         if "instruction" in row or "input" in row:
             row["query"] = self.concat_inst_input(row.pop("instruction", None), row.pop("input", None))
         if row.get("output") is not None:
@@ -121,7 +126,7 @@ class MessagesPreprocessor(RowPreprocessor):
         self.roles = {name: key.removesuffix("_role") for key, name in kwargs.items() if key.endswith("_role") and name}
         self.inner_key, self.repair_messages = inner_key, repair_messages
 
-    def preprocess(self, row: Record) -> Any:
+    def preprocess(self, row: Record) -> Preprocessed:
         turns = self.repair_messages(row["messages"][self.inner_key] if self.inner_key else row["messages"])
         if not turns:
             return None
@@ -130,7 +135,7 @@ class MessagesPreprocessor(RowPreprocessor):
         row = {name: value for name, value in row.items() if name not in ALIASES["messages"]}
         return row | media | {"messages": with_system(messages, row.pop("system", None) or None)}
 
-    def retagged(self, turn: Any) -> Any:
+    def retagged(self, turn: object) -> object:
         if not isinstance(turn, dict):
             return turn
         turn = renamed(turn, self.keys | self.roles)  # a round has its roles as keys

@@ -13,26 +13,16 @@ from typing import Any, BinaryIO
 from swiftrl.console import printable
 from swiftrl.data.cache import digest, file_digest, stored
 from swiftrl.data.columns import ALIASES, renamed, tidied
-from swiftrl.data.formats import to_row
+from swiftrl.data.formats import response_of, to_row
 from swiftrl.data.readers.text import Entry, check_surrogates, parse_record
-from swiftrl.data.rows import (
-    MEDIA,
-    REPLY_ROLES,
-    SAMPLING_METHODS,
-    BadRow,
-    Message,
-    Row,
-    for_method,
-    is_document,
-    with_system,
-)
+from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, BadRow, Message, Row, for_method, is_document, with_system
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.sources import Part, Source
 from swiftrl.data.work import in_chunks, length_of
 from swiftrl.errors import located
 from swiftrl.options.options import Options
 
-# The flags that decide what a record becomes.
+# The flags that affect how a record is converted, and so are part of the cache key.
 SETTINGS = "row_kind columns disable_auto_column_mapping dataset_encoding system model_name model_author"
 # In ms-swift's spelling and LLaMA-Factory's, with the flag that fills each.
 PLACEHOLDERS = {
@@ -44,14 +34,14 @@ SEVERAL_ANSWERS = "several answers"
 
 @dataclass
 class Tally:
-    """What is known of rows without holding them."""
+    """Statistics of the rows that were read, so that the rows need not stay in memory."""
 
     kept: int = 0
     read: Counter[str] = field(default_factory=Counter)  # records, by file
     formats: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)  # what rewards can ask for
-    unused: set[str] = field(default_factory=set)  # what no message was made from
-    traits: dict[str, str] = field(default_factory=dict)  # "chat", "images" and so on, with the first place of each
+    unused: set[str] = field(default_factory=set)  # the columns that no message was made from
+    traits: dict[str, str] = field(default_factory=dict)  # where each trait ("chat", "images" ...) first occurs
     skips: list[Skip] = field(default_factory=list)
 
     def first_with(self, *traits: str) -> str | None:
@@ -87,7 +77,8 @@ def read_source(source: Source, options: Options, skipped: Skipped, limit: int |
         total = Tally()
         for part in source.parts:
             entries = islice(part.entries(), limit and limit - total.read.total())
-            job, title = partial(_pickled, source, part, options), printable(f"Reading {Path(part.label).name}")
+            job = partial(_pickled, source, part, options)
+            title = printable(f"Reading {Path(part.label).name}")
             for data, tally in in_chunks(job, entries, length_of, options.dataset_num_proc, title):
                 skipped.add(tally.skips)  # so that --strict true stops at once
                 stream.write(data)
@@ -128,14 +119,14 @@ def _convert(source: Source, part: Part, options: Options, entries: list[Entry])
     rows, tally = [], Tally(read=Counter({part.label: len(entries)}))
     for line, entry in entries:
         try:
-            rows += [_finished(row, source, options, tally) for row in _rows(part, line, entry, options)]
+            rows += [_postprocess(row, source, options, tally) for row in _rows(part, line, entry, options)]
         except BadRow as problem:
             tally.skips.append(Skip.of(part.label, line, problem))
     tally.kept = len(rows)
     return rows, tally
 
 
-def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
+def _rows(part: Part, line: int, entry: dict[str, Any] | str | BadRow, options: Options) -> list[Row]:
     if isinstance(entry, BadRow):
         raise entry
     written = tidied(parse_record(entry) if isinstance(entry, str) else entry)
@@ -148,14 +139,12 @@ def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
             raise
         except Exception as error:
             raise BadRow(f"its preprocessor raised {' '.join(located(error).split())}") from None
-    method, rows = options.row_kind, []
+    method, use_aliases = options.row_kind, not options.disable_auto_column_mapping
+    rows = []
     for record in records:
-        row = for_method(
-            to_row(part.label, line, record, method in SAMPLING_METHODS, not options.disable_auto_column_mapping),
-            method,
-        )
+        row = for_method(to_row(part.label, line, record, method in SAMPLING_METHODS, use_aliases), method)
         if method == "infer":
-            row = replace(row, columns={"labels": _own_reply(record, options)} | row.columns)
+            row = replace(row, columns={"labels": response_of(record, use_aliases)} | row.columns)
         # A column that was renamed still reaches the rewards under its old name.
         old = {name: value for name, value in written.items() if name not in record and name != "messages"}
         rows.append(replace(row, columns=old | row.columns, consumed=(*row.consumed, *old)) if old else row)
@@ -165,17 +154,9 @@ def _rows(part: Part, line: int, entry: Any, options: Options) -> list[Row]:
     return rows
 
 
-def _own_reply(record: dict[str, Any], options: Options) -> str | None:
-    try:
-        last = to_row("", 0, record, False, not options.disable_auto_column_mapping).messages[-1]
-    except BadRow:
-        return None
-    return str(last["content"]) if last["role"] in REPLY_ROLES else None
-
-
-def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
-    def dressed(messages: list[Message]) -> list[Message]:
-        for mark, flag in PLACEHOLDERS.items() if any("{" in message["content"] for message in messages) else ():
+def _postprocess(row: Row, source: Source, options: Options, tally: Tally) -> Row:
+    def filled_in(messages: list[Message]) -> list[Message]:
+        for mark, flag in PLACEHOLDERS.items():
             if any(mark in message["content"] for message in messages):
                 traits.append(mark)
                 names = getattr(options, flag)
@@ -183,14 +164,16 @@ def _finished(row: Row, source: Source, options: Options, tally: Tally) -> Row:
                 messages = [message | {"content": message["content"].replace(mark, name)} for message in messages]
         return with_system(messages, options.system)
 
-    traits = ["chat"] * (not is_document(row.messages)) + [name for name in MEDIA if name in row.fields]
+    traits = [] if is_document(row.messages) else ["chat"]
+    traits += [name for name in MEDIA if name in row.fields]
     tagged = [message["content"] for message in row.messages if "<" in message["content"]]
     for name, tag in (("images", "<image>"), ("videos", "<video>")):
-        traits += [tag] * (sum(text.count(tag) for text in tagged) > len(row.fields.get(name, ())))
+        if sum(text.count(tag) for text in tagged) > len(row.fields.get(name, ())):
+            traits.append(tag)
     answers = (row.columns.get(name) for name in ("response", *ALIASES["response"]))
     if any(isinstance(given, list) and given[1:] and str(given[0]) == row.messages[-1]["content"] for given in answers):
         traits.append(SEVERAL_ANSWERS)
-    messages, rejected = dressed(row.messages), row.rejected and dressed(row.rejected)
+    messages, rejected = filled_in(row.messages), row.rejected and filled_in(row.rejected)
     for trait in traits:
         tally.traits.setdefault(trait, f"{row.file}:{row.line}")
     tally.formats[row.format] += 1

@@ -6,7 +6,7 @@ from typing import Any
 
 Message = dict[str, Any]  # a role (system, user, assistant, tool_call or tool_response) and text content
 
-REPLY_ROLES = ("assistant", "tool_call")
+RESPONSE_ROLES = ("assistant", "tool_call")
 SAMPLING_METHODS = ("grpo", "ppo", "infer")
 PAIR_METHODS = ("dpo", "orpo", "simpo", "cpo", "rm")
 SEEN = ("images", "videos")
@@ -14,15 +14,15 @@ MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos")
 
 
 class BadRow(Exception):
-    """A row that cannot be trained on. The message is the reason that it is counted under."""
+    """A row that cannot be trained on. Skipped rows are counted by this message."""
 
     def __init__(self, reason: str, path: str | None = None) -> None:
         super().__init__(reason)
-        self.path = path  # of the picture or clip that is at fault
+        self.path = path  # of the image or video that is at fault
 
 
 class Unfit(BadRow):
-    """A well-formed row that is too long, or that has nothing to teach."""
+    """A well-formed row that is too long, or that has no token to train on."""
 
 
 class ClassLabel(int):
@@ -43,24 +43,22 @@ class Row:
     columns: dict[str, Any]  # every column but `messages`, exactly as written
     messages: list[Message]  # for GRPO, the prompt alone
     rejected: list[Message] | None = None  # the whole rejected conversation
-    fields: dict[str, Any] = field(
-        default_factory=dict
-    )  # tools, media, objects, label, margin and chat_template_kwargs
+    fields: dict[str, Any] = field(default_factory=dict)  # tools, media, objects, label, margin, chat_template_kwargs
     consumed: tuple[str, ...] = ()  # the columns that the three above were made from
     format: str = "messages"
     dataset: str = ""
 
     def as_record(self) -> dict[str, Any]:
-        """The row as a line of ms-swift's `messages` JSONL."""
+        """Return the row as a line of ms-swift's `messages` JSONL."""
         record: dict[str, Any] = {"messages": self.messages}
         if self.rejected:
             prompt = prompt_of(self.messages)
-            reply = self.rejected[len(prompt) :]
+            response = self.rejected[len(prompt) :]
             if prompt_of(self.rejected) != prompt:
                 record["rejected_messages"] = self.rejected
             else:
-                plain = reply == [{"role": "assistant", "content": reply[0]["content"]}]
-                record["rejected_response"] = reply[0]["content"] if plain else reply
+                plain = response == [{"role": "assistant", "content": response[0]["content"]}]
+                record["rejected_response"] = response[0]["content"] if plain else response
         extra = {name: value for name, value in self.columns.items() if name not in self.consumed}
         return record | extra | self.fields
 
@@ -71,50 +69,51 @@ def is_document(messages: list[Message]) -> bool:
 
 
 def prompt_of(messages: list[Message]) -> list[Message]:
-    """All up to the last user turn."""
-    return messages[: max((place + 1 for place, m in enumerate(messages) if m["role"] == "user"), default=0)]
+    """Return the messages up to and including the last user turn."""
+    return messages[: max((index + 1 for index, m in enumerate(messages) if m["role"] == "user"), default=0)]
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
-    """An empty system prompt is kept, since it asks for no system turn."""
+    """Add a system message, unless there is one. An empty one is added too, since it means "no system turn"."""
     if system is None or messages[0]["role"] == "system" or is_document(messages):
         return messages
     return [{"role": "system", "content": system}, *messages]
 
 
 def for_method(row: Row, method: str) -> Row:
-    """The row as `method` takes it."""
+    """Check that the row suits `method`, and return it in the form that the method takes."""
     messages = row.messages
-    asked = [message["content"] for message in messages if message["role"] not in REPLY_ROLES]
+    asked = [message["content"] for message in messages if message["role"] not in RESPONSE_ROLES]
     if asked and not "".join(asked).strip() and not row.fields.keys() & MEDIA:
         raise BadRow("the prompt is empty")
     if method in SAMPLING_METHODS:
-        while messages and messages[-1]["role"] in REPLY_ROLES:
+        while messages and messages[-1]["role"] in RESPONSE_ROLES:
             messages = messages[:-1]
         if not prompt_of(messages):
             raise BadRow("there is no user message to answer")
         return replace(row, messages=messages, rejected=None)
-    if not any(message["role"] in REPLY_ROLES for message in messages):
+    if not any(message["role"] in RESPONSE_ROLES for message in messages):
         users = "--lmbda 1" if method == "gkd" else "--rlhf_type grpo"
         raise BadRow(f"there is no assistant message (rows of prompts alone are for {users})")
     if method == "kto" and not isinstance(row.fields.get("label"), bool):
-        raise BadRow("there is no true or false `label`" + " (pairs are for --rlhf_type dpo)" * bool(row.rejected))
+        hint = " (pairs are for --rlhf_type dpo)" if row.rejected else ""
+        raise BadRow(f"there is no true or false `label`{hint}")
     if method in PAIR_METHODS:
         _check_pair(row)
-    if _has_empty_reply(messages) and not (method == "kto" and row.fields["label"] is False):
+    if _has_empty_response(messages) and not (method == "kto" and row.fields["label"] is False):
         raise Unfit("the answer is empty")
     return _with_margin(row) if method == "rm" else row
 
 
-def _has_empty_reply(messages: list[Message]) -> bool:
-    """Text beside a tool call may be empty, and so may a reply that is not learnt."""
+def _has_empty_response(messages: list[Message]) -> bool:
+    """Whether a response is empty. Text beside a tool call may be, and so may a response that has no loss."""
     roles = [None, *(message["role"] for message in messages), None]
     return any(
         message["role"] == "assistant"
         and not (message["content"].strip() or message.get("reasoning_content"))
         and message.get("loss", True)
-        and "tool_call" not in (roles[place], roles[place + 2])
-        for place, message in enumerate(messages)
+        and "tool_call" not in (roles[index], roles[index + 2])
+        for index, message in enumerate(messages)
     )
 
 
@@ -134,12 +133,10 @@ def _with_margin(row: Row) -> Row:
 def _check_pair(row: Row) -> None:
     other_media = any(row.fields.get(f"rejected_{name}", row.fields.get(name)) != row.fields.get(name) for name in SEEN)
     if row.rejected is None and not other_media:
-        raise BadRow(
-            "there is no `rejected_response` or `rejected`"
-            + " (labelled rows are for --rlhf_type kto)" * ("label" in row.fields)
-        )
+        hint = " (labelled rows are for --rlhf_type kto)" if "label" in row.fields else ""
+        raise BadRow(f"there is no `rejected_response` or `rejected`{hint}")
     if row.rejected == row.messages and not other_media:
-        raise BadRow("the rejected reply equals the chosen one")
+        raise BadRow("the rejected response equals the chosen one")
     for messages in (row.messages, row.rejected or row.messages):
-        if messages[-1]["role"] not in REPLY_ROLES or not prompt_of(messages):
-            raise BadRow("a preference row needs a user message, and must end with the assistant's reply")
+        if messages[-1]["role"] not in RESPONSE_ROLES or not prompt_of(messages):
+            raise BadRow("a preference row needs a user message, and must end with the assistant's response")

@@ -14,7 +14,7 @@ from swiftrl.data.catalog import DatasetMeta, Preprocess, SubsetDataset
 from swiftrl.data.columns import KNOWN
 from swiftrl.data.llama_factory_info import llama_factory_entry
 from swiftrl.data.readers.files import KINDS, kind_of, read_file, rereadable
-from swiftrl.data.readers.folders import candidates, chosen_files
+from swiftrl.data.readers.folders import chosen_files, possible_data_files
 from swiftrl.data.readers.text import Entry
 from swiftrl.errors import UserError, did_you_mean, plugin_code, require
 from swiftrl.options.options import Options
@@ -29,7 +29,7 @@ class Part:
     label: str
     entries: Callable[[], Iterator[Entry]]
     preprocess: Preprocess | None
-    version: object  # it changes when the content does
+    version: object  # changes when the content does
     file: Path | None = None
 
 
@@ -39,7 +39,7 @@ class Source:
     name: str
     parts: list[Part]
     count: int | None
-    left_out: list[str] | None = None  # of a folder or a pattern: its other data files
+    left_out: list[str] | None = None  # for a folder or a pattern, the data files that are not read
     is_from_plugin: bool = False
 
 
@@ -51,12 +51,13 @@ def find_source(spec: str, options: Options, for_training: bool = True) -> Sourc
         site, name, subsets, count = parsed.groups()
         if subsets and os.path.exists(f"{name}:{subsets}"):
             name, subsets = f"{name}:{subsets}", None
-    require(name and (count is None or int(count)), f"the data set {spec!r} has no name, or asks for no rows. Mend it.")
+    require(name and (count is None or int(count)), f"the data set {spec!r} has no name, or asks for no rows. Fix it.")
     meta, exact = _look_up(name, options)
     path = Path(meta.dataset_path or name if exact else name).expanduser()
     matches = [] if site else _matches(path)
     local = bool(exact and meta.dataset_path) or (site is None and (path.exists() or bool(matches)))
-    size, is_from_plugin = int(count) if count else meta.rows, any(meta is known for known in catalog.registered)
+    size = int(count) if count else meta.rows
+    is_from_plugin = any(meta is known for known in catalog.registered)
     if meta.load_function:
         loaded = partial(_loaded, meta, name, subsets.split("/") if subsets else [], options)
         return Source(spec, name, [Part(name, loaded, None, None)], size, is_from_plugin=True)
@@ -79,35 +80,35 @@ def find_source(spec: str, options: Options, for_training: bool = True) -> Sourc
         if exact and bool(meta.hf_dataset_id) != bool(meta.ms_dataset_id) and options.dataset_dir:
             use_hf = bool(meta.hf_dataset_id)  # LLaMA-Factory goes to the hub that has it
         repository = (meta.hf_dataset_id if use_hf else meta.ms_dataset_id) if exact else name
-        place = hub.Place(repository or meta.ms_dataset_id or meta.hf_dataset_id or name, use_hf, meta)
-        for config in place.subsets() if chosen == "all" else [chosen]:
+        remote = hub.HubDataset(repository or meta.ms_dataset_id or meta.hf_dataset_id or name, use_hf, meta)
+        for config in remote.subsets() if chosen == "all" else [chosen]:
             for split in subset.split or meta.split:
-                parts += _hub_parts(place, config, split, preprocess, options)
+                parts += _hub_parts(remote, config, split, preprocess, options)
     if not (local and (matches or path.is_dir())):
         return Source(spec, name, parts, size, None, is_from_plugin)
     read = {part.file for part in parts}
-    left_out = [] if matches else [str(file) for file in candidates(path) if file.resolve() not in read]
+    left_out = [] if matches else [str(file) for file in possible_data_files(path) if file.resolve() not in read]
     return Source(spec, name, parts, size, left_out, is_from_plugin)
 
 
 def _hub_parts(
-    place: hub.Place, config: str | None, split: str, preprocess: Preprocess | None, options: Options
+    remote: hub.HubDataset, config: str | None, split: str, preprocess: Preprocess | None, options: Options
 ) -> list[Part]:
-    if files := place.files(config, split):
+    if files := remote.files(config, split):
         return [_file_part(file, preprocess, options) for file in files]
-    table = place.open(config, split, options.streaming)
-    label = "/".join(filter(None, [place.repository, config, split]))
+    table = remote.open(config, split, options.streaming)
+    label = "/".join(filter(None, [remote.repository, config, split]))
     return [Part(label, partial(hub.entries, table), preprocess, hub.version(table))]
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """The files of a pattern that no shell has expanded."""
+    """Return the files that match a glob pattern which no shell has expanded."""
     names = [] if pattern.exists() else glob.glob(str(pattern), recursive=True)
     return [Path(name) for name in sorted(names) if os.path.isfile(name)]
 
 
 def _loaded(meta: DatasetMeta, name: str, subsets: list[str], options: Options) -> Iterator[Entry]:
-    """The rows of a plugin's `load_function`, which is called as ms-swift calls it."""
+    """Yield the rows of a plugin's `load_function`, which is called as ms-swift calls it."""
     assert meta.load_function
     kind = "path" if meta.dataset_path else "repo"
     syntax = SimpleNamespace(dataset=meta.dataset_path or name, subsets=subsets, dataset_sample=None, dataset_type=kind)
@@ -117,7 +118,7 @@ def _loaded(meta: DatasetMeta, name: str, subsets: list[str], options: Options) 
 
 
 def is_local(spec: str, options: Options) -> bool:
-    """Whether it can be read without a download."""
+    """Whether the data set can be read without a download."""
     parsed = SPEC.fullmatch(spec)
     if os.path.exists(spec) or not parsed:
         return os.path.exists(spec)
@@ -127,7 +128,7 @@ def is_local(spec: str, options: Options) -> bool:
 
 
 def _look_up(name: str, options: Options) -> tuple[DatasetMeta, bool]:
-    """What is known of a name, and whether it is the very name that was registered."""
+    """Return a name's catalog entry, and whether the name matched exactly, not just by its last part."""
     if options.dataset_dir and "/" not in name and kind_of(Path(name)) not in KINDS:
         return llama_factory_entry(options.dataset_dir, name), True
     custom = [meta for file in options.custom_dataset_info for meta in catalog.custom_entries(file)]
@@ -159,12 +160,10 @@ def _subsets(name: str, meta: DatasetMeta, asked: list[str]) -> list[SubsetDatas
 
 def _file_part(file: Path, preprocess: Preprocess | None, options: Options) -> Part:
     known = KNOWN | {name.strip().lower() for name in [*options.columns, *getattr(preprocess, "columns", ())]}
-    require(
-        file.is_file() or options.world_size == 1, f"{file} is a pipe, which only one process can read. Give a file."
-    )
+    if options.world_size > 1 and not file.is_file():
+        raise UserError(f"{file} is a pipe, which only one process can read. Give a file.")
     content = rereadable(file)
     status = content.stat()
     version = (str(content.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return Part(
-        str(file), partial(read_file, content, options.dataset_encoding, known), preprocess, version, file.resolve()
-    )
+    entries = partial(read_file, content, options.dataset_encoding, known)
+    return Part(str(file), entries, preprocess, version, file.resolve())

@@ -1,5 +1,6 @@
 """Which rows of which sources are trained on, and which are held out."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from swiftrl.data.sources import Source, find_source
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 
-MOST_LISTED = 30  # files
+MAX_LISTED = 30  # files
 STREAM_HEAD = 1000  # rows of a streamed source that are read first, to be checked
 
 
@@ -26,12 +27,12 @@ class Selection:
     indices: list[int]  # in order of use; a row may be there twice
 
     def distinct_rows(self) -> Iterator[tuple[int, Row]]:
-        """In the file's order."""
+        """Yield each selected row once, with its index, in the file's order."""
         wanted = set(self.indices)
         return ((index, row) for index, row in enumerate(self.file) if index in wanted)
 
     def rows(self) -> Iterator[Row]:
-        """The same, each as often as it is used."""
+        """Yield each selected row as often as it is used, in the file's order."""
         uses = Counter(self.indices)
         return (row for index, row in enumerate(self.file) for _ in range(uses[index]))
 
@@ -43,7 +44,7 @@ class Splits:
     skipped: Skipped
 
     def stream(self, options: Options) -> Iterator[Row]:
-        """The training rows of --streaming. Each source's first rows are those that were held out."""
+        """Yield the training rows for --streaming, skipping each source's first rows, which are held out."""
         for selection in self.train:
             source = selection.file.source
             yield from islice(stream_source(source, options, self.skipped), selection.indices[0], source.count)
@@ -57,11 +58,12 @@ def tally_of(selections: list[Selection]) -> Tally:
 
 
 def read_splits(options: Options) -> Splits:
-    skipped, rng = Skipped(options.strict), random.Random(options.data_seed)
+    skipped = Skipped(options.strict)
+    rng = random.Random(options.data_seed)
     # Every name is looked up before any long read.
     trained = [find_source(spec, options, for_training=True) for spec in options.dataset]
     held_out = [find_source(spec, options, for_training=False) for spec in options.val_dataset]
-    held_out_files = {part.file for source in held_out for part in source.parts} - {None}
+    held_out_files = {file for source in held_out for file in _files(source)} - {None}
     for source in held_out:
         require(
             not (source.left_out and any(_files(source) == _files(other) for other in trained)),
@@ -71,55 +73,50 @@ def read_splits(options: Options) -> Splits:
     sources = [*(_without(source, held_out_files) for source in trained), *held_out]
     train: list[Selection] = []
     validation: list[Selection] = []
-    for place, source in enumerate(sources):
-        training, limit = place < len(options.dataset), options.max_samples
+    for index, source in enumerate(sources):
+        training = index < len(options.dataset)
+        limit = options.max_samples
         if options.streaming and (training or source.count):
-            head = (
-                STREAM_HEAD
-                + options.val_size
-                + int((source.count or 0) * (options.split_dataset_ratio if training else 1.2))
-            )
+            ratio = options.split_dataset_ratio if training else 1.2
+            head = STREAM_HEAD + options.val_size + int((source.count or 0) * ratio)
             limit = min(limit or head, head)
         _notice_files(source)
         file = read_source(with_table_hooks(source, options), options, skipped, limit)
         skipped.check()
         if not file.tally.kept:
-            raise UserError(
-                "\n".join(filter(None, [f"{source.name} has no usable rows.", skipped.reasons(), SEE_FORMATS]))
-            )
+            lines = [f"{source.name} has no usable rows.", skipped.reasons(), SEE_FORMATS]
+            raise UserError("\n".join(filter(None, lines)))
         indices = list(range(file.tally.kept))
         if (options.dataset_shuffle if training else options.val_dataset_shuffle) and not options.streaming:
             rng.shuffle(indices)
-        require(
-            training or (source.count or 0) <= len(indices),
-            f"--val_dataset {source.spec}: it has only {len(indices)} rows. Ask for no more than that.",
-        )
+        if not training and (source.count or 0) > len(indices):
+            raise UserError(f"--val_dataset {source.spec}: it has only {len(indices)} rows. Ask for no more than that.")
         (train if training else validation).append(Selection(file, indices[: source.count]))
     _notice_placeholders(options, tally_of(train or validation))
-    if place_of := tally_of(train + validation).first_with(SEVERAL_ANSWERS):
-        notice(f"{place_of} has a list of several answers. In such rows the first one is taken.")
+    if location := tally_of(train + validation).first_with(SEVERAL_ANSWERS):
+        notice(f"{location} has a list of several answers. In such rows the first one is taken.")
     for file in (selection.file for selection in train):
         if "context" in file.tally.unused and not options.has_rewards:
             notice(f"the `context` of {file.source.name} is no part of its prompts. To have it there, put it in them.")
         if options.use_chat_template and "chat" not in file.tally.traits and (unused := sorted(file.tally.unused)):
             notice(
-                f"{file.source.name} is learnt as plain text, without {quoted(', '.join(unused))}. "
-                "If those are prompts or replies, name the query and the response with --columns."
+                f"{file.source.name} is trained on as plain text, without {quoted(', '.join(unused))}. "
+                "If those are prompts or responses, name the query and the response with --columns."
             )
 
     kept = []
     for selection, count in zip(train, _held_out_counts(train, options), strict=True):
         indices, source = selection.indices, selection.file.source
-        require(
-            count < len(indices), f"{source.spec} has {len(indices)} rows, too few to hold out {count}. Hold out fewer."
-        )
+        if count >= len(indices):
+            raise UserError(f"{source.spec} has {len(indices)} rows, too few to hold out {count}. Hold out fewer.")
         held, rest = indices[:count], indices[count:]
         if held and not options.dataset_shuffle and not options.streaming:
             held, rest = indices[-count:], indices[:-count]
-        validation += [Selection(selection.file, held)] * bool(held)
+        if held:
+            validation.append(Selection(selection.file, held))
         # Repeats are made after the split, so that no held-out row is also trained on.
         size = len(rest) if options.streaming or not source.count else source.count - count
-        kept.append(Selection(selection.file, (rest * -(-size // len(rest)))[:size]))
+        kept.append(Selection(selection.file, (rest * math.ceil(size / len(rest)))[:size]))
     return Splits(kept, validation, skipped)
 
 
@@ -128,7 +125,7 @@ def _files(source: Source) -> set[Path | None]:
 
 
 def _without(source: Source, held_out: set[Path | None]) -> Source:
-    """A folder of training data may hold the validation file too."""
+    """Remove the held-out files from a source, since a folder of training data may hold the validation file too."""
     kept = [part for part in source.parts if part.file not in held_out]
     if not kept or len(kept) == len(source.parts):
         return source
@@ -139,7 +136,8 @@ def _without(source: Source, held_out: set[Path | None]) -> Source:
 def _notice_files(source: Source) -> None:
     def listed(labels: list[str]) -> str:
         names = [label.removeprefix(f"{Path(source.name).expanduser()}/") for label in labels]
-        return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED:,} more" * (len(names) > MOST_LISTED)
+        more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+        return ", ".join(names[:MAX_LISTED]) + more
 
     if source.left_out is not None:
         left_out = f"; left out {listed(source.left_out)}" if source.left_out else ""
@@ -160,6 +158,6 @@ def _notice_placeholders(options: Options, tally: Tally) -> None:
         marks = [mark for mark in PLACEHOLDERS if PLACEHOLDERS[mark] == flag]
         found = next((mark for mark in marks if mark in tally.traits), None)
         if found and not getattr(options, flag):
-            notice(f"{tally.traits[found]} has {found}, and would be learnt as it stands. --{flag} fills it.")
+            notice(f"{tally.traits[found]} has {found}, and would be trained on as it stands. --{flag} fills it.")
         elif not found and getattr(options, flag):
             notice(f"--{flag}: no effect, since no row has {marks[0]}. The model to train is --model.")

@@ -12,6 +12,6 @@ INLINE = re.compile(r"(?s)\A\s*(?:<think>)?(.*?)</think>")
 
 
 def empty_block(generation_prompt: str) -> str:
-    """The empty thinking block that it ends with, if any."""
+    """Return the empty thinking block that a generation prompt ends with, if any."""
     found = FINAL_BLOCK.search(generation_prompt[-80:])
     return found[0] if found and EMPTY_THINKING.match(found[0]) else ""

@@ -27,17 +27,17 @@ from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.splits import Selection, Splits
 from swiftrl.data.work import CHUNK, in_chunks, length_of
-from swiftrl.errors import require
+from swiftrl.errors import UserError
 from swiftrl.options.options import Options
 
 IDS = pyarrow.list_(pyarrow.int32())
 MEDIA_CHUNK = 16  # rows, which may hold what was downloaded for them
 PACKING_WINDOW = 1000  # examples of a stream that are packed together
-# `row` is sorted, and says which row an example came from. A row may have none, or several.
+# What is recorded of each example. `row` is the index of its row, in sorted order. A row may give none, or several.
 FACTS = [(name, "int64") for name in ("row", "tokens", "checksum", "target", "content", "truncated", "thinks")]
 
 
-def _schema(method: str, with_media: bool) -> Any:
+def _schema(method: str, with_media: bool) -> pyarrow.Schema:
     if method in SAMPLING_METHODS:
         own = {"prompt": IDS, "row": pyarrow.large_binary()}
         own |= dict.fromkeys(["prefix", "empty_thinking"], pyarrow.string())
@@ -46,44 +46,46 @@ def _schema(method: str, with_media: bool) -> Any:
     else:
         own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
     own |= {"kto": {"label": pyarrow.bool_()}, "rm": {"margin": pyarrow.float32()}}.get(method, {})
-    media = ["media", *["rejected_media"] * (method in PAIR_METHODS)] * with_media
-    return pyarrow.schema(own | {"place": pyarrow.string()} | dict.fromkeys(media, pyarrow.large_binary()))
+    own["place"] = pyarrow.string()
+    if with_media:
+        names = ["media", "rejected_media"] if method in PAIR_METHODS else ["media"]
+        own |= dict.fromkeys(names, pyarrow.large_binary())
+    return pyarrow.schema(own)
 
 
 @dataclass(frozen=True)
 class Summary:
     """What is known of a file of examples without reading it."""
 
-    facts: Any  # FACTS of each example
+    facts: numpy.ndarray  # the FACTS of each example
     skips: list[Skip]
-    problems: list[tuple[str, str]]  # each with a row that has it
+    problems: list[tuple[str, str]]  # each problem, and the location of a row that has it
 
 
 @dataclass(frozen=True)
 class Tokenised:
-    dataset: Any
-    sizes: Any  # each example's tokens
-    truncated: int  # rows
-    fingerprint: str  # of the examples in their order, wherever their files lie
+    dataset: datasets.Dataset
+    sizes: numpy.ndarray  # each example's number of tokens
+    truncated: int  # the number of truncated rows
+    fingerprint: str  # of the examples in their order, whatever their files' paths
     target_fingerprint: str  # of their labels, loss weights and media
-    contents: Any  # a hash of each example's row, by which two sets are compared
+    contents: numpy.ndarray  # a hash of each example's row, by which two sets are compared
     thinks: bool  # whether any row was rendered with thinking on
 
     def token_ids(self) -> set[int]:
-        """Those that occur in it."""
         names = {"prompt", "input_ids", "rejected_ids"}.intersection(self.dataset.column_names)
         tokens = (pyarrow.compute.list_flatten(self.dataset.data.column(name)) for name in names)
         return {token for column in tokens for token in column.unique().to_pylist()}
 
     def count_in(self, other: "Tokenised") -> int:
-        """How many of these examples' rows the other set has too."""
+        """Count the examples whose row is also in the other set."""
         return int(numpy.isin(self.contents, other.contents).sum())
 
 
 def tokenise(
     selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool
 ) -> Tokenised:
-    tables: list[Any] = []
+    tables: list[datasets.Dataset] = []
     orders, chosen, truncated = [], [], 0
     for selection in selections:
         file = _stored(selection, encoder, options)
@@ -101,30 +103,32 @@ def tokenise(
             chosen.append(facts[order])
             truncated += int(facts["truncated"].sum())
     skipped.check()
-    require(
-        tables,
-        f"no row of {', '.join(selection.file.source.name for selection in selections)} is left:\n{skipped.reasons()}\n"
-        "Mend the rows; for long ones, raise --max_length or set --truncation_strategy."
-        + " Pictures take fewer tokens with --max_pixels."
-        * bool(encoder.multimodal),
-    )
+    if not tables:
+        names = ", ".join(selection.file.source.name for selection in selections)
+        hint = " Images take fewer tokens with --max_pixels." if encoder.multimodal else ""
+        raise UserError(
+            f"no row of {names} is left:\n{skipped.reasons()}\n"
+            f"Fix the rows; for long ones, raise --max_length or set --truncation_strategy.{hint}"
+        )
     order = numpy.concatenate(orders)
     mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
     dataset = datasets.concatenate_datasets(tables).select(order[mixed], keep_in_memory=True)
     facts = numpy.concatenate(chosen)[mixed]
     digest, targets = (hashlib.sha256(facts[name].tobytes()).hexdigest()[:12] for name in ("checksum", "target"))
-    fingerprint, thinks = f"{len(order)} rows, {digest}", bool(facts["thinks"].any())
+    fingerprint = f"{len(order)} rows, {digest}"
+    thinks = bool(facts["thinks"].any())
     return Tokenised(dataset, facts["tokens"], truncated, fingerprint, targets, facts["content"], thinks)
 
 
 def _notice_problems(problems: list[tuple[str, str]]) -> None:
     for problem, count in Counter(problem for problem, _ in problems).items():
-        first = next(place for other, place in problems if other == problem)
-        notice(f"in {first}{f' and {count - 1:,} more rows' * (count > 1)}, {problem}.")
+        first = next(location for other, location in problems if other == problem)
+        more = f" and {count - 1:,} more rows" if count > 1 else ""
+        notice(f"in {first}{more}, {problem}.")
 
 
-def _agreed(indices: Any, rows: Any, skips: list[Skip]) -> tuple[Any, list[Skip]]:
-    """A download can fail on one rank alone, and all ranks must have the same rows."""
+def _agreed(indices: numpy.ndarray, rows: numpy.ndarray, skips: list[Skip]) -> tuple[numpy.ndarray, list[Skip]]:
+    """Drop the rows that any rank lost. A download can fail on one rank alone, and all must have the same rows."""
     from accelerate.utils import gather_object
 
     lost = gather_object(numpy.setdiff1d(indices, rows).tolist())
@@ -136,7 +140,7 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> Stored[
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
     total = min(len(selection.indices), selection.file.tally.kept)
 
-    def job(chunk: list[tuple[int, Row]]) -> tuple[Any, Summary]:
+    def job(chunk: list[tuple[int, Row]]) -> tuple[pyarrow.RecordBatch, Summary]:
         skips: list[Skip] = []
         made = [(index, row, example) for index, row in chunk for example in _examples(row, encoder, options, skips)]
         facts = numpy.array([_facts(*each) for each in made], dtype=FACTS)
@@ -155,12 +159,12 @@ def _stored(selection: Selection, encoder: Encoder, options: Options) -> Stored[
                 problems += summary.problems
         return Summary(numpy.concatenate(facts), skips, problems)
 
-    def lasting(summary: Summary) -> bool:
-        """A server that failed may answer next time."""
+    def cacheable(summary: Summary) -> bool:
+        """A result with a failed download is not cached, since the server may answer next time."""
         return not any(URL.match(skip.path or "") for skip in summary.skips)
 
     key = _cache_key(selection, encoder) if options.load_from_cache_file else None
-    return stored(key, write, options.load_from_cache_file, lasting)
+    return stored(key, write, options.load_from_cache_file, cacheable)
 
 
 def _characters(numbered: tuple[int, Row]) -> int:
@@ -174,16 +178,16 @@ def _facts(index: int, row: Row, example: Example) -> tuple[int, ...]:
 
 
 def _checksum(row: Row, example: Example) -> int:
-    """Of its tokens, and of the columns that a reward or a loss may read."""
+    """Checksum an example's tokens, and the columns that a reward or a loss may read."""
     columns = {name: value for name, value in row.columns.items() if name not in MEDIA}
     ids = array("i", [*(example.get("prompt") or example["input_ids"]), *example.get("rejected_ids", ())])
     return zlib.crc32(ids, zlib.crc32(json.dumps(columns, default=lambda _: None, skipkeys=True).encode()))
 
 
 def _target_checksum(example: Example) -> int:
-    """Of all else that decides what is learnt from it."""
+    """Checksum what else decides the example's loss: its labels, weights, margin and media."""
     stored_media = filter(None, map(example.get, ("media", "rejected_media")))
-    sources = [source for media in stored_media for plan in pickle.loads(media)[-1] for source in plan.sources]
+    sources = [source for media in stored_media for spec in pickle.loads(media)[-1] for source in spec.sources]
     rest = [example.get(name) for name in ("label", "margin", "weights")], [source.checksum() for source in sources]
     labels = array("i", [*example.get("labels", ()), *example.get("rejected_labels", ())])
     return zlib.crc32(labels, zlib.crc32(repr(rest).encode()))
@@ -196,16 +200,14 @@ def _content_hash(row: Row) -> int:
 
 def _cache_key(selection: Selection, encoder: Encoder) -> object:
     tokenizer, template = encoder.tokenizer, encoder.template
-    vocabulary = json.dumps(
-        [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
-    )
-    content = hashlib.sha256(vocabulary.encode() + numpy.unique(selection.indices).tobytes()).hexdigest()
+    definition = [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
+    content = hashlib.sha256(json.dumps(definition).encode() + numpy.unique(selection.indices).tobytes()).hexdigest()
     settings = {name: value for name, value in vars(encoder).items() if name not in ("tokenizer", "template")}
     if encoder.multimodal:
         files = hashlib.sha256()
         for _, row in selection.distinct_rows():
             files.update(repr(versions(list(map(with_found_paths(row).fields.get, MEDIA)))).encode())
-        settings["scenes"] = encoder.multimodal.fingerprint, files.hexdigest()
+        settings["multimodal"] = encoder.multimodal.fingerprint, files.hexdigest()
     return selection.file.digest, content, settings, template and template.fingerprint
 
 
@@ -217,8 +219,8 @@ def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -
         return []
 
 
-def packed(tokenised: Tokenised, capacity: int, seed: int) -> Any:
-    """Each item is `{"pack": examples}`."""
+def packed(tokenised: Tokenised, capacity: int, seed: int) -> datasets.Dataset:
+    """Pack the examples into bins of `capacity` tokens. Each item of the result is `{"pack": examples}`."""
     bins = fill_bins(tokenised.sizes.tolist(), capacity)
     random.Random(seed).shuffle(bins)
 
@@ -229,20 +231,20 @@ def packed(tokenised: Tokenised, capacity: int, seed: int) -> Any:
 
 
 def fill_bins(sizes: list[int], capacity: int) -> list[list[int]]:
-    """Best fit, largest first. What is larger than a bin gets one to itself."""
+    """Pack indices by best-fit decreasing. An item that is larger than a bin gets a bin to itself."""
     bins: list[list[int]] = []
-    rooms: list[int] = []  # sorted, each once
+    rooms: list[int] = []  # the distinct amounts of free space, sorted
     with_room: dict[int, list[list[int]]] = {}
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        place = bisect_left(rooms, sizes[index])
-        if place == len(rooms):
+        position = bisect_left(rooms, sizes[index])
+        if position == len(rooms):
             bins.append([])
             room, members = capacity, bins[-1]
         else:
-            room = rooms[place]
+            room = rooms[position]
             members = with_room[room].pop()
             if not with_room[room]:
-                del rooms[place], with_room[room]
+                del rooms[position], with_room[room]
         members.append(index)
         if (room := room - sizes[index]) not in with_room:
             insort(rooms, room)
@@ -251,13 +253,13 @@ def fill_bins(sizes: list[int], capacity: int) -> list[list[int]]:
 
 
 class _Stream:
-    """`datasets` pickles and copies its generator. This one must keep adding to the run's own account of skips."""
+    """The generator of a stream. `datasets` pickles and copies it, but it must add to the run's own `Skipped`."""
 
     def __init__(self, splits: Splits, encoder: Encoder, options: Options, capacity: int | None) -> None:
         self.splits, self.encoder, self.options, self.capacity = splits, encoder, options, capacity
         self._told: set[str] = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return str, ("swiftrl stream",)
 
     def __deepcopy__(self, memo: object) -> "_Stream":
@@ -283,7 +285,7 @@ class _Stream:
             self.splits.skipped.add(skips)
 
 
-def streamed(splits: Splits, encoder: Encoder, options: Options, capacity: int | None) -> Any:
+def streamed(splits: Splits, encoder: Encoder, options: Options, capacity: int | None) -> datasets.IterableDataset:
     stream = datasets.IterableDataset.from_generator(_Stream(splits, encoder, options, capacity))
     if not options.dataset_shuffle:
         return stream

@@ -33,11 +33,12 @@ def check_agent_template(name: str, template: str) -> None:
 
 
 def for_template(messages: list[Message]) -> list[Message]:
-    """OpenAI's form: a run of calls, and the assistant text beside it, are one turn with the first one's settings."""
+    """Convert to OpenAI's form: adjacent tool calls and assistant text become one turn, with the first's settings."""
     turns: list[Message] = []
     unanswered: deque[Message] = deque()
     for number, message in enumerate(messages):
-        role, in_turn = message["role"], bool(turns) and turns[-1]["role"] == "assistant"
+        role = message["role"]
+        in_turn = bool(turns) and turns[-1]["role"] == "assistant"
         if role == "tool_call":
             if not in_turn:
                 turns.append(message | {"role": "assistant", "content": ""})

@@ -6,16 +6,16 @@ from itertools import accumulate, groupby
 
 from swiftrl.data.rows import Message, Row, Unfit
 
-MOST_CHARACTERS = 4_000_000  # of a row that is tokenised
-LONG, BLOCK = 2**19, 2**15  # characters of a message that is first measured, and of each block that it is measured in
+MAX_CHARACTERS = 4_000_000  # of a row that is tokenised
+LONG, BLOCK = 2**19, 2**15  # in characters: a message over LONG is measured first, a BLOCK at a time
 
 
 @dataclass(frozen=True)
 class Tokens:
     ids: list[int]
-    weights: list[float]  # of each token's loss; 0 if it is not learnt
-    media: frozenset[int] = frozenset()  # the places that pictures and clips take; slices and sums have none
-    replies: frozenset[int] = frozenset()  # the places of assistant turns, learnt or not; slices and sums have none
+    weights: list[float]  # each token's loss weight; 0 if it has no loss
+    media: frozenset[int] = frozenset()  # the positions of media tokens; lost by slicing and adding
+    responses: frozenset[int] = frozenset()  # the positions of all assistant turns; lost by slicing and adding
     problems: frozenset[str] = frozenset()  # what the chat template did to the row, for a notice
     thinks: bool = False  # whether it was rendered with thinking on
 
@@ -33,32 +33,33 @@ class Tokens:
         return any(self.weights[1:])  # nothing predicts the first token
 
     def rounds(self) -> list[tuple["Tokens", "Tokens"]]:
-        """Each prompt, with the reply after it."""
-        edges = [0, 0] if 0 in self.replies else [0]
-        for _, run in groupby(range(len(self)), key=self.replies.__contains__):
+        """Split into (prompt, response) pairs. The last response may be empty."""
+        edges = [0, 0] if 0 in self.responses else [0]
+        for _, run in groupby(range(len(self)), key=self.responses.__contains__):
             edges.append(edges[-1] + len(list(run)))
-        edges += edges[-1:] * (len(edges) % 2 == 0)
+        if len(edges) % 2 == 0:
+            edges.append(edges[-1])
         return [(self[edges[i] : edges[i + 1]], self[edges[i + 1] : edges[i + 2]]) for i in range(0, len(edges) - 1, 2)]
 
 
 def fit(rows: list[Tokens], limit: int, strategy: str) -> list[Tokens]:
-    """Shorten one row, or the two of a pair in such a way that they keep one prompt. Only text is cut."""
+    """Truncate one row, or both rows of a pair so that they keep the same prompt. Media tokens are never cut."""
     if strategy == "delete":
         raise Unfit(f"it is longer than --max_length {limit}")
     room = text_room(rows, limit)
-    places = [[place for place in range(len(row)) if place not in row.media] for row in rows]
-    texts = list(map(_text_at, rows, places))
+    positions = [[position for position in range(len(row)) if position not in row.media] for row in rows]
+    texts = list(map(_text_at, rows, positions))
     kept = [sorted({*text.ids, *row.media}) for row, text in zip(rows, _cut(texts, room, strategy), strict=True)]
     return [
-        Tokens([row.ids[place] for place in own], [row.weights[place] for place in own])
+        Tokens([row.ids[position] for position in own], [row.weights[position] for position in own])
         for row, own in zip(rows, kept, strict=True)
     ]
 
 
-def _text_at(row: Tokens, places: list[int]) -> Tokens:
-    """Its ids are the places themselves, so that what is left after a cut says what to keep."""
-    replies = frozenset(index for index, place in enumerate(places) if place in row.replies)
-    return Tokens(places, [row.weights[place] for place in places], replies=replies)
+def _text_at(row: Tokens, positions: list[int]) -> Tokens:
+    """Return the tokens at these positions, with the positions as ids, so that truncating them shows what to keep."""
+    responses = frozenset(index for index, position in enumerate(positions) if position in row.responses)
+    return Tokens(positions, [row.weights[position] for position in positions], responses=responses)
 
 
 def text_room(rows: list[Tokens], limit: int) -> int:
@@ -89,33 +90,36 @@ def split(row: Tokens, limit: int) -> list[Tokens]:
 
 
 def _in_proportion(rows: list[Tokens], limit: int) -> list[Tokens]:
-    """LLaMA-Factory's rule, round by round: a side under half the room stays whole, or else both lose their ends.
+    """Truncate by LLaMA-Factory's rule, a round at a time: a side under half the room is kept, or else both are cut.
 
-    If the first reply is not learnt, the last round is served first, and then as many whole rounds before it as fit.
+    If the first response has no loss, the last round is fitted first, and then as many whole rounds before it as fit.
     """
-    rounds, kept = [row.rounds() for row in rows], [row[:0] for row in rows]
-    numbers, backwards = range(max(map(len, rounds))), not any(rounds[0][0][1].weights)
+    rounds = [row.rounds() for row in rows]
+    kept = [row[:0] for row in rows]
+    numbers = range(max(map(len, rounds)))
+    backwards = not any(rounds[0][0][1].weights)
     for number in reversed(numbers) if backwards else numbers:
         room = limit - max(map(len, kept))
-        parts = {place: each[number] for place, each in enumerate(rounds) if number < len(each)}
-        prompt, reply = (max(map(len, sides)) for sides in zip(*parts.values(), strict=True))
-        if backwards and number != numbers[-1] and prompt + reply > room:
+        parts = {side: each[number] for side, each in enumerate(rounds) if number < len(each)}
+        prompt, response = (max(map(len, sides)) for sides in zip(*parts.values(), strict=True))
+        if backwards and number != numbers[-1] and prompt + response > room:
             break
-        if 2 * reply >= room:
-            reply = min(reply, room - prompt if 2 * prompt < room else room * reply // (prompt + reply))
-        for place, (source, target) in parts.items():
-            kept[place] += source[: room - reply] + target[:reply]
+        if 2 * response >= room:
+            response = min(response, room - prompt if 2 * prompt < room else room * response // (prompt + response))
+        for side, (source, target) in parts.items():
+            kept[side] += source[: room - response] + target[:response]
     return kept
 
 
 def within_limit(row: Row, max_length: int, strategy: str, count_tokens: Callable[[str], int]) -> Row:
-    """A tokenizer takes hundreds of bytes for each character, so the middle of a huge message must not reach it.
+    """Cut the middle out of a huge message, since a tokenizer takes hundreds of bytes of memory for each character.
 
-    What remains is still too long at both ends, so it is deleted or truncated as the whole would be.
+    What remains is still too long at both ends, so it is deleted or truncated just as the whole would be.
     """
 
-    def reach(blocks: list[str]) -> int:
-        """How many of them hold more tokens than a row may, with one to spare."""
+    def blocks_needed(blocks: list[str]) -> int:
+        """Count the leading blocks that hold more than `max_length` tokens, plus one to spare."""
+        blocks = blocks[: MAX_CHARACTERS // BLOCK]
         totals = accumulate(map(count_tokens, blocks))
         return next((number for number, total in enumerate(totals, 2) if total > max_length), len(blocks))
 
@@ -124,16 +128,16 @@ def within_limit(row: Row, max_length: int, strategy: str, count_tokens: Callabl
         if len(text) <= LONG or message["role"] == "tool_call":
             return message
         blocks = [text[start : start + BLOCK] for start in range(0, len(text), BLOCK)]
-        head, tail = reach(blocks[: MOST_CHARACTERS // BLOCK]), reach(blocks[::-1][: MOST_CHARACTERS // BLOCK])
+        head, tail = blocks_needed(blocks), blocks_needed(blocks[::-1])
         return message | {"content": "".join(blocks[:head] + blocks[max(head, len(blocks) - tail) :])}
 
     def is_huge(row: Row) -> bool:
         sides = (row.messages, row.rejected or [])
-        return any(sum(len(message["content"]) for message in side) > MOST_CHARACTERS for side in sides)
+        return any(sum(len(message["content"]) for message in side) > MAX_CHARACTERS for side in sides)
 
     if strategy != "split" and not (strategy == "delete" and is_huge(row)):
         rejected = row.rejected and list(map(shortened, row.rejected))
         row = replace(row, messages=list(map(shortened, row.messages)), rejected=rejected)
     if is_huge(row):
-        raise Unfit(f"it has over {MOST_CHARACTERS:,} characters, the most that are tokenised at once")
+        raise Unfit(f"it has over {MAX_CHARACTERS:,} characters, the most that are tokenised at once")
     return row

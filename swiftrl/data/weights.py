@@ -1,4 +1,4 @@
-"""--loss_scale's modifiers, which weight parts of a reply."""
+"""--loss_scale's modifiers, which weight parts of a response."""
 
 import re
 from collections.abc import Iterator
@@ -15,20 +15,12 @@ PATTERNS = {
     "hermes": (re.compile(r"(?s)<tool_call>.+?</tool_call>"), 2.0),
 }
 
-# Keyword: its own weight, and that of the text from it to the next keyword. The numbers are ms-swift's.
+# For each keyword, its own weight and that of the text up to the next keyword. The numbers are ms-swift's.
 PROSE = {"Thought:": (1, 1), "Final Answer:": (1, 1), "Observation:": (2, 0)}
 REACT = PROSE | {"Action:": (2, 2), "Action Input:": (2, 2)}
 CALLS = (
-    "Name:",
-    "Action:",
-    "ACTION:",
-    "Tool:",
-    "Command",
-    "Arguments:",
-    "action input",
-    "ACTION_INPUT:",
-    "Action Input:",
-)
+    "Name:", "Action:", "ACTION:", "Tool:", "Command", "Arguments:", "action input", "ACTION_INPUT:", "Action Input:",
+)  # fmt: skip
 KEYWORDS = {
     "react": REACT,
     "alpha_umi": REACT | {"Next:": (2, 2)},
@@ -43,8 +35,9 @@ AGENTFLAN_QUESTIONS = (
 
 
 def parse_loss_scale(text: str) -> tuple[str, list[str]]:
-    """`base[+modifier...]`; a modifier alone implies the base `default`."""
-    words, known = text.split("+"), [*BASES, *PATTERNS, *KEYWORDS]
+    """Parse `base[+modifier...]`. A modifier alone implies the base `default`."""
+    words = text.split("+")
+    known = [*BASES, *PATTERNS, *KEYWORDS]
     base = words.pop(0) if words[0] in BASES else "default"
     for word in words:
         if word not in known or word in BASES:
@@ -55,16 +48,16 @@ def parse_loss_scale(text: str) -> tuple[str, list[str]]:
     return base, words
 
 
-def weighted_spans(reply: str, question: str, modifier: str) -> Iterator[tuple[int, int, float]]:
-    """The parts of a reply whose weight the modifier multiplies."""
+def weighted_spans(response: str, question: str, modifier: str) -> Iterator[tuple[int, int, float]]:
+    """Yield the start, end and weight factor of each part of a response that the modifier applies to."""
     if modifier in PATTERNS:
         pattern, weight = PATTERNS[modifier]
-        yield from ((*found.span(), weight) for found in pattern.finditer(reply))
+        yield from ((*found.span(), weight) for found in pattern.finditer(response))
     elif modifier == "agentflan" and any(words in question for words in AGENTFLAN_QUESTIONS):
-        yield 0, len(reply), 3.0
+        yield 0, len(response), 3.0
     else:
-        marks = list(re.finditer("|".join(map(re.escape, KEYWORDS[modifier])), reply))
-        for mark, end in zip(marks, [*(later.start() for later in marks[1:]), len(reply)], strict=False):
+        marks = list(re.finditer("|".join(map(re.escape, KEYWORDS[modifier])), response))
+        for mark, end in zip(marks, [*(later.start() for later in marks[1:]), len(response)], strict=False):
             own, following = KEYWORDS[modifier][mark[0]]
             yield mark.start(), mark.end(), own
             yield mark.end(), end, following

@@ -14,20 +14,21 @@ from swiftrl.console import is_first_rank
 CHUNK = 500
 CHUNK_CHARACTERS = 2**23  # a chunk of long rows ends sooner
 Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 _job: Any = None  # workers inherit it, since a plugin's functions may not pickle
 
 
 def in_chunks(
-    job: Callable[[list[Any]], Result],
-    items: Iterable[Any],
-    characters: Callable[[Any], int],
+    job: Callable[[list[Item]], Result],
+    items: Iterable[Item],
+    characters: Callable[[Item], int],
     workers: int,
     title: str,
     total: int | None = None,
     size: int = CHUNK,
 ) -> Iterator[Result]:
-    """The results in order. Only a few chunks are under way at once."""
+    """Yield `job`'s result for each chunk, in order. Only a few chunks are in flight at once."""
     global _job
     bar = tqdm(items, title, total, leave=False, delay=1, unit=" rows", disable=None if is_first_rank() else True)
     chunks = _chunks(bar, characters, size)
@@ -44,7 +45,7 @@ def in_chunks(
         yield from (future.result() for future in waiting)
 
 
-def _chunks(items: Iterable[Any], characters: Callable[[Any], int], size: int) -> Iterator[list[Any]]:
+def _chunks(items: Iterable[Item], characters: Callable[[Item], int], size: int) -> Iterator[list[Item]]:
     chunk, held = [], 0
     for item in items:
         chunk.append(item)
@@ -56,8 +57,8 @@ def _chunks(items: Iterable[Any], characters: Callable[[Any], int], size: int) -
         yield chunk
 
 
-def length_of(value: Any) -> int:
-    """The characters and bytes that it holds."""
+def length_of(value: object) -> int:
+    """Count the characters and bytes in a nested value. Any other leaf counts as 8."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict | list | tuple):
@@ -66,7 +67,7 @@ def length_of(value: Any) -> int:
 
 
 def _one_thread() -> None:
-    """OpenMP's threads do not survive a fork, and torch would wait for them."""
+    """Limit torch to one thread in a worker. OpenMP's threads do not survive a fork, and torch would wait for them."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 

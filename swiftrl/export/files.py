@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
 from swiftrl import __version__
 from swiftrl.errors import UserError, first_line, require
@@ -43,27 +43,26 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> None:
         )
     write_preprocessing(options, source, folder)
     del model
-    model = source.auto_class.from_pretrained(
-        folder, dtype="auto", trust_remote_code=options.trust_remote_code, **NO_HUB_KERNELS
-    )
+    settings = {"dtype": "auto", "trust_remote_code": options.trust_remote_code, **NO_HUB_KERNELS}
+    model = source.auto_class.from_pretrained(folder, **settings)
     problem = disagreement(model, _log_probs(model), expected[0], slack=2)
     require(not problem, f"the merged model does not behave as the checkpoint does: {problem}. Nothing was written.")
 
 
 def write_preprocessing(options: Options, source: ModelSource, folder: Path) -> None:
-    """The tokenizer, the template and any processor. Qwen's processor is given the sizes that training used."""
+    """Save the tokenizer, the chat template and any processor. Qwen's processor gets the image sizes of training."""
     source.tokenizer.save_pretrained(folder)
     if not source.multimodal:
         return
-    processor, planner = source.multimodal.processing.processor, source.multimodal.planner
-    if planner.side:
-        least, most = planner.image_bounds()
+    processor, measurer = source.multimodal.processing.processor, source.multimodal.measurer
+    if measurer.side:
+        least, most = measurer.image_bounds()
         processor.image_processor.size = {"shortest_edge": least, "longest_edge": most}
     processor.save_pretrained(folder)
 
 
 def write_settings(options: Options, folder: Path, merged_adapters: list[str]) -> None:
-    """What infer and deploy take from args.json, without the paths of the machine that trained."""
+    """Write the args.json that infer and deploy read, without the paths of the machine that trained."""
     record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, "command": "export"}
     record |= {name: getattr(options, name) for name in ("torch_dtype", *PROMPTING.split(), "preserve_thinking")}
     if options.adapters and not options.merge_lora:  # whoever uses the adapter loads its base
@@ -74,5 +73,5 @@ def write_settings(options: Options, folder: Path, merged_adapters: list[str]) -
 
 
 @torch.no_grad()
-def _log_probs(model: Any) -> torch.Tensor:
+def _log_probs(model: PreTrainedModel) -> torch.Tensor:
     return model(input_ids=probe_tokens(model, 12)[None], use_cache=False).logits.float().log_softmax(dim=-1)

@@ -27,7 +27,7 @@ def _asking(options: Options, kept: str = "") -> Iterator[None]:
 
 
 def claim(options: Options) -> str:
-    """Before the work, so that a wrong token costs nothing. Returns the repository's full name."""
+    """Create or check the repository, and return its full name. This runs first, so that a bad token wastes no work."""
     api = HfApi()
     with _asking(options):
         name = api.create_repo(options.hub_model_id, private=options.hub_private_repo or None, exist_ok=True).repo_id
@@ -43,14 +43,14 @@ def claim(options: Options) -> str:
 
 
 def upload(options: Options, name: str, folder: Path, files: list[str], kept: bool) -> None:
-    """In place of the repository's model. Its other files stay, and so does a README that someone wrote."""
+    """Replace the repository's model. Its other files stay, and so does a README that someone edited."""
     api = HfApi()
-    with _asking(options, f" The model is in {folder}." * kept):
+    with _asking(options, f" The model is in {folder}." if kept else ""):
         present = api.list_repo_files(name)
         if "README.md" in present and not is_generated(Path(api.hf_hub_download(name, "README.md"))):
             notice(f"the README of {name} is not as swiftrl wrote it, so it is kept.")
             files = [file for file in files if file != "README.md"]
-        # Whole names, since a `*` in the hub's patterns reaches into folders.
+        # List exact names, since a `*` in the hub's patterns also matches files in subfolders.
         stale = [file for file in present if MODEL_FILE.fullmatch(file) and file not in files]
         api.upload_folder(
             repo_id=name, folder_path=folder, commit_message=options.commit_message, allow_patterns=files,

@@ -1,9 +1,9 @@
-"""Whether these adapters belong on this model, in this order. An adapter is known by its weights' digest."""
+"""Checking that these adapters belong on this model, in this order. An adapter is identified by its weights' digest."""
 
-import hashlib
 from pathlib import Path
 
 from swiftrl.console import notice
+from swiftrl.data.cache import file_digest
 from swiftrl.errors import require
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, recorded_base, require_whole
@@ -11,7 +11,7 @@ from swiftrl.runs.checkpoints import MANIFEST, read_record
 
 
 def check_lineage(options: Options) -> list[str]:
-    """Returns the digests of all the adapters whose work the result will hold."""
+    """Return the digests of all the adapters that the result will contain. Raise if one would be applied twice."""
     require_whole(options.model)
     recorded = read_record(Path(options.model, "args.json")).get("merged_adapters")
     held = dict.fromkeys(map(str, recorded if isinstance(recorded, list) else ()), f"--model {options.model}")
@@ -27,17 +27,12 @@ def check_lineage(options: Options) -> list[str]:
                 "Give only the adapter that was trained last, without --model.",
             )
         held |= dict.fromkeys(own, folder)
-    if (
-        options.adapters
-        and (base := recorded_base(options.adapters[0]))
-        and Path(base).name != Path(options.model).name
-    ):
-        notice(f"{options.adapters[0]} was trained on {base}, and is put on {options.model}. Check that both are one.")
+    base = recorded_base(options.adapters[0]) if options.adapters else None
+    if base and Path(base).name != Path(options.model).name:
+        notice(f"{options.adapters[0]} was trained on {base}, and is put on {options.model}. Check that they match.")
     return list(held)
 
 
 def _digest(folder: object) -> str | None:
-    for file in sorted(Path(str(folder)).glob("adapter_model.*")):
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
-    return None
+    files = sorted(Path(str(folder)).glob("adapter_model.*"))
+    return file_digest(files[0])[:16] if files else None

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
+from peft import PeftModel
 from peft.utils import ModulesToSaveWrapper
+from transformers import PreTrainedModel
 
 from swiftrl.errors import require
 from swiftrl.model.load import causal_lm, load_base, with_adapter
@@ -20,14 +21,16 @@ def is_quantised(options: Options, source: ModelSource) -> bool:
     return bool(options.quant_method or getattr(source.config, "quantization_config", None))
 
 
-def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], None] = lambda model: None) -> Any:
-    """`witness` is shown the model before its last adapter is merged."""
+def load_merged(
+    options: Options, source: ModelSource, before_merge: Callable[[PreTrainedModel], None] = lambda model: None
+) -> PreTrainedModel:
+    """Load the model and merge its adapters. `before_merge` is called on it before the last adapter is merged."""
     scores = is_scorer(options, source)
     require(
         source.is_mergeable,
         f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",
     )
-    if is_quantised(options, source):  # an adapter has learnt to go with these values, not with the original ones
+    if is_quantised(options, source):  # the adapter was trained against the quantised values, not the original ones
         require_package("bitsandbytes", "a quantised base")
         model = load_base(replace(options, use_cpu=True), source, scores=scores)
         model = model.cpu().dequantize(getattr(torch, str(options.torch_dtype)))
@@ -36,26 +39,26 @@ def load_merged(options: Options, source: ModelSource, witness: Callable[[Any], 
     if scores:
         add_score_head(model, options, source, spread=0.0)
     if not options.adapters:
-        witness(model.eval())
+        before_merge(model.eval())
     for folder in options.adapters:
         adapted = with_adapter(model, replace(options, adapters=[folder])).eval()
         if folder == options.adapters[-1]:
-            witness(causal_lm(adapted))
+            before_merge(causal_lm(adapted))
         model = _merged(adapted)
     return model.eval().requires_grad_(False)
 
 
 @torch.no_grad()
-def _merged(adapted: Any) -> Any:
-    """PEFT's own merge rounds small updates away, and adds an embedding's adapter to the head that is tied to it."""
+def _merged(adapted: PeftModel) -> PreTrainedModel:
+    """Merge by hand: PEFT's merge rounds small updates away, and adds an embedding's adapter to a tied LM head."""
     weights = Weights(causal_lm(adapted), None, False)
     for entry in (entry for entry in weights.entries if entry.merged):
-        # A new parameter, so that one which was shared stays as it is for the other layer.
+        # Make a new parameter, so that a tied one stays unchanged for the other layer.
         weight = torch.nn.Parameter(entry.value())
         setattr(entry.layer, entry.name.rpartition(".")[2], weight)
-        entry.tensor = weight  # which frees the old one
+        entry.tensor = weight  # this frees the old tensor
     for wrapper in [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]:
-        wrapper.original_module = wrapper.modules_to_save[wrapper.active_adapters[0]]  # which is what stays
+        wrapper.original_module = wrapper.modules_to_save[wrapper.active_adapters[0]]  # `unload` keeps the original
     model = adapted.unload()
     vars(model).pop("peft_config", None)
     if weights.tied:

@@ -23,12 +23,12 @@ SHOWN = "tuner_type learning_rate beta reward_funcs"
 
 
 def is_generated(card: Path) -> bool:
-    """Whether it is one of these cards, to which nobody has added."""
+    """Whether the file is a card that swiftrl generated and nobody has edited."""
     return bool(GENERATED.fullmatch(card.read_text(encoding="utf-8", errors="replace")))
 
 
 def base_on_hub(options: Options) -> str | None:
-    """The base model's id, if it has a known one."""
+    """Return the base model's hub id, if that is known."""
     folder = checkpoint_of(options)
     trained_on = read_record(folder / "args.json").get("model") if folder and not options.adapters else None
     base = str(trained_on or options.model).rpartition("::")[2]
@@ -40,13 +40,14 @@ def base_on_hub(options: Options) -> str | None:
 def model_card(options: Options, auto_class: str) -> str:
     folder = checkpoint_of(options)
     args, state = (read_record(folder / name) if folder else {} for name in ("args.json", "trainer_state.json"))
-    base, hub_id = str(options.model if options.adapters else args.get("model") or options.model), base_on_hub(options)
+    base = str(options.model if options.adapters else args.get("model") or options.model)
+    hub_id = base_on_hub(options)
     method = str(args.get("rlhf_type") or "sft")
     is_adapter = options.adapters and not options.merge_lora
     header = ModelCardData(
         base_model=hub_id,
         library_name="peft" if is_adapter else "transformers",
-        tags=["swiftrl", *[method] * bool(args)],
+        tags=["swiftrl", method] if args else ["swiftrl"],
     )
     facts: dict[str, Any] = {"base model": hub_id or Path(base).name}
     if args:
@@ -66,13 +67,13 @@ def model_card(options: Options, auto_class: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _without_folders(value: Any) -> str:
+def _without_folders(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(Path(str(item)).name for item in value)
     return str(value)
 
 
 def _block(text: str) -> str:
-    """Fenced with more backticks than it holds."""
+    """Put text in a code block, fenced with more backticks than any run of them in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

@@ -4,7 +4,6 @@ import json
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 
@@ -15,7 +14,7 @@ from swiftrl.options.flag import flags_of
 from swiftrl.options.groups.inference import DecodingFlags
 from swiftrl.options.options import Options
 
-# Each would be preferred to what is written here. All but the first are Mistral's own formats.
+# A server would prefer these to the files written here. All but the first are Mistral's own formats.
 LEFT_OUT = ("chat_template.json", "consolidated*", "params.json", "tekken.json", "tokenizer.model.v*")
 AS_GOOD_AS_GREEDY = 1e-6  # a temperature
 SYSTEM_ROLES = ["system", "developer"]  # the second is OpenAI's newer name
@@ -34,41 +33,44 @@ def write_served(options: Options, source: ModelSource, folder: Path) -> None:
     else:
         write_preprocessing(options, source, folder)
     _write_decoding(options, source, folder)
-    for file in () if options.adapters else _files(options, source):  # last, so that nothing is written through a link
-        if not (folder / file.name).exists() and not any(map(file.match, LEFT_OUT)):
-            (folder / file.name).symlink_to(file)
+    if not options.adapters:
+        for file in _files(options, source):  # linked last, so that nothing is written through a link
+            if not (folder / file.name).exists() and not any(map(file.match, LEFT_OUT)):
+                (folder / file.name).symlink_to(file)
 
 
 def _files(options: Options, source: ModelSource) -> list[Path]:
-    place = source.path
-    if not Path(place).is_dir():
+    path = source.path
+    if not Path(path).is_dir():
+        ignored = ["*/*", *LEFT_OUT]
         with opening("--model", options.model):
-            fetch = partial(
-                snapshot_download, place, revision=options.model_revision, ignore_patterns=["*/*", *LEFT_OUT]
-            )
-            place = fetch(allow_patterns=["*.safetensors", "*.json", "*.py"])
-            if not any(Path(place).glob("*.safetensors")):
+            fetch = partial(snapshot_download, path, revision=options.model_revision, ignore_patterns=ignored)
+            path = fetch(allow_patterns=["*.safetensors", "*.json", "*.py"])
+            if not any(Path(path).glob("*.safetensors")):
                 fetch(allow_patterns=["pytorch_model*.bin"])
-    return [file for file in Path(place).resolve().iterdir() if file.is_file()]
+    return [file for file in Path(path).resolve().iterdir() if file.is_file()]
 
 
 def _write_decoding(options: Options, source: ModelSource, folder: Path) -> None:
-    """Both servers take a request's defaults from this file. A model that says nothing is greedy."""
+    """Write generation_config.json, where both servers find a request's defaults. With no settings, it is greedy."""
     settings = generation_config(source.path, options.model_revision, source.config).to_diff_dict()
     given = {flag.name: value for flag in flags_of(DecodingFlags) if (value := getattr(options, flag.name)) is not None}
     samples = given.get("temperature", settings.get("do_sample"))
     settings |= given | {"eos_token_id": source.stop_ids, "do_sample": bool(samples)}
-    settings |= {} if samples else {"temperature": 0.0}
-    settings |= {"top_k": 0} if given.get("top_k") == -1 else {}
+    if not samples:
+        settings["temperature"] = 0.0
+    if given.get("top_k") == -1:
+        settings["top_k"] = 0
     if not samples and not options.use_vllm:  # transformers' server would ignore a request's own temperature
         settings |= {"do_sample": True, "temperature": AS_GOOD_AS_GREEDY}
     settings.pop("_from_model_config", None)
     (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
 
 
-def _with_defaults(options: Options, source: ModelSource) -> Any:
-    """The chat template, after a few lines that fill in what a request leaves out. Servers have no flag for that."""
-    template, chat, lead = source.tokenizer.chat_template, source.template, ""
+def _with_defaults(options: Options, source: ModelSource) -> str | dict[str, str] | None:
+    """Return the chat template, prefixed with Jinja that fills in a request's defaults. No server has flags for it."""
+    template, chat = source.tokenizer.chat_template, source.template
+    lead = ""
     if options.enable_thinking is not None or (chat and chat.has_thinking_switch):
         switch = json.dumps(bool(options.enable_thinking))
         lead = f"{{%- set enable_thinking = enable_thinking | default({switch}) -%}}"
@@ -87,7 +89,7 @@ def _with_defaults(options: Options, source: ModelSource) -> Any:
         )
     if not options.system:
         return lead + template
-    # Templates take a message's content as text or as parts. A string in JSON is one in Jinja too.
+    # Templates take a message's content as text or as blocks. A JSON string is also a valid Jinja string.
     for content in (options.system, [{"type": "text", "text": options.system}]):
         system = {"role": "system", "content": content}
         filled = (
@@ -96,8 +98,7 @@ def _with_defaults(options: Options, source: ModelSource) -> Any:
         )
         asked = [{"role": "user", "content": "?" if isinstance(content, str) else [{"type": "text", "text": "?"}]}]
         with suppress(Exception):  # a template may raise anything
-            if options.system.strip() in source.tokenizer.apply_chat_template(
-                asked, chat_template=filled, tokenize=False
-            ):
+            rendered = source.tokenizer.apply_chat_template(asked, chat_template=filled, tokenize=False)
+            if options.system.strip() in rendered:
                 return filled
     raise UserError("the chat template takes no system prompt. Add --system '', or give another --chat_template.")

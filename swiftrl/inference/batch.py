@@ -1,18 +1,18 @@
-"""Answering a data set: sample a batch, score it, write it."""
+"""Inference on a data set: sample a batch, score it, write it."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from datasets import Dataset
 from tqdm import tqdm
 from transformers import TrainerState
 
 from swiftrl.console import quoted, say
 from swiftrl.data.encode import Example
 from swiftrl.errors import Stopped
-from swiftrl.inference.chat import Typing
+from swiftrl.inference.chat import StreamPrinter
 from swiftrl.inference.generate import Generator
 from swiftrl.inference.results import Results, record_of
 from swiftrl.inference.scores import Scores
@@ -26,17 +26,18 @@ class Batch:
     generator: Generator
     scoring: Scoring
     results: Results
-    load: Callable[[list[Example]], list[Example]]  # decodes their media
+    load: Callable[[list[Example]], list[Example]]  # decodes the prompts' media
 
-    def run(self, rows: Any) -> Scores:
+    def run(self, rows: Dataset) -> Scores:
         options = self.generator.options
-        size, scores = options.num_generations, Scores(options.num_generations, options.pass_threshold)
-        replies = options.write_batch_size if options.use_vllm else options.max_batch_size
-        step = 1 if options.stream else max(1, replies // size)
+        size = options.num_generations
+        scores = Scores(size, options.pass_threshold)
+        completions = options.write_batch_size if options.use_vllm else options.max_batch_size
+        step = 1 if options.stream else max(1, completions // size)
         passable = [*(f"rewards/{label}" for label in self.scoring.labels), "acc"]
         with tqdm(total=len(rows), unit="row", dynamic_ncols=True, disable=options.stream or None) as bar:
             for first in range(0, len(rows), step):
-                prompts = self.load([rows[place] for place in range(first, min(first + step, len(rows)))])
+                prompts = self.load([rows[index] for index in range(first, min(first + step, len(rows)))])
                 measures = self._scored_and_written(self._answers(prompts, first), first)
                 for start in range(0, len(measures), size):
                     scores.add(measures[start : start + size], passable)
@@ -48,15 +49,16 @@ class Batch:
         if not options.stream:
             return self.generator.answer(prompts, first)
         say(f"<<< {quoted(self.generator.source.readable(prompts[0]['prompt'])[-300:], 300)}")
-        typing = Typing()
-        samples = self.generator.answer(prompts, first, typing.show if options.num_generations == 1 else None)
+        printer = StreamPrinter()
+        samples = self.generator.answer(prompts, first, printer.show if options.num_generations == 1 else None)
         for sample in samples:
-            typing.end(sample.text)
+            printer.end(sample.text)
         return samples
 
     def _scored_and_written(self, samples: list[Sample], first: int) -> list[dict[str, float]]:
-        """Replies are written even if a reward fails on them."""
-        options, rewards = self.generator.options, [dict[str, float]() for _ in samples]
+        """Score and write the completions, and return each one's metrics. They are written even if a reward fails."""
+        options = self.generator.options
+        rewards = [dict[str, float]() for _ in samples]
         try:
             rewards = self._rewards(samples, first) if self.scoring.labels else rewards
         finally:
@@ -70,7 +72,7 @@ class Batch:
 
     def _rewards(self, samples: Sequence[Sample], first: int) -> list[dict[str, float]]:
         options, scoring = self.generator.options, self.scoring
-        state = TrainerState(global_step=1, max_steps=1)  # for a reward that follows a schedule: training is over
+        state = TrainerState(global_step=1, max_steps=1)  # a reward that follows a schedule sees training as over
         part = options.num_generations if options.reward_num_workers else len(samples)
         for start in range(0, len(samples), part):
             scoring.start(start, samples[start : start + part], state, options.seed, first)
@@ -78,17 +80,17 @@ class Batch:
             scores, calls = scoring.finish(samples, state)
         complaint, failed = scoring.verdict(calls)
         if complaint:
-            raise Stopped(2, f"error: {complaint}\nThe replies so far are in {self.results.path}.")
+            raise Stopped(2, f"error: {complaint}\nThe completions so far are in {self.results.path}.")
         scoring.count_skipped(samples, scores, failed)
         totals = total_rewards(torch.tensor(scores, dtype=torch.float64), torch.tensor(options.reward_weights))
         names = [f"rewards/{label}" for label in scoring.labels]
         return [
-            _numbers(scoring.extras.of(place)) | dict(zip(names, own, strict=True)) | {"reward": total}
-            for place, (own, total) in enumerate(zip(scores, totals.tolist(), strict=True))
+            _numbers(scoring.extras.of(index)) | dict(zip(names, own, strict=True)) | {"reward": total}
+            for index, (own, total) in enumerate(zip(scores, totals.tolist(), strict=True))
         ]
 
 
-def _numbers(extras: dict[str, Any]) -> dict[str, float]:
+def _numbers(extras: dict[str, object]) -> dict[str, float]:
     return {f"rewards/{name}": float(value) for name, value in extras.items() if isinstance(value, int | float)}
 
 

@@ -18,9 +18,7 @@ TAG = re.compile("<(image|video)>")
 HELP = "Type a message; end a line with \\ to go on with it. `clear` starts anew, and `exit` or Ctrl-D leaves."
 
 
-class Typing:
-    """Prints a reply as it grows."""
-
+class StreamPrinter:
     def __init__(self) -> None:
         self._shown = 0
 
@@ -35,10 +33,10 @@ class Typing:
 
 
 @dataclass
-class Round:
+class ChatTurn:
     question: str
     media: dict[str, list[str]] = field(default_factory=dict)
-    reply: str | None = None
+    completion: str | None = None
 
 
 @dataclass
@@ -47,65 +45,67 @@ class Chat:
     encoder: Encoder
     load: Callable[[list[Example]], list[Example]]
     results: Results | None
-    rounds: list[Round] = field(default_factory=list)
+    history: list[ChatTurn] = field(default_factory=list)
 
     def run(self) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  (input() then edits lines, and keeps their history)
-        say(HELP + " <image> or <video> in a message asks for a file." * bool(self.encoder.multimodal))
+        say(f"{HELP} <image> or <video> in a message asks for a file." if self.encoder.multimodal else HELP)
         with suppress(EOFError):
             for turn in count():
                 question = _read_message()
                 if question.strip().lower() in ("exit", "quit"):
                     return
                 if question.strip().lower() == "clear":
-                    self.rounds = []
+                    self.history = []
                 elif question.strip():
-                    self._reply_to(self._with_media(question), turn)
+                    self._respond_to(self._with_media(question), turn)
 
-    def _with_media(self, question: str) -> Round:
-        asked = Round(question)
-        for kind in TAG.findall(question) if self.encoder.multimodal else ():
-            name = _read(f"Path or URL of the {kind} <<< ").strip().strip("'\"")  # a dropped file comes in quotes
-            asked.media.setdefault(f"{kind}s", []).append(name)
+    def _with_media(self, question: str) -> ChatTurn:
+        asked = ChatTurn(question)
+        if self.encoder.multimodal:
+            for kind in TAG.findall(question):
+                name = _read(f"Path or URL of the {kind} <<< ").strip().strip("'\"")  # a dropped file comes in quotes
+                asked.media.setdefault(f"{kind}s", []).append(name)
         return asked
 
-    def _reply_to(self, asked: Round, turn: int) -> None:
+    def _respond_to(self, asked: ChatTurn, turn: int) -> None:
         try:
-            rounds, prompt = self._fitted([*self.rounds, asked])
+            history, prompt = self._fitted([*self.history, asked])
         except (BadRow, UserError) as problem:
-            return notice(printable(f"that message is left out: {problem}."))
-        if len(rounds) <= len(self.rounds):
+            return notice(f"that message is left out: {problem}.")
+        if len(history) <= len(self.history):
             notice("the conversation has outgrown the model's context, so its beginning is forgotten.")
-        typing, streams = Typing(), self.generator.options.stream is not False
-        (sample,) = self.generator.answer([prompt], turn, typing.show if streams else None)
-        typing.end(sample.text)
+        printer = StreamPrinter()
+        streams = self.generator.options.stream is not False
+        (sample,) = self.generator.answer([prompt], turn, printer.show if streams else None)
+        printer.end(sample.text)
         if sample.truncated:
-            notice("the reply ran out of tokens. --max_new_tokens allows more, within the model's context.")
-        asked.reply, self.rounds = sample.text, rounds
+            notice("the completion ran out of tokens. --max_new_tokens allows more, within the model's context.")
+        asked.completion = sample.text
+        self.history = history
         if self.results:
             self.results.add([record_of(sample)])
 
-    def _fitted(self, rounds: list[Round]) -> tuple[list[Round], Example]:
-        """The last rounds that fit, and their prompt."""
+    def _fitted(self, history: list[ChatTurn]) -> tuple[list[ChatTurn], Example]:
+        """Drop the oldest turns until the prompt fits. Return the turns that are left, and their prompt."""
         while True:
             try:
-                return rounds, self.load(self.encoder.encode(self._row(rounds), "infer"))[0]
+                return history, self.load(self.encoder.encode(self._row(history), "infer"))[0]
             except Unfit:
-                if not (rounds := rounds[1:]):
+                if not (history := history[1:]):
                     raise
 
-    def _row(self, rounds: list[Round]) -> Row:
-        turns = [turn for one in rounds for turn in (("user", one.question), ("assistant", one.reply))][:-1]
+    def _row(self, history: list[ChatTurn]) -> Row:
+        turns = [turn for one in history for turn in (("user", one.question), ("assistant", one.completion))][:-1]
         messages = with_system([{"role": role, "content": text} for role, text in turns], self.generator.options.system)
-        media = {name: [item for one in rounds for item in one.media.get(name, ())] for name in ("images", "videos")}
-        return Row(
-            "the chat", len(rounds), {}, messages, fields={name: items for name, items in media.items() if items}
-        )
+        media = {name: [item for one in history for item in one.media.get(name, ())] for name in ("images", "videos")}
+        fields = {name: items for name, items in media.items() if items}
+        return Row("the chat", len(history), {}, messages, fields=fields)
 
 
 def _read(prompt: str) -> str:
-    """Piped messages get no prompt, which leaves the replies alone in the output."""
+    """Read a line. Piped input gets no prompt, so that the output holds only the completions."""
     return input(prompt if sys.stdin.isatty() else "").encode(errors="replace").decode()
 
 

@@ -1,24 +1,22 @@
-"""The file of replies. Each batch is on the disk before the next is sampled."""
+"""The file of completions. Each batch is on the disk before the next is sampled."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from swiftrl.data.media.sources import without_url_secrets
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 from swiftrl.options.stored import own_checkpoint
+from swiftrl.rewards.styles import Sample
 from swiftrl.runs.folder import json_line
-
-if TYPE_CHECKING:
-    from swiftrl.rewards.styles import Sample
 
 
 class Results:
     def __init__(self, options: Options) -> None:
-        """It tries the file at once, so that a mistake costs no sampling."""
+        """Create the file at once, so that a bad path fails before any sampling."""
         trained = own_checkpoint(options)
         folder = trained if trained and (trained / "args.json").is_file() else Path("result", Path(options.model).name)
         self.path = Path(options.result_path or folder / "infer_result" / f"{datetime.now():%Y%m%d-%H%M%S}.jsonl")
@@ -26,7 +24,7 @@ class Results:
         if options.result_path:
             require(
                 not (self.path.is_file() and self.path.stat().st_size),
-                f"{self.path} holds earlier replies. Give another --result_path.",
+                f"{self.path} holds earlier completions. Give another --result_path.",
             )
             self.add([])
         else:
@@ -51,7 +49,7 @@ class Results:
 
 
 def _claim(wanted: Path) -> Path:
-    """A new, empty file of this name, or with a number after it: two commands may start in the same second."""
+    """Create an empty file of this name, numbered if that exists: two commands may start in the same second."""
     path, number = wanted, 1
     while True:
         try:
@@ -62,13 +60,13 @@ def _claim(wanted: Path) -> Path:
             path = wanted.with_stem(f"{wanted.stem}-{number}")
 
 
-def record_of(sample: "Sample") -> dict[str, Any]:
-    """As ms-swift writes it, with the row's other columns."""
+def record_of(sample: Sample) -> dict[str, Any]:
+    """Return a line of the results file, as ms-swift writes it, with the row's other columns."""
     row = sample.row
     own = {
         "response": sample.text,
         "labels": row.columns.get("labels"),
-        "messages": row.messages + sample.reply,
+        "messages": row.messages + sample.assistant_turn,
         "finish_reason": "length" if sample.truncated else "stop",
     }
     return own | {name: value for name, value in without_url_secrets(row).as_record().items() if name not in own}

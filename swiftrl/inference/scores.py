@@ -1,4 +1,4 @@
-"""The summary of scored replies. A row's replies are not independent, so errors are taken over rows."""
+"""Summary metrics of scored completions. Those of one row are not independent, so standard errors are over rows."""
 
 import math
 from collections import defaultdict
@@ -6,31 +6,35 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 
-def pass_at(k: int, replies: int, passed: int) -> float:
-    """The chance that one of k replies, drawn from these, passes (Chen et al., 2021)."""
-    return 1 - math.comb(replies - passed, k) / math.comb(replies, k)
+def pass_at(k: int, completions: int, passed: int) -> float:
+    """Return the chance that at least one of k completions, drawn from these, passes (Chen et al., 2021)."""
+    return 1 - math.comb(completions - passed, k) / math.comb(completions, k)
 
 
 class Scores:
     def __init__(self, group_size: int, threshold: float) -> None:
         self.threshold = threshold
-        self.ks = sorted({2**power for power in range(group_size.bit_length())} | {group_size}) * (group_size > 1)
+        powers = {2**power for power in range(group_size.bit_length())}
+        self.ks = sorted(powers | {group_size}) if group_size > 1 else []
         self._by_row: dict[str, list[float]] = defaultdict(list)
 
     def add(self, group: Sequence[Mapping[str, float]], passable: Sequence[str]) -> None:
-        """One row's replies. NaN is a reply that went unscored, and is left out."""
-        for name in dict.fromkeys(name for reply in group for name in reply):
-            values = [reply[name] for reply in group if not math.isnan(reply.get(name, math.nan))]
+        """Add one row's completions, leaving out NaN (unscored). The metrics in `passable` also get pass@k."""
+        for name in dict.fromkeys(name for completion in group for name in completion):
+            values = [completion[name] for completion in group if not math.isnan(completion.get(name, math.nan))]
             self._by_row[name] += [fmean(values)] if values else []
-            passed = sum(value >= self.threshold for value in values)
-            for k in self.ks if name in passable else ():
-                self._by_row[f"{name}/pass@{k}"] += [pass_at(k, len(values), passed)] if k <= len(values) else []
+            if name in passable:
+                passed = sum(value >= self.threshold for value in values)
+                for k in self.ks:
+                    self._by_row[f"{name}/pass@{k}"] += [pass_at(k, len(values), passed)] if k <= len(values) else []
 
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, values in self._by_row.items():
-            metrics |= {name: fmean(values)} if values else {}
-            metrics |= {f"{name}/stderr": stdev(values) / math.sqrt(len(values))} if len(values) > 1 else {}
+            if values:
+                metrics[name] = fmean(values)
+            if len(values) > 1:
+                metrics[f"{name}/stderr"] = stdev(values) / math.sqrt(len(values))
         return metrics
 
     def lines(self) -> list[str]:

@@ -19,7 +19,7 @@ from swiftrl.errors import UserError
 from swiftrl.options.flag import BOOLEANS
 from swiftrl.rewards.rm_plugin import to_device
 
-# Each module offers every name: a plugin asks only for those that its generation had there.
+# Each module exports every name, since a plugin imports only those that its ms-swift version had there.
 MODULES = """
     swift swift.utils swift.utils.logger swift.rewards swift.rewards.orm swift.rewards.rm_plugin swift.plugin
     swift.plugin.orm swift.plugin.rm_plugin swift.plugin.multi_turn swift.plugin.env swift.plugin.context_manager
@@ -61,13 +61,13 @@ class Logger(logging.Logger):
             self.log(level, message)
 
 
-def get_env_args(name: str, kind: Callable[[Any], Any], default: Any) -> Any:
+def get_env_args(name: str, kind: Callable[[str], object], default: object) -> object:
     text = os.environ.get(name.upper())
     return default if text is None else BOOLEANS[text.lower()] if kind is bool else kind(text)
 
 
 def _unimplemented(name: str) -> type:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise UserError(
             f"ms-swift's {name} can be imported and subclassed, but swiftrl does not implement it. "
             "Use a reward or data set that does without it."

@@ -18,30 +18,27 @@ def load_plugins(files: list[str]) -> None:
 
 
 def load_plugin(file: str, flag: str) -> ModuleType:
-    """A file runs once, however often it is named."""
+    """Run a plugin file and return its module. A file runs once, however often it is named."""
     path = Path(file).expanduser().resolve()
     require(path.is_file(), f"{flag} {file} is not a file. Give the path of a Python file.")
     install_aliases()
     try:
         return _run(path)
     except SyntaxError as error:
-        raise UserError(
-            f"the plugin {file} is not valid Python: {error.msg}\n  at {error.filename}:{error.lineno}"
-        ) from None
+        location = f"{error.filename}:{error.lineno}"
+        raise UserError(f"the plugin {file} is not valid Python: {error.msg}\n  at {location}") from None
     except (Exception, SystemExit) as error:
-        suggestion = "Mend the plugin."
-        if isinstance(error, ImportError):
-            from_swift = (error.name or "").partition(".")[0] == "swift"
-            suggestion = (
-                "docs/plugins.md lists the names of ms-swift that exist here."
-                if from_swift
-                else "Install what it imports."
-            )
+        if not isinstance(error, ImportError):
+            suggestion = "Fix the plugin."
+        elif (error.name or "").partition(".")[0] == "swift":
+            suggestion = "docs/plugins.md lists the names of ms-swift that exist here."
+        else:
+            suggestion = "Install what it imports."
         raise UserError(f"the plugin {file} raised {located(error)}\n{suggestion}") from None
 
 
 def _run(path: Path) -> ModuleType:
-    root = path.parent  # of the outermost package that it is in
+    root = path.parent  # becomes the outermost package that the file is in
     while (root.parent / "__init__.py").is_file():
         root = root.parent
     if (root / "__init__.py").is_file():
@@ -54,14 +51,14 @@ def _run(path: Path) -> ModuleType:
 
 
 def _needs_package(node: ast.AST) -> bool:
-    """Whether it has a relative import. One that is only tried has an alternative."""
+    """Whether the code has a relative import. One inside a `try` has a fallback, and does not count."""
     if isinstance(node, ast.ImportFrom):
         return bool(node.level)
     return not isinstance(node, ast.Try) and any(map(_needs_package, ast.iter_child_nodes(node)))
 
 
 def _package(folder: Path) -> str:
-    """Import a folder as a package, under its own name unless another has that."""
+    """Import a folder as a package, and return its name: the folder's own, with a suffix if that is taken."""
     name = folder.name.replace(".", "_")
     while name in sys.modules or ((found := find_spec(name)) and not _is_in(found, folder)):
         if name in sys.modules and _is_in(sys.modules[name].__spec__, folder):
@@ -80,7 +77,7 @@ def _is_in(spec: ModuleSpec | None, folder: Path) -> bool:
 
 
 def _load(path: Path) -> ModuleType:
-    # Under its own name, its neighbours can import it; but `random.py` must not replace the real one.
+    # Use the file's own name, so that its neighbours can import it; but `random.py` must not replace the real one.
     name = path.stem.replace(".", "_")
     while name in sys.modules or ((found := find_spec(name)) and found.origin != str(path)):
         if getattr(sys.modules.get(name), "__file__", None) == str(path):

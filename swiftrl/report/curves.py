@@ -1,4 +1,4 @@
-"""The curves, as PNG. They hold no text but numbers and our own words; runs are named beside them, in the page."""
+"""The curves, as PNG. They hold no text from a run: the page names the runs beside them."""
 
 import io
 import re
@@ -11,13 +11,13 @@ from matplotlib.ticker import MaxNLocator
 
 from swiftrl.report.logs import Logged
 
-# Okabe and Ito's, which the colour-blind can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 TITLES = {
     "reward": "Reward",
     "loss": "Loss",
     "kl": "KL from the reference",
-    "completions/mean_length": "Reply length, in tokens",
+    "completions/mean_length": "Completion length, in tokens",
     "token_acc": "Token accuracy",
     "seq_acc": "Row accuracy",
     "rewards/accuracies": "Pairs in the right order",
@@ -73,5 +73,5 @@ def _drawn(runs: Sequence[Logged], metric: str) -> bytes:
     return stream.getvalue()
 
 
-def _smoothed(values: Sequence[float], reach: int) -> tuple[float, ...]:
-    return tuple(fmean(values[max(0, place - reach) : place + reach + 1]) for place in range(len(values)))
+def _smoothed(values: Sequence[float], radius: int) -> tuple[float, ...]:
+    return tuple(fmean(values[max(0, index - radius) : index + radius + 1]) for index in range(len(values)))

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from statistics import fmean
-from typing import Any
 
 from swiftrl.options.options import TOPICS, Options, flags_in
 from swiftrl.report.curves import TITLES
@@ -14,14 +13,14 @@ from swiftrl.runs import advice
 from swiftrl.runs.checkpoints import read_record
 
 HEADLINES = ("reward", "rewards/accuracies", "token_acc", "seq_acc", "rewards/margins", "loss")
-MOST_REASONS = 12
+MAX_REASONS = 12
 
 
 @dataclass(frozen=True)
 class Bar:
     label: str
     text: str
-    width: float  # of the longest, from 0 to 1
+    width: float  # relative to the longest bar, from 0 to 1
     parts: tuple[tuple[str, float], ...] = ()
 
 
@@ -32,7 +31,10 @@ def progress(run: Logged) -> str:
 
 
 def headline(run: Logged) -> str | None:
-    """Held out, if that was measured twice. One training step is too noisy, so a tenth at each end is averaged."""
+    """Describe how the main metric changed, on held-out data if that was measured twice.
+
+    One training step is too noisy, so a tenth of the steps at each end is averaged.
+    """
     for least, prefix, metric in product((2, 1), ("eval_", ""), HEADLINES):
         if len(points := run.series(prefix + metric)) >= least:
             count = 1 if prefix else max(1, len(points) // 10)
@@ -47,7 +49,7 @@ def _mean_of(points: list[tuple[int, float]]) -> str:
 
 
 def phase_seconds(run: Logged) -> dict[str, float]:
-    """A mean step's. A row stands for the steps since the last; the first step, which warms up, is left out."""
+    """Return a mean step's seconds by phase. A log row covers the steps since the last; the warm-up row is left out."""
     timed = [(step, row) for step, row in run.rows if any(name.startswith("time/") for name in row)]
     spans = [max(0, step - before) for (step, _), (before, _) in zip(timed[1:], timed, strict=False)]
     weighted = list(zip(spans, timed[1:], strict=True)) if sum(spans) else [(1, entry) for entry in timed]
@@ -88,7 +90,7 @@ def memory_bars(run: Logged) -> list[Bar]:
 
 
 def skipped(run: Logged) -> list[tuple[int, str, str]]:
-    """For each reason, how many, and the first one's place."""
+    """Return the count, the reason and the first location, for each reason why rows or steps were skipped."""
     counts, firsts = Counter[str](), dict[str, str]()
     for row in records(run.folder / "skipped_rows.jsonl"):
         counts[reason := f"Rows: {row.get('reason')}"] += 1
@@ -96,13 +98,15 @@ def skipped(run: Logged) -> list[tuple[int, str, str]]:
     for step in records(run.folder / "skipped_steps.jsonl"):
         counts[reason := f"Steps: {step.get('reason')}"] += 1
         firsts.setdefault(reason, f"step {step.get('step')}")
-    common = counts.most_common(MOST_REASONS)
-    rest = counts.total() - sum(count for _, count in common)
-    return [(count, reason, firsts[reason]) for reason, count in common] + [(rest, "Other reasons", "")] * bool(rest)
+    common = counts.most_common(MAX_REASONS)
+    rows = [(count, reason, firsts[reason]) for reason, count in common]
+    if rest := counts.total() - sum(count for _, count in common):
+        rows.append((rest, "Other reasons", ""))
+    return rows
 
 
-def differing_flags(runs: list[Logged]) -> list[tuple[str, list[Any]]]:
-    """Of those that all the runs record."""
+def differing_flags(runs: list[Logged]) -> list[tuple[str, list[object]]]:
+    """Return the flags whose values differ between the runs, among those that all of them record."""
     names = [name for name in runs[0].args if name != "output_dir" and all(name in run.args for run in runs)]
     values = [(name, [run.args[name] for run in runs]) for name in names]
     return [(name, own) for name, own in values if any(value != own[0] for value in own)]

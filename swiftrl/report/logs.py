@@ -1,4 +1,4 @@
-"""Reading a run folder that may be live, cut short, or ms-swift's. What cannot be read is passed over."""
+"""Reading a run folder that may be live, truncated, or written by ms-swift. Unreadable lines are skipped."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def records(path: Path) -> Iterator[Record]:
 
 
 def numbers(record: object) -> dict[str, float]:
-    """Its finite ones."""
+    """Return the record's finite numbers, by name."""
     items = record.items() if isinstance(record, dict) else ()
     return {name: value for name, value in items if type(value) in (int, float) and abs(value) < 1e300}
 
@@ -66,11 +66,11 @@ class Logged:
 
 
 def find_run(name: str) -> Path:
-    """A run folder, a checkpoint in one, or an --output_dir, which stands for its newest run."""
+    """Find the run folder for a name: the folder, a checkpoint in it, or an --output_dir (its newest run)."""
     path = Path(name).expanduser().resolve()
     require(path.is_dir(), f"{name} is not a folder. Give a run's, such as output/MODEL/v0-....")
     versions = {int(found[1]): entry for entry in path.glob("v*") if (found := re.match(r"v(\d+)-", entry.name))}
-    inside = [path.parent] * path.name.startswith("checkpoint-")
+    inside = [path.parent] if path.name.startswith("checkpoint-") else []
     for folder in (*inside, path, *(versions[number] for number in sorted(versions, reverse=True))):
         if (folder / LOG).is_file() or (folder / "args.json").is_file():
             return folder

@@ -15,7 +15,7 @@ from swiftrl.report.samples import moments
 
 GENERATOR = '<meta name="generator" content="swiftrl">'
 PART_COLOURS = (*COLOURS, "#f0e442", "#882255", "#332288", "#44aa99", "#999933", "#661100")
-MOST_CHARACTERS = 3000
+MAX_CHARACTERS = 3000
 
 
 def page(runs: list[Logged], curves: Sequence[Curve]) -> str:
@@ -23,23 +23,18 @@ def page(runs: list[Logged], curves: Sequence[Curve]) -> str:
     templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "text": _text}
     template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     views = [_view(run) | {"colour": colour} for run, colour in zip(runs, COLOURS, strict=False)]
-    return str(
-        template.render(runs=views, curves=curves, differences=facts.differing_flags(runs), colours=PART_COLOURS)
-    )
+    differences = facts.differing_flags(runs)
+    return str(template.render(runs=views, curves=curves, differences=differences, colours=PART_COLOURS))
 
 
 def _view(run: Logged) -> dict[str, Any]:
     seconds, args = facts.phase_seconds(run), run.args
     method = str(args.get("rlhf_type") or "sft")
+    tuner = args.get("tuner_type") or args.get("train_type")
     memory = facts.memory_bars(run)
     return {
         "name": run.name,
-        "about": [
-            method.upper(),
-            args.get("model"),
-            args.get("tuner_type") or args.get("train_type"),
-            facts.progress(run),
-        ],
+        "about": [method.upper(), args.get("model"), tuner, facts.progress(run)],
         "headline": facts.headline(run),
         "step_seconds": sum(seconds.values()),
         "time": facts.time_bars(seconds),
@@ -53,8 +48,8 @@ def _view(run: Logged) -> dict[str, Any]:
 
 
 def _text(value: object) -> str:
-    """A long one keeps both its ends: a prompt's question and a reply's answer come last."""
-    text, half = printable(str(value)), MOST_CHARACTERS // 2
-    if len(text) <= MOST_CHARACTERS:
+    """Escape and shorten a text. A long one keeps both ends, since the question and the answer come last."""
+    text, half = printable(str(value)), MAX_CHARACTERS // 2
+    if len(text) <= MAX_CHARACTERS:
         return text
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"

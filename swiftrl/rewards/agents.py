@@ -6,13 +6,13 @@ from typing import Any
 
 from swiftrl.rewards.registry import ORM, orms
 
-LEAST_OVERLAP = 0.2
+MIN_OVERLAP = 0.2
 
 
 class ReActFormat(ORM):
     """1 for a leading think block, then `Action:`, and later `Action Input:`."""
 
-    def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
+    def __call__(self, completions: list[str], **kwargs: object) -> list[float]:
         return [float(_is_react(text)) for text in completions]
 
 
@@ -24,7 +24,7 @@ def _is_react(text: str) -> bool:
 class ReactORM(ORM):
     """1 if the last action is the solution's, and so is its input: the same JSON, or free text that overlaps."""
 
-    def __call__(self, completions: list[str], solution: list[Any], **kwargs: Any) -> list[float | None]:
+    def __call__(self, completions: list[str], solution: list[object], **kwargs: object) -> list[float | None]:
         pairs = zip(completions, solution, strict=True)
         return [None if truth is None else float(_same_call(text, str(truth))) for text, truth in pairs]
 
@@ -35,11 +35,11 @@ def _same_call(completion: str, solution: str) -> bool:
         return False
     if isinstance(given, dict) or isinstance(wanted, dict):
         return bool(given == wanted)
-    return given == wanted or _rouge_l(given.split(), wanted.split()) >= LEAST_OVERLAP
+    return given == wanted or _rouge_l(given.split(), wanted.split()) >= MIN_OVERLAP
 
 
 def _last_call(text: str) -> tuple[str, Any]:
-    """A final answer has no action, and is compared as free text."""
+    """Return the last action and its input. A final answer has no action, and is compared as free text."""
     _, found, call = text.rpartition("Action:")
     if not found:
         return "", text.rpartition("Final Answer:")[2].strip()
@@ -53,12 +53,12 @@ def _last_call(text: str) -> tuple[str, Any]:
 
 
 def _rouge_l(first: list[str], second: list[str]) -> float:
-    """The F-score of the longest common subsequence."""
+    """Return the F-score of the longest common subsequence."""
     lengths = [0] * (len(second) + 1)
     for word in first:
         above = lengths[:]
-        for place, other in enumerate(second, 1):
-            lengths[place] = above[place - 1] + 1 if word == other else max(above[place], lengths[place - 1])
+        for index, other in enumerate(second, 1):
+            lengths[index] = above[index - 1] + 1 if word == other else max(above[index], lengths[index - 1])
     return 2 * lengths[-1] / max(1, len(first) + len(second))
 
 

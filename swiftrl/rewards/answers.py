@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
 
 TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
@@ -27,18 +26,18 @@ UNITS = {
 }  # fmt: skip
 UNIT_NAMES = {name: unit for unit, names in UNITS.items() for name in (unit, *names.split())}
 NOT_UNITS = {"pi", "and", "or", "thousand", "million", "billion", "trillion", "percent"}
-MOST_WORDS = 3  # of a solution that is a word or a name
+MAX_WORDS = 3  # of a solution that is a word or a name
 
 
 @dataclass(frozen=True)
 class Answer:
     words: str | None = None  # if it is a letter, a word or a name
-    values: tuple[Any, ...] = ()  # what math_verify made of it
+    values: tuple[object, ...] = ()  # as math_verify parsed it
     unit: str | None = None
 
 
-def is_right(given: str | None, solution: Any) -> float | None:
-    """1 or 0. None if the solution cannot be read, since then no answer is known to be wrong."""
+def is_right(given: str | None, solution: object) -> float | None:
+    """Return 1 or 0, or None if the solution cannot be read, since then no answer is known to be wrong."""
     truth = None if solution is None or solution != solution else _read(_final(str(solution)))  # the latter is NaN
     if truth is None:
         return None
@@ -56,7 +55,7 @@ def is_right(given: str | None, solution: Any) -> float | None:
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last box. Boxes that end the text as a list, such as two roots, are one answer."""
+    """Return the content of the last box. Boxes that end the text as a list, such as two roots, are one answer."""
     boxes: list[tuple[int, int]] = []
     for found in BOX.finditer(text):
         if boxes and found.start() < boxes[-1][1]:
@@ -79,7 +78,7 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 
 def _final(text: str) -> str:
-    """The part that is marked as the answer, or all of it."""
+    """Return the part that is marked as the answer, or else the whole text."""
     text = tagged[1] if (tagged := TAGGED.search(text)) else text
     boxed = last_boxed(text)
     text = (text.rpartition("####")[2] if boxed is None else boxed).strip().removesuffix(".").strip()
@@ -97,7 +96,7 @@ def _read(text: str) -> Answer | None:
         return None
     bare = plain.strip("(). ")
     if WORDS_ALONE.fullmatch(bare):
-        is_short = len(bare.split()) <= MOST_WORDS or TEXT_COMMAND.fullmatch(text)
+        is_short = len(bare.split()) <= MAX_WORDS or TEXT_COMMAND.fullmatch(text)
         values = _parsed(r"\pi" if bare in ("pi", "π") else bare) if len(bare) == 1 or bare == "pi" else ()
         return Answer(bare.casefold(), values) if is_short else None
     unit = None
@@ -110,8 +109,9 @@ def _read(text: str) -> Answer | None:
 
 
 def _is_unit(quantity: re.Match[str], text: str) -> bool:
-    """Not in `2x` or `3 ab`, which are products."""
-    name, is_apart = quantity[3].lower(), bool(quantity[2])
+    """Whether the letters after a number are a unit. In `2x` or `3 ab` they are variables."""
+    name = quantity[3].lower()
+    is_apart = bool(quantity[2])
     if NOT_UNITS.intersection(name.split()):
         return False
     if len(name) == 1:
@@ -119,8 +119,8 @@ def _is_unit(quantity: re.Match[str], text: str) -> bool:
     return name in UNIT_NAMES or (is_apart and (len(name) > 2 or bool(TEXT_COMMAND.search(text))))
 
 
-def _parsed(latex: str) -> tuple[Any, ...]:
-    """math_verify finds LaTeX only between delimiters. Elsewhere it would take the first number for the whole."""
+def _parsed(latex: str) -> tuple[object, ...]:
+    """Parse in a box: without delimiters, math_verify would take the first number for the whole expression."""
     from math_verify import LatexExtractionConfig, parse
 
     latex = f"{Decimal(latex):f}" if EXPONENT_FORM.fullmatch(latex) else latex.translate(str.maketrans(SYMBOLS))
@@ -128,12 +128,12 @@ def _parsed(latex: str) -> tuple[Any, ...]:
     latex = re.sub(r"(?:√|(?<![\\a-z])sqrt)\s*(?:\(([^()]*)\)|(\d+))", lambda m: rf"\sqrt{{{m[1] or m[2]}}}", latex)
     latex = re.sub(r"(?<![\\a-zA-Z])pi\b", r"\\pi", latex).replace("**", "^").replace("{,}", "")
     config = LatexExtractionConfig()
-    # Its own removal of units would also take the last variables off an expression.
+    # math_verify's removal of units would also take the last variables off an expression.
     config = replace(config, normalization_config=replace(config.normalization_config, units=False))
     return tuple(parse(rf"\boxed{{{latex}}}", [config], "no_fallback", "first_match"))
 
 
-def _parsed_prose(text: str) -> tuple[Any, ...]:
+def _parsed_prose(text: str) -> tuple[object, ...]:
     from math_verify import parse
 
     return tuple(parse(text, fallback_mode="no_fallback", extraction_mode="first_match"))

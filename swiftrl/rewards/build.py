@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swiftrl.errors import UserError, did_you_mean, located
 from swiftrl.options.options import Options
@@ -13,6 +13,9 @@ from swiftrl.rewards import signature
 from swiftrl.rewards.registry import orms
 from swiftrl.rewards.rm_plugin import rm_plugins
 from swiftrl.rewards.styles import MS_SWIFT, Style, style_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 FUNCTION_IN_FILE = re.compile(r".+\.py:\w+")
 
@@ -42,11 +45,11 @@ def check_names(options: Options) -> None:
             raise UserError(f"--reward_model_plugin {name} is not supported. Known plugins: {', '.join(rm_plugins)}.")
 
 
-def build_rewards(options: Options, tokenizer: Any) -> list[Reward]:
+def build_rewards(options: Options, tokenizer: "PreTrainedTokenizerBase | None") -> list[Reward]:
     rewards = []
     for key in options.reward_funcs:
         entry = orms[key] if key in orms else _from_file(key)
-        # A bare function in a file is TRL's or verl's. All else speaks ms-swift's protocol.
+        # A bare function in a file is TRL's or verl's. Every other reward follows ms-swift's calling convention.
         foreign = key not in orms and not isinstance(entry, type)
         function = entry if foreign else _instantiate(key, entry, options, tokenizer)
         first = next(iter(inspect.signature(function).parameters.values()), None) if callable(function) else None
@@ -68,25 +71,25 @@ def _from_file(key: str) -> Callable[..., Any]:
     names = vars(load_plugin(file, "--reward_funcs"))
     if not callable(names.get(name)):
         functions = [known for known, value in names.items() if inspect.isfunction(value)]
-        raise UserError(
-            f"{file} has no function {name}.{did_you_mean(name, functions)} It has: {', '.join(functions)}."
-        )
+        hint = did_you_mean(name, functions)
+        raise UserError(f"{file} has no function {name}.{hint} It has: {', '.join(functions)}.")
     return names[name]
 
 
-def _instantiate(key: str, entry: Any, options: Options, tokenizer: Any) -> Callable[..., Any]:
-    """ms-swift 4 passes `args`; ms-swift 3 fills parameters by name from the flags. Both kinds work."""
+def _instantiate(
+    key: str, entry: Callable[..., Any], options: Options, tokenizer: "PreTrainedTokenizerBase | None"
+) -> Callable[..., Any]:
+    """Create a reward. ms-swift 4 passes `args`, and ms-swift 3 fills parameters by name from the flags. Both work."""
     if not callable(entry):
         raise UserError(f"orms[{key!r}] is a {type(entry).__name__}. Register a class, or a function with @reward.")
     parameters = inspect.signature(entry).parameters
-    function = entry
     if isinstance(entry, type) or (inspect.isfunction(entry) and "completions" not in parameters):
         offered = vars(options) | {"args": options, "tokenizer": tokenizer}
         arguments = {n: offered[n] for n, p in parameters.items() if n in offered and p.kind in signature.NAMED}
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments["args"] = options
         try:
-            function = entry(**arguments)
+            return entry(**arguments)
         except UserError:
             raise
         except (Exception, SystemExit) as error:
@@ -94,4 +97,4 @@ def _instantiate(key: str, entry: Any, options: Options, tokenizer: Any) -> Call
                 f"the reward {key} could not be created: {located(error)}\n"
                 "Its constructor may take `args`, `tokenizer` and the names of flags."
             ) from None
-    return function
+    return entry

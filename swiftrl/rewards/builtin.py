@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,8 +16,8 @@ from swiftrl.rewards.registry import ORM, orms
 STATED = re.compile(r"(?i)\banswer(?: is|:)[:*\s]*(\$\$?[^$]+\$\$?|\\\(.+?\\\)|\\\[.+?\\\])")
 
 
-def _with_flags(args: Any, flags: dict[str, Any]) -> SimpleNamespace:
-    """A subclass passes on `args` in ms-swift 4, and single flags in ms-swift 3, where `cosine_max_len` is 1000."""
+def _with_flags(args: object, flags: dict[str, object]) -> SimpleNamespace:
+    """Merge the defaults, ms-swift 4's `args` and ms-swift 3's single flags, whose `cosine_max_len` is 1000."""
     defaults = {flag.name: flag.default for flag in flags_of(RewardFlags)} | {"cosine_max_len": 1000}
     return SimpleNamespace(**defaults | (vars(args) if args else {}) | flags)
 
@@ -24,7 +25,7 @@ def _with_flags(args: Any, flags: dict[str, Any]) -> SimpleNamespace:
 class MathAccuracy(ORM):
     """1 if the completion's answer is mathematically equal to `solution`, else 0. None if that cannot be read."""
 
-    def __call__(self, completions: list[str], solution: list[Any], **kwargs: Any) -> list[float | None]:
+    def __call__(self, completions: list[str], solution: list[object], **kwargs: object) -> list[float | None]:
         return [is_right(self.answer_in(text), truth) for text, truth in zip(completions, solution, strict=True)]
 
     @staticmethod
@@ -36,7 +37,7 @@ class MathAccuracy(ORM):
 
 
 class MathORM(MathAccuracy):
-    """The same, but only a `\\boxed{}` answer counts."""
+    """Like MathAccuracy, but only a `\\boxed{}` answer counts."""
 
     @staticmethod
     def answer_in(completion: str) -> str | None:
@@ -46,24 +47,22 @@ class MathORM(MathAccuracy):
 class Format(ORM):
     """1 if the completion is `<think>...</think>`, optional white space, `<answer>...</answer>` and nothing else."""
 
-    def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
-        return [
-            float(
-                text.startswith("<think>")
-                and text.endswith("</answer>")
-                and bool(re.search(r"</think>\s*<answer>", text))
-            )
-            for text in completions
-        ]
+    def __call__(self, completions: list[str], **kwargs: object) -> list[float]:
+        return [float(_has_format(text)) for text in completions]
+
+
+def _has_format(text: str) -> bool:
+    return text.startswith("<think>") and text.endswith("</answer>") and bool(re.search(r"</think>\s*<answer>", text))
 
 
 class CosineReward(ORM):
     """Half a cosine wave over length: short is best when right, long is least bad when wrong."""
 
-    def __init__(self, args: Any = None, accuracy_orm: Any = None, **flags: Any) -> None:
+    def __init__(self, args: Any = None, accuracy_orm: Callable[..., Any] | None = None, **flags: object) -> None:
         super().__init__(args)
         args = _with_flags(args, flags)
-        self.accuracy_orm, self.max_len = accuracy_orm or MathAccuracy(), args.cosine_max_len
+        self.accuracy_orm = accuracy_orm or MathAccuracy()
+        self.max_len = args.cosine_max_len
         self.min_len_value_correct = args.cosine_min_len_value_correct
         self.max_len_value_correct = args.cosine_max_len_value_correct
         self.min_len_value_wrong = args.cosine_min_len_value_wrong
@@ -74,7 +73,7 @@ class CosineReward(ORM):
         return at_zero + (at_longest - at_zero) * (1 - math.cos(math.pi * length / longest)) / 2
 
     def __call__(
-        self, completions: list[str], solution: list[Any], response_token_ids: list[list[int]], **kwargs: Any
+        self, completions: list[str], solution: list[object], response_token_ids: list[list[int]], **kwargs: object
     ) -> list[float | None]:
         accuracies = self.accuracy_orm(completions, solution, response_token_ids=response_token_ids, **kwargs)
         right = self.max_len_value_correct, self.min_len_value_correct
@@ -88,12 +87,12 @@ class CosineReward(ORM):
 class RepetitionPenalty(ORM):
     """`repetition_max_penalty` times the share of word n-grams that are repeats."""
 
-    def __init__(self, args: Any = None, **flags: Any) -> None:
+    def __init__(self, args: Any = None, **flags: object) -> None:
         super().__init__(args)
         args = _with_flags(args, flags)
         self.ngram_size, self.max_penalty = args.repetition_n_grams, args.repetition_max_penalty
 
-    def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
+    def __call__(self, completions: list[str], **kwargs: object) -> list[float]:
         size, values = self.ngram_size, []
         for text in completions:
             words = text.lower().split()
@@ -105,25 +104,18 @@ class RepetitionPenalty(ORM):
 class SoftOverlong(ORM):
     """0, then falling to -1 over the last `soft_cache_length` tokens before `soft_max_length`."""
 
-    def __init__(self, args: Any = None, **flags: Any) -> None:
+    def __init__(self, args: Any = None, **flags: object) -> None:
         super().__init__(args)
         args = _with_flags(args, flags)
-        if args.soft_cache_length is None or args.soft_cache_length >= args.soft_max_length:
-            raise UserError(
-                f"the reward soft_overlong needs --soft_cache_length, below --soft_max_length ({args.soft_max_length})."
-            )
-        self.soft_max_length, self.soft_cache_length = args.soft_max_length, args.soft_cache_length
+        limit, ramp = args.soft_max_length, args.soft_cache_length
+        if ramp is None or ramp >= limit:
+            raise UserError(f"the reward soft_overlong needs --soft_cache_length, below --soft_max_length ({limit}).")
+        self.soft_max_length, self.soft_cache_length = limit, ramp
 
-    def __call__(self, completions: list[str], response_token_ids: list[list[int]], **kwargs: Any) -> list[float]:
+    def __call__(self, completions: list[str], response_token_ids: list[list[int]], **kwargs: object) -> list[float]:
         ramp = self.soft_cache_length
         return [min(0.0, (self.soft_max_length - ramp - len(ids)) / ramp) for ids in response_token_ids]
 
 
-orms.update(
-    accuracy=MathAccuracy,
-    math=MathORM,
-    format=Format,
-    cosine=CosineReward,
-    repetition=RepetitionPenalty,
-    soft_overlong=SoftOverlong,
-)
+orms.update(accuracy=MathAccuracy, math=MathORM, format=Format)
+orms.update(cosine=CosineReward, repetition=RepetitionPenalty, soft_overlong=SoftOverlong)

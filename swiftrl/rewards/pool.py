@@ -1,4 +1,4 @@
-"""Scoring beside the trainer, and what a reward's failure means."""
+"""Scoring in parallel with the trainer, and handling rewards that fail."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swiftrl.options.options import Options
 from swiftrl.rewards.build import build_rewards, wants_tokenizer
@@ -16,8 +16,11 @@ from swiftrl.rewards.scorer import RewardError, Scorer
 from swiftrl.rewards.styles import Sample
 from swiftrl.rewards.worker import InTrainer, Worker
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, TrainerState
+
 Runner = InTrainer | Worker
-MOST_WASTED = 60  # seconds on second calls that fail too, as when a service is down
+MAX_WASTED = 60  # seconds spent on retries that fail too, as when a service is down
 
 
 @dataclass
@@ -25,16 +28,16 @@ class Scored:
     samples: Sequence[Sample]
     scores: list[list[float]]  # a list for each sample
     failed: set[int] = field(default_factory=set)
-    error: RewardError | None = None  # the first
+    error: RewardError | None = None  # the first error
     is_fatal: bool = False
     extras: Extras = field(default_factory=Extras)
 
 
 class Pool:
     def __init__(self, runners: Sequence[Runner], skips: bool, retrying: float) -> None:
-        """A reward that raised is called again for each completion alone, for at most `retrying` seconds.
+        """If a reward raises, it is retried on each completion alone, for at most `retrying` seconds.
 
-        Unless it `skips`, those calls only find the first completion at fault.
+        Unless `skips` is set, the retries only serve to find the first completion at fault.
         """
         self.runners, self.skips, self.retrying = runners, skips, retrying
         self._idle: SimpleQueue[Runner] = SimpleQueue()
@@ -48,17 +51,19 @@ class Pool:
             raise
 
     @classmethod
-    def of(cls, options: Options, tokenizer: Any, columns: Mapping[str, set[str]]) -> "Pool":
-        """For --reward_funcs."""
+    def of(
+        cls, options: Options, tokenizer: "PreTrainedTokenizerBase | None", columns: Mapping[str, set[str]]
+    ) -> "Pool":
+        """Build the pool for --reward_funcs: worker processes if there is a timeout, or else the trainer's process."""
         skips = options.reward_on_error == "skip"
         if not (options.reward_timeout and options.reward_funcs):
             scorer = Scorer(build_rewards(options, tokenizer), columns, options.reward_concurrency)
             return cls([InTrainer(scorer)], skips, math.inf)
-        tokenizer = tokenizer if wants_tokenizer(options) else None  # it would have each worker import transformers
+        tokenizer = tokenizer if wants_tokenizer(options) else None  # unpickling it makes a worker import transformers
         workers = [Worker(options, tokenizer, columns) for _ in range(options.reward_num_workers or 1)]
         return cls(workers, skips, options.reward_timeout)
 
-    def submit(self, samples: Sequence[Sample], state: Any, seed: int) -> Future[Scored]:
+    def submit(self, samples: Sequence[Sample], state: "TrainerState", seed: int) -> Future[Scored]:
         if self._threads:
             return self._threads.submit(self._score, samples, state, seed)
         done: Future[Scored] = Future()
@@ -71,36 +76,39 @@ class Pool:
         for runner in self.runners:
             runner.close(patience)
 
-    def _score(self, samples: Sequence[Sample], state: Any, seed: int) -> Scored:
-        runner, scored = self._idle.get(), Scored(samples, [[math.nan] * len(self.labels) for _ in samples])
+    def _score(self, samples: Sequence[Sample], state: "TrainerState", seed: int) -> Scored:
+        runner = self._idle.get()
+        scored = Scored(samples, [[math.nan] * len(self.labels) for _ in samples])
 
-        def call(rewards: list[int], places: Sequence[int]) -> RewardError | None:
+        def call(rewards: list[int], indices: Sequence[int]) -> RewardError | None:
             try:
-                results, extras = runner.score(rewards, [samples[place] for place in places], state, seed)
+                results, extras = runner.score(rewards, [samples[index] for index in indices], state, seed)
             except RewardError as error:
-                error.sample = None if places[1:] else places[0]
+                error.sample = None if indices[1:] else indices[0]
                 scored.is_fatal = error.kind == "returned"
                 # The first error that names its completion is the one to show.
                 if scored.is_fatal or not scored.error or (scored.error.sample is None and error.kind == "raised"):
                     scored.error = error
                 return error
-            scored.extras.add(extras, places)
+            scored.extras.add(extras, indices)
             for reward, values in zip(rewards, results, strict=True):
-                for place, value in zip(places, values, strict=True):
-                    scored.scores[place][reward] = value
+                for index, value in zip(indices, values, strict=True):
+                    scored.scores[index][reward] = value
             return None
 
         def one_by_one(rewards: list[int]) -> Iterator[int]:
-            """The places that fail alone too, and those that there is no time for."""
+            """Retry each completion alone. Yield the indices of those that fail again, or that there is no time for."""
             started, wasted = time.monotonic(), 0.0
-            for place in range(len(samples)):
+            for index in range(len(samples)):
                 now = time.monotonic()
-                if scored.is_fatal or now - started > self.retrying or wasted > MOST_WASTED or call(rewards, [place]):
+                if scored.is_fatal or now - started > self.retrying or wasted > MAX_WASTED or call(rewards, [index]):
                     wasted += time.monotonic() - now
-                    yield place
+                    yield index
 
         try:
-            for rewards in (rewards for rewards in self._calls if not scored.is_fatal):
+            for rewards in self._calls:
+                if scored.is_fatal:
+                    break
                 if error := call(rewards, range(len(samples))):
                     retries = error.kind == "raised" and self.retrying and samples[1:]
                     failed = one_by_one(rewards) if retries else range(len(samples))

@@ -11,7 +11,7 @@ orms: dict[str, Callable[..., Any]] = {}
 class ORM:
     """A reward: define `__call__(self, completions, **kwargs)`, returning a number or None for each completion."""
 
-    def __init__(self, args: Any = None, **kwargs: Any) -> None:
+    def __init__(self, args: Any = None, **kwargs: object) -> None:
         self.args = args
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.modeling_utils import PreTrainedModel
 
 from swiftrl.data.encode import Encoder, Example
-from swiftrl.data.media.inputs import KEYWORD as MEDIA
+from swiftrl.data.media.inputs import KEYWORD
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import MARKS
 from swiftrl.data.rows import SEEN, Row
@@ -40,18 +41,17 @@ LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 class RewardTemplate:
     """What reward-model plugins use of ms-swift's Template."""
 
-    def __init__(self, tokenizer: Any, context_size: int | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, context_size: int | None) -> None:
         self.tokenizer = tokenizer
         self.max_length = context_size
-        self.batch_tokens = 0  # with padding; 0 is a row at a time
+        self.batch_tokens = 0  # the token budget of a padded batch; 0 means one row at a time
 
-    def encode(self, row: dict[str, Any], **kwargs: Any) -> Example:
-        ids = self.tokenizer.apply_chat_template(
-            for_template(row["messages"]), tools=row.get("tools"), return_dict=False
-        )
-        return {"input_ids": ids[-(self.max_length or len(ids)) :]}  # the reply is at the end
+    def encode(self, row: dict[str, Any], **kwargs: object) -> Example:
+        messages = for_template(row["messages"])
+        ids = self.tokenizer.apply_chat_template(messages, tools=row.get("tools"), return_dict=False)
+        return {"input_ids": ids[-(self.max_length or len(ids)) :]}  # the completion is at the end
 
-    def data_collator(self, rows: list[Example], **kwargs: Any) -> dict[str, Any]:
+    def data_collator(self, rows: list[Example], **kwargs: object) -> dict[str, Any]:
         ids = [{"input_ids": row["input_ids"]} for row in rows]
         return dict(self.tokenizer.pad(ids, padding_side="right", return_tensors="pt"))
 
@@ -62,30 +62,31 @@ class VlmTemplate(RewardTemplate):
 
         assert source.multimodal
         super().__init__(source.tokenizer, source.context_size)
-        self.encoder = Encoder(
-            source.tokenizer, source.template, "last_round", source.context_size, "left", multimodal=source.multimodal
-        )
-        self.loader = MediaLoader(source.multimodal.processing, spares=[])
+        limit, multimodal = source.context_size, source.multimodal
+        self.encoder = Encoder(source.tokenizer, source.template, "last_round", limit, "left", multimodal=multimodal)
+        self.loader = MediaLoader(multimodal.processing, spares=[])
         tokens = source.tokenizer.convert_ids_to_tokens(placeholder_ids(source.config))
         self._tags = re.compile("|".join(map(re.escape, [*tokens, *(f"<{kind}>" for kind in MARKS)])))
 
-    def encode(self, row: dict[str, Any], **kwargs: Any) -> Example:
-        *prompt, reply = row["messages"]
-        messages = [*prompt, reply | {"content": self._tags.sub("", reply["content"])}]  # a reply shows no picture
+    def encode(self, row: dict[str, Any], **kwargs: object) -> Example:
+        *prompt, completion = row["messages"]
+        text = self._tags.sub("", completion["content"])  # a completion has no media, whatever tags it holds
+        messages = [*prompt, completion | {"content": text}]
         fields = {name: row[name] for name in (*SEEN, "objects", "tools") if row.get(name)}
-        return self.encoder.rated(with_found_paths(Row(row.get("dataset", ""), 0, {}, messages, fields=fields)))
+        conversation = Row(row.get("dataset", ""), 0, {}, messages, fields=fields)
+        return self.encoder.for_reward_model(with_found_paths(conversation))
 
-    def data_collator(self, rows: list[Example], **kwargs: Any) -> dict[str, Any]:
-        return super().data_collator(rows) | {MEDIA: [row["media"] for row in self.loader(rows)]}
+    def data_collator(self, rows: list[Example], **kwargs: object) -> dict[str, Any]:
+        return super().data_collator(rows) | {KEYWORD: [row["media"] for row in self.loader(rows)]}
 
 
 class RewardModel:
-    """It is checked when made, and its weights load later."""
+    """A reward model. It is checked when it is constructed, and `load` loads its weights later."""
 
     def __init__(self, name: str, adapters: list[str], options: Options) -> None:
         self.name, self.label, self.options = name, Path(name).name, options
         self.base, self.adapters = base_and_adapters(name, adapters)
-        self.probe: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.long)}  # a call that runs every part
+        self.probe: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.long)}  # for a dummy forward pass
         refuse_value_head(replace(options, model=self.base, adapters=self.adapters))
         with opening(FLAG, self.base):
             self.path = locate(self.base, options)
@@ -104,32 +105,31 @@ class RewardModel:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         if getattr(self.config.get_text_config(), "pad_token_id", None) is None:
             self.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        self.role = None if self.is_classifier else AuxModel.open(FLAG, self.base, self.adapters, options, self.is_vlm)
-        self.template = (
-            VlmTemplate(self.role.source)
-            if self.role and self.is_vlm
-            else RewardTemplate(tokenizer, getattr(self.config, "max_position_embeddings", None))
-        )
+        self.aux = None if self.is_classifier else AuxModel.open(FLAG, self.base, self.adapters, options, self.is_vlm)
+        if self.aux and self.is_vlm:
+            self.template: RewardTemplate = VlmTemplate(self.aux.source)
+        else:
+            self.template = RewardTemplate(tokenizer, getattr(self.config, "max_position_embeddings", None))
         # Otherwise the model might read a padded row's reward from its padding.
         pads_alike = self.config.get_text_config().pad_token_id == tokenizer.pad_token_id
-        if self.role or (pads_alike and not hasattr(self.config, "auto_map")):
+        if self.aux or (pads_alike and not hasattr(self.config, "auto_map")):
             self.template.batch_tokens = BATCH_TOKENS
 
-    def load(self, device: Any) -> Any:
-        if not self.role:
+    def load(self, device: torch.device) -> PreTrainedModel:
+        if not self.aux:
             return self._classifier().to(device).eval().requires_grad_(False)
-        model = self.role.frozen(scores=True).to(device)
+        model = self.aux.frozen(scores=True).to(device)
         features = "mm_encoder_outputs" in inspect.signature(model.base_model.forward).parameters
-        if (multimodal := self.role.source.multimodal) and features:
+        if (multimodal := self.aux.source.multimodal) and features:
             image = multimodal.probe(with_clip=True)
             assert image.media
-            self.probe = {"input_ids": image.ids[None], MEDIA: [image.media]}
+            self.probe = {"input_ids": image.ids[None], KEYWORD: [image.media]}
             dummy = DummyForward(image.media.items[0], lambda trained: True) if zero_stage(self.options) == 3 else None
             Tower(model, set(), reuse=True, dummy=dummy)
         model.forward = partial(_classify, model, features)
         return model
 
-    def _classifier(self) -> Any:
+    def _classifier(self) -> PreTrainedModel:
         with opening(FLAG, self.name):
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self.path,
@@ -146,15 +146,15 @@ class RewardModel:
 
 def open_reward_models(options: Options) -> list[RewardModel]:
     adapters = options.reward_adapters
-    return [RewardModel(name, adapters[place : place + 1], options) for place, name in enumerate(options.reward_model)]
+    return [RewardModel(name, adapters[index : index + 1], options) for index, name in enumerate(options.reward_model)]
 
 
 def _classify(
-    model: Any, features: bool, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Any
-) -> Any:
-    """A language model with a `score` head, called as a sequence classifier."""
+    model: PreTrainedModel, features: bool, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Any
+) -> SequenceClassifierOutput:
+    """Run a language model that has a `score` head as a sequence classifier."""
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-    inputs = padded_inputs(model, others.get(MEDIA, ()), mask, features)
+    inputs = padded_inputs(model, others.get(KEYWORD, ()), mask, features)
     states = model.base_model(input_ids=input_ids, attention_mask=mask, use_cache=False, **inputs).last_hidden_state
     last = last_tokens(input_ids, model.config.get_text_config().pad_token_id)
     return SequenceClassifierOutput(logits=model.score(states[torch.arange(len(states)), last]))

@@ -1,4 +1,4 @@
-"""The process that rewards run in. It imports only what they do, and keeps their state from call to call."""
+"""The reward worker process. It imports only what the rewards import, and keeps their state between calls."""
 
 import faulthandler
 import os
@@ -8,7 +8,6 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
-from typing import Any
 
 from swiftrl.console import outlast_output, quieten_libraries
 from swiftrl.errors import UserError
@@ -19,11 +18,11 @@ from swiftrl.rewards.scorer import Scorer
 
 
 def serve(channel: int, lifeline: int, stacks: int) -> None:
-    """The arguments are file descriptors. Where a reward hangs or crashes is written to `stacks`."""
+    """Answer the trainer's requests. The arguments are file descriptors; `stacks` gets a hang's or crash's stack."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the trainer still needs its last step's scores
         signal.signal(number, lambda *_: None)
     _end_with_trainer(lifeline, channel)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # rewards end their own
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # children can be ended
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     quieten_libraries()
@@ -36,21 +35,21 @@ def serve(channel: int, lifeline: int, stacks: int) -> None:
     except UserError as error:
         return trainer.send(error)
     trainer.send(([reward.label for reward in scorer.rewards], scorer.calls))
-    history: list[Any] = []
+    history: list[dict[str, float]] = []
     while request := trainer.recv():
-        places, samples, state, seed = request
-        history += state["log_history"]  # only the new rows travel
+        indices, samples, state, seed = request
+        history += state["log_history"]  # only the new rows are sent
         _seed(seed)
         try:
             extras = Extras()
-            scores = scorer.score(samples, SimpleNamespace(**state | {"log_history": history}), places, extras)
+            scores = scorer.score(samples, SimpleNamespace(**state | {"log_history": history}), indices, extras)
             trainer.send((scores, extras))
         except UserError as error:
             trainer.send(error)
 
 
 def _end_with_trainer(lifeline: int, channel: int) -> None:
-    """By a process of its own, since a reward that is stuck in native code lets no thread run."""
+    """Fork a watchdog that kills this process group after the trainer. Native code could block a mere thread."""
     if not os.fork():
         os.close(channel)
         os.read(lifeline, 1)  # nothing is ever written, so it returns once the trainer is gone
@@ -59,7 +58,7 @@ def _end_with_trainer(lifeline: int, channel: int) -> None:
 
 
 def _seed(seed: int) -> None:
-    """A reward that draws random numbers draws the same after a resume, and in any worker."""
+    """Seed the generators, so that a reward draws the same random numbers after a resume, and in any worker."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)

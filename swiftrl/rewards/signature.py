@@ -1,4 +1,4 @@
-"""What a reward asks for, read from its signature. A trial call could have side effects, or cost money."""
+"""Reading what a reward asks for from its signature. A trial call could have side effects, or cost money."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,7 @@ NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 def accepted(function: Callable[..., Any], keywords: dict[str, Any], positional: int) -> dict[str, Any]:
-    """The keywords that `function` can take after its first `positional` arguments."""
+    """Return the keywords that `function` can take after its first `positional` arguments."""
     parameters = list(inspect.signature(function).parameters.values())
     filled = {parameter.name for parameter in parameters[:positional]}
     names = {parameter.name for parameter in parameters if parameter.kind in NAMED}
@@ -18,6 +18,6 @@ def accepted(function: Callable[..., Any], keywords: dict[str, Any], positional:
 
 
 def required(function: Callable[..., Any], positional: int) -> list[str]:
-    """Named parameters with no default."""
+    """Return the named parameters that have no default, after the first `positional`."""
     rest = list(inspect.signature(function).parameters.values())[positional:]
     return [parameter.name for parameter in rest if parameter.kind in NAMED and parameter.default is Parameter.empty]

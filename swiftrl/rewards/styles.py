@@ -25,39 +25,37 @@ class Sample:
     empty_thinking: str = ""  # the block that ends the prompt when thinking is off
     stripped: str | None = None  # the text without special tokens, if it has any
 
-    def value(self, column: str) -> Any:
+    def value(self, column: str) -> object:
         return self.row.columns.get(column, self.row.fields.get(column))
 
     @property
     def prompt(self) -> object:
-        """Equal for equal prompts."""
+        """A key that is equal for samples of the same prompt."""
         row = self.row
         return repr(row.messages), (row.file, row.line) if row.fields.keys() & MEDIA else None
 
     @property
-    def reply(self) -> list[dict[str, str]]:
+    def assistant_turn(self) -> list[dict[str, str]]:
         return [{"role": "assistant", "content": self.text}]
 
     @property
     def plain_text(self) -> str:
-        """As TRL and verl decode it."""
+        """The text without special tokens, as TRL and verl decode it."""
         return self.text if self.stripped is None else self.stripped
 
 
 @dataclass(frozen=True)
-class Call:
-    """What one reward is given."""
-
+class RewardCall:
     label: str
     samples: Sequence[Sample]
     columns: Lists
-    trainer_state: Any
+    trainer_state: object
     extras: Extras
 
 
 @dataclass(frozen=True)
 class Style:
-    call: Callable[[Function, Call], Any]
+    call: Callable[[Function, RewardCall], Any]
     supplied: Callable[[set[str]], set[str]]  # the keywords that it adds, given the data's columns
     positional: int = 0  # arguments that are passed by position
 
@@ -65,7 +63,7 @@ class Style:
 def swift_keywords(samples: Sequence[Sample]) -> Lists:
     prompts: dict[object, int] = {}
     return {
-        "messages": [sample.row.messages + sample.reply for sample in samples],
+        "messages": [sample.row.messages + sample.assistant_turn for sample in samples],
         "is_truncated": [sample.truncated for sample in samples],
         "finish_reason": ["length" if sample.truncated else "stop" for sample in samples],
         "response_token_ids": [sample.token_ids for sample in samples],
@@ -76,21 +74,21 @@ def swift_keywords(samples: Sequence[Sample]) -> Lists:
     }
 
 
-def _call_swift(function: Function, call: Call) -> Any:
+def _call_swift(function: Function, call: RewardCall) -> Any:
     keywords = {**call.columns, **swift_keywords(call.samples), "trainer_state": call.trainer_state}
     # As in ms-swift, whose format rewards expect a thinking block even when thinking is off.
     completions = [sample.empty_thinking + sample.text for sample in call.samples]
     return function(completions, **accepted(function, keywords, 1))
 
 
-def _call_reward_model(plugin: Function, call: Call) -> Any:
+def _call_reward_model(plugin: Function, call: RewardCall) -> Any:
     lists = call.columns | swift_keywords(call.samples)
     inputs = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
     return plugin(**accepted(plugin, {**lists, "inputs": inputs, "trainer_state": call.trainer_state}, 0))
 
 
-def _call_trl(function: Function, call: Call) -> Any:
-    """As in TRL, a `prompt` column of plain text gives plain text, and conversations give messages."""
+def _call_trl(function: Function, call: RewardCall) -> Any:
+    """Call as TRL does: a `prompt` column of plain text gives plain text, and conversations give messages."""
     prompts, completions = [], []
     for sample in call.samples:
         is_plain = isinstance(structured(sample.value("prompt")), str)
@@ -108,8 +106,8 @@ def _call_trl(function: Function, call: Call) -> Any:
 
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
-    judge = structured(sample.value("reward_model"))
-    truths = [judge.get("ground_truth") if isinstance(judge, dict) else None, *map(sample.value, TRUTH_COLUMNS)]
+    column = structured(sample.value("reward_model"))
+    truths = [column.get("ground_truth") if isinstance(column, dict) else None, *map(sample.value, TRUTH_COLUMNS)]
     return {
         "data_source": sample.value("data_source") or sample.row.dataset,
         "solution_str": sample.plain_text,
@@ -118,16 +116,16 @@ def _verl_arguments(sample: Sample) -> dict[str, Any]:
     }
 
 
-def _verl_score(call: Call, place: int, result: Any) -> Any:
-    """It is a number, or an object with a `score` and other facts."""
+def _verl_score(call: RewardCall, index: int, result: object) -> object:
+    """Extract the score from verl's result, which is a number, or a dict with a `score` and values to log."""
     if not isinstance(result, dict) or "score" not in result:
         return result
-    call.extras.log_result(call.label, place, result)
+    call.extras.log_result(call.label, index, result)
     return result["score"]
 
 
 def _then(result: Any, finish: Function) -> Any:
-    """`finish(result)`, for the result of an async function too."""
+    """Return `finish(result)`, or an awaitable of it if the result is awaitable."""
 
     async def awaited() -> Any:
         return finish(await result)
@@ -135,20 +133,21 @@ def _then(result: Any, finish: Function) -> Any:
     return awaited() if inspect.isawaitable(result) else finish(result)
 
 
-def _call_verl(function: Function, call: Call) -> Any:
-    """One call a completion."""
+def _call_verl(function: Function, call: RewardCall) -> Any:
+    """Call the function once for each completion."""
     return [
-        _then(function(**accepted(function, _verl_arguments(sample), 0)), partial(_verl_score, call, place))
-        for place, sample in enumerate(call.samples)
+        _then(function(**accepted(function, _verl_arguments(sample), 0)), partial(_verl_score, call, index))
+        for index, sample in enumerate(call.samples)
     ]
 
 
-def _call_verl_batch(function: Function, call: Call) -> Any:
-    """One call a batch, as verl's batch reward manager makes it."""
+def _call_verl_batch(function: Function, call: RewardCall) -> Any:
+    """Call the function once for the batch, as verl's batch reward manager does."""
 
-    def scores(results: Any) -> Any:
-        is_list = isinstance(results, list | tuple)
-        return [_verl_score(call, place, result) for place, result in enumerate(results)] if is_list else results
+    def scores(results: object) -> object:
+        if not isinstance(results, list | tuple):
+            return results
+        return [_verl_score(call, index, result) for index, result in enumerate(results)]
 
     each = list(map(_verl_arguments, call.samples))
     keywords = {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}

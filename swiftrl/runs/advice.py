@@ -1,4 +1,4 @@
-"""From a step's seconds by phase to one line: the largest cost that flags could cut, and those flags."""
+"""One line of advice from a step's seconds by phase: the largest cost that flags could cut, and those flags."""
 
 from collections.abc import Iterator, Mapping
 
@@ -26,12 +26,13 @@ def advice(seconds: Mapping[str, float], options: Options) -> str:
         largest = max(seconds, key=seconds.__getitem__)
         return f"{TITLES[largest]} takes {seconds[largest] / total:.0%} of a step, and no flag would cut much."
     *others, last = [TITLES[phase] for phase in phases if seconds.get(phase, 0) >= 0.005 * total]
-    names, spent = " and ".join(filter(None, [", ".join(others), last])), sum(seconds.get(p, 0) for p in phases)
+    names = " and ".join(filter(None, [", ".join(others), last]))
+    spent = sum(seconds.get(phase, 0) for phase in phases)
     return f"{spent / total:.0%} of a step goes to {names}. To cut that: {'; '.join(suggestions[phases])}."
 
 
 def _suggestions(options: Options) -> Iterator[tuple[tuple[str, ...], float, str]]:
-    """Phases, a rough guess at the share of them that would be saved, and how. None changes the global batch."""
+    """Yield phases, a rough guess at the share of them saved, and the flags to use. None changes the global batch."""
     sharded, colocated, gpu = zero_stage(options) == 3, options.engine == "colocate", not options.use_cpu
     offloaded = offloads(options, "optimizer") or offloads(options, "param")
     lighter = f"--deepspeed zero2{IF_IT_FITS}"
@@ -59,7 +60,7 @@ def _suggestions(options: Options) -> Iterator[tuple[tuple[str, ...], float, str
         (options.gradient_checkpointing, passes, 0.25, "--gradient_checkpointing false" + IF_IT_FITS),
         (not options.padding_free and not options.router_aux_loss_coef, passes, 0.4, "--padding_free true"),
         (options.padding_free and not options.share_prefix, passes, 0.3, "--share_prefix true"),
-        (options.world_size > 1, ("wait",), 0.3, "fewer passes, with a higher --max_tokens_per_micro_batch"),
+        (options.world_size > 1, ("wait",), 0.3, "fewer micro-batches, with a higher --max_tokens_per_micro_batch"),
     ):  # fmt: skip
         if applies:
             yield phases, share, suggestion

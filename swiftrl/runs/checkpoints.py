@@ -1,4 +1,4 @@
-"""Checkpoints on disk. Each is written under a hidden name, and takes its own only when it is whole. No torch."""
+"""Checkpoints on disk. Each is written under a hidden name, and renamed once it is complete. No torch."""
 
 import fnmatch
 import json
@@ -13,19 +13,14 @@ FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 DRAFTS, DISCARDED = ".saving", ".discarded"
 RECORDS = (
-    "trainer_state.json",
-    "args.json",
-    "config.json",
-    "adapter_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
+    "trainer_state.json", "args.json", "config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json",
+)  # fmt: skip
 BLOCK = 2**18
-MOST_CHECKED = 2**29  # bytes. Of a larger checkpoint, evenly spread blocks are read
+MAX_CHECKED = 2**29  # bytes; of a larger checkpoint, only evenly spaced blocks are checksummed
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """Oldest first. A run that went back, or started over, may have left later steps that are older."""
+    """List a run's checkpoints, oldest first. After a restart from an earlier step, higher steps may be older."""
     found = [path for path in run.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal() and path.is_dir()]
     return sorted(found, key=lambda path: (_serial(path), step_of(path)))
 
@@ -40,7 +35,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Read a JSON object. Return an empty one if the file is missing or damaged."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -49,7 +44,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def flaw(checkpoint: Path) -> str | None:
-    """Why a run cannot go on from it, as after a copy that was cut short or a fault of the disk."""
+    """Return why a run cannot resume from the checkpoint, such as a partial copy or a disk fault, or None."""
     if not (checkpoint / MANIFEST).exists():
         return f"it has no {MANIFEST}"
     if problem := missing_file(checkpoint) or damaged_record(checkpoint):
@@ -74,7 +69,7 @@ def missing_file(checkpoint: Path, pattern: str = "*") -> str | None:
 
 
 def damaged_record(checkpoint: Path) -> str | None:
-    """Users edit the JSON files by hand, so those need only parse."""
+    """Return which JSON file is missing or damaged, if any. Users edit these by hand, so they need only parse."""
     for name in RECORDS:
         if (name == "trainer_state.json" or (checkpoint / name).exists()) and not read_record(checkpoint / name):
             return f"its {name} is missing or damaged"
@@ -82,7 +77,7 @@ def damaged_record(checkpoint: Path) -> str | None:
 
 
 def _checksums(checkpoint: Path, sizes: dict[str, int]) -> dict[str, int]:
-    stride = BLOCK * (1 + sum(sizes.values()) // MOST_CHECKED)
+    stride = BLOCK * (1 + sum(sizes.values()) // MAX_CHECKED)
     checksums = dict.fromkeys(sizes, 0)
     for name, size in sizes.items():
         with (checkpoint / name).open("rb") as file:
@@ -92,13 +87,13 @@ def _checksums(checkpoint: Path, sizes: dict[str, int]) -> dict[str, int]:
 
 
 def set_aside(path: Path) -> None:
-    """Rename what is in the way, if it may be someone else's."""
+    """Rename a path to `NAME.old` instead of deleting it, since it may be the user's."""
     names = (path.with_name(f"{path.name}.old{number or ''}") for number in count())
     path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def publish(draft: Path, manifest: dict[str, Any]) -> None:
-    """The files reach the disk before the name does, so that a power cut leaves no empty ones."""
+    """Write the manifest and rename the draft. Files are synced first, so that a power cut leaves no empty ones."""
     run = draft.parent.parent
     # The small files that users edit by hand are not listed.
     files = [path for path in sorted(draft.rglob("*")) if path.suffix in (".safetensors", ".pt") and path.is_file()]
@@ -119,7 +114,7 @@ def publish(draft: Path, manifest: dict[str, Any]) -> None:
 
 
 def prune(run: Path, limit: int | None, kept: set[Path]) -> None:
-    """The oldest go first, and never those that are to be `kept`, or that another tool wrote."""
+    """Delete the oldest checkpoints beyond `limit`, but never those in `kept`, or those that another tool wrote."""
     found = [path for path in checkpoints_in(run) if (path / MANIFEST).exists()]
     spare = [path for path in found if path not in kept]
     for path in spare[: max(0, len(found) - limit) if limit else 0]:
@@ -127,7 +122,7 @@ def prune(run: Path, limit: int | None, kept: set[Path]) -> None:
 
 
 def _hidden(checkpoint: Path) -> Path:
-    """Deleting takes a while, and half of a checkpoint must never go by its name."""
+    """Move a checkpoint to a hidden name, so that a half-deleted one never appears under its real name."""
     hidden = checkpoint.with_name(DISCARDED)
     shutil.rmtree(hidden, ignore_errors=True)
     if checkpoint.exists():

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 
 class PhaseClock:
-    """Time belongs to the innermost open phase alone."""
+    """Times nested phases. Time is charged only to the innermost open phase."""
 
     def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
         self._now = now
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._open: list[str] = []
         self._since = 0.0
-        self.failed_in: str | None = None  # the innermost phase that an exception left
+        self.failed_in: str | None = None  # the innermost phase in which an exception was raised
 
     def start(self, name: str) -> None:
         self._charge()
@@ -42,7 +42,7 @@ class PhaseClock:
         return self.failed_in or next(reversed(self._open), None)
 
     def take(self) -> dict[str, float]:
-        """Seconds by phase since the last call."""
+        """Return the seconds by phase since the last call."""
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         return seconds
 

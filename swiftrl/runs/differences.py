@@ -1,4 +1,4 @@
-"""What differs between two commands in ways that change what is learnt."""
+"""Finding the differences between two commands that would change the result of training."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from swiftrl.options.options import flags_in
 
 Record = dict[str, Any]  # as in args.json
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size")
-# The data's fingerprint stands for its paths, and the global batch for its factors.
+# Flags that may differ. The data's fingerprint stands in for its paths, and the global batch for its factors.
 HARMLESS = {
     *flags_in(OutputFlags, SpeedFlags, CheckingFlags, AutoFlags, PoolFlags, ZeroFlags, EngineFlags, VllmFlags), *BATCH,
     "format_version", "swiftrl_version", "auto_parallel_flags", "steps_per_generation", "resume_from_checkpoint",
@@ -24,7 +24,7 @@ HARMLESS = {
     "offload_teacher_model", "precompute_ref_log_probs", "vit_gradient_checkpointing", "template", "model_type",
     "template_time",
 } - {"async_generate", "metric_for_best_model", "greater_is_better"}  # fmt: skip
-# Ranks that differed in these would learn the same, but wait for each other in different places.
+# Flags that may differ between ranks. Those that are taken out would make ranks wait at different collectives.
 HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {
     *flags_in(ZeroFlags), *BATCH, "max_tokens_per_micro_batch", "gradient_checkpointing", "use_vllm", "vllm_mode",
     "vllm_tensor_parallel_size", "sleep_level", "move_model_batches", "logging_steps", "logging_strategy", "save_steps",
@@ -43,11 +43,11 @@ TITLES = {
 def differences(
     before: Record, now: Record, harmless: set[str] = HARMLESS, plain: Callable[[Any], Any] = lambda value: value
 ) -> list[str]:
-    """A line each. What only one of them records is left out."""
+    """Return a line for each difference. A setting that only one of the records has is ignored."""
     # A loaded adapter brings its own shape, which a run records once the weights have loaded.
     own = {*ADAPTER_SHAPE.split(), "lora_dropout"} if now.get("adapters") else set()
     if before.get("data_fingerprint") != now.get("data_fingerprint"):
-        own.add("target_fingerprint")  # one line says enough
+        own.add("target_fingerprint")  # the changed data already explains it
     before, now = (record | _batch(record) for record in (before, now))
     return [
         f"{TITLES.get(name, f'--{name}')}: {_shown(before[name])}, against {_shown(value)}"
@@ -61,5 +61,5 @@ def _batch(record: Record) -> Record:
     return {"batch": size * steps * ranks} if type(size) is type(steps) is type(ranks) is int else {}
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)[:120].strip('"')

@@ -28,7 +28,7 @@ FINISHED = "finished"  # an empty file, written last of all
 
 
 def check_folder(options: Options) -> None:
-    """That a run which makes no new folder would destroy nothing in the one that it uses."""
+    """Check that a run which reuses a folder would destroy nothing in it."""
     if options.add_version and not options.continued_run:
         return
     folder = Path(options.continued_run or options.output_dir).expanduser().resolve()
@@ -71,9 +71,10 @@ def claim_run_path(options: Options) -> Path:
             check_folder(options)  # again, since reading the data took a while
             lock.hold(root)
             (root / FINISHED).unlink(missing_ok=True)
-            for name in () if _continues(options, root) else (*LOGS, "args.json"):
-                if (root / name).exists():
-                    set_aside(root / name)
+            if not _continues(options, root):
+                for name in (*LOGS, "args.json"):
+                    if (root / name).exists():
+                        set_aside(root / name)
             return root
         while True:
             numbers = [int(found[1]) for entry in root.iterdir() if (found := re.match(r"v(\d+)", entry.name))]
@@ -90,7 +91,7 @@ def claim_run_path(options: Options) -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Only the first rank writes."""
+    """Writes a run's files, on rank 0 only."""
 
     path: Path
 
@@ -111,13 +112,13 @@ class RunFolder:
         self._write(name, map(json_line, records), mode)
 
     def replace(self, name: str, lines: Iterable[str]) -> None:
-        """The file is the old one or the new one, whenever the run is killed."""
+        """Replace a file atomically, so that a killed run leaves either the old one or the new one."""
         self._write(f".{name}", lines, "w")
         if is_first_rank():
             (self.path / f".{name}").replace(self.path / name)
 
     def cut_logs(self, step: int) -> None:
-        """Back to what they held at that step. A closing row goes too, and a line that was cut short."""
+        """Truncate the logs to what they held at `step`. A closing row and a half-written line are dropped too."""
 
         def kept(lines: Iterable[str]) -> Iterator[str]:
             for line in lines:
@@ -137,7 +138,7 @@ class RunFolder:
                     stream.writelines(lines)
         except OSError as error:
             raise UserError(
-                f"{self.path / name} cannot be written: {error.strerror}. Make room, then go on with "
+                f"{self.path / name} cannot be written: {error.strerror}. Free disk space, then resume with "
                 "--resume_from_checkpoint auto."
             ) from None
 
@@ -158,16 +159,16 @@ def _step_of(record: dict[str, Any]) -> float:
 
 
 def json_line(record: dict[str, Any]) -> str:
-    """Parquet can hold what JSON cannot: bytes are written in base64, and dates and decimals as text."""
+    """Return a record as a JSON line. Bytes, as from Parquet, are written in base64, and dates and decimals as text."""
 
-    def as_text(value: Any) -> str:
+    def as_text(value: object) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
     return json.dumps(_finite(record), ensure_ascii=False, default=as_text) + "\n"
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
+def _finite(value: object) -> object:
+    """Replace NaN and infinity with None at any depth, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

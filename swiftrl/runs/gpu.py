@@ -8,7 +8,7 @@ import torch
 
 
 class Utilisation:
-    """NVML reports on the last fraction of a second, so a thread asks it throughout."""
+    """Polls NVML in a thread, since each reading covers only the last fraction of a second."""
 
     def __init__(self, read: Callable[[], float], interval: float = 0.2) -> None:
         self._readings: list[float] = []
@@ -21,12 +21,12 @@ class Utilisation:
             return None
         try:
             torch.cuda.utilization(device)
-        except Exception:  # the driver's library is missing, or the card is a MIG slice
+        except Exception:  # the driver's library is missing, or the GPU is a MIG slice
             return None
         return cls(partial(torch.cuda.utilization, device))
 
     def take(self) -> list[float]:
-        """The percentages read since the last call."""
+        """Return the percentages read since the last call."""
         readings, self._readings = self._readings, []
         return readings
 

@@ -1,12 +1,11 @@
 """The trainer callback that reports rows whose media failed during training."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from swiftrl.console import notice, printable
+from swiftrl.console import notice
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.runs.folder import RunFolder
 
@@ -19,10 +18,10 @@ class LateSkips(TrainerCallback):
     def add(self, skips: Iterable[Skip]) -> None:
         self._waiting += skips
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         self._report("Another row takes its place.")
 
-    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
+    def on_evaluate(self, *args: object, **kwargs: object) -> None:
         self._report("It is left out of the evaluation.")
 
     def _report(self, consequence: str) -> None:
@@ -31,4 +30,4 @@ class LateSkips(TrainerCallback):
             if skip not in self.skipped:
                 self.skipped.add([skip])
                 self.folder.append("skipped_rows.jsonl", [skip.as_record()])
-                notice(printable(f"skipped {skip.place}: {skip.reason}. {consequence}"))
+                notice(f"skipped {skip.place}: {skip.reason}. {consequence}")

@@ -1,4 +1,4 @@
-"""One live run to a folder. The system frees the lock when its process ends, however that happens."""
+"""A lock that allows one live run in a folder. The system releases it when the process ends, however that happens."""
 
 import errno
 import fcntl
@@ -14,7 +14,7 @@ _held: list[BinaryIO] = []
 
 
 def require_idle(folder: Path) -> None:
-    """An early check, which keeps no other run out."""
+    """Raise if another run holds the folder. This is an early check, and keeps no lock."""
     release()
     if (folder / LOCK).is_file():
         with (folder / LOCK).open("rb") as file:
@@ -35,7 +35,7 @@ def release() -> None:
 
 
 def _lock(file: BinaryIO, kind: int, folder: Path) -> None:
-    """`lockf`, because a loader's forked workers would inherit an `flock`, and they outlive a killed run."""
+    """Lock with `lockf`: forked data loader workers would inherit an `flock`, and they outlive a killed run."""
     try:
         fcntl.lockf(file, kind | fcntl.LOCK_NB)
     except OSError as error:

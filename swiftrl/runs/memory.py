@@ -1,4 +1,4 @@
-"""The most memory that a run has used."""
+"""Measuring a run's peak memory."""
 
 import resource
 import sys
@@ -8,10 +8,10 @@ import torch
 
 class PeakMemory:
     def __init__(self, device: torch.device, beside_vllm: bool) -> None:
-        """Create it before vLLM starts.
+        """This must be created before vLLM starts.
 
-        torch counts the memory that a sleeping vLLM has given back, and not a KV cache that vLLM allocates itself.
-        So beside vLLM the driver is asked how much free memory has gone.
+        torch counts the memory that a sleeping vLLM has released, and misses a KV cache that vLLM allocates itself. So
+        with colocated vLLM, the peak is the largest drop in the free memory that the driver reports.
         """
         self.device = device
         self.planned_gib: float | None = None
@@ -20,7 +20,7 @@ class PeakMemory:
         self._peak = 0
 
     def reset(self) -> None:
-        """Forget the GPU memory that trials before step 1 took."""
+        """Forget the GPU memory used by the trial passes before step 1."""
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
 

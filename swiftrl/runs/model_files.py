@@ -10,7 +10,7 @@ WEIGHTS = re.compile(
     r"((model|consolidated)(\.safetensors)?(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
     r"|(adapter_model|value_head)\.(safetensors|bin)"
 )
-# What transformers, PEFT and vLLM load from a model's folder. Any that stayed would be mixed with the new model's.
+# What transformers, PEFT and vLLM load from a model's folder. A stale one would be mixed with the new model's files.
 MODEL_FILE = re.compile(
     rf"{WEIGHTS.pattern}|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
     r"|(tokenizer|tekken|special_tokens_map|added_tokens|vocab)\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model"
@@ -27,7 +27,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def require_replaceable(folder: Path) -> None:
-    """Many programs call their settings config.json."""
+    """Refuse to overwrite a config.json that is not a model's, since many programs use that name."""
     config = folder / "config.json"
     require(
         not config.exists() or "model_type" in read_record(config),

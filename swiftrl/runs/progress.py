@@ -3,13 +3,13 @@
 from typing import Any
 
 from tqdm import tqdm
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 
 from swiftrl.console import is_first_rank, say
 from swiftrl.runs.memory import PeakMemory
 from swiftrl.runs.recorder import duration
 
-# The metrics worth a glance, and their short names. The first that evaluation has is the run's headline.
+# The metrics that are printed, and their short names. The first that an evaluation has is the run's headline.
 SHOWN = {
     "reward": "reward",
     "loss": "loss",
@@ -29,30 +29,29 @@ class Progress(TrainerCallback):
     def __init__(self, with_bar: bool, peak_memory: PeakMemory) -> None:
         self.with_bar, self.peak_memory = with_bar, peak_memory
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         # In a file or a pipe a bar is only noise, and the step lines tell the same.
         hidden = None if self.with_bar and is_first_rank() else True
         self.bar = tqdm(
             total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True, disable=hidden
         )
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self.bar.update()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, Any], **_: object) -> None:
         if "train_runtime" not in logs:
             say(_line(logs, state.global_step, state.max_steps))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self.bar.close()
-        took, memory = duration(state.log_history[-1]["train_runtime"]), self.peak_memory.gib
+        took = duration(state.log_history[-1]["train_runtime"])
         planned = f", against {self.peak_memory.planned_gib} planned" if self.peak_memory.planned_gib else ""
-        say(f"\nTrained to step {state.global_step} in {took}; peak memory {memory} GiB{planned}.")
+        say(f"\nTrained to step {state.global_step} in {took}; peak memory {self.peak_memory.gib} GiB{planned}.")
         if evaluations := [row for row in state.log_history if "eval_loss" in row]:
             name = next(name for name in SHOWN if f"eval_{name}" in evaluations[-1])
-            ends = {
-                row["step"]: row[f"eval_{name}"] for row in (evaluations[0], evaluations[-1]) if f"eval_{name}" in row
-            }
+            key = f"eval_{name}"
+            ends = {row["step"]: row[key] for row in (evaluations[0], evaluations[-1]) if key in row}
             say(f"Held-out {name}: " + " -> ".join(f"{value:.3f} at step {step}" for step, value in ends.items()))
 
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from swiftrl.runs.checkpoints import checkpoints_in, step_of
 from swiftrl.runs.folder import RunFolder
@@ -15,16 +15,16 @@ class Recorder(TrainerCallback):
         self.folder, self.peak_memory = folder, peak_memory
         self._started, self._first_step = time.perf_counter(), 0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._started, self._first_step = time.perf_counter(), state.global_step
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step >= state.max_steps:
             control.should_log = args.logging_strategy != "no"
             control.should_evaluate = args.eval_strategy != "no"
             control.should_save = args.save_strategy != "no"
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, Any], **_: object) -> None:
         elapsed = time.perf_counter() - self._started
         pace = elapsed / max(1, state.global_step - self._first_step)
         progress = {
@@ -36,7 +36,7 @@ class Recorder(TrainerCallback):
         }
         self.folder.append("logging.jsonl", [logs | progress])
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         last = [path for path in checkpoints_in(self.folder.path) if step_of(path) <= state.global_step]
         closing = {
             "last_model_checkpoint": str(last[-1]) if last else None,

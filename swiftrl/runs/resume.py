@@ -35,7 +35,7 @@ def has_finished(options: Options) -> bool:
 
 
 def _newest(options: Options) -> tuple[Path | None, Path | None, list[Path]]:
-    """A run, its checkpoint, and the newer ones that are not whole."""
+    """Return the newest run, its newest intact checkpoint, and the newer checkpoints that are damaged."""
     root = Path(options.output_dir).expanduser().resolve()
     passed: list[Path] = []
     numbered = [(int(found[1]), path) for path in root.glob("v*") if (found := re.match(r"v(\d+)-", path.name))]
@@ -50,7 +50,7 @@ def _newest(options: Options) -> tuple[Path | None, Path | None, list[Path]]:
 
 
 def resume_flaw(checkpoint: Path) -> str | None:
-    """For a checkpoint that was asked for by name. Another tool's has no manifest."""
+    """Like `flaw`, for a checkpoint that the user named. It may be another tool's, with no manifest."""
     return flaw(checkpoint) if (checkpoint / MANIFEST).exists() else damaged_record(checkpoint)
 
 
@@ -58,7 +58,8 @@ def check_resumable(options: Options) -> None:
     if not options.resume_from_checkpoint or has_finished(options):
         return
     folder = Path(options.resume_from_checkpoint)
-    subject, afresh = f"--resume_from_checkpoint {folder}", "or add --resume_only_model true to take its weights alone."
+    subject = f"--resume_from_checkpoint {folder}"
+    afresh = "or add --resume_only_model true to take its weights alone."
     require(
         (folder / "trainer_state.json").is_file(),
         f"{subject} has no trainer_state.json. Give a checkpoint-N folder, or auto.",
@@ -66,7 +67,7 @@ def check_resumable(options: Options) -> None:
     if (folder / MANIFEST).exists():
         version = read_record(folder / MANIFEST).get("format_version")
         require(not isinstance(version, int) or version <= FORMAT_VERSION, f"{subject} is of a later swiftrl. Upgrade.")
-    problem = resume_flaw(folder)
+    problem = None if options.continued_run else resume_flaw(folder)  # `auto` chooses only intact checkpoints
     require(not problem, f"{subject} is not whole: {problem}. Give an earlier one, or auto.")
     is_adapter = (folder / "adapter_config.json").is_file()
     require(
@@ -84,9 +85,9 @@ def check_resumable(options: Options) -> None:
         sharded == bool(options.deepspeed),
         f"{subject} was saved {'with' if sharded else 'without'} --deepspeed. Resume it in the same way, {afresh}",
     )
-    for name in ["critic"] * (options.method == "ppo") + ["reference"] * options.sync_ref_model:
+    for name, is_needed in (("critic", options.method == "ppo"), ("reference", options.sync_ref_model)):
         require(
-            (folder / name / "weights.safetensors").is_file(),
+            not is_needed or (folder / name / "weights.safetensors").is_file(),
             f"{subject} holds no {name}. Resume it with the flags that made it, {afresh}",
         )
     if shards := len(list(folder.glob("global_step*/*zero_pp_rank_*_optim_states.pt"))):
@@ -99,17 +100,19 @@ def check_resumable(options: Options) -> None:
 
 
 def resume_command(options: Options, checkpoint: Path) -> str:
-    """With `auto`, unless that would find another run."""
+    """Return the command line that resumes from `checkpoint`. It uses `auto`, unless that would find another one."""
     start = AUTO if _newest(options)[1] == checkpoint else str(checkpoint)
     words: list[str] = []
     name = ""
     for word in options.words:
         name = word[2:].replace("-", "_").partition("=")[0] if word.startswith("--") else name
-        words += [redacted_flag(name, word)] * (name not in LEFT_OUT)
-    has_optimizer = (checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))
-    words += ["--resume_from_checkpoint", start] + ["--resume_only_model", "true"] * (not has_optimizer)
+        if name not in LEFT_OUT:
+            words.append(redacted_flag(name, word))
+    words += ["--resume_from_checkpoint", start]
+    if not ((checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))):
+        words += ["--resume_only_model", "true"]
     names = LAUNCH if environment.count("NNODES") > 1 else LAUNCH[:2]
     variables = {name: os.environ[name] for name in names if os.environ.get(name)} | environment.media_settings()
     prefix = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    reminder = ["# and your --hub_token"] * bool(options.hub_token)
+    reminder = ["# and your --hub_token"] if options.hub_token else []
     return " ".join([*prefix, "swiftrl", shlex.join(words), *reminder])

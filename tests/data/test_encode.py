@@ -74,7 +74,7 @@ def test_proportional_truncation(rounds, kept):
         parts = [(100 * side + 1000 * n, size, side) for n, pair in enumerate(sizes) for side, size in enumerate(pair)]
         weights = [w for _, size, w in parts for _ in range(size)]
         replies = frozenset(place for place, weight in enumerate(weights) if weight)
-        return Tokens([start + i for start, size, _ in parts for i in range(size)], weights, replies=replies)
+        return Tokens([start + i for start, size, _ in parts for i in range(size)], weights, responses=replies)
 
     def assert_cut(rows, expected):
         cut = fit(list(map(row, rows)), 20, "proportional")

@@ -94,7 +94,7 @@ def test_damage_is_named(name, content, message):
 
 
 def test_an_oversized_line_is_passed_over(monkeypatch):
-    monkeypatch.setattr(text_files, "MOST_CHARACTERS", 200)
+    monkeypatch.setattr(text_files, "MAX_CHARACTERS", 200)
     write("rows.jsonl", [*CLEAN[:5], {"text": "x" * 1000}, *CLEAN[5:]])
     found = splits("rows.jsonl")
     assert [(skip["line"], skip["reason"]) for skip in found.skipped.records()] == [(6, text_files.TOO_LARGE)]

@@ -285,4 +285,4 @@ def test_shapes_from_other_projects(tmp_path, capsys):
     assert pair == {"messages": tiny.chat("why", "yes"), "rejected_response": "no"}
     assert json.loads(tool["messages"][1]["content"]) == {"name": "fly", "arguments": {"height": 3}}
     assert main(["data", "--dataset", tiny.write_jsonl(tmp_path / "b.jsonl", [{"content": "a", "summary": "b"}])]) == 0
-    assert "learnt as plain text, without 'summary'" in capsys.readouterr().err
+    assert "trained on as plain text, without 'summary'" in capsys.readouterr().err

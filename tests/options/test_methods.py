@@ -132,4 +132,4 @@ def test_pairs_that_truncation_spoils_are_counted(method, model_folder, capsys):
     data = tiny.write_jsonl(Path("rows.jsonl"), rows)
     assert main(argv(method, model_folder(), data, "--max_length 30 --truncation_strategy right --max_steps 1")) == 0
     printed = capsys.readouterr().out
-    assert "1 x truncation makes the two replies equal" in printed and "1 x truncation leaves nothing" in printed
+    assert "1 x truncation makes the two responses equal" in printed and "1 x truncation leaves nothing" in printed

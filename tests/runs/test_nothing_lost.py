@@ -103,7 +103,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(line, capsys):
 
 
 def test_a_large_checkpoint_is_sampled_throughout(monkeypatch):
-    monkeypatch.setattr(checkpoints, "MOST_CHECKED", 2**20)
+    monkeypatch.setattr(checkpoints, "MAX_CHECKED", 2**20)
     (draft := Path("run/.saving/checkpoint-1")).mkdir(parents=True)
     (draft / "trainer_state.json").write_text('{"global_step": 1}')
     (draft / "model.safetensors").write_bytes(b"x" * 2**23)

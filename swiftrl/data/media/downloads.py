@@ -1,4 +1,4 @@
-"""Images and clips behind URLs."""
+"""Downloading images and videos from URLs."""
 
 import hashlib
 import os
@@ -15,19 +15,19 @@ from swiftrl.scratch import own_folder
 MOST_BYTES = 256 * 2**20
 SECONDS = 20  # for a URL, with its retries
 RETRIES = 3
-PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 _is_keeping = False
 
 
 def label(url: str) -> str:
-    """Without its password and its query, which may hold a signature."""
+    """Return the URL without its credentials and its query, which may hold a signature."""
     return re.sub(r"//[^/]*@", "//", url, count=1).partition("?")[0]
 
 
 @contextmanager
 def keeping() -> Iterator[None]:
-    """Within it, downloads are kept until the run ends. A stream's are not, since they could fill the disk."""
+    """Keep this context's downloads until the run ends. A stream's are not kept, since they could fill the disk."""
     global _is_keeping
     _file("").parent.mkdir(exist_ok=True)
     _is_keeping = True
@@ -42,7 +42,7 @@ def file_name(url: str) -> str:
 
 
 def _file(url: str) -> Path:
-    """The ranks of a node share a folder."""
+    """Return the path of a URL's download, in a folder that the ranks of a node share."""
     return Path(os.environ.get(RELAUNCHED) or own_folder(), "downloads", file_name(url))
 
 
@@ -59,12 +59,12 @@ def fetch(url: str) -> bytes:
 
 
 def _download(url: str) -> bytes:
-    """In a thread, since a socket's timeout starts anew with every byte that a slow server sends."""
+    """Download in a thread, to limit the total time: a socket's timeout restarts with each byte from a slow server."""
     import requests
     from requests.adapters import HTTPAdapter, Retry
 
     seconds = media_numbers().get("SWIFT_TIMEOUT", SECONDS)
-    retry = Retry(RETRIES, status_forcelist=PASSING_FAULTS, backoff_factor=0.5, raise_on_status=False)
+    retry = Retry(RETRIES, status_forcelist=TRANSIENT_STATUSES, backoff_factor=0.5, raise_on_status=False)
     content, problems, abandoned = bytearray(), [], threading.Event()
 
     def read() -> None:

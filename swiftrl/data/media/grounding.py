@@ -9,7 +9,7 @@ from typing import Any
 from swiftrl.data.media.specs import MediaSpec
 from swiftrl.data.rows import BadRow, Message
 
-# The name, and the box; `corners` is like (1,2),(3,4) and `numbers` like [1, 2, 3, 4].
+# The formats of an object's name and of its box. `corners` is like (1,2),(3,4) and `numbers` like [1, 2, 3, 4].
 STYLES = {
     "legacy": ("<|object_ref_start|>{}<|object_ref_end|>", "<|box_start|>{corners}<|box_end|>"),
     "new": ("{}", "{numbers}"),
@@ -21,7 +21,7 @@ STYLES = {
 @dataclass(frozen=True)
 class Grounding:
     style: str
-    in_pixels: bool  # of the resized picture; otherwise from 0 to 1000
+    in_pixels: bool  # of the resized image; otherwise from 0 to 1000
 
     @classmethod
     def of(cls, model_type: str, norm_bbox: str | None, qwen_style: str) -> "Grounding":
@@ -37,7 +37,7 @@ class Grounding:
             if not isinstance(box, list) or len(box) not in (2, 4) or not all(map(_is_number, box)):
                 raise BadRow("an item of `objects.bbox` is not four numbers, or two for a point")
             if not isinstance(owner, int) or not 0 <= owner < len(images):
-                raise BadRow("`objects.image_id` names a picture that the row does not have")
+                raise BadRow("`objects.image_id` names an image that the row does not have")
             old = images[owner].original if unit == "real" else (1, 1)
             new = images[owner].size if self.in_pixels else (1000, 1000)
             axes = [sorted(round(value / old[axis] * new[axis]) for value in box[axis::2]) for axis in (0, 1)]
@@ -65,7 +65,7 @@ def _list(objects: dict[str, Any], name: str) -> list[Any]:
     return items
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 

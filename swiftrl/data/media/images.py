@@ -1,4 +1,4 @@
-"""Pictures as a viewer shows them."""
+"""Decoding images as an image viewer shows them."""
 
 import io
 import warnings
@@ -13,14 +13,14 @@ from swiftrl.data.rows import BadRow
 
 Size = tuple[int, int]  # width, height
 
-MOST_PIXELS = 80_000_000
-TOO_LARGE = f"a picture or frame has over {MOST_PIXELS // 10**6} million pixels"
-# Pillow knows more, and hands some of those to other programs.
+PIXEL_LIMIT = 80_000_000
+TOO_LARGE = f"an image or frame has over {PIXEL_LIMIT // 10**6} million pixels"
+# Pillow knows more formats, but runs external programs for some of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
 
 def measure_image(source: Source) -> Size:
-    """Its upright size. It is decoded too, which finds damage; a JPEG at an eighth of its size, which is quick."""
+    """Return an image's size after rotation. It is decoded to detect damage (a JPEG at 1/8 size, which is quick)."""
     with _opened(source) as image:
         if image.format not in ("JPEG", "MPO"):
             return ImageOps.exif_transpose(image).size
@@ -36,9 +36,9 @@ def read_image(source: Source) -> Image.Image:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, on white."""
+    """Apply the EXIF rotation, convert to 8-bit RGB, and put any transparency on white."""
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these at 255
+    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clamp these at 255
         values = numpy.nan_to_num(numpy.asarray(image, dtype=numpy.float32))
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(numpy.uint8))
@@ -55,7 +55,7 @@ def _through_profile(image: Image.Image, profile: bytes) -> Image.Image:
     try:
         screen = ImageCms.createProfile("sRGB")
         return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
-    except ImageCms.PyCMSError:  # viewers, too, pass over a broken profile
+    except ImageCms.PyCMSError:  # viewers also ignore a broken profile
         return image
 
 
@@ -68,7 +68,7 @@ def _opened(source: Source) -> Iterator[Image.Image]:
             source.open() as stream,
             Image.open(stream, formats=[name for name in FORMATS if name in Image.OPEN]) as image,
         ):
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > PIXEL_LIMIT:
                 raise BadRow(TOO_LARGE, source.label)
             yield image
     except BadRow:
@@ -76,4 +76,4 @@ def _opened(source: Source) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadRow(TOO_LARGE, source.label) from None
     except Exception:  # Pillow's decoders raise many kinds
-        raise BadRow("a picture is damaged, unreadable, or of an unknown kind", source.label) from None
+        raise BadRow("an image is damaged, unreadable, or of an unknown kind", source.label) from None

@@ -2,8 +2,8 @@
 
 import pickle
 import resource
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import Media, MediaTensors
@@ -14,7 +14,7 @@ from swiftrl.data.skipped import Skip
 from swiftrl.errors import UserError
 from swiftrl.seeds import seeded
 
-MOST_TRIES = 10
+MAX_TRIES = 10
 
 
 class Unreadable(Exception):
@@ -23,9 +23,9 @@ class Unreadable(Exception):
 
 
 class MediaLoader:
-    """A training row that can no longer be read gives its place to a spare one, so that batches stay whole."""
+    """Replaces a training row whose media can no longer be read with one of `spares`, so that batches stay full."""
 
-    def __init__(self, processing: Processing, spares: Any, marks_unreadable: bool = False) -> None:
+    def __init__(self, processing: Processing, spares: Sequence[Example], marks_unreadable: bool = False) -> None:
         self.processing, self.spares, self.marks_unreadable = processing, spares, marks_unreadable
         # Each tensor from a worker holds a file open for a whole step, and the usual limit is 1,024.
         with suppress(ValueError, OSError):
@@ -35,21 +35,22 @@ class MediaLoader:
         self._media: dict[tuple[bytes, tuple[int, ...]], Media] = {}
 
     def without_spares(self) -> "MediaLoader":
-        """For held-out rows, which no other row may stand in for."""
+        """Return a loader for held-out rows, which marks an unreadable row instead of replacing it."""
         return MediaLoader(self.processing, [], marks_unreadable=True)
 
     def __call__(self, batch: list[Example]) -> list[Example]:
-        # GRPO's loader repeats each prompt for its group, and a stream's batch for its micro-steps.
-        self._earlier, self._items, self._media = self._items, {}, {}
-        loaded = [
-            {"pack": list(map(self._load, item["pack"]))} if "pack" in item else self._load(item) for item in batch
-        ]
+        # Keep the last batch's tensors: GRPO repeats each prompt for its group, and a stream repeats whole batches.
+        self._earlier = self._items
+        self._items, self._media = {}, {}
+        loaded = list(map(self._load, batch))
         self._earlier = {}
         return loaded
 
     def _load(self, example: Example) -> Example:
+        if "pack" in example:
+            return {"pack": list(map(self._load, example["pack"]))}
         skips: list[Skip] = []
-        while len(skips) < MOST_TRIES:
+        while len(skips) < MAX_TRIES:
             try:
                 media = self._read(example.get("media"), example.get("prompt") or example["input_ids"])
                 rejected = self._read(example.get("rejected_media"), example.get("rejected_ids", []))
@@ -63,7 +64,7 @@ class MediaLoader:
                 # Every copy of the row, on any rank, draws the same spare.
                 example = self.spares[seeded(skips).randrange(len(self.spares))]
         raise UserError(
-            f"the media of {MOST_TRIES} rows in a row can no longer be read, first at {skips[0].place}: "
+            f"the media of {MAX_TRIES} consecutive rows can no longer be read, first at {skips[0].place}: "
             f"{skips[0].reason}. Check that the files are still there, and resume from the last checkpoint."
         )
 
@@ -71,15 +72,15 @@ class MediaLoader:
         if not stored:
             return None
         if (key := (stored, tuple(ids))) not in self._media:
-            file, line, plans = pickle.loads(stored)
+            file, line, specs = pickle.loads(stored)
             try:
-                labels = [plan.sources[0].label for plan in plans]
-                self._media[key] = self.processing.media(ids, list(map(self._item, plans)), labels, line)
+                labels = [spec.sources[0].label for spec in specs]
+                self._media[key] = self.processing.media(ids, list(map(self._item, specs)), labels, line)
             except BadRow as problem:
                 raise Unreadable(Skip.of(file, line, problem)) from None
         return self._media[key]
 
-    def _item(self, plan: MediaSpec) -> MediaTensors:
-        if plan not in self._items:
-            self._items[plan] = self._earlier.get(plan) or self.processing.item(plan)
-        return self._items[plan]
+    def _item(self, spec: MediaSpec) -> MediaTensors:
+        if spec not in self._items:
+            self._items[spec] = self._earlier.get(spec) or self.processing.item(spec)
+        return self._items[spec]

@@ -7,10 +7,12 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
+from transformers import ProcessorMixin
+
 from swiftrl.data.media.grounding import Grounding
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.media.processing import Processing
-from swiftrl.data.media.specs import MediaMeasurer, MediaSpec
+from swiftrl.data.media.specs import MediaMeasurer, MediaSpec, RowSpecs
 from swiftrl.data.media.tags import ANY_MARK, KINDS, MARKS, kinds_in, with_marks
 from swiftrl.data.rows import BadRow, Message, Row, Unfit
 from swiftrl.errors import UserError, require
@@ -21,31 +23,34 @@ from swiftrl.options.options import Options
 @dataclass(frozen=True)
 class MultimodalPrompt:
     messages: list[Message]  # with a mark for each item, and with any boxes written out
-    plans: list[MediaSpec]  # in the marks' order
+    specs: list[MediaSpec]  # in the order of the marks
     columns: dict[str, Any]  # `images` and `objects`, as rewards get them
 
 
 @dataclass(frozen=True)
 class Expansion:
     text: str
-    spans: list[tuple[int, int]]  # of the items in `text`
-    growth: list[tuple[int, int]]  # where each placeholder ended in the shorter text, and the characters that it gained
-    stored: bytes | None  # what the loader needs
+    spans: list[tuple[int, int]]  # the characters that each item takes in `text`
+    growth: list[tuple[int, int]]  # for each placeholder, its end before expansion and the characters that it gained
+    stored: bytes | None  # the pickled file, line and specs, for the data loader
 
-    def moved(self, place: int) -> int:
-        return place + sum(gain for end, gain in self.growth if end <= place)
+    def moved(self, offset: int) -> int:
+        """Map a character offset in the text before expansion to one in `text`."""
+        return offset + sum(gain for end, gain in self.growth if end <= offset)
 
 
 class MultimodalEncoder:
-    def __init__(self, options: Options, processor: Any, model_type: str, placeholder_ids: list[int]) -> None:
+    def __init__(
+        self, options: Options, processor: ProcessorMixin, model_type: str, placeholder_ids: list[int]
+    ) -> None:
         images = processor.image_processor
         side = images.patch_size * images.merge_size if model_type.startswith("qwen") else None
         require(
             not side or not options.processor_kwargs.keys() & {"size", "min_pixels", "max_pixels", "do_resize"},
-            "--processor_kwargs cannot size Qwen's pictures. Set MAX_PIXELS or MIN_PIXELS.",
+            "--processor_kwargs cannot size Qwen's images. Set MAX_PIXELS or MIN_PIXELS.",
         )
         self.model_type = model_type
-        self.planner = MediaMeasurer(media_numbers(), options.max_pixels, side)
+        self.measurer = MediaMeasurer(media_numbers(), options.max_pixels, side)
         self.processing = Processing(processor, placeholder_ids, bool(side), options.processor_kwargs)
         self.grounding = Grounding.of(model_type, options.norm_bbox, os.environ.get("QWENVL_BBOX_FORMAT") or "legacy")
         tokens = {*self.processing.tokens.values(), *processor.tokenizer.convert_ids_to_tokens(placeholder_ids)}
@@ -54,64 +59,64 @@ class MultimodalEncoder:
 
     @property
     def fingerprint(self) -> object:
-        return self.planner, self.grounding, self.processing.processor.to_json_string()
+        return self.measurer, self.grounding, self.processing.processor.to_json_string()
 
     def probe(self, with_clip: bool) -> Prompt:
-        """A small picture of noise, and perhaps a clip."""
-        side = self.planner.side or 28
+        """Build a prompt for the self-checks, with a small image of noise and optionally a video."""
+        side = self.measurer.side or 28
         try:
             return self.processing.probe((4 * side, 2 * side), with_clip)
         except BadRow as problem:
             raise UserError(f"{problem}. Check --processor_kwargs.") from None
 
-    def plans(self, row: Row) -> dict[str, list[MediaSpec]]:
-        planner = self.planner.for_row(row.fields.get("chat_template_kwargs", {}))
-        makers = {"images": planner.image, "videos": planner.clip}
+    def specs(self, row: Row) -> RowSpecs:
+        measurer = self.measurer.for_row(row.fields.get("chat_template_kwargs", {}))
+        makers = {"images": measurer.image, "videos": measurer.clip}
         names = [name for name in row.fields if name.removeprefix("rejected_") in makers]
         return {name: list(map(makers[name.removeprefix("rejected_")], row.fields[name])) for name in names}
 
-    def scene(
-        self, row: Row, messages: list[Message], plans: dict[str, list[MediaSpec]], rejected: bool = False
-    ) -> MultimodalPrompt:
-        shown = {kind: (rejected and plans.get(f"rejected_{kind}s")) or plans.get(f"{kind}s", []) for kind in MARKS}
+    def prompt(self, row: Row, messages: list[Message], specs: RowSpecs, rejected: bool = False) -> MultimodalPrompt:
+        shown = {kind: (rejected and specs.get(f"rejected_{kind}s")) or specs.get(f"{kind}s", []) for kind in MARKS}
         if len(shown["image"]) > 1 and self.model_type == "llava_onevision":  # its processor treats those differently
-            raise BadRow("several pictures in one row are not supported for LLaVA-OneVision")
+            raise BadRow("several images in one row are not supported for LLaVA-OneVision")
         columns: dict[str, Any] = {}
-        if images := [plan.sources[0] for plan in shown["image"]]:
+        if images := [spec.sources[0] for spec in shown["image"]]:
             columns["images"] = [{"bytes": s.content, "path": None if s.content else s.label} for s in images]
         if objects := row.fields.get("objects"):
-            boxes = self.grounding.boxes(objects, plans.get("images", []))
+            boxes = self.grounding.boxes(objects, specs.get("images", []))
             messages = self.grounding.written(messages, objects, boxes)
             columns["objects"] = objects | {"scaled_bbox": boxes}
         messages = with_marks(messages, {kind: len(items) for kind, items in shown.items()})
         waiting = {kind: iter(items) for kind, items in shown.items()}
         ordered = [next(waiting[kind]) for kind in kinds_in(messages)]
         slot = MARKS[self.processing.slot("video")]
-        return MultimodalPrompt(
-            [m | {"content": m["content"].replace(MARKS["video"], slot)} for m in messages], ordered, columns
-        )
+        messages = [m | {"content": m["content"].replace(MARKS["video"], slot)} for m in messages]
+        return MultimodalPrompt(messages, ordered, columns)
 
     def spelt(self, content: str) -> str:
-        """Marks as placeholders, for where no chat template writes them."""
+        """Replace media marks with the model's placeholders, for text in which no chat template writes them."""
         return ANY_MARK.sub(lambda mark: self.processing.marker(KINDS[mark[0]]), content)
 
-    def expand(self, row: Row, text: str, plans: list[MediaSpec], limit: int) -> Expansion:
-        """A template may move a message's pictures before its clips, so each kind has its own queue."""
-        processing, queues = self.processing, {token: deque[MediaSpec]() for token in self.processing.tokens.values()}
-        for plan in plans:
-            queues[processing.tokens[processing.slot("video" if plan.frames else "image")]].append(plan)
+    def expand(self, row: Row, text: str, specs: list[MediaSpec], limit: int) -> Expansion:
+        """Expand each placeholder. A template may move images before videos, so each kind has its own queue."""
+        processing = self.processing
+        queues = {token: deque[MediaSpec]() for token in processing.tokens.values()}
+        for spec in specs:
+            queues[processing.tokens[processing.slot("video" if spec.frames else "image")]].append(spec)
         grown, used, spans, growth, ordered = "", 0, [], [], []
         for found in self._placeholder.finditer(text):
             if not queues.get(found[1]):
-                raise BadRow(f"the text has more {found[1]} placeholders than the row has pictures or clips")
+                raise BadRow(f"the text has more {found[1]} placeholders than the row has images or videos")
             ordered.append(replace(queues[found[1]].popleft(), marker=found[0]))
             if len(ordered[-1].frames) > 2 and processing.placeholders(ordered[-1]) > limit:
                 raise Unfit(f"its media alone are longer than --max_length {limit}")
-            grown, used, block = grown + text[used : found.start()], found.end(), processing.text(ordered[-1])
+            block = processing.text(ordered[-1])
+            grown += text[used : found.start()]
+            used = found.end()
             spans.append((len(grown), len(grown) + len(block)))
             growth.append((used, len(block) - len(found[0])))
             grown += block
         if any(queues.values()):
-            raise BadRow("the chat template leaves out a picture or clip; put its tag in a user message")
+            raise BadRow("the chat template leaves out an image or video; put its tag in a user message")
         stored = pickle.dumps((row.file, row.line, ordered)) if ordered else None
         return Expansion(grown + text[used:], spans, growth, stored)

@@ -1,4 +1,4 @@
-"""Where a picture or a clip is: in a file, behind a URL, or in the row itself."""
+"""Where an image or a video is: in a file, behind a URL, or in the row itself."""
 
 import base64
 import io
@@ -33,7 +33,7 @@ class Source:
         return open(self.label, "rb")
 
     def checksum(self) -> int:
-        """Of its size and both its ends, since a clip may take long to read."""
+        """Checksum the size and the first and last bytes only, since a whole video may take long to read."""
         with self.open() as stream:
             start, size = stream.read(CHECKED), stream.seek(0, os.SEEK_END)
             stream.seek(max(0, size - CHECKED))
@@ -41,10 +41,10 @@ class Source:
 
 
 def with_found_paths(row: Row) -> Row:
-    """Relative paths are tried in the working folder, then in ROOT_IMAGE_DIR, then beside the data file."""
+    """Resolve relative media paths: in the working folder, then in ROOT_IMAGE_DIR, then beside the data file."""
     folders = ["", os.environ.get("ROOT_IMAGE_DIR", ""), os.path.dirname(row.file)]
 
-    def found(value: Any) -> Any:
+    def found(value: object) -> object:
         if isinstance(value, list):
             return [found(item) for item in value]
         if isinstance(value, dict) and not value.get("bytes"):
@@ -60,8 +60,8 @@ def with_found_paths(row: Row) -> Row:
     return replace(row, fields=row.fields | media) if media else row
 
 
-def versions(value: Any) -> Any:
-    """What changes when one of these files does."""
+def versions(value: object) -> object:
+    """Return the path, size and modification time of each of these files, for a cache key."""
     if isinstance(value, list):
         return [versions(item) for item in value]
     status = os.stat(value) if isinstance(value, str) and os.path.isfile(value) else None
@@ -69,7 +69,7 @@ def versions(value: Any) -> Any:
 
 
 def source_of(value: Any) -> Source:
-    """A URL is fetched here, once: training then depends on no server."""
+    """Convert a path, URL, base64, bytes or PIL image. A URL is fetched now, so that training depends on no server."""
     if isinstance(value, dict):
         label = str(value.get("path") or "(bytes in the row)").partition("?")[0]
         return replace(source_of(value.get("bytes")), label=label)
@@ -79,21 +79,21 @@ def source_of(value: Any) -> Source:
         from swiftrl.data.media.images import as_shown
 
         as_shown(value).save(stream := io.BytesIO(), "PNG")
-        return Source("(a picture in the row)", stream.getvalue())
+        return Source("(an image in the row)", stream.getvalue())
     if not isinstance(value, str) or not value.strip():
-        raise BadRow("a picture or clip is not a path, a URL, base64 or bytes")
+        raise BadRow("an image or video is not a path, a URL, base64 or bytes")
     if URL.match(value.strip()):
         return Source(downloads.label(value.strip()), downloads.fetch(value.strip()))
     if (encoded := BASE64.fullmatch(value)) and not os.path.isfile(value):
         try:
             return Source(value[:60] + "...", base64.b64decode((encoded[1] or encoded[2] or "") + "=="))
         except ValueError:
-            raise BadRow("a picture or clip is neither a file nor whole base64", value[:200]) from None
+            raise BadRow("an image or video is neither a file nor whole base64", value[:200]) from None
     return Source(value[:4096])
 
 
 def with_local_copies(row: Row, folder: Path) -> Row:
-    """What lies behind a URL with a password or a signature is copied, so that the row can be stored without those."""
+    """Copy media whose URL has a password or a signature into `folder`, so that the row can be stored without them."""
 
     def copied(url: str) -> str:
         file = folder / downloads.file_name(url)
@@ -112,7 +112,7 @@ def without_url_secrets(row: Row) -> Row:
 
 
 def _with_urls(row: Row, changed: Callable[[str], str]) -> Row:
-    def visited(value: Any) -> Any:
+    def visited(value: object) -> object:
         if isinstance(value, list):
             return [visited(item) for item in value]
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""What will be made of a picture or clip: its size, and which frames. The rules and defaults are qwen-vl-utils'."""
+"""The size that an image or video is resized to, and the frames that are sampled. The rules are qwen-vl-utils'."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,13 +8,13 @@ import numpy
 from PIL import Image
 from qwen_vl_utils import vision_process as qwen
 
-from swiftrl.data.media.clips import measure_clip, read_clip
 from swiftrl.data.media.images import Size, measure_image, read_image
 from swiftrl.data.media.sources import Source, source_of
+from swiftrl.data.media.videos import measure_video, read_video
 from swiftrl.data.rows import BadRow
 
-MOST_FRAME = 768 * 28 * 28  # pixels, for other families than Qwen: it bounds a decoded clip's memory
-# The keys of a row's chat_template_kwargs that override variables, and the variables that then lapse.
+MAX_FRAME_PIXELS = 768 * 28 * 28  # for families other than Qwen; it bounds a decoded video's memory
+# The keys of a row's chat_template_kwargs, and the environment variables that each one overrides.
 ROW_SETTINGS = {
     "max_pixels": ("MAX_PIXELS", "VIDEO_MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM", "VIDEO_MAX_TOKEN_NUM"),
     "min_pixels": ("MIN_PIXELS", "VIDEO_MIN_PIXELS", "IMAGE_MIN_TOKEN_NUM", "VIDEO_MIN_TOKEN_NUM"),
@@ -24,26 +24,29 @@ ROW_SETTINGS = {
 
 @dataclass(frozen=True)
 class MediaSpec:
-    sources: tuple[Source, ...]  # one, or a clip's frames
+    sources: tuple[Source, ...]  # one source, or one for each frame of a video
     original: Size
     size: Size
-    frames: tuple[int, ...] = ()  # none for a picture
-    total: int = 0  # frames in the whole clip
+    frames: tuple[int, ...] = ()  # the indices of the sampled frames; empty for an image
+    total: int = 0  # frames in the whole video
     rate: float = 0.0
     is_video_file: bool = False
     marker: str = ""  # the placeholder that the chat template wrote for it
 
     def read(self) -> list[Image.Image]:
         if self.is_video_file:
-            return read_clip(self.sources[0], self.frames, self.size)
+            return read_video(self.sources[0], self.frames, self.size)
         return [read_image(self.sources[index]).resize(self.size) for index in self.frames or [0]]
+
+
+RowSpecs = dict[str, list[MediaSpec]]  # a row's media by column, such as "images" or "rejected_videos"
 
 
 @dataclass(frozen=True)
 class MediaMeasurer:
     variables: dict[str, float]
-    max_pixels: int | None  # the flag
-    side: int | None  # of the square that one of Qwen's tokens covers; other families' processors resize for themselves
+    max_pixels: int | None  # --max_pixels
+    side: int | None  # the width in pixels of one of Qwen's tokens; None if the processor does the resizing
 
     def for_row(self, settings: dict[str, Any]) -> "MediaMeasurer":
         variables = dict(self.variables)
@@ -54,18 +57,18 @@ class MediaMeasurer:
             variables |= {name: value for name in ROW_SETTINGS[key] if "TOKEN" not in name}
         return replace(self, variables=variables)
 
-    def image(self, value: Any) -> MediaSpec:
+    def image(self, value: object) -> MediaSpec:
         source = source_of(value)
         original = measure_image(source)
         bounds = self._bound("IMAGE", "MIN"), self._bound("IMAGE", "MAX")
         return MediaSpec((source,), original, self._size(_within(original, self.max_pixels), *bounds, source))
 
     def image_bounds(self) -> tuple[int, int]:
-        """The fewest and the most pixels that Qwen's pictures are given."""
+        """Return the fewest and the most pixels that an image is resized to for Qwen."""
         most = min(self._bound("IMAGE", "MAX"), self.max_pixels or math.inf)
         return int(min(self._bound("IMAGE", "MIN"), most)), int(most)
 
-    def clip(self, value: Any) -> MediaSpec:
+    def clip(self, value: object) -> MediaSpec:
         rate = self._number("FPS")
         if isinstance(value, list) and value:
             sources = tuple(map(source_of, value))
@@ -74,7 +77,7 @@ class MediaMeasurer:
             total = max(len(sources), len(frames))
         else:
             sources = (source_of(value),)
-            original, total, rate = measure_clip(sources[0])
+            original, total, rate = measure_video(sources[0])
             frames = self._frames(total, self._frame_count(total, rate))
         most = self._bound("VIDEO", "MAX")
         whole = self.variables.get("VIDEO_TOTAL_PIXELS", 0.9 * qwen.MODEL_SEQ_LEN * (self.side or math.inf) ** 2)
@@ -88,7 +91,7 @@ class MediaMeasurer:
         return max(factor, count // factor * factor)
 
     def _frames(self, total: int, count: int) -> tuple[int, ...]:
-        """Evenly spread, then the last again up to a multiple of FRAME_FACTOR."""
+        """Choose evenly spaced frames, and repeat the last one up to a multiple of FRAME_FACTOR."""
         count = min(count, total, max(self._factor, int(self._number("FPS_MAX_FRAMES")) // self._factor * self._factor))
         frames = numpy.linspace(0, total - 1, count).round().astype(int).tolist()
         return (*frames, *frames[-1:] * (-count % self._factor))
@@ -97,15 +100,15 @@ class MediaMeasurer:
         if not self.side:
             return _within(size, most)
         if max(size) / min(size) > (ratio := self._number("MAX_RATIO")):
-            raise BadRow(f"a picture or clip is over {ratio:g} times as long as it is wide", source.label)
+            raise BadRow(f"an image or video is over {ratio:g} times as long as it is wide", source.label)
         height, width = qwen.smart_resize(size[1], size[0], self.side, min(least, most), most)
         return max(width, self.side), max(height, self.side)
 
     def _bound(self, kind: str, end: str) -> float:
-        """In pixels. A variable in tokens wins over one in pixels."""
+        """Return the MIN or MAX size of an IMAGE or VIDEO in pixels. A variable in tokens overrides one in pixels."""
         tokens, pixels = f"{kind}_{end}_TOKEN_NUM", self.variables.get(f"{kind}_{end}_PIXELS".removeprefix("IMAGE_"))
         if not self.side:
-            return pixels or (MOST_FRAME if kind == "VIDEO" else math.inf)
+            return pixels or (MAX_FRAME_PIXELS if kind == "VIDEO" else math.inf)
         count = pixels // self.side**2 if pixels and tokens not in self.variables else self._number(tokens)
         return max(1, count) * self.side**2
 

@@ -1,4 +1,4 @@
-"""Which reader a file gets."""
+"""Choosing the reader for a file, by its extension."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ def kind_of(path: Path) -> str:
 
 
 def rereadable(path: Path) -> Path:
-    """A pipe gives its bytes only once, so they are copied to a file."""
+    """Return a path that can be read more than once. A pipe cannot be, so it is copied to a file."""
     return path if path.is_file() else _copy_of_pipe(path, path.stat().st_ino)
 
 
@@ -50,5 +50,5 @@ def read_file(path: Path, encoding: str | None, known_columns: Collection[str]) 
             yield from read_txt(path, encoding) if kind == ".txt" else read_json(path, encoding)
     except UserError:
         raise
-    except Exception as error:  # each decompressor has a kind of its own
+    except Exception as error:  # each decompressor raises its own exception type
         raise UserError(f"{path} cannot be read ({first_line(error)}). Check that it is whole, and readable.") from None

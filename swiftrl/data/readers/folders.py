@@ -1,4 +1,4 @@
-"""Which of a folder's files hold the rows that are asked for."""
+"""Choosing the files of a folder that hold the requested subset and split."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from swiftrl.data.readers.files import KINDS, kind_of
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.runs.checkpoints import read_record
 
-RECORDS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # `datasets`'
+RECORDS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # not data
 UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".7z", ".tar", ".tgz", ".pkl", ".avro", ".orc")
 WHOLE_FOLDER = "**/*"
 HELD_OUT = r"(test(ing)?|dev|val|valid|validation|eval(uation)?|h[eo]ld[_-]?out)"
@@ -21,8 +21,7 @@ OTHER_SPLIT = re.compile(rf"(^|[_. -]){HELD_OUT}{SPLIT_END}")
 SURELY_OTHER_SPLIT = re.compile(rf"^(test|val|valid|validation){SPLIT_END}|(^|[_. -]){HELD_OUT}(_?set)?[\d_-]*(\.|$)")
 
 
-def candidates(folder: Path) -> list[Path]:
-    """The files that may hold data."""
+def possible_data_files(folder: Path) -> list[Path]:
     return [
         file
         for file in sorted(folder.rglob("*"))
@@ -34,7 +33,7 @@ def candidates(folder: Path) -> list[Path]:
 
 
 def chosen_files(folder: Path, subset: str | None, splits: Sequence[str], for_training: bool) -> list[Path]:
-    """Those that the folder's own records name. Without records, the files' names decide."""
+    """Choose the files that the folder's metadata names for these splits. Without metadata, go by the file names."""
     if "_data_files" in read_record(folder / "state.json") or (folder / "dataset_dict.json").is_file():
         return _saved(folder, splits if subset in (None, "all") else [subset])
     if patterns := card_patterns(folder, subset, splits):
@@ -56,11 +55,11 @@ def matching(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def _readable(folder: Path) -> dict[Path, str]:
-    return {file: file.relative_to(folder).as_posix() for file in candidates(folder) if kind_of(file) in KINDS}
+    return {file: file.relative_to(folder).as_posix() for file in possible_data_files(folder) if kind_of(file) in KINDS}
 
 
 def _by_name(names: dict[Path, str], subset: str | None, for_training: bool) -> list[Path]:
-    """`subset` picks a subfolder, or files by the start of their names."""
+    """Choose the training files by name. `subset` picks a subfolder, or files by the start of their names."""
     files = [file for file in names if not subset or re.search(rf"(^|/){re.escape(subset)}[/.-]", names[file])]
     # Beside other data, text files are licences and notes.
     files = [file for file in files if kind_of(file) != ".txt"] or files
@@ -69,16 +68,13 @@ def _by_name(names: dict[Path, str], subset: str | None, for_training: bool) -> 
         splits = {file: _split_of(names[file], SURELY_OTHER_SPLIT) if for_training else None for file in files}
     kept = [file for file in files if splits[file] != "other"] or files
     # A split that is there in several formats is read once.
-    firsts = {(file.parent, file.name.partition(".")[0]): kind_of(file) for file in reversed(kept)}
-    return [
-        file
-        for file in kept
-        if not TRAIN_SPLIT.search(file.name) or kind_of(file) == firsts[file.parent, file.name.partition(".")[0]]
-    ]
+    stems = {file: (file.parent, file.name.partition(".")[0]) for file in kept}
+    first_kind = {stems[file]: kind_of(file) for file in reversed(kept)}
+    return [file for file in kept if not TRAIN_SPLIT.search(file.name) or kind_of(file) == first_kind[stems[file]]]
 
 
 def _split_of(name: str, other_split: re.Pattern[str]) -> str | None:
-    """The innermost part of its path that names a split decides."""
+    """Return the split that a path names, if any. The innermost part that names one decides."""
     for part in reversed(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().split("/")):
         if TRAIN_SPLIT.search(part):
             return "train"
@@ -88,7 +84,7 @@ def _split_of(name: str, other_split: re.Pattern[str]) -> str | None:
 
 
 def _saved(folder: Path, splits: Sequence[str]) -> list[Path]:
-    """Of a folder that `save_to_disk` wrote."""
+    """Return these splits' files, in a folder that `save_to_disk` wrote."""
     import datasets
 
     try:
@@ -100,7 +96,7 @@ def _saved(folder: Path, splits: Sequence[str]) -> list[Path]:
 
 
 def card_configs(folder: Path) -> Any:
-    """Those of the folder's data set card, by name."""
+    """Return the data set card's configs by name, as a `MetadataConfigs`, or an empty dict if it has none."""
     card = folder / "README.md"
     if not card.is_file() or not re.search(rb"(?m)^configs:", card.read_bytes()):
         return {}
@@ -111,12 +107,12 @@ def card_configs(folder: Path) -> Any:
         configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data)
         configs.get_default_config_name()  # which raises if there are two
     except Exception as error:  # YAML, the hub's client and `datasets` each have their own kinds
-        raise UserError(f"the `configs` in {card} cannot be read ({first_line(error)}). Mend them.") from None
+        raise UserError(f"the `configs` in {card} cannot be read ({first_line(error)}). Fix them.") from None
     return configs
 
 
 def card_patterns(folder: Path, subset: str | None, splits: Sequence[str]) -> list[str]:
-    """Where a data set card puts these splits of a config, or of its default one. Empty if it does not say."""
+    """Return the file patterns that the data set card gives for these splits of a config, or of its default one."""
     if not (configs := card_configs(folder)):
         return []
     from datasets.data_files import sanitize_patterns
@@ -124,7 +120,8 @@ def card_patterns(folder: Path, subset: str | None, splits: Sequence[str]) -> li
     name = subset or configs.get_default_config_name()
     require(name, f"{folder} has the subsets {', '.join(configs)}. Choose one, as in NAME:{next(iter(configs))}.")
     patterns = []
-    for config in [configs[name]] if name in configs else configs.values() if name == "all" else []:
+    wanted = list(configs) if name == "all" and "all" not in configs else [name]
+    for config in (configs[key] for key in wanted if key in configs):
         within = Path(config.get("data_dir") or "")
         files = config.get("data_files") or (WHOLE_FOLDER if config.get("data_dir") else [])
         for of_split in _of_splits(folder, sanitize_patterns(files), splits):
@@ -133,7 +130,7 @@ def card_patterns(folder: Path, subset: str | None, splits: Sequence[str]) -> li
 
 
 def _of_splits(folder: Path, by_split: dict[str, Any], splits: Sequence[str]) -> list[Any]:
-    """A lone split serves as the training split, whatever its name."""
+    """Return the values of the requested splits. A lone split serves as the training split, whatever its name."""
     if len(by_split) == 1 and "train" in splits:
         return list(by_split.values())
     found = [by_split[split] for split in splits if split in by_split]

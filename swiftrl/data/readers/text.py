@@ -11,11 +11,11 @@ from typing import Any, TextIO
 from swiftrl.data.rows import BadRow
 from swiftrl.errors import UserError
 
-MOST_CHARACTERS = 64 * 2**20  # in one row: some 16 million tokens
-MOST_DEPTH = 100
+MAX_CHARACTERS = 64 * 2**20  # in one row: some 16 million tokens
+MAX_DEPTH = 100
 BLOCK = 2**20
-TOO_LARGE = f"the row is over {MOST_CHARACTERS // 2**20} MiB"
-TOO_DEEP = f"the row is nested over {MOST_DEPTH} levels deep"
+TOO_LARGE = f"the row is over {MAX_CHARACTERS // 2**20} MiB"
+TOO_DEEP = f"the row is nested over {MAX_DEPTH} levels deep"
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 # A line number, with a record, a line of JSON that is yet to be parsed, or the reason why there is neither.
@@ -28,7 +28,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
     with LocalFileSystem().open(str(path), "rb", compression="infer") as binary:
         marked = json.detect_encoding(binary.peek(4)[:4])
-        # --dataset_encoding is for all files of a run, so one that marks its own keeps it.
+        # --dataset_encoding applies to all files of a run, so a file with a byte order mark overrides it.
         encoding = encoding if encoding and marked == "utf-8" else marked
         try:
             yield io.TextIOWrapper(binary, encoding=encoding)
@@ -40,14 +40,14 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
 
 def lines(stream: TextIO) -> Iterator[tuple[int, str | BadRow]]:
-    """The lines that are not blank. One that is too large is passed over without being held."""
-    for number, line in enumerate(iter(lambda: stream.readline(MOST_CHARACTERS + 1), ""), 1):
-        if len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+    """Yield the non-blank lines with their numbers. A line that is too large is skipped, and never held whole."""
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 line = stream.readline(BLOCK)
             yield number, BadRow(TOO_LARGE)
         elif line.strip("\ufeff \t\n\x1a"):
-            yield number, line.removesuffix("\n").removeprefix("\ufeff")  # joined files have marks inside
+            yield number, line.removesuffix("\n").removeprefix("\ufeff")  # joined files have BOMs inside
 
 
 def read_txt(path: Path, encoding: str | None) -> Iterator[Entry]:
@@ -56,7 +56,7 @@ def read_txt(path: Path, encoding: str | None) -> Iterator[Entry]:
 
 
 def read_json(path: Path, encoding: str | None) -> Iterator[Entry]:
-    """JSONL, a JSON array, or objects that span lines: the content decides, not the name."""
+    """Read JSONL, a JSON array, or objects that span lines. The content decides which, not the file's name."""
     with open_text(path, encoding) as stream:
         head = stream.read(BLOCK).lstrip()
     with open_text(path, encoding) as stream:
@@ -72,34 +72,34 @@ def _spans_lines(head: str) -> bool:
 
 
 def _values(stream: TextIO, path: Path) -> Iterator[Entry]:
-    """Rows that share a line are numbered on from it, so in a file of one line each has its index."""
-    decoder, text, place, line, in_array, number = json.JSONDecoder(strict=False), "", 0, 1, False, 0
+    """Yield each JSON value with its line number. Values that share a line are numbered on from that line."""
+    decoder = json.JSONDecoder(strict=False)
+    text, position, in_array = "", 0, False
+    line, number = 1, 0
     while True:
-        start = BETWEEN_VALUES.match(text, place).end()  # type: ignore[union-attr]
-        line, place = line + text.count("\n", place, start), start
-        if text.startswith("]" if in_array else "[", place):
-            in_array, place = not in_array, place + 1
+        start = BETWEEN_VALUES.match(text, position).end()  # type: ignore[union-attr]
+        line, position = line + text.count("\n", position, start), start
+        if text.startswith("]" if in_array else "[", position):
+            in_array, position = not in_array, position + 1
             continue
         try:
-            end = decoder.raw_decode(text, place)[1]
+            end = decoder.raw_decode(text, position)[1]
         except RecursionError:
             raise UserError(f"{path}:{line}: {TOO_DEEP}. Remove that row.") from None
         except ValueError as error:
             # The value may only be cut off by the block's end. Blocks double, so the time stays linear.
-            more = stream.read(max(BLOCK, len(text) - place)) if len(text) - place <= MOST_CHARACTERS else ""
+            more = stream.read(max(BLOCK, len(text) - position)) if len(text) - position <= MAX_CHARACTERS else ""
             if more:
-                text, place = text[place:] + more, 0
+                text, position = text[position:] + more, 0
                 continue
-            if place == len(text) and not in_array:
+            if position == len(text) and not in_array:
                 return
-            line += text.count("\n", place, getattr(error, "pos", place))
-            problem = f"not valid JSON, or {TOO_LARGE}" if len(text) - place > MOST_CHARACTERS else "not valid JSON"
-            raise UserError(
-                f"{path}:{line}: {problem} ({getattr(error, 'msg', error)}). Mend the file there."
-            ) from None
+            line += text.count("\n", position, getattr(error, "pos", position))
+            problem = f"not valid JSON, or {TOO_LARGE}" if len(text) - position > MAX_CHARACTERS else "not valid JSON"
+            raise UserError(f"{path}:{line}: {problem} ({getattr(error, 'msg', error)}). Fix the file there.") from None
         number = max(line, number + 1)
-        yield number, text[place:end]
-        line, place = line + text.count("\n", place, end), end
+        yield number, text[position:end]
+        line, position = line + text.count("\n", position, end), end
 
 
 def parse_record(text: str) -> dict[str, Any]:
@@ -109,24 +109,24 @@ def parse_record(text: str) -> dict[str, Any]:
         raise BadRow(TOO_DEEP) from None
     except ValueError:
         raise BadRow("the line is not valid JSON") from None
-    if len(text) > BLOCK or text.count("[") + text.count("{") > MOST_DEPTH:
+    if len(text) > BLOCK or text.count("[") + text.count("{") > MAX_DEPTH:
         _check_depth(value)
     if not isinstance(value, dict):
         raise BadRow("the row is not a JSON object")
     return value
 
 
-def check_surrogates(value: Any) -> None:
-    """JSON can spell half of a character, which tokenizers refuse."""
+def check_surrogates(value: object) -> None:
+    """Refuse a lone surrogate, which JSON can encode and tokenizers reject."""
     try:
         json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
     except UnicodeEncodeError:
         raise BadRow("the text holds half of a \\u surrogate pair") from None
 
 
-def _check_depth(value: Any) -> None:
+def _check_depth(value: object) -> None:
     level = [value]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
         level = [child for group in groups for child in group if isinstance(child, dict | list)]
     if level:
