@@ -1,1 +1,1 @@
-"""Flags: their declarations, the parser, defaults that depend on other flags, and cross-checks. No torch."""
+"""Flags: their declarations, parser, derived defaults and cross-checks. Nothing here imports torch."""

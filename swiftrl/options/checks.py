@@ -1,4 +1,4 @@
-"""Checks across flags. They open nothing, so they hold for --print_config too."""
+"""Checks across flags. They open no model or data set, so they also run under --print_config."""
 
 import codecs
 import re
@@ -17,6 +17,10 @@ from swiftrl.options.zero import check_zero
 
 
 def check(options: Options, planning: bool = False) -> None:
+    if options.quant_method and options.command in ("sft", "pt", "rlhf", "infer"):
+        require(options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
+    if options.has_sampler and options.command != "data":
+        require(all(options.stop_words), "--stop_words holds an empty word, which ends every completion. Remove it.")
     if options.command == "rollout":
         return notice_unused_flags(options)
     if not options.trains:
@@ -71,13 +75,12 @@ def _check_model(options: Options) -> None:
     require(len(options.adapters) <= 1, "--adapters takes one folder. Give the one to continue training.")
     require(lora or not options.adapters, "--adapters continues a LoRA run, but --tuner_type is full. Leave out one.")
     require(lora or not options.quant_method, "quantised weights cannot be trained. Use --tuner_type lora.")
-    require(not options.quant_method or options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
     require(options.trainable_layers != 0, "--trainable_layers 0 would train nothing. Give another number.")
     for name in ("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"):
         try:
             re.compile(getattr(options, name) or "")
         except re.error as error:
-            raise UserError(f"--{name} is not a regular expression: {error}. Mend it.") from None
+            raise UserError(f"--{name} is not a regular expression: {error}. Fix it.") from None
 
 
 def _check_training(options: Options) -> None:
@@ -102,5 +105,5 @@ def _check_training(options: Options) -> None:
     )
     require(
         not options.group_by_length or (options.method == "sft" and not options.packing and not options.streaming),
-        "--group_by_length is for sft without --packing and --streaming. Leave it out: padding costs nothing.",
+        "--group_by_length is for sft without --packing and --streaming. Leave it out.",
     )

@@ -3,22 +3,19 @@
 import re
 from functools import partial
 
-from swiftrl.errors import require
+from swiftrl.errors import UserError, require
 from swiftrl.options.groups.rlhf import PoolFlags
 from swiftrl.options.methods import check_reward_flags
-from swiftrl.options.no_effect import notice_no_effect
+from swiftrl.options.no_effect import notice_model_flags, notice_no_effect
 from swiftrl.options.options import SERVING, Options, flags_in
 
-FOR_BATCHES = "metric num_generations pass_threshold reward_funcs reward_model"
+NEED_DATASET = {"metric", "num_generations", "pass_threshold", "reward_funcs", "reward_model"}
 
 
 def check_use(options: Options) -> None:
-    idle = partial(notice_no_effect, options)
-    idle(True, "template", "here: the checkpoint's own chat template is used, and --chat_template gives another")
-    idle(True, "model_type", "here: the model's config.json says what it is")
-    idle(
-        not options.use_vllm, " ".join([*flags_in(SERVING), "vllm_data_parallel_size"]), "without --infer_backend vllm"
-    )
+    notice_model_flags(options, template_owner="checkpoint")
+    vllm_flags = " ".join([*flags_in(SERVING), "vllm_data_parallel_size"])
+    notice_no_effect(options, not options.use_vllm, vllm_flags, "without --infer_backend vllm")
     if options.command == "infer":
         _check_infer(options)
     if options.command == "export":
@@ -26,7 +23,7 @@ def check_use(options: Options) -> None:
 
 
 def _check_infer(options: Options) -> None:
-    idle, scored = partial(notice_no_effect, options), options.reward_funcs or options.reward_model
+    no_effect = partial(notice_no_effect, options)
     require(
         options.has_validation or not options.load_data_args or options.print_config,
         "--load_data_args true finds no rows that this checkpoint's run held out. Give --val_dataset.",
@@ -36,22 +33,20 @@ def _check_infer(options: Options) -> None:
         "infer answers held-out rows. Give them as --val_dataset, or add --split_dataset_ratio.",
     )
     require(options.val_dataset or options.dataset or not options.has_validation, "--dataset is missing. Give a file.")
-    for name in sorted(options.given & {*FOR_BATCHES.split()}):
-        require(
-            options.has_validation, f"--{name} is for a data set, and without one infer is a chat. Add --val_dataset."
-        )
-    require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")
-    require(not options.quant_method or options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
+    if not options.has_validation and (given := options.given & NEED_DATASET):
+        raise UserError(f"--{min(given)} is for a data set, and without one infer is a chat. Add --val_dataset.")
     require(
         options.num_generations == 1 or options.temperature != 0,
-        "at --temperature 0 all of a row's replies are the same. Raise it, or leave out --num_generations.",
+        "at --temperature 0 all of a row's completions are the same. Raise it, or leave out --num_generations.",
     )
     check_reward_flags(options)
-    idle(options.val_dataset, "dataset split_dataset_ratio val_size", "with --val_dataset")
-    idle(options.use_vllm or not options.has_validation, "max_batch_size", "in a chat, or with vLLM")
-    idle(not options.use_vllm or not options.has_validation, "write_batch_size", "unless vLLM answers a data set")
-    idle(not options.reward_funcs, " ".join(flags_in(PoolFlags).keys() - {"reward_on_error"}), "without --reward_funcs")
-    idle(options.num_generations == 1 or not (scored or options.metric), "pass_threshold", "without scored groups")
+    no_effect(options.val_dataset, "dataset split_dataset_ratio val_size", "with --val_dataset")
+    no_effect(options.use_vllm or not options.has_validation, "max_batch_size", "in a chat, or with vLLM")
+    no_effect(not options.use_vllm or not options.has_validation, "write_batch_size", "unless vLLM runs a data set")
+    pool_flags = " ".join(flags_in(PoolFlags).keys() - {"reward_on_error"})
+    no_effect(not options.reward_funcs, pool_flags, "without --reward_funcs")
+    scored = options.reward_funcs or options.reward_model or options.metric
+    no_effect(options.num_generations == 1 or not scored, "pass_threshold", "without scored groups")
 
 
 def _check_export(options: Options) -> None:
@@ -69,13 +64,7 @@ def _check_export(options: Options) -> None:
         options.use_hf or not options.push_to_hub or "use_hf" not in options.given,
         "--push_to_hub uploads to Hugging Face only. Leave it out, and use `modelscope upload` on the folder.",
     )
-    notice_no_effect(
-        options, not options.push_to_hub, "hub_model_id hub_private_repo commit_message", "without --push_to_hub"
-    )
-    unmerged = options.adapters and not options.merge_lora
-    notice_no_effect(
-        options,
-        unmerged,
-        "output_dir max_shard_size torch_dtype chat_template processor_kwargs",
-        "without --merge_lora",
-    )
+    no_effect = partial(notice_no_effect, options)
+    no_effect(not options.push_to_hub, "hub_model_id hub_private_repo commit_message", "without --push_to_hub")
+    merging_flags = "output_dir max_shard_size torch_dtype chat_template processor_kwargs"
+    no_effect(options.adapters and not options.merge_lora, merging_flags, "without --merge_lora")

@@ -1,4 +1,4 @@
-"""YAML and JSON config files, as the command-line words that they stand for."""
+"""Converts YAML and JSON config files to command-line arguments."""
 
 import json
 from collections.abc import Mapping
@@ -30,23 +30,23 @@ def read_config(file: str) -> dict[str, Any]:
         raise UserError(f"the config file {file} cannot be read: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{file}:{line} is not valid YAML: {error.problem}. Mend that line.") from None
+        raise UserError(f"{file}:{line} is not valid YAML: {error.problem}. Fix that line.") from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{file} cannot be parsed ({first_line(error)}). Save it as UTF-8 YAML or JSON.") from None
     raise UserError(f"{file} holds no settings. Write one `flag: value` a line.")
 
 
 def with_config_file(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[str], str | None]:
-    """The file's words go first, so that flags override it."""
+    """Return the arguments with the config file expanded, and its name. Its settings go first, so that flags win."""
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if words and words[0].lower().endswith(SUFFIXES) and not words[0].startswith("-"):
         words = ["--config", *words]
     if "--config" not in words:
         return words, None
-    place = words.index("--config")
-    if words.count("--config") > 1 or place == len(words) - 1:
+    index = words.index("--config")
+    if words.count("--config") > 1 or index == len(words) - 1:
         raise UserError("give one config file: `swiftrl sft run.yaml`, or `--config run.yaml`.")
-    file = words[place + 1]
+    file = words[index + 1]
     config = read_config(file)
     if LLAMA_FACTORY_KEYS & config.keys():
         raise UserError(f"{file} is a LLaMA-Factory config. Run it with `swiftrl train {file}`.")
@@ -57,15 +57,15 @@ def with_config_file(words: list[str], flags: Mapping[str, Flag]) -> tuple[list[
     if not isinstance(variables, dict):
         raise UserError(f"ENV in {file} is not a mapping. Write one `NAME: value` a line under it.")
     environment.export(variables, f"ENV in {file}", overwrite=False)
-    return as_words(config, flags) + words[:place] + words[place + 2 :], file
+    return as_words(config, flags) + words[:index] + words[index + 2 :], file
 
 
-def as_words(config: Mapping[str, Any], flags: Mapping[str, Flag]) -> list[str]:
+def as_words(config: Mapping[str, object], flags: Mapping[str, Flag]) -> list[str]:
     words = []
     for name, value in config.items():
         flag = flags.get(name.replace("-", "_"))
         if str(value).lower() == "false" and ("no" in flag.spec.choices if flag else name == "evaluation_strategy"):
-            value = "no"  # a program that has read a bare `no` as YAML does writes it back as false
+            value = "no"  # YAML reads a bare `no` as a boolean, so other tools write it back as false
         if value == [] and name == "report_to":
             value = "none"
         if value is None or value == []:
@@ -75,5 +75,5 @@ def as_words(config: Mapping[str, Any], flags: Mapping[str, Flag]) -> list[str]:
     return words
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | dict) else str(value)

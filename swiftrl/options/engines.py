@@ -1,4 +1,4 @@
-"""vLLM's flags, checked, and its servers' addresses."""
+"""Checks on vLLM's flags, and the URLs of its servers."""
 
 from urllib.parse import urlsplit
 

@@ -5,14 +5,13 @@ import os
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
 
 from swiftrl.errors import UserError, require
 
-RELAUNCHED = "SWIFTRL_RELAUNCHED"  # for the ranks that swiftrl itself starts: a folder that they share
-CHOSEN = "SWIFTRL_CHOSEN"  # for those ranks too: the flags that --auto_parallel chose
-STARTED = "SWIFTRL_STARTED"  # and when the command started
-API_KEY = "VLLM_API_KEY"  # of `swiftrl rollout`, for the server and its trainer
+RELAUNCHED = "SWIFTRL_RELAUNCHED"  # set for the ranks that swiftrl launches: a folder that they share
+CHOSEN = "SWIFTRL_CHOSEN"  # set for those ranks: the flags that --auto_parallel chose
+STARTED = "SWIFTRL_STARTED"  # set for those ranks: when the command started
+API_KEY = "VLLM_API_KEY"  # read by `swiftrl rollout` and by the trainer that calls it
 MEDIA = """
     MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS
     VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS FPS_MAX_FRAMES FPS_MIN_FRAMES FRAME_FACTOR MAX_RATIO ROOT_IMAGE_DIR
@@ -22,12 +21,12 @@ QWEN_ONLY = """
     MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MIN_PIXELS VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM
     MAX_RATIO QWENVL_BBOX_FORMAT
 """
-# Through these, a config file that someone shared could make the next process run other code.
+# A shared config file could use these variables to make a child process run arbitrary code.
 LOADS_CODE = re.compile(r"(LD_|DYLD_)\w+|PYTHON(PATH|HOME|STARTUP|USERBASE|WARNINGS|BREAKPOINT)|PATH|BASH_ENV")
 
 
 def count(name: str) -> int:
-    if name == "NPROC_PER_NODE" and os.environ.get(name) in ("auto", "gpu"):  # torchrun's words for one a GPU
+    if name == "NPROC_PER_NODE" and os.environ.get(name) in ("auto", "gpu"):  # torchrun's values for "one per GPU"
         import torch
 
         os.environ[name] = str(torch.cuda.device_count() or 1)
@@ -43,7 +42,7 @@ def is_launched() -> bool:
 
 
 def check_slurm() -> None:
-    """Each of srun's tasks would be a run of its own. A batch script is one task, whatever SLURM_NTASKS says."""
+    """Refuse srun tasks that would each train alone. A batch script is one task, whatever SLURM_NTASKS says."""
     if is_launched() or "SLURM_PROCID" not in os.environ:
         return
     tasks = count("SLURM_STEP_NUM_TASKS" if os.environ["SLURM_PROCID"] == "0" else "SLURM_NTASKS")
@@ -71,29 +70,29 @@ def media_settings() -> dict[str, str]:
 
 
 def portable_media_settings() -> dict[str, str]:
-    """Those that name no folder of this machine."""
+    """The media variables without ROOT_IMAGE_DIR, which names a local folder."""
     return {name: value for name, value in media_settings().items() if name != "ROOT_IMAGE_DIR"}
 
 
 def media_numbers() -> dict[str, float]:
-    """The media variables that hold numbers, checked."""
-    settings, numbers = {name: text for name, text in media_settings().items() if text}, {}
-    settings.pop("ROOT_IMAGE_DIR", None)
+    """Parse and check the media variables that hold numbers."""
+    settings = {name: text for name, text in portable_media_settings().items() if text}
     if re.fullmatch(r"0+\.?0*|-\d+", settings.get("SWIFT_TIMEOUT", "")):  # no limit, as in ms-swift
         settings["SWIFT_TIMEOUT"] = str(24 * 3600)
     style = settings.pop("QWENVL_BBOX_FORMAT", "new")
     require(style in ("legacy", "new"), f"QWENVL_BBOX_FORMAT={style} is unknown. Set it to legacy or new.")
+    numbers = {}
     for name, text in settings.items():
         try:
             numbers[name] = float(text)
         except ValueError:
             numbers[name] = math.nan
-        require(0 < numbers[name] < math.inf, f"{name}={text} is not a number above 0. Mend it, or unset it.")
+        require(0 < numbers[name] < math.inf, f"{name}={text} is not a number above 0. Fix it, or unset it.")
     require(numbers.get("MAX_RATIO", 1) <= 200, "MAX_RATIO is above 200, the most that Qwen-VL takes. Lower it.")
     return numbers
 
 
-def export(variables: Mapping[str, Any], origin: str, overwrite: bool) -> None:
+def export(variables: Mapping[str, object], origin: str, overwrite: bool) -> None:
     for name, value in variables.items():
         if not re.fullmatch(r"\w+", str(name)) or LOADS_CODE.fullmatch(str(name)) or "\0" in str(value):
             raise UserError(f"{origin} may not set {name}. Set it in the shell.")
@@ -102,7 +101,7 @@ def export(variables: Mapping[str, Any], origin: str, overwrite: bool) -> None:
 
 
 def cores() -> int:
-    """Those that this process may use, which a container's quota limits too."""
+    """The number of CPU cores that this process may use, within its container's quota."""
     from joblib import cpu_count
 
     return int(cpu_count())

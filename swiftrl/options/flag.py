@@ -17,7 +17,7 @@ from swiftrl.errors import UserError, did_you_mean, first_line
 
 # The default of a flag whose value follows from other flags; `resolve.py` replaces it.
 DERIVED: Any = object()
-Topic = typing.TypeVar("Topic")
+Group = typing.TypeVar("Group")
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "t", "y", "1"], True)
 BOOLEANS |= dict.fromkeys(["false", "no", "off", "f", "n", "0"], False)
@@ -44,18 +44,18 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
 
 
 @typing.dataclass_transform()
-def topic(group: type[Topic]) -> type[Topic]:
-    """A dataclass of flags. Only Options is ever created, and generating the others' methods would slow --help."""
+def flag_group(group: type[Group]) -> type[Group]:
+    """Declare a dataclass of flags. Only Options is instantiated, and generating methods would slow --help."""
     return dataclass(init=False, repr=False, eq=False)(group)
 
 
-def subset(title: str, groups: tuple[Any, ...], only: str = "", without: str = "") -> type:
-    """A topic that has some of the flags of others."""
+def subset(title: str, groups: tuple[type, ...], only: str = "", without: str = "") -> type:
+    """Make a flag group from some of the flags of other groups."""
     fields = {field.name: field for group in groups for field in dataclasses.fields(group)}
     names = [name for name in only.split() or fields if name not in without.split()]
     members = {name: copy.copy(fields[name]) for name in names}
     kinds = {name: fields[name].type for name in names}
-    return topic(type("Borrowed", (), {"__doc__": title, "__annotations__": kinds, "is_borrowed": True, **members}))
+    return flag_group(type("Subset", (), {"__doc__": title, "__annotations__": kinds, "is_subset": True, **members}))
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Flag:
         except ValueError:
             value = math.nan
         if not math.isfinite(value):
-            raise UserError(f"--{self.name} takes a {'whole ' * (self.kind is int)}number, not {text!r}.")
+            raise UserError(f"--{self.name} takes a {'whole number' if self.kind is int else 'number'}, not {text!r}.")
         spec = self.spec
         for words, broken in (
             (f"at least {spec.least}", spec.least is not None and value < spec.least),
@@ -109,7 +109,7 @@ class Flag:
 
 
 def json_object(name: str, text: str) -> dict[str, Any]:
-    """Inline JSON, or the path of a JSON file."""
+    """Parse `text` as inline JSON, or as the path of a JSON file."""
     is_file = os.path.isfile(text)
     try:
         text = Path(text).read_text(encoding="utf-8-sig") if is_file else text
@@ -125,8 +125,8 @@ def json_object(name: str, text: str) -> dict[str, Any]:
     return value
 
 
-def _repaired(text: str) -> Any:
-    """Shells eat quotes, and Python prints single ones. A repair that loses a word or adds a bracket is a guess."""
+def _repaired(text: str) -> object:
+    """Repair JSON whose quotes are missing or single. Return None if the repair loses a word or adds a brace."""
     from json_repair import loads
 
     value = loads(text)

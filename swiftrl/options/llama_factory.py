@@ -1,4 +1,4 @@
-"""A LLaMA-Factory config as a swiftrl command. Its defaults differ from ours, so they are written out."""
+"""Translates a LLaMA-Factory config to a swiftrl command. Its defaults differ from ours, so they are passed too."""
 
 import json
 import os
@@ -99,14 +99,8 @@ def read_settings(file: str, overrides: list[str]) -> Settings:
 
 
 def settings_in(words: list[str]) -> Settings:
-    """Keys that are given as `--key value`, with no file."""
-    values: dict[str, list[str]] = {}
-    for word in words:
-        if word.startswith("--"):
-            key, equals, value = word[2:].partition("=")
-            texts = values[key.replace("-", "_")] = [value] if equals else []
-        else:
-            texts.append(word)
+    """Read settings that are given as `--key value`, with no config file."""
+    values = {key.replace("-", "_"): texts for key, texts in unsupported.values_by_flag(words).items()}
     given = {key: texts if texts[1:] else next(iter(texts), "true") for key, texts in values.items()}
     return Settings("the command line", given)
 
@@ -132,11 +126,11 @@ def translate(settings: Settings) -> Command:
         flags["swanlab_project"] = "llamafactory"
     command = stage if stage in ("sft", "pt") else "rlhf"
     flags |= _by_name(settings, command)
-    _place(flags)
+    _resolve_files(flags)
     if _declares_media(flags):
         variables = MEDIA_DEFAULTS | {"ROOT_IMAGE_DIR": str(flags["dataset_dir"])} | variables
         if flags.get("target_modules") and BOOLEANS.get(str(flags.get("freeze_vit", True)).lower()):
-            # There, named layers get no adapter in a frozen tower.
+            # In LLaMA-Factory, named layers get no adapter in a frozen vision tower.
             names = "|".join(map(re.escape, flags.pop("target_modules")))
             flags["target_regex"] = rf"(?!.*(visual|vision_|connector)).*\.({names})"
     return Command(variables, [command, *as_words(flags, FLAGS)])
@@ -151,11 +145,9 @@ def _override(word: str) -> tuple[str, str | None]:
 
 def _method(settings: Settings, stage: str) -> dict[str, Any]:
     loss = settings.choice("pref_loss", "sigmoid", ["sigmoid", "hinge", "ipo", "orpo", "simpo"])
-    beta, nll, gamma = (
-        settings.take("pref_beta", 0.1),
-        settings.number("pref_ftx", 0),
-        settings.take("simpo_gamma", 0.5),
-    )
+    beta = settings.take("pref_beta", 0.1)
+    nll = settings.number("pref_ftx", 0)
+    gamma = settings.take("simpo_gamma", 0.5)
     require(
         not nll or not (stage == "kto" or (stage, loss) == ("dpo", "orpo")),
         f"`pref_ftx` in {settings.file} is not supported with KTO or ORPO. Leave it out.",
@@ -176,7 +168,7 @@ def _method(settings: Settings, stage: str) -> dict[str, Any]:
 
 def _sampling(settings: Settings, stage: str) -> dict[str, Any]:
     if stage == "ppo":
-        return SAMPLING | {"kl_coef": 0.2}  # where its adaptive coefficient starts
+        return SAMPLING | {"kl_coef": 0.2}  # the initial value of LLaMA-Factory's adaptive KL coefficient
     for key, default in SAMPLING.items():
         if is_default(settings.values.get(key), default):
             settings.take(key)
@@ -185,7 +177,7 @@ def _sampling(settings: Settings, stage: str) -> dict[str, Any]:
 
 def _tuner(settings: Settings, stage: str) -> dict[str, Any]:
     kind = settings.choice("finetuning_type", "lora", ["lora", "full", "freeze"])
-    method = settings.choice("quantization_method", "bnb", ["bnb", "bitsandbytes"])
+    settings.choice("quantization_method", "bnb", ["bnb", "bitsandbytes"])
     if kind != "lora":
         settings.choice("freeze_trainable_modules", "all", ["all"])
         layers = settings.take("freeze_trainable_layers", 2)
@@ -193,10 +185,9 @@ def _tuner(settings: Settings, stage: str) -> dict[str, Any]:
     if settings.values.get("lora_target") == "all":
         settings.take("lora_target")
     rank = int(settings.number("lora_rank", 8))
-    quantised = method and "quantization_bit" in settings.values
     return {
         "tuner_type": "lora", "lora_rank": rank, "lora_alpha": 2 * rank, "lora_dropout": 0,
-        "quant_method": "bnb" if quantised else None,
+        "quant_method": "bnb" if "quantization_bit" in settings.values else None,
     }  # fmt: skip
 
 
@@ -216,7 +207,7 @@ def _data(settings: Settings, stage: str) -> dict[str, Any]:
     if size or "eval_dataset" in settings.values:
         flags["per_device_eval_batch_size"] = 8
         if str(settings.values.get("eval_strategy")).lower() in ("false", "no"):
-            settings.take("eval_strategy")  # there the rows stay held out, and are evaluated at the end
+            settings.take("eval_strategy")  # LLaMA-Factory still holds the rows out, and evaluates at the end
     return flags
 
 
@@ -230,22 +221,23 @@ def _precision(settings: Settings, tuner: str) -> dict[str, Any]:
 
 
 def _by_name(settings: Settings, command: str) -> dict[str, Any]:
-    """The keys that are flags, under their own name or another."""
+    """Translate the remaining keys, each of which is a flag under the same name or another."""
     flags = {}
+    command_flags = flags_in(*TOPICS[command])
     aliases = {alias for flag in FLAGS.values() for alias in flag.spec.aliases}
     for key, value in settings.values.items():
         name = RENAMED.get(key, key)
         if key in NO_EFFECT:
             if BOOLEANS.get(str(value).lower(), True):
                 notice(f"`{key}` has no effect: {NO_EFFECT[key]}.")
-        elif name not in flags_in(*TOPICS[command]) and name in FLAGS and is_default(value, FLAGS[name].default):
+        elif name not in command_flags and name in FLAGS and is_default(value, FLAGS[name].default):
             continue  # a setting of another stage
         elif name in FLAGS and FLAGS[name].is_list and isinstance(value, str):
             flags[name] = [item.strip() for item in value.split(",")]
         elif name in FLAGS or name in aliases or unsupported.is_known(name):
             flags[name] = value
         elif str(value).lower() not in ("false", "no", "off") or key in llama_factory_defaults.DEFAULTS:
-            # A feature that we lack asks for nothing if it is switched off.
+            # An unsupported feature is an error only if it is switched on.
             nearest = did_you_mean(key, [*RENAMED, *NEGATED, *LLAMA_FACTORY_KEYS, *FLAGS])
             raise UserError(f"`{key}` in {settings.file} is not supported.{nearest or ' Leave it out.'}")
     return flags
@@ -259,19 +251,19 @@ def _declares_media(flags: dict[str, Any]) -> bool:
         return False  # reading the data will say what is wrong
 
 
-def _place(flags: dict[str, Any]) -> None:
-    """The settings that depend on what is on disk."""
+def _resolve_files(flags: dict[str, Any]) -> None:
+    """Resolve the settings that depend on files: the DeepSpeed config and the checkpoint to resume."""
     stock = re.fullmatch(r"ds_z(\d(?:_offload)?)_config\.json", Path(str(flags.get("deepspeed"))).name)
     if stock and f"zero{stock[1]}" in ZERO_PRESETS and not Path(flags["deepspeed"]).exists():
         flags["deepspeed"] = f"zero{stock[1]}"
     resume = BOOLEANS.get(str(flags.get("resume_from_checkpoint", False)).lower())
     if resume is not None:
-        # Unless told to overwrite, it picks up the folder's last checkpoint.
+        # Unless told to overwrite, LLaMA-Factory resumes from the folder's last checkpoint.
         wanted = resume or not BOOLEANS.get(str(flags.get("overwrite_output_dir")).lower())
-        flags["resume_from_checkpoint"] = _last_whole(Path(str(flags["output_dir"]))) if wanted else None
+        flags["resume_from_checkpoint"] = _last_resumable(Path(str(flags["output_dir"]))) if wanted else None
 
 
-def _last_whole(folder: Path) -> Path | None:
+def _last_resumable(folder: Path) -> Path | None:
     for checkpoint in reversed(checkpoints_in(folder)):
         if not (problem := resume_flaw(checkpoint)):
             return checkpoint

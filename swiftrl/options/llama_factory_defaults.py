@@ -1,4 +1,4 @@
-"""LLaMA-Factory's keys that swiftrl has no flag for, with their defaults. A key at its default asks for nothing."""
+"""The defaults of LLaMA-Factory's keys that swiftrl has no flag for. A key at its default is ignored."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ DEFAULTS: dict[str, Any] = {
     "hub_strategy": "every_save", "fsdp": "", "fp16_opt_level": "O1", "half_precision_backend": "auto",
     "past_index": -1, "save_safetensors": True,
 }  # fmt: skip
-# Its sampling settings, which only PPO uses.
+# LLaMA-Factory's sampling settings, which only PPO uses.
 SAMPLING = {"temperature": 0.95, "top_p": 0.7, "top_k": 50, "max_new_tokens": 1024, "repetition_penalty": 1.0}
 
 

@@ -1,6 +1,6 @@
 """Checks across the flags of `swiftrl rlhf`."""
 
-from swiftrl.errors import require
+from swiftrl.errors import UserError, require
 from swiftrl.options.groups.rlhf import LOSSES
 from swiftrl.options.options import Options
 
@@ -19,7 +19,6 @@ def check_method(options: Options) -> None:
     )
     if options.has_sampler:
         require(options.temperature > 0, "at --temperature 0 nothing is explored. Use a value above 0.")
-        require(all(options.stop_words), "--stop_words holds an empty word, which would end every reply. Remove it.")
     if options.has_rewards:
         _check_rewards(options)
     if own := {"kto": _check_kto, "grpo": _check_grpo, "ppo": _check_ppo, "gkd": _check_gkd}.get(method):
@@ -52,10 +51,12 @@ def _check_reference(options: Options) -> None:
     method = options.method
     if not options.has_reference:
         why = f"with --{'kl_coef' if method == 'ppo' else 'beta'} 0" if options.has_rewards else f"in {method}"
-        for name in ("ref_model", "sync_ref_model", *["ref_adapters"] * (options.ref_adapters != options.adapters)):
-            require(not getattr(options, name), f"--{name}: there is no reference {why}. Leave it out.")
+        for name in ("ref_model", "sync_ref_model", "ref_adapters"):
+            repeats_policy = name == "ref_adapters" and options.ref_adapters == options.adapters
+            if getattr(options, name) and not repeats_policy:
+                raise UserError(f"--{name}: there is no reference {why}. Leave it out.")
         return
-    if not options.ref_model:  # it is the model with its adapters off, which these would no longer be
+    if not options.ref_model:  # the reference is the policy with its adapters off, so the base must not change
         require(options.lora_bias == "none", "--lora_bias all would train the reference model too. Leave it out.")
         require(
             options.keeps_base,
@@ -65,8 +66,9 @@ def _check_reference(options: Options) -> None:
         not options.sync_ref_model or (options.tuner_type == "full" and not options.ref_adapters),
         "--sync_ref_model moves whole weights. Use --tuner_type full without --ref_adapters, or leave it out.",
     )
-    for name in ("sync_ref_model", "streaming") if options.precompute_ref_log_probs and method == "dpo" else ():
-        require(not getattr(options, name), f"--precompute_ref_log_probs cannot know what --{name} brings. Keep one.")
+    if options.precompute_ref_log_probs and method == "dpo":
+        for name in ("sync_ref_model", "streaming"):
+            require(not getattr(options, name), f"--precompute_ref_log_probs does not work with --{name}. Keep one.")
 
 
 def _check_rewards(options: Options) -> None:
@@ -103,7 +105,7 @@ def check_reward_flags(options: Options) -> None:
 def _check_kto(options: Options) -> None:
     require(
         options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size > 1,
-        "KTO's KL pairs each prompt with another row's reply, and a step has one row. Use a larger batch.",
+        "KTO's KL pairs each prompt with another row's response, and a step has one row. Use a larger batch.",
     )
     require(options.desirable_weight or options.undesirable_weight, "both of KTO's weights are 0. Raise one.")
 
@@ -119,9 +121,9 @@ def _check_grpo(options: Options) -> None:
         "cispo" not in options.loss_type or options.epsilon_high >= 1,
         "in cispo --epsilon_high is the cap on the ratio itself, and below 1 would cut every token. Try 5.",
     )
-    for name in ("streaming", "async_generate") if options.dynamic_sample else ():
+    for name in ("streaming", "async_generate"):
         require(
-            not getattr(options, name),
+            not (options.dynamic_sample and getattr(options, name)),
             f"--dynamic_sample draws further prompts on demand, which --{name} rules out. Keep one.",
         )
 

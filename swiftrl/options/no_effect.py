@@ -1,4 +1,4 @@
-"""Notices for flags that were given, and that the other flags or the model leave with nothing to do."""
+"""Notices for flags that were given but have no effect, because of other flags or the model."""
 
 from functools import partial
 
@@ -29,71 +29,72 @@ def notice_no_effect(options: Options, condition: object, names: str, reason: st
 
 
 def switched_on(options: Options, names: str) -> str:
-    """Recipes spell out `--sleep_level 0` and `--offload_model false`, which ask for nothing."""
+    """Keep the names whose values are truthy. Recipes often pass `--sleep_level 0`, which needs no notice."""
     return " ".join(name for name in names.split() if getattr(options, name))
 
 
 def notice_unused_media_settings(options: Options, model_type: str | None) -> None:
-    """Once the model is known. `model_type` is None if it takes no pictures."""
-    idle = list(environment.media_settings())
+    """Give a notice for media settings that the model ignores. `model_type` is None for a text-only model."""
+    names = list(environment.media_settings())
     if model_type is None:
-        idle += [f"--{name}" for name in flags_in(VisionFlags) if name in options.given]
+        names += [f"--{name}" for name in flags_in(VisionFlags) if name in options.given]
     else:
-        idle = [name for name in idle if name in environment.QWEN_ONLY.split() and not model_type.startswith("qwen")]
-    if idle:
-        notice(f"{', '.join(idle)}: no effect, since the model {'is not Qwen' if model_type else 'takes only text'}.")
+        names = [name for name in names if name in environment.QWEN_ONLY.split() and not model_type.startswith("qwen")]
+    if names:
+        notice(f"{', '.join(names)}: no effect, since the model {'is not Qwen' if model_type else 'takes only text'}.")
+
+
+def notice_model_flags(options: Options, template_owner: str) -> None:
+    reason = f"here: the {template_owner}'s own chat template is used, and --chat_template gives another"
+    notice_no_effect(options, True, "template", reason)
+    notice_no_effect(options, True, "model_type", "here: the model's config.json says what it is")
 
 
 def notice_unused_flags(options: Options) -> None:
-    idle = partial(notice_no_effect, options)
+    no_effect = partial(notice_no_effect, options)
     method, full = options.method, options.tuner_type == "full"
-    idle(True, "template", "here: the tokenizer's own chat template is used, and --chat_template gives another")
-    idle(True, "model_type", "here: the model's config.json says what it is")
-    idle(method != "sft", "acc_strategy", "outside sft")
-    idle(not options.has_sampler, "response_prefix", "without sampling")
-    idle(method == "gkd" and 0 < options.lmbda < 1, "response_prefix", "unless --lmbda is 1")
+    notice_model_flags(options, template_owner="tokenizer")
+    no_effect(method != "sft", "acc_strategy", "outside sft")
+    no_effect(not options.has_sampler, "response_prefix", "without sampling")
+    no_effect(method == "gkd" and 0 < options.lmbda < 1, "response_prefix", "unless --lmbda is 1")
     unpacked = options.has_rewards or method == "gkd"
-    idle(unpacked, "packing packing_length", f"in {method.upper()}, whose batches count completions")
-    idle(options.has_rewards and not options.dataloader_drop_last, "dataloader_drop_last", f"in {method.upper()}")
-    idle(not options.packing and not unpacked, "packing_length", "without --packing")
-    idle(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
-    idle(not full, FREEZING, "with --tuner_type lora")
-    idle(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
+    no_effect(unpacked, "packing packing_length", f"in {method.upper()}, whose batches count completions")
+    no_effect(options.has_rewards and not options.dataloader_drop_last, "dataloader_drop_last", f"in {method.upper()}")
+    no_effect(not options.packing and not unpacked, "packing_length", "without --packing")
+    no_effect(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
+    no_effect(not full, FREEZING, "with --tuner_type lora")
+    no_effect(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
     named = options.adapters or options.target_regex or "all-linear" not in options.target_modules
-    idle(named and not full, "freeze_vit freeze_aligner freeze_llm", "where adapters are loaded, or placed by name")
-    idle(options.target_regex, "target_modules", "with --target_regex")
-    idle(
-        options.quant_bits != 4,
-        "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype",
-        "without 4 bits",
-    )
-    idle(options.padding_free, "attn_impl", "in the language model: packed rows pick their own attention kernel")
-    idle(not options.has_validation, "eval_strategy eval_steps per_device_eval_batch_size", "without validation data")
-    idle(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
-    idle(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")
-    idle(not options.streaming, "shuffle_buffer_size", "without --streaming")
-    idle(
-        not options.resume_from_checkpoint,
-        switched_on(options, "resume_only_model ignore_data_skip"),
-        "without resuming",
-    )
-    idle(options.max_steps > 0, "num_train_epochs", "with --max_steps")
-    idle(options.lr_scheduler_type == "constant", "warmup_ratio warmup_steps", "with a constant schedule")
-    _notice_idle_scale_flags(options)
+    no_effect(named and not full, "freeze_vit freeze_aligner freeze_llm", "on loaded or named adapters")
+    no_effect(options.target_regex, "target_modules", "with --target_regex")
+    four_bit_flags = "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype"
+    no_effect(options.quant_bits != 4, four_bit_flags, "without 4 bits")
+    no_effect(options.padding_free, "attn_impl", "in the language model: packed rows pick their own attention kernel")
+    evaluation_flags = "eval_strategy eval_steps per_device_eval_batch_size"
+    no_effect(not options.has_validation, evaluation_flags, "without validation data")
+    no_effect(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
+    no_effect(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")
+    no_effect(not options.streaming, "shuffle_buffer_size", "without --streaming")
+    resume_flags = switched_on(options, "resume_only_model ignore_data_skip")
+    no_effect(not options.resume_from_checkpoint, resume_flags, "without resuming")
+    no_effect(options.max_steps > 0, "num_train_epochs", "with --max_steps")
+    no_effect(options.lr_scheduler_type == "constant", "warmup_ratio warmup_steps", "with a constant schedule")
+    _notice_scale_flags(options)
     if options.command == "rlhf":
-        _notice_idle_method_flags(options)
+        _notice_method_flags(options)
 
 
-def _notice_idle_method_flags(options: Options) -> None:
-    idle, method, losses = partial(notice_no_effect, options), options.method, set(options.loss_type)
-    unused = [name for name, methods in _users().items() if method not in methods.split()]
-    idle(True, " ".join(unused), f"in {method.upper()}")
+def _notice_method_flags(options: Options) -> None:
+    method, losses = options.method, set(options.loss_type)
+    unused = [name for name, methods in _methods_by_flag().items() if method not in methods.split()]
+    notice_no_effect(options, True, " ".join(unused), f"in {method.upper()}")
     smoothed = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "simpo"}
     sampling = [name for name in flags_in(SamplingFlags, VllmFlags, EngineFlags) if name != "temperature"]
     own_reference = options.tuner_type == "full" or options.ref_model
     for condition, names, reason in (
         (not losses & smoothed, "label_smoothing", "with this --loss_type"),
         ("simpo" not in losses, "simpo_gamma", "with this --loss_type"),
+        ("discopop" not in losses, "discopop_tau", "unless --loss_type is discopop"),
         ("sapo" not in losses, "tau_pos tau_neg", "unless --loss_type is sapo"),
         ("fipo" not in losses, FIPO, "unless --loss_type is fipo"),
         (losses & {"cispo", "sapo"}, "epsilon delta", "with this --loss_type"),
@@ -104,17 +105,17 @@ def _notice_idle_method_flags(options: Options) -> None:
         (not options.reward_model, "offload_reward_model", "without --reward_model"),
         (not options.reward_funcs, "reward_timeout reward_num_workers reward_concurrency", "on reward models"),
         (not options.beta, switched_on(options, "kl_in_reward"), "with --beta 0"),
-        (True, "local_rollout_forward_batch_size", "here: scoring passes are cut as training's are"),
+        (True, "local_rollout_forward_batch_size", "here: training's micro-batches are used"),
         (True, "num_sample_generations", "here: --log_completions true shows samples"),
-        (options.lmbda == 1, "sft_alpha", "with --lmbda 1, which leaves the data's replies out"),
+        (options.lmbda == 1, "sft_alpha", "with --lmbda 1, which leaves the data's responses out"),
         (not options.has_sampler, " ".join(sampling), "with --lmbda 0"),
     ):  # fmt: skip
-        idle(condition, " ".join(name for name in names.split() if name not in unused), reason)
+        notice_no_effect(options, condition, " ".join(name for name in names.split() if name not in unused), reason)
 
 
-def _users() -> dict[str, str]:
-    """The methods that read each flag."""
-    topics = {
+def _methods_by_flag() -> dict[str, str]:
+    """Map each method-specific flag to the methods that read it."""
+    groups_by_method = {
         "grpo ppo gkd": (SamplingFlags, VllmFlags, EngineFlags),
         "grpo ppo": (RolloutFlags, RewardFlags, PoolFlags, CorrectionFlags),
         "grpo": (GrpoFlags,),
@@ -130,37 +131,34 @@ def _users() -> dict[str, str]:
         "grpo ppo": "offload_ref_model",
         "dpo kto orpo simpo cpo grpo gkd": "beta",
     }
-    users = {name: methods for methods, groups in topics.items() for name in flags_in(*groups)}
+    users = {name: methods for methods, groups in groups_by_method.items() for name in flags_in(*groups)}
     return users | {name: methods for methods, names in flags.items() for name in names.split()}
 
 
-def _notice_idle_scale_flags(options: Options) -> None:
-    def idle(condition: object, names: str, reason: str) -> None:
+def _notice_scale_flags(options: Options) -> None:
+    def no_effect(condition: object, names: str, reason: str) -> None:
         notice_no_effect(options, condition, switched_on(options, names), reason)
 
     if options.command == "rollout":
-        return idle(not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
+        return no_effect(not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
     unsharded, engine = zero_stage(options) not in (3, None), options.engine
-    idle(unsharded, "zero_hpz_partition_size", "without ZeRO-3")
-    gathering = "ds3_gather_for_generation" * (not options.ds3_gather_for_generation)
-    notice_no_effect(
-        options,
-        unsharded or engine or not options.has_sampler,
-        gathering,
-        "unless the built-in sampler runs under ZeRO-3",
-    )
+    no_effect(unsharded, "zero_hpz_partition_size", "without ZeRO-3")
+    if not options.ds3_gather_for_generation and (unsharded or engine or not options.has_sampler):
+        notice_no_effect(options, True, "ds3_gather_for_generation", "unless the built-in sampler runs under ZeRO-3")
     if not options.has_sampler:
         return None
-    idle(not engine, " ".join(flags_in(VllmFlags, EngineFlags)), "without --use_vllm true")
-    idle(engine == "server", OFFLOAD_FLAGS, "with a server, which has its own GPUs")
+    no_effect(not engine, " ".join(flags_in(VllmFlags, EngineFlags)), "without --use_vllm true")
+    no_effect(engine == "server", OFFLOAD_FLAGS, "with a server, which has its own GPUs")
     own = flags_in(EngineFlags).keys() - {"vllm_enable_lora"}
-    idle(engine == "server", " ".join(sorted(own)), "here: give that to `swiftrl rollout`")
-    idle(engine == "colocate", " ".join(name for name in flags_in(VllmFlags) if "server" in name), "when colocated")
-    idle(engine == "server", "vllm_server_pass_dataset", "here: rewards run in the trainer, and get every column")
-    idle(engine == "server" and options.vllm_server_base_url, "vllm_server_host vllm_server_port", "beside a URL")
-    idle(engine and unsharded, "move_model_batches", "without ZeRO-3: weights are sent a layer at a time")
-    idle(engine == "colocate" and not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
+    no_effect(engine == "server", " ".join(sorted(own)), "here: give that to `swiftrl rollout`")
+    server_flags = " ".join(name for name in flags_in(VllmFlags) if "server" in name)
+    no_effect(engine == "colocate", server_flags, "when colocated")
+    no_effect(engine == "server", "vllm_server_pass_dataset", "here: rewards run in the trainer, and get every column")
+    no_effect(engine == "server" and options.vllm_server_base_url, "vllm_server_host vllm_server_port", "beside a URL")
+    no_effect(engine and unsharded, "move_model_batches", "without ZeRO-3: weights are sent a layer at a time")
+    no_effect(engine == "colocate" and not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
     offloading = options.offload_model or options.offload_optimizer
-    idle(engine == "colocate" and not offloading, "gc_collect_after_offload", "with nothing offloaded")
+    no_effect(engine == "colocate" and not offloading, "gc_collect_after_offload", "with nothing offloaded")
     notice_no_effect(options, engine, "sampler_merge_weights", "with vLLM")
-    idle(not options.rollout_importance_sampling_mode, "rollout_importance_sampling_threshold", "without a correction")
+    correction = options.rollout_importance_sampling_mode
+    no_effect(not correction, "rollout_importance_sampling_threshold", "without a correction")

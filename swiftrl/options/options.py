@@ -1,4 +1,4 @@
-"""One flat record of a run's options, and the topics that each command has."""
+"""One flat record of a run's options, and the flag groups that each command has."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +32,6 @@ RLHF = (
     PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, PoolFlags,
     VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
-UNBUILT = (FurtherMethodFlags,)
 LOADING = subset(
     "Loading and sampling",
     (ModelFlags, SpeedFlags, TrainingFlags, SamplingFlags),
@@ -44,7 +43,7 @@ PROMPTING = subset(
     (DataFlags, TemplateFlags),
     without="streaming shuffle_buffer_size loss_scale packing packing_length add_non_thinking_prefix",
 )
-SEEING = subset("Pictures", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
+IMAGES = subset("Images", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
 SCORING = subset("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
 SERVING = subset("vLLM", (EngineFlags,), without="vllm_enable_lora vllm_max_lora_rank")
 TEMPLATE = subset(
@@ -53,7 +52,7 @@ TEMPLATE = subset(
 DEFAULTS = subset("Defaults of each request", (TemplateFlags,), "system enable_thinking")
 AFTER_TRAINING: dict[str, tuple[type, ...]] = {
     "infer": (
-        SourceFlags, CheckpointFlags, BackendFlags, InferFlags, DecodingFlags, GroupFlags, LOADING, PROMPTING, SEEING,
+        SourceFlags, CheckpointFlags, BackendFlags, InferFlags, DecodingFlags, GroupFlags, LOADING, PROMPTING, IMAGES,
         SCORING, SERVING, CheckingFlags,
     ),
     "export": (SourceFlags, CheckpointFlags, ExportFlags, TEMPLATE, CheckingFlags),
@@ -65,17 +64,17 @@ AFTER_TRAINING: dict[str, tuple[type, ...]] = {
 TOPICS: dict[str, tuple[type, ...]] = {
     "sft": COMMON,
     "pt": COMMON,
-    "rlhf": (MethodFlags, *COMMON, *RLHF, *UNBUILT),
+    "rlhf": (MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
     "rollout": (SourceFlags, ServerFlags, EngineFlags, CheckingFlags),
-    # It takes every flag of training, so that such a command can be previewed by changing one word.
-    "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, *UNBUILT),
+    # `data` takes every training flag, so that a training command can be previewed by changing one word.
+    "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
     **AFTER_TRAINING,
 }
 UNRECORDED = ("print_config", "api_key", "hub_token")
 
 
-def flags_in(*topics: type) -> dict[str, Flag]:
-    return {flag.name: flag for topic in topics for flag in flags_of(topic)}
+def flags_in(*groups: type) -> dict[str, Flag]:
+    return {flag.name: flag for group in groups for flag in flags_of(group)}
 
 
 @dataclass
@@ -85,22 +84,22 @@ class Options(
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
     AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
 ):  # fmt: skip
-    """Flat, because args.json is, and because reward plugins read flags from it as `args.<flag>`."""
+    """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`."""
 
     command: str = "sft"
     given: frozenset[str] = frozenset()  # the flags that the user set
     config_file: str | None = None
     words: tuple[str, ...] = ()  # the command line
     chosen: str = ""  # the flags that --auto_parallel added
-    planned_share: float = 0.4  # of a GPU, for a colocated vLLM that is given none
-    downloaded: dict[str, str] = field(default_factory=dict)  # the hub id of each adapter's folder that has one
-    needs_weights: bool = True  # a plan and a preview download none
+    planned_share: float = 0.4  # of GPU memory, for a colocated vLLM without --vllm_gpu_memory_utilization
+    downloaded: dict[str, str] = field(default_factory=dict)  # maps each downloaded adapter's folder to its hub id
+    needs_weights: bool = True  # false for `plan` and `data`, which download no weights
     continued_run: str | None = None  # the run folder that `--resume_from_checkpoint auto` found
     data_fingerprint: str | None = None  # of the rows' tokens and columns
     target_fingerprint: str | None = None  # of their labels, loss weights and media
-    template_time: str | None = None  # the time that the chat template is told, in ISO format
-    trained_on_reasoning: bool = False  # in this run or in the checkpoint that it uses, so that thinking is on in use
-    template_decides_thinking: bool = False  # as in the checkpoints whose args.json has no `preserve_thinking`
+    template_time: str | None = None  # the current time as the chat template sees it, in ISO format
+    trained_on_reasoning: bool = False  # true of this run or of its checkpoint; thinking is then on at inference
+    template_decides_thinking: bool = False  # true for checkpoints whose args.json has no `preserve_thinking`
 
     @property
     def trains(self) -> bool:
@@ -126,12 +125,12 @@ class Options(
 
     @property
     def names_reference(self) -> bool:
-        """Whether the reference is loaded apart, from what --ref_model and --ref_adapters name."""
+        """Whether the reference is a separate model, loaded from --ref_model and --ref_adapters."""
         return bool(self.ref_model or (self.ref_adapters and self.tuner_type == "full"))
 
     @property
     def keeps_base(self) -> bool:
-        """Whether the model is as it started once its new adapters are switched off."""
+        """Whether switching off the new adapters gives back the model as it was before training."""
         return self.lora_bias == "none" and self.init_weights in ("true", "gaussian", "orthogonal")
 
     @property
@@ -140,12 +139,12 @@ class Options(
 
     @property
     def row_kind(self) -> str:
-        """The method whose rows the data must hold. A student that always samples needs prompts alone."""
+        """The method whose row format the data must have. Fully on-policy GKD needs only prompts, as GRPO does."""
         return "grpo" if self.method == "gkd" and self.lmbda == 1 else self.method
 
     @property
     def micro_batch_term(self) -> str | None:
-        """What in the loss is defined over a micro-batch, so that those must stay as the loader made them."""
+        """The name of a loss term that is computed per micro-batch, if any. It forbids resizing the micro-batches."""
         method, losses = self.method, set(self.loss_type)
         terms = {
             "KTO's KL": method == "kto",
@@ -178,7 +177,7 @@ class Options(
 
     @property
     def unfrozen_parts(self) -> set[str]:
-        """Of a vision-language model."""
+        """The parts of a vision-language model that no --freeze_* flag freezes."""
         return {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
 
     def as_dict(self) -> dict[str, Any]:

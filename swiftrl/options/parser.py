@@ -19,7 +19,7 @@ SUMMARIES = {
     "pt": "Continued pre-training: sft on plain text, learning every token.",
     "rlhf": "Learn from preferences, rewards or a teacher, or train a reward model.",
     "plan": "Say whether a training command fits, where its memory and time go, and which layout is fastest.",
-    "infer": "Chat with a model or a checkpoint, or answer a data set and score the replies.",
+    "infer": "Chat with a model or a checkpoint, or run it on a data set and score the completions.",
     "export": "Write a checkpoint as a model that transformers and vLLM load, or upload it.",
     "merge-lora": "export, with --merge_lora true.",
     "deploy": "Serve a model or a checkpoint on the OpenAI API.",
@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str], planning: bool = False) -> Options:
-    """A command line as resolved and checked options. Only config files are opened."""
+    """Parse a command line into resolved and checked options. No model or data set is opened."""
     command, *words = argv or ["--help"]
     if command in ("merge-lora", "merge_lora"):
         command, words = "export", [*words, "--merge_lora", "true"]
@@ -58,12 +58,11 @@ def parse(argv: list[str], planning: bool = False) -> Options:
             values[name] = flags[name].read(getattr(namespace, name))
         except UserError as problem:
             problems.append(str(problem))
-    if problems := sorted(problems) + unsupported.problems(
-        extra, command, flags, values.get("ignore_args_error", False)
-    ):
+    problems = sorted(problems) + unsupported.problems(extra, command, flags, values.get("ignore_args_error", False))
+    if problems:
         raise UserError("\n".join(problems))
-    # A command's own topics may have other defaults than training's, which are those of Options.
-    own = flags_in(*(topic for topic in TOPICS[command] if not issubclass(Options, topic)))
+    # A command's own flag groups may have other defaults than Options, which has those of training.
+    own = flags_in(*(group for group in TOPICS[command] if not issubclass(Options, group)))
     settings = {name: flag.default for name, flag in own.items()} | values
     options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **settings)
     resolve(options)
@@ -72,7 +71,7 @@ def parse(argv: list[str], planning: bool = False) -> Options:
 
 
 def split_hardware(words: list[str]) -> tuple[Options, list[str]]:
-    """What `swiftrl plan` is told of the hardware, and the command to plan, whose defaults depend on that."""
+    """Split the arguments of `swiftrl plan` into its hardware flags and the training command to plan."""
     flags = flags_in(PlanFlags) | {"use_cpu": flags_in(*TOPICS["sft"])["use_cpu"]}
     parser = Parser(prog="swiftrl plan", allow_abbrev=False, add_help=False)
     for name, flag in flags.items():
@@ -100,25 +99,23 @@ def build_parser(chosen: str | None = None) -> Parser:
                 "With no file, give its keys as --key value.",
             )
         elif name == "plan":
-            _add_topic(command.add_argument_group(PlanFlags.__doc__), PlanFlags, name)
+            _add_flags(command.add_argument_group(PlanFlags.__doc__), PlanFlags, name)
         elif name == "report":
-            command.add_argument(
-                "runs", nargs="+", metavar="RUN", help="A run folder, or a folder whose newest to take."
-            )
+            command.add_argument("runs", nargs="+", metavar="RUN", help="A run folder, or its parent for the newest.")
             command.add_argument(
                 "--output", metavar="FILE", help="Default: report.html in the run folder; for several, comparison.html."
             )
         elif name == chosen:
             command.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags. Flags override it.")
-            for topic in TOPICS[name]:
-                _add_topic(command.add_argument_group(topic.__doc__), topic, name)
+            for group in TOPICS[name]:
+                _add_flags(command.add_argument_group(group.__doc__), group, name)
     return parser
 
 
-def _add_topic(group: Any, topic: type, command: str) -> None:
-    for flag in flags_of(topic):
+def _add_flags(section: argparse._ArgumentGroup, group: type, command: str) -> None:
+    for flag in flags_of(group):
         shown = command != "data" or flag.name in SHOWN_BY_DATA
-        group.add_argument(
+        section.add_argument(
             *(f"--{spelling}" for spelling in (flag.name, *flag.spec.aliases)),
             default=argparse.SUPPRESS,
             help=describe(flag).replace("%", "%%") if shown else argparse.SUPPRESS,

@@ -1,17 +1,14 @@
-"""What only a real run needs: features that are built, packages that are installed, and folders that exist."""
+"""Checks that --print_config skips: features must be built, packages installed, and adapters present."""
 
 import os
 from importlib.util import find_spec
 
 from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.errors import UserError, require
-from swiftrl.options.options import TOPICS, UNBUILT, Options, flags_in
+from swiftrl.options.groups.unbuilt import FurtherMethodFlags
+from swiftrl.options.options import TOPICS, Options, flags_in
 from swiftrl.options.stored import adapter_config
 from swiftrl.options.zero import zero_config
-
-WITHOUT_IT = {
-    "FurtherMethodFlags": "a teacher is loaded here, sharded as the student is, and compared on every token",
-}
 
 
 def check_ready(options: Options) -> None:
@@ -60,16 +57,14 @@ def _unbuilt(options: Options) -> list[str]:
         value = getattr(options, flag.name)
         if flag.spec.unbuilt and flag.name in options.given:
             suggestion = f"Choose from: {', '.join(flag.spec.choices)}."
-            chosen = value if flag.is_list else [value]
-            lines += [
-                f"--{flag.name} {item} is not built yet. {suggestion}" for item in chosen if item in flag.spec.unbuilt
-            ]
-    for topic in UNBUILT:
-        defaults = {
-            name: options.deepspeed if name == "teacher_deepspeed" else f.default for name, f in flags_in(topic).items()
-        }
-        if moved := [
-            f"--{n}" for n, default in defaults.items() if n in options.given and getattr(options, n) != default
-        ]:
-            lines.append(f"{', '.join(moved)}: not built yet. Without that, {WITHOUT_IT[topic.__name__]}.")
+            for item in value if flag.is_list else [value]:
+                if item in flag.spec.unbuilt:
+                    lines.append(f"--{flag.name} {item} is not built yet. {suggestion}")
+    defaults = {name: flag.default for name, flag in flags_in(FurtherMethodFlags).items()}
+    defaults["teacher_deepspeed"] = options.deepspeed
+    if moved := [f"--{n}" for n, default in defaults.items() if n in options.given and getattr(options, n) != default]:
+        lines.append(
+            f"{', '.join(moved)}: not built yet. Without that, a teacher is loaded here, sharded as the student is, "
+            "and compared on every token."
+        )
     return lines

@@ -16,24 +16,21 @@ Generated from the options by `make docs`. [Commands and config files](commands.
 
 def markdown() -> str:
     parts = [INTRODUCTION]
-    topics = dict.fromkeys((*TOPICS["data"], PlanFlags, *(topic for name in COMMANDS for topic in TOPICS[name])))
-    for topic in topics:
-        commands = [name for name in COMMANDS if topic in TOPICS[name]] or ["plan" if topic is PlanFlags else "data"]
-        note, flags = f"For `{'`, `'.join(commands)}`.", flags_of(topic)
-        if hasattr(topic, "is_borrowed"):
-            parts.append(f"## {topic.__doc__}\n\n{note} As above: {', '.join(f'`--{f.name}`' for f in flags)}.\n")
+    groups = (*TOPICS["data"], PlanFlags, *(group for name in COMMANDS for group in TOPICS[name]))
+    for group in dict.fromkeys(groups):
+        commands = [name for name in COMMANDS if group in TOPICS[name]] or ["plan" if group is PlanFlags else "data"]
+        note = f"For `{'`, `'.join(commands)}`."
+        flags = flags_of(group)
+        if hasattr(group, "is_subset"):
+            parts.append(f"## {group.__doc__}\n\n{note} As above: {', '.join(f'`--{f.name}`' for f in flags)}.\n")
             continue
         rows = [(", ".join(f"`--{name}`" for name in (f.name, *f.spec.aliases)), describe(f)) for f in flags]
-        parts.append(_section(f"{topic.__doc__}", note, "Meaning", rows))
+        parts.append(_section(f"{group.__doc__}", note, "Meaning", rows))
     after = "For `infer`, `export`, `deploy`, where the command does not have the flag."
+    stops = "These stop the run, unless they ask for what happens anyway."
     for title, note, heading, table in (
         ("Accepted with a notice", "These cannot change the result.", "Why", unsupported.NO_EFFECT),
-        (
-            "Not supported",
-            "These stop the run, unless they ask for what happens anyway.",
-            "Instead",
-            unsupported.UNSUPPORTED,
-        ),
+        ("Not supported", stops, "Instead", unsupported.UNSUPPORTED),
         ("Accepted with a notice after training", after, "Why", unsupported.NO_EFFECT_AFTER),
         ("Not supported after training", after, "Instead", unsupported.UNSUPPORTED_AFTER),
     ):

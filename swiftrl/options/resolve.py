@@ -4,7 +4,6 @@ import math
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import HUB_ID, download
@@ -38,7 +37,7 @@ def resolve(options: Options) -> None:
     _resolve_evaluation(options)
 
 
-def _default(options: Options, **values: Any) -> None:
+def _default(options: Options, **values: object) -> None:
     for name, value in values.items():
         if getattr(options, name) is DERIVED:
             setattr(options, name, value)
@@ -46,13 +45,12 @@ def _default(options: Options, **values: Any) -> None:
 
 def _export_token(options: Options) -> None:
     if options.hub_token:
-        environment.export(
-            {"HF_TOKEN" if options.use_hf else "MODELSCOPE_API_TOKEN": options.hub_token}, "--hub_token", True
-        )
+        variable = "HF_TOKEN" if options.use_hf else "MODELSCOPE_API_TOKEN"
+        environment.export({variable: options.hub_token}, "--hub_token", overwrite=True)
 
 
 def _find_adapters(options: Options) -> None:
-    """A hub id is replaced with the folder that it is downloaded to."""
+    """Download each adapter that is given as a hub id, and replace the id with its folder."""
 
     def folder(name: str) -> str:
         site, _, bare = name.rpartition("::")
@@ -75,12 +73,9 @@ def _split_served_name(options: Options) -> None:
 
 
 def _resolve_use(options: Options) -> None:
-    """For the commands that use a trained model."""
-    if (
-        options.model is DERIVED
-        and options.adapters
-        and (os.path.exists(options.adapters[0]) or not options.print_config)
-    ):
+    """Resolve the defaults of infer, export and deploy."""
+    can_read_adapter = options.adapters and (os.path.exists(options.adapters[0]) or not options.print_config)
+    if options.model is DERIVED and can_read_adapter:
         options.model = recorded_base(options.adapters[0]) or DERIVED
     restore(options)
     restore_data(options)
@@ -162,15 +157,16 @@ def _resolve_method(options: Options) -> None:
 
 
 def _fold_ppo_names(options: Options) -> None:
-    for own, grpos in (("num_ppo_epochs", "num_iterations"), ("cliprange", "epsilon")):
-        values = {getattr(options, name) for name in options.given & {own, grpos}} or {getattr(options, own)}
-        require(len(values) == 1, f"--{own} and --{grpos} are one setting in PPO, and differ. Keep --{own}.")
-        for name in (own, grpos):
+    for ppo, grpo in (("num_ppo_epochs", "num_iterations"), ("cliprange", "epsilon")):
+        values = {getattr(options, name) for name in options.given & {ppo, grpo}} or {getattr(options, ppo)}
+        require(len(values) == 1, f"--{ppo} and --{grpo} are one setting in PPO, and differ. Keep --{ppo}.")
+        for name in (ppo, grpo):
             setattr(options, name, *values)
 
 
 def _resolve_batches(options: Options) -> None:
-    grpo, micro_batch = options.method == "grpo", options.per_device_train_batch_size * options.world_size
+    grpo = options.method == "grpo"
+    micro_batch = options.per_device_train_batch_size * options.world_size
     sizes_rollout = options.generation_batch_size is not DERIVED or options.steps_per_generation is not DERIVED
     for_whole_groups = 1 if sizes_rollout else math.lcm(micro_batch, options.num_generations) // micro_batch
     _default(
@@ -196,7 +192,7 @@ def _resolve_evaluation(options: Options) -> None:
     if not options.has_validation:
         options.eval_strategy = "no"
     if "eval_steps" in options.given or options.save_strategy == "no":
-        _default(options, eval_strategy="steps")  # validation data is there to be used, saved or not
+        _default(options, eval_strategy="steps")  # evaluate even if no checkpoints are saved
     needs_best = options.load_best_model_at_end or options.early_stop_interval
     _default(
         options,
@@ -211,7 +207,7 @@ def _system_prompt(options: Options) -> str | None:
     if value is None or not value.endswith(".txt"):
         return value and value.replace("\\n", "\n")
     if options.print_config and not os.path.exists(value):
-        return value  # a command may be checked far from its files
+        return value  # --print_config may run on a machine without the file
     try:
         return Path(value).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -1,6 +1,6 @@
-"""The settings that come back from a checkpoint's args.json, ours or ms-swift's.
+"""Restores settings from a checkpoint's args.json, whether swiftrl or ms-swift wrote it.
 
-A checkpoint may be a stranger's, so nothing is taken that would run code or read a file of its choosing.
+A checkpoint may be untrusted, so no setting is restored that would run code or read a file of its choosing.
 """
 
 import json
@@ -23,13 +23,13 @@ DATA = "val_dataset columns disable_auto_column_mapping dataset_encoding dataset
 
 
 def checkpoint_of(options: Options) -> Path | None:
-    """The folder that was trained last. Its settings are those that the model expects."""
+    """The local folder of the last adapter, or else of the model. Its settings are those that the model expects."""
     name = options.adapters[-1] if options.adapters else options.model
     return Path(name).expanduser().resolve() if isinstance(name, str) and Path(name).expanduser().is_dir() else None
 
 
 def own_checkpoint(options: Options) -> Path | None:
-    """The same, unless it lies in a hub's cache, where results do not belong."""
+    """Like `checkpoint_of`, but None for a download in the hub's cache, where results must not be written."""
     return None if options.downloaded.keys() & options.adapters[-1:] else checkpoint_of(options)
 
 
@@ -39,14 +39,14 @@ def stored_args(folder: Path | None) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}). Mend it, or add --load_args false.") from None
+        raise UserError(f"{path} is damaged ({first_line(error)}). Fix it, or add --load_args false.") from None
 
 
 def adapter_config(folder: str, flag: str = "--adapters") -> dict[str, Any]:
     path = Path(folder, "adapter_config.json")
     if not path.is_file():
         if Path(folder, "config.json").is_file():
-            raise UserError(f"{flag} {folder} holds a whole model. Pass it as {flag.replace('adapters', 'model')}.")
+            raise UserError(f"{flag} {folder} holds a full model. Pass it as {flag.replace('adapters', 'model')}.")
         raise UserError(f"{flag} {folder} has no adapter_config.json. Give a LoRA run's checkpoint-N folder.")
     try:
         return dict(json.loads(path.read_bytes()))
@@ -55,7 +55,7 @@ def adapter_config(folder: str, flag: str = "--adapters") -> dict[str, Any]:
 
 
 def recorded_base(adapter: str) -> str | None:
-    """Of the names that an adapter has for its base, one that is a folder here, or else the one that its user gave."""
+    """The base model that an adapter records. A local folder is preferred, then the name that its user gave."""
     args = read_record(Path(adapter, "args.json"))
     names = [read_record(Path(adapter, MANIFEST)).get("base_model"), args.get("model"), args.get("model_dir")]
     names.append(adapter_config(adapter).get("base_model_name_or_path"))
@@ -64,7 +64,7 @@ def recorded_base(adapter: str) -> str | None:
 
 
 def require_whole(folder: str) -> None:
-    """Its weights, that is: users delete the optimizer to save room."""
+    """Stop if the checkpoint lacks a weights file. Its optimizer state may be missing: users delete that."""
     reason = Path(folder, MANIFEST).exists() and missing_file(Path(folder), "*model*.safetensors")
     require(not reason, f"{folder} is not whole: {reason}. Copy it again, or give another checkpoint.")
 
@@ -85,24 +85,22 @@ def restore(options: Options) -> None:
         first = {name: value for name, value in first.items() if not name.startswith("quant_")}
     if "model" in options.given and options.model != first.get("model"):
         first.pop("model_revision", None)
-    # ms-swift's default hub is ModelScope, which says little about where its user's models are.
-    _take(options, first, BASE + " use_hf" * ("swiftrl_version" in first))
+    _take(options, first, BASE)
+    if "swiftrl_version" in first:  # ms-swift defaults to ModelScope, which says little about where the model is
+        _take(options, first, "use_hf")
     _take_swift_tokens(options, args)
 
 
 def _take_swift_tokens(options: Options, args: dict[str, Any]) -> None:
-    """ms-swift saves no tokenizer with an adapter."""
-    if (
-        options.adapters
-        and "swiftrl_version" not in args
-        and isinstance(tokens := args.get("new_special_tokens"), list)
-    ):
+    """Restore `new_special_tokens` from ms-swift's args.json, since it saves no tokenizer with an adapter."""
+    tokens = args.get("new_special_tokens")
+    if options.adapters and "swiftrl_version" not in args and isinstance(tokens, list):
         stored = [str(token) for token in tokens if not str(token).endswith(".txt")]
         options.new_special_tokens = list(dict.fromkeys([*stored, *options.new_special_tokens]))
 
 
 def inherit(options: Options) -> None:
-    """A run that goes on from a checkpoint prompts the model as that was trained."""
+    """When training starts from a checkpoint, restore the prompt settings that it was trained with."""
     folder = checkpoint_of(options)
     args = read_record(folder / "args.json") if folder else {}
     _take(options, args, "system norm_bbox")
@@ -113,7 +111,7 @@ def inherit(options: Options) -> None:
 
 
 def restore_resumed(options: Options) -> None:
-    """A resumed run renders its rows as it did, whatever the defaults are now."""
+    """Restore a resumed run's template settings, so that it renders rows as before even if defaults changed."""
     start = options.resume_from_checkpoint or options.continued_run
     args = read_record(Path(start, "args.json")) if start else {}
     if "swiftrl_version" not in args:
@@ -129,7 +127,7 @@ def restore_resumed(options: Options) -> None:
 
 
 def _template_time(args: dict[str, Any]) -> str | None:
-    """An args.json that does not record it has the run's start in the name of its folder."""
+    """The time that the run's chat template saw. If args.json lacks it, it is read from the run folder's name."""
     with suppress(ValueError):
         started = args.get("template_time") or str(args.get("output_dir"))[-15:].replace("-", "T")
         return datetime.fromisoformat(str(started)).isoformat()
@@ -147,14 +145,14 @@ def _take_thinking(options: Options, args: dict[str, Any]) -> None:
 
 
 def restore_data(options: Options) -> None:
-    """The run's own file of held-out rows, since a new split could take in rows that it trained on."""
+    """For --load_data_args, use the run's saved validation rows. A new split could include rows it trained on."""
     folder = checkpoint_of(options)
     if not options.load_data_args or options.val_dataset or not folder:
         return
-    if args := stored_args(folder):
-        _take(options, args, DATA if args.get("val_dataset") else "")
+    if (args := stored_args(folder)).get("val_dataset"):
+        _take(options, args, DATA)
     if not options.val_dataset:
-        files = [place / "val_dataset.jsonl" for place in (folder, folder.parent)]
+        files = [folder / "val_dataset.jsonl", folder.parent / "val_dataset.jsonl"]
         options.val_dataset = [str(file) for file in files if file.is_file()][:1]
 
 
@@ -177,4 +175,4 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"`{name}` in the checkpoint's args.json: {error} Mend it, or add --load_args false.") from None
+        raise UserError(f"`{name}` in the checkpoint's args.json: {error} Fix it, or add --load_args false.") from None

@@ -1,6 +1,6 @@
-"""Words that are not our flags: those of ms-swift and transformers that we lack, and misspellings.
+"""Handles arguments that are not swiftrl's flags: those of ms-swift and transformers that we lack, and typos.
 
-None passes in silence, unless its value asks for just what swiftrl does.
+Each gets a notice or an error, unless its value asks for what swiftrl does anyway.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ from swiftrl.errors import did_you_mean
 from swiftrl.options.flag import BOOLEANS
 from swiftrl.options.options import AFTER_TRAINING, TOPICS, flags_in
 
-# Flag: the value with which it asks for what happens anyway.
+# For each flag, the value that matches swiftrl's behaviour and is accepted silently.
 AS_IT_IS: dict[str, str | bool] = {
     "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
     "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
@@ -19,15 +19,15 @@ AS_IT_IS: dict[str, str | bool] = {
     "completion_length_limit_scope": "per_round", "num_beams": "1",
 }  # fmt: skip
 
-# Why it cannot change the result, and the patterns of the flags that this answers.
+# Maps the reason why flags have no effect to the patterns of their names.
 NO_EFFECT = {
     "text is tokenised before training, or with --streaming as it is read": "lazy_tokenize packing_num_proc",
     "extra columns never reach the model, and always reach the rewards": "remove_unused_columns label_names",
     "loss weights are always applied as they are": "is_binary_loss_scale",
-    "the head only ever sees scored tokens": "use_logits_to_keep",
+    "the LM head only ever sees scored tokens": "use_logits_to_keep",
     "padding is not computed": "padding_side",
-    "--max_tokens_per_micro_batch cuts the backward pass": "mini_batch_size",
-    "vLLM's place follows from --vllm_mode": "num_infer_workers vllm_device",
+    "--max_tokens_per_micro_batch splits the backward pass": "mini_batch_size",
+    "where vLLM runs follows from --vllm_mode": "num_infer_workers vllm_device",
     "a server's engine is always the asynchronous one": "vllm_use_async_engine use_async_engine",
     "each model's config.json and chat template say what it is": (
         "ref_model_type reward_model_type teacher_model_type reward_template check_model"
@@ -50,7 +50,7 @@ NO_EFFECT = {
     ),
 }
 
-# What to do instead, and the patterns of the flags that this answers.
+# Maps advice on what to do instead to the patterns of the unsupported flags' names.
 UNSUPPORTED = {
     "Use --tuner_type lora (with --use_dora or --use_rslora) or full.": (
         "tuner_backend use_swift_lora use_galore galore_* optim_target_modules lisa_* adalora_* boft_* vera_* reft_* "
@@ -95,7 +95,7 @@ UNSUPPORTED = {
     ),
 }
 
-# The same two, for infer, export and deploy.
+# The same two tables, for infer, export and deploy.
 NO_EFFECT_AFTER = {
     "adapters are merged in memory, and `swiftrl export` writes the result": "merge_lora",
     "vLLM gets merged weights": "vllm_enable_lora vllm_max_lora_rank",
@@ -115,34 +115,37 @@ def is_known(name: str) -> bool:
     return bool(_answer(name, NO_EFFECT) or _answer(name, UNSUPPORTED))
 
 
-def problems(words: list[str], command: str, known: Collection[str], forgiving: bool) -> list[str]:
-    """What must stop the run. For a flag that cannot change the result, a notice is given."""
-    found: list[str] = []
+def values_by_flag(words: list[str]) -> dict[str, list[str]]:
+    """Group arguments as {flag name: its values}. Arguments before the first flag are dropped."""
     settings: dict[str, list[str]] = {}
-    values: list[str] | None = None
+    values: list[str] = []
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             values = settings[name] = [value] if equals else []
-        elif values is not None:
+        else:
             values.append(word)
-        elif not found:
-            found.append(f"{word!r} follows no flag that takes it. Quote a value that holds spaces.")
-    for name, values in settings.items():
+    return settings
+
+
+def problems(words: list[str], command: str, known: Collection[str], forgiving: bool) -> list[str]:
+    """Return an error for each argument that must stop the run, and give notices for those with no effect."""
+    found = []
+    if words and not words[0].startswith("--"):
+        found.append(f"{words[0]!r} follows no flag that takes it. Quote a value that holds spaces.")
+    for name, values in values_by_flag(words).items():
         text = " ".join(values) or "true"
         reason, suggestion = _answer(name, NO_EFFECT), _answer(name, UNSUPPORTED)
         if command in AFTER_TRAINING:
-            reason, suggestion = (
-                _answer(name, NO_EFFECT_AFTER) or reason,
-                _answer(name, UNSUPPORTED_AFTER) or suggestion,
-            )
+            reason = _answer(name, NO_EFFECT_AFTER) or reason
+            suggestion = _answer(name, UNSUPPORTED_AFTER) or suggestion
         if name in AS_IT_IS and AS_IT_IS[name] in (text, BOOLEANS.get(text.lower())):
             continue
         if reason:
             notice(f"--{name} has no effect: {reason}.")
         elif suggestion:
-            switched_off = name not in AS_IT_IS and text.lower() in ("false", "none", "null")
-            found += [] if switched_off else [f"--{name} is not supported. {suggestion}"]
+            if name in AS_IT_IS or text.lower() not in ("false", "none", "null"):  # switching it off is no error
+                found.append(f"--{name} is not supported. {suggestion}")
         elif name in flags_in(*TOPICS["rlhf"]):
             found.append(f"--{name} is a flag of `swiftrl rlhf`, not of `swiftrl {command}`.")
         else:

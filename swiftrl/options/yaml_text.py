@@ -1,4 +1,4 @@
-"""Reading a config file so that each value keeps the text that was typed. YAML itself would make 83 of `0123`."""
+"""Reads YAML so that each value keeps the text that was typed. A normal parser would read `0123` as octal 83."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import yaml
 
 from swiftrl.errors import UserError, require
 
-MOST_VALUES = 20_000  # with aliases written out
+MOST_VALUES = 20_000  # after YAML aliases are expanded
 NUMBER = re.compile(r"[-+]?((0|[1-9](_?\d)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 TAG = "tag:yaml.org,2002:"
 
@@ -21,18 +21,17 @@ def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def read_yaml(data: bytes) -> Any:
-    """A setting, and each item of its list, is text. Within a mapping, which stands for JSON, numbers are numbers."""
+def read_yaml(data: bytes) -> object:
+    """Top-level values and their list items stay strings. In a nested mapping, numbers and booleans are parsed."""
     root = yaml.compose(data, yaml.SafeLoader)
     return root and _Reader().value(root, 0)
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.count = 0
+    count = 0  # the nodes that were read so far
 
-    def value(self, node: Any, depth: int) -> Any:
-        """`depth` counts the mappings around it."""
+    def value(self, node: yaml.Node, depth: int) -> Any:
+        """Convert a node. `depth` is the number of mappings that enclose it."""
         self.count += 1
         require(self.count <= MOST_VALUES, f"with its aliases written out, it has over {MOST_VALUES:,} values.")
         if not node.tag.startswith(TAG) or "python" in node.tag:
@@ -51,7 +50,7 @@ class _Reader:
             return int(node.value) if node.value.lstrip("+-").replace("_", "").isdecimal() else float(node.value)
         return node.value
 
-    def _mapping(self, node: Any, depth: int) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own = []
         for key, value in node.value:
@@ -60,6 +59,6 @@ class _Reader:
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self.value(base, depth) | merged
             else:
-                is_environment = (depth, key.value) == (0, "ENV")  # whose values are text too
+                is_environment = (depth, key.value) == (0, "ENV")  # environment variables stay strings too
                 own.append((key.value, self.value(value, 0 if is_environment else depth + 1)))
         return merged | without_repeats(own)

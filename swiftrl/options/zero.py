@@ -1,4 +1,4 @@
-"""--deepspeed as DeepSpeed's config: a preset or a user's file, checked against the flags."""
+"""Builds DeepSpeed's config from --deepspeed, a preset or a user's file, and checks it against the flags."""
 
 import os
 from typing import Any
@@ -11,13 +11,13 @@ from swiftrl.options.options import Options
 TO_CPU = {"device": "cpu", "pin_memory": True}
 LOSS_SCALING = {"loss_scale": 0, "initial_scale_power": 16, "loss_scale_window": 1000, "hysteresis": 2}
 BLOCKS = ("zero_optimization", "fp16", "bf16", "optimizer", "scheduler")
-# They split rows or layers over ranks, which the packed row knows nothing of.
+# These split sequences or layers over ranks, which packed rows do not support.
 OTHER_PARALLELISM = ("tensor_parallel", "sequence_parallel_size", "pipeline", "expert_parallel", "hybrid_engine")
 
 
 def check_zero(options: Options) -> None:
     name = options.deepspeed
-    if not name or _is_absent_file(name):  # a command may be checked far from its files
+    if not name or _is_absent_file(name):  # --print_config may run on a machine without the file
         return
     if name not in ZERO_PRESETS and not name.lstrip().startswith("{") and not os.path.isfile(name):
         raise UserError(f"--deepspeed {name} is neither a preset nor a JSON file.{did_you_mean(name, ZERO_PRESETS)}")
@@ -30,8 +30,8 @@ def check_zero(options: Options) -> None:
         "scheduler": "lr_scheduler_kwargs",
     }
     for block, names in replaced.items():
-        for flag in sorted(options.given & set(names.split())) if block in config else ():
-            raise UserError(f"--deepspeed has its own `{block}`, which would override --{flag}. Remove one of them.")
+        if block in config and (given := options.given & set(names.split())):
+            raise UserError(f"--deepspeed has its own `{block}`, which would override --{min(given)}. Remove one.")
     require(
         not (options.save_only_model and options.load_best_model_at_end),
         "under DeepSpeed, --load_best_model_at_end needs whole checkpoints. Leave out --save_only_model.",
@@ -49,27 +49,27 @@ def check_zero(options: Options) -> None:
 
 
 def zero_stage(options: Options) -> int | None:
-    """0 without DeepSpeed too. None if the file is not here."""
+    """The ZeRO stage: 0 without DeepSpeed, and None if the config file does not exist."""
     if not options.deepspeed:
         return 0
     return None if _is_absent_file(options.deepspeed) else int(zero_config(options)["zero_optimization"]["stage"])
 
 
 def offloads(options: Options, what: str) -> bool:
-    """Whether DeepSpeed keeps `optimizer` or `param` off the GPU throughout."""
+    """Whether DeepSpeed offloads `what`, which is "optimizer" or "param"."""
     block = options.deepspeed and zero_config(options)["zero_optimization"].get(f"offload_{what}")
     return isinstance(block, dict) and block.get("device", "none") != "none"
 
 
 def zero_config(options: Options) -> dict[str, Any]:
-    """transformers fills in each "auto" from the flags."""
+    """Return the DeepSpeed config with defaults added. transformers later fills in each "auto" from the flags."""
     name = options.deepspeed or ""
     require(not _is_absent_file(name), f"--deepspeed {name} does not exist. Check the path, or name a preset.")
     config = _preset(name) if name in ZERO_PRESETS else json_object("deepspeed", name)
     if "bfloat16" in config:  # DeepSpeed's older name, which transformers does not know
         config.setdefault("bf16", config.pop("bfloat16"))
     for block in BLOCKS:
-        require(isinstance(config.get(block, {}), dict), f"--deepspeed: `{block}` must be a JSON object. Mend it.")
+        require(isinstance(config.get(block, {}), dict), f"--deepspeed: `{block}` must be a JSON object. Fix it.")
     for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
         config.setdefault(key, "auto")
     config.setdefault("gradient_clipping", "auto")
@@ -82,9 +82,9 @@ def zero_config(options: Options) -> dict[str, Any]:
     require(type(stage) is int and 0 <= stage <= 3, f"--deepspeed: ZeRO has no stage {stage!r}. Use 0, 1, 2 or 3.")
     if stage == 3:
         zero.pop("stage3_gather_fp16_weights_on_model_save", None)
-        zero["stage3_gather_16bit_weights_on_model_save"] = True  # checkpoints hold whole weights
+        zero["stage3_gather_16bit_weights_on_model_save"] = True  # so that checkpoints hold unsharded weights
         if options.has_sampler:
-            zero["stage3_prefetch_bucket_size"] = 0  # it follows the last pass, and the next is of another kind
+            zero["stage3_prefetch_bucket_size"] = 0  # prefetching assumes that each forward pass repeats the last
         if options.zero_hpz_partition_size:
             zero["zero_hpz_partition_size"] = options.zero_hpz_partition_size
     return config
@@ -99,7 +99,8 @@ def _preset(name: str) -> dict[str, Any]:
         sized = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
         zero |= dict.fromkeys(sized, "auto")
     if name.endswith("_offload"):
-        zero |= {f"offload_{what}": dict(TO_CPU) for what in ("optimizer", "param")[: stage - 1]}
+        offloaded = ("optimizer", "param") if stage == 3 else ("optimizer",)
+        zero |= {f"offload_{what}": dict(TO_CPU) for what in offloaded}
     return {"zero_optimization": zero, "fp16": dict(LOSS_SCALING)}
 
 
@@ -108,7 +109,7 @@ def _is_absent_file(name: str) -> bool:
 
 
 def _check_agreement(config: dict[str, Any], options: Options) -> None:
-    """transformers would find these only once the weights have loaded."""
+    """Stop if the config contradicts the flags. transformers would notice only after loading the weights."""
     batch, steps = options.per_device_train_batch_size, options.gradient_accumulation_steps
     expected = {
         "train_micro_batch_size_per_gpu": batch,
@@ -124,7 +125,7 @@ def _check_agreement(config: dict[str, Any], options: Options) -> None:
         "scheduler.params.warmup_max_lr": options.learning_rate,
     }
     for path, value in expected.items():
-        found: Any = config
+        found: object = config
         for key in path.split("."):
             found = found.get(key) if isinstance(found, dict) else None
         require(

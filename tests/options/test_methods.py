@@ -74,12 +74,18 @@ def test_contradictions(line, message):
         "ppo --beta 0.1", "ppo --scale_rewards none", "grpo --kl_coef 0.1", "rm --temperature 1", "cpo --simpo_gamma 2",
         "orpo --rpo_alpha 1", "dpo --loss_type ipo --label_smoothing 0.1", "gkd --lmbda 1 --sft_alpha 1",
         "gkd --lmbda 0 --use_vllm true", "grpo --tau_pos 2", "grpo --offload_ref_model true",
+        "dpo --discopop_tau 0.1", "dpo --loss_type hinge ipo --discopop_tau 0.1", "kto --discopop_tau 0.1",
     ],
 )  # fmt: skip
 def test_a_flag_with_nothing_to_do_says_so_once(line, capsys):
     options(line)
     (notice,) = capsys.readouterr().err.splitlines()
     assert f"{line.split()[-2]}: no effect" in notice
+
+
+def test_discopop_tau_gets_no_notice_if_any_loss_reads_it(capsys):
+    options("dpo --loss_type sigmoid discopop --discopop_tau 0.1")
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag, topic
+from swiftrl.options.flag import DERIVED, flag, flag_group
 
 
-@topic
+@flag_group
 class DataFlags:
     """Data"""
 
@@ -41,7 +41,7 @@ class DataFlags:
     custom_register_path: list[str] = flag([], "More of them, under their older name.")
 
 
-@topic
+@flag_group
 class TemplateFlags:
     """From rows to tokens"""
 
@@ -66,7 +66,8 @@ class TemplateFlags:
         "Keep the reasoning of earlier rounds. Default: true where those are learnt, or else as the template does.",
     )
     add_non_thinking_prefix: bool = flag(
-        True, "Start a reply that has no reasoning with the empty thinking block that its prompt will end with in use."
+        True,
+        "Start a response that has no reasoning with the empty thinking block that its prompt will end with in use.",
     )
     response_prefix: str | None = flag(None, "GRPO: text that every completion is made to start with.")
     max_length: int | None = flag(
@@ -74,7 +75,7 @@ class TemplateFlags:
     )
     truncation_strategy: str = flag(
         DERIVED,
-        "For a longer row: delete it, cut its left or right end, split it into several, or shorten prompt and reply "
+        "For a longer row: delete it, cut its left or right end, split it into several, or shorten prompt and response "
         "in proportion. Default: delete; left for GRPO.",
         choices=("delete", "left", "right", "split", "proportional"),
     )
@@ -88,7 +89,7 @@ class TemplateFlags:
     packing_length: int | None = flag(None, "Most tokens in such a pack. Default: --max_length.", least=2)
 
 
-@topic
+@flag_group
 class PreviewFlags:
     """Preview"""
 

@@ -1,9 +1,9 @@
 """Flags of the commands that use a trained model: infer, export and deploy."""
 
-from swiftrl.options.flag import DERIVED, flag, topic
+from swiftrl.options.flag import DERIVED, flag, flag_group
 
 
-@topic
+@flag_group
 class CheckpointFlags:
     """A checkpoint"""
 
@@ -11,7 +11,7 @@ class CheckpointFlags:
     load_args: bool = flag(True, "Take the settings that are not given from the checkpoint's args.json.")
 
 
-@topic
+@flag_group
 class BackendFlags:
     """The engine"""
 
@@ -21,11 +21,11 @@ class BackendFlags:
     )  # fmt: skip
 
 
-@topic
+@flag_group
 class DecodingFlags:
     """Decoding"""
 
-    max_new_tokens: int | None = flag(None, "Most tokens in a reply. Default: 2048; for deploy, the server's.", least=1)
+    max_new_tokens: int | None = flag(None, "Most new tokens. Default: 2048; for deploy, the server's.", least=1)
     temperature: float | None = flag(None, "0 is greedy. Default, here and below: the model's own setting.", least=0)
     top_k: int | None = flag(None, "Sample among the k likeliest tokens; -1 or 0 is off.", least=-1)
     top_p: float | None = flag(None, "Sample among the likeliest tokens with this probability.", above=0, most=1)
@@ -33,27 +33,27 @@ class DecodingFlags:
     repetition_penalty: float | None = flag(None, "Above 1, tokens already in the row become less likely.", above=0)
 
 
-@topic
+@flag_group
 class GroupFlags:
-    """Several replies"""
+    """Several completions"""
 
-    num_generations: int = flag(1, "Replies to each row. Above 1, a greedy model samples at temperature 1.", least=1)
+    num_generations: int = flag(1, "Completions per row. Above 1, a greedy model samples at temperature 1.", least=1)
 
 
-@topic
+@flag_group
 class InferFlags:
-    """Replies and their scores"""
+    """Completions and their scores"""
 
-    result_path: str | None = flag(None, "A new JSONL file for the replies. Default: see docs/after-training.md.")
+    result_path: str | None = flag(None, "A new JSONL file of completions. Default: see docs/after-training.md.")
     load_data_args: bool = flag(False, "Answer the rows that the checkpoint's run held out.")
-    max_batch_size: int = flag(32, "transformers: replies sampled at once; at least one row's.", least=1)
-    write_batch_size: int = flag(1000, "vllm: replies sampled before they are scored and written.", least=1)
-    stream: bool | None = flag(None, "Show each reply as it is written. Default: in a chat.")
-    metric: str | None = flag(None, "Also score the share of replies that equal the data's own.", choices=("acc",))
-    pass_threshold: float = flag(1.0, "For pass@k, the score with which a reply passes.")
+    max_batch_size: int = flag(32, "transformers: completions sampled at once; at least one row's.", least=1)
+    write_batch_size: int = flag(1000, "vllm: completions to sample, then score and write, at a time.", least=1)
+    stream: bool | None = flag(None, "Show each completion as it is written. Default: in a chat.")
+    metric: str | None = flag(None, "Also score exact matches with the data's responses.", choices=("acc",))
+    pass_threshold: float = flag(1.0, "For pass@k, the score with which a completion passes.")
 
 
-@topic
+@flag_group
 class ExportFlags:
     """Export"""
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag, topic
+from swiftrl.options.flag import DERIVED, flag, flag_group
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-@topic
+@flag_group
 class SourceFlags:
     """Model"""
 
@@ -26,7 +26,7 @@ class SourceFlags:
     model_type: str | None = flag(None, "Not applied: the model's config.json says what it is.")
 
 
-@topic
+@flag_group
 class ModelFlags:
     """Model: loading and precision"""
 
@@ -49,7 +49,7 @@ class ModelFlags:
     model_kwargs: dict[str, Any] = flag({}, "Environment variables to set, with their names in upper case.")
 
 
-@topic
+@flag_group
 class TunerFlags:
     """What is trained"""
 
@@ -61,7 +61,7 @@ class TunerFlags:
     lora_dropout: float = flag(DERIVED, "Dropout on adapter inputs. Default: 0.05; 0 for rlhf.", least=0, below=1)
     target_modules: list[str] = flag(
         ["all-linear"],
-        "Name endings of the layers that get adapters, all-linear (all but the head) or all-embedding.",
+        "Name endings of the layers that get adapters, all-linear (all but the LM head) or all-embedding.",
     )
     target_regex: str | None = flag(None, "A pattern for those layers' whole names, in place of --target_modules.")
     target_parameters: list[str] = flag([], "Name endings of bare weights that get adapters, such as fused experts.")

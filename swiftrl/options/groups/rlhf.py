@@ -1,6 +1,6 @@
 """The flags that only `swiftrl rlhf` has."""
 
-from swiftrl.options.flag import DERIVED, flag, topic
+from swiftrl.options.flag import DERIVED, flag, flag_group
 
 DPO_LOSSES = (
     "sigmoid", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired",
@@ -19,7 +19,7 @@ BUILT_LOSSES = tuple(dict.fromkeys(loss for losses in LOSSES.values() for loss i
 METHODS = ("dpo", "kto", "orpo", "simpo", "cpo", "rm", "grpo", "ppo", "gkd")
 
 
-@topic
+@flag_group
 class MethodFlags:
     """Method"""
 
@@ -38,7 +38,7 @@ class MethodFlags:
     )
 
 
-@topic
+@flag_group
 class ReferenceFlags:
     """The reference: DPO, KTO, GRPO and PPO"""
 
@@ -47,11 +47,11 @@ class ReferenceFlags:
     precompute_ref_log_probs: bool = flag(False, "DPO: score all pairs before training, and free the reference.")
     offload_ref_model: bool = flag(False, "GRPO and PPO: keep a separate reference on the CPU between uses.")
     sync_ref_model: bool = flag(False, "Move the reference toward the policy now and then. It needs full tuning.")
-    ref_model_sync_steps: int = flag(512, "Steps between those moves.", least=1)
-    ref_model_mixup_alpha: float = flag(0.6, "How far each goes.", least=0, most=1)
+    ref_model_sync_steps: int = flag(512, "Steps between syncs of the reference.", least=1)
+    ref_model_mixup_alpha: float = flag(0.6, "The policy's weight in each sync.", least=0, most=1)
 
 
-@topic
+@flag_group
 class RolloutFlags:
     """Rollouts: GRPO and PPO"""
 
@@ -71,10 +71,10 @@ class RolloutFlags:
     off_policy_sequence_mask_delta: float | None = flag(
         None, "Drop a bad completion once its mean log-probability has fallen this far below the sampler's."
     )
-    log_completions: bool = flag(False, "Write completions.jsonl at each log, and show replies after evaluations.")
+    log_completions: bool = flag(False, "Write completions.jsonl at each log, and show samples after evaluations.")
 
 
-@topic
+@flag_group
 class SamplingFlags:
     """Sampling: GRPO, PPO and GKD"""
 
@@ -92,7 +92,7 @@ class SamplingFlags:
     )
 
 
-@topic
+@flag_group
 class RewardFlags:
     """Rewards: GRPO and PPO"""
 
@@ -102,15 +102,15 @@ class RewardFlags:
         "a name that a plugin registers, or FILE.py:function.",
     )
     reward_model: list[str] = flag([], "Further rewards: checkpoints of --rlhf_type rm, or sequence classifiers.")
-    reward_adapters: list[str] = flag([], "For each of them, a LoRA adapter.")
-    offload_reward_model: bool = flag(False, "Keep them on the CPU between uses.")
-    reward_model_plugin: list[str] = flag([], "For each of them, the rm_plugins entry that calls it.")
+    reward_adapters: list[str] = flag([], "A LoRA adapter for each reward model.")
+    offload_reward_model: bool = flag(False, "Offload the reward models to the CPU between uses.")
+    reward_model_plugin: list[str] = flag([], "For each reward model, the rm_plugins entry that calls it.")
     reward_weights: list[float] = flag([], "One weight for each reward, then for each reward model. Default: all 1.")
     cosine_min_len_value_correct: float = flag(1.0, "cosine: the value of a correct completion of no length.")
     cosine_max_len_value_correct: float = flag(0.5, "cosine: the value of a correct one of --cosine_max_len tokens.")
     cosine_min_len_value_wrong: float = flag(-0.5, "cosine: the value of a wrong completion of no length.")
     cosine_max_len_value_wrong: float = flag(0.0, "cosine: the value of a wrong one of --cosine_max_len tokens.")
-    cosine_max_len: int = flag(DERIVED, "cosine: the far end. Default: --max_completion_length.", least=1)
+    cosine_max_len: int = flag(DERIVED, "cosine: its longest length. Default: --max_completion_length.", least=1)
     repetition_n_grams: int = flag(3, "repetition: words in an n-gram.", least=1)
     repetition_max_penalty: float = flag(-1.0, "repetition: the value if every n-gram is a repeat.", most=0)
     soft_max_length: int = flag(
@@ -121,7 +121,7 @@ class RewardFlags:
     )
 
 
-@topic
+@flag_group
 class PoolFlags:
     """Running the rewards: GRPO and PPO"""
 

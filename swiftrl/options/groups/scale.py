@@ -2,57 +2,57 @@
 
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag, topic
+from swiftrl.options.flag import DERIVED, flag, flag_group
 
 ZERO_PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
 
-@topic
+@flag_group
 class ZeroFlags:
     """DeepSpeed"""
 
     deepspeed: str | None = flag(None, f"A ZeRO preset ({', '.join(ZERO_PRESETS)}), a JSON file, or JSON.")
     ds3_gather_for_generation: bool = flag(
-        True, "Under ZeRO-3, give the built-in sampler whole weights. False is much slower, and keeps them sharded."
+        True, "Under ZeRO-3, give the built-in sampler gathered weights. False is much slower, and keeps them sharded."
     )
     zero_hpz_partition_size: int | None = flag(
         None, "Under ZeRO-3, keep a second copy sharded over this many ranks, such as a node's.", least=1
     )
 
 
-@topic
+@flag_group
 class EngineFlags:
     """vLLM: the engine"""
 
     vllm_gpu_memory_utilization: float | None = flag(
-        None, "Its share of each GPU's memory. Default: colocated, what the plan gives it; 0.9 in a server.",
+        None, "vLLM's share of GPU memory. Default: colocated, what the plan gives it; 0.9 in a server.",
         above=0, most=1, aliases=("gpu_memory_utilization",),
     )  # fmt: skip
     vllm_max_model_len: int | None = flag(
-        None, "Most tokens in a prompt and its reply. Default: colocated, what the data needs; else the model's.",
+        None, "Most tokens in a prompt and its completion. Default: colocated, what the data needs; else the model's.",
         least=2,
     )  # fmt: skip
-    vllm_tensor_parallel_size: int = flag(1, "GPUs to one engine.", least=1, aliases=("tensor_parallel_size",))
+    vllm_tensor_parallel_size: int = flag(1, "GPUs per engine.", least=1, aliases=("tensor_parallel_size",))
     vllm_max_num_seqs: int | None = flag(
-        None, "Rows that it decodes at once. Default: colocated, its part of a rollout.", least=1,
+        None, "Sequences that vLLM decodes at once. Default: colocated, its part of a rollout.", least=1,
         aliases=("max_num_seqs",),
     )  # fmt: skip
-    vllm_enable_lora: bool = flag(False, "Send it the language model's adapters as they are, not merged.")
-    vllm_max_lora_rank: int = flag(16, "The largest rank that it takes. Colocated, it is raised to fit.", least=1)
+    vllm_enable_lora: bool = flag(False, "Send vLLM the language model's adapters as they are, not merged.")
+    vllm_max_lora_rank: int = flag(16, "vLLM's largest LoRA rank. Colocated, it is raised to fit.", least=1)
     vllm_enable_prefix_caching: bool = flag(True, "Let a group share its prompt.", aliases=("enable_prefix_caching",))
     vllm_enforce_eager: bool = flag(
         False, "Compile nothing: a quicker start, slower steps.", aliases=("enforce_eager",)
     )
-    vllm_enable_expert_parallel: bool = flag(False, "Spread its experts over its GPUs.")
-    vllm_disable_cascade_attn: bool = flag(False, "Switch off its cascade attention.")
-    vllm_mm_processor_cache_gb: float | None = flag(None, "Size of its cache of processed media. Default: 0.", least=0)
+    vllm_enable_expert_parallel: bool = flag(False, "Spread an MoE's experts over vLLM's GPUs.")
+    vllm_disable_cascade_attn: bool = flag(False, "Switch off vLLM's cascade attention.")
+    vllm_mm_processor_cache_gb: float | None = flag(None, "Size of vLLM's processed-media cache. Default: 0.", least=0)
     vllm_limit_mm_per_prompt: dict[str, Any] = flag(
-        {}, "Media a prompt that it sets memory aside for.", aliases=("limit_mm_per_prompt",)
+        {}, "Media per prompt that vLLM reserves memory for.", aliases=("limit_mm_per_prompt",)
     )
     vllm_engine_kwargs: dict[str, Any] = flag({}, "Further arguments of vLLM's engine. They win over the flags.")
 
 
-@topic
+@flag_group
 class VllmFlags:
     """vLLM: training with it"""
 
@@ -62,14 +62,14 @@ class VllmFlags:
         choices=("colocate", "server"),
     )  # fmt: skip
     sleep_level: int = flag(
-        0, "Colocated, between rollouts: 1 frees its cache and moves its weights to the CPU, 2 discards them too.",
+        0, "Colocated, between rollouts: 1 frees vLLM's KV cache and offloads its weights, 2 discards the weights.",
         least=0, most=2,
     )  # fmt: skip
-    offload_model: bool = flag(False, "Colocated: move the policy and the reference to the CPU while it samples.")
-    offload_optimizer: bool = flag(False, "Colocated: move the optimizer's state to the CPU while it samples.")
-    gc_collect_after_offload: bool = flag(False, "Collect Python's garbage after that.")
+    offload_model: bool = flag(False, "Colocated: offload the policy and the reference while vLLM samples.")
+    offload_optimizer: bool = flag(False, "Colocated: offload the optimizer state while vLLM samples.")
+    gc_collect_after_offload: bool = flag(False, "Run Python's garbage collector after offloading.")
     move_model_batches: int | None = flag(
-        None, "Under ZeRO-3, gather the layers for it in this many batches. Default: one layer at a time.", least=1
+        None, "Under ZeRO-3, gather the layers for vLLM in this many batches. Default: one layer at a time.", least=1
     )
     vllm_server_host: list[str] = flag([], "The servers' hosts. Default: 127.0.0.1.")
     vllm_server_port: list[int] = flag([8000], "Their ports, or one for all.", least=1, most=65535)
@@ -82,9 +82,9 @@ class VllmFlags:
     async_generate: bool = flag(False, "With a server: sample the next rollout while this one trains.")
 
 
-@topic
+@flag_group
 class CorrectionFlags:
-    """The gap between sampler and trainer: GRPO and PPO"""
+    """Rollout correction: GRPO and PPO"""
 
     rollout_importance_sampling_mode: str | None = flag(
         DERIVED,
@@ -93,10 +93,10 @@ class CorrectionFlags:
         choices=("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
     )
     rollout_importance_sampling_threshold: float = flag(2, "The cap on that weight.", above=0)
-    log_rollout_offpolicy_metrics: bool = flag(False, "Log the gap in detail, even with no correction.")
+    log_rollout_offpolicy_metrics: bool = flag(False, "Log the sampler-trainer mismatch, even with no correction.")
 
 
-@topic
+@flag_group
 class ServerFlags:
     """The server"""
 

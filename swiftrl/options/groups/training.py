@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swiftrl.options.flag import DERIVED, flag, topic
+from swiftrl.options.flag import DERIVED, flag, flag_group
 
 STRATEGIES = ("no", "steps", "epoch")
 SCHEDULES = (
@@ -11,7 +11,7 @@ SCHEDULES = (
 )  # fmt: skip
 
 
-@topic
+@flag_group
 class TrainingFlags:
     """Training"""
 
@@ -52,13 +52,11 @@ class TrainingFlags:
         "A checkpoint to resume from, in a new run folder; or auto, to go on with the newest run in --output_dir, "
         "if there is one.",
     )
-    resume_only_model: bool = flag(
-        False, "Resume the weights, the step and the place in the data, with a new optimizer."
-    )
+    resume_only_model: bool = flag(False, "Resume the weights, the step and the data position, with a new optimizer.")
     ignore_data_skip: bool = flag(False, "When resuming, start from the data's beginning.")
 
 
-@topic
+@flag_group
 class SpeedFlags:
     """Speed and memory (none of these changes the update)"""
 
@@ -71,13 +69,13 @@ class SpeedFlags:
         {}, "Settings for torch's checkpointing. They turn it on.", aliases=("activation_checkpointing_kwargs",)
     )
     padding_free: bool = flag(True, "Pack a micro-batch into one row. False trains on padded batches.")
-    share_prefix: bool = flag(DERIVED, "Compute a prompt once for all its replies. Default: as --padding_free.")
+    share_prefix: bool = flag(DERIVED, "Compute a prompt once for all its responses. Default: as --padding_free.")
     tuned_layers: bool = flag(
-        True, "Use swiftrl's faster and leaner LoRA layers, MLPs and output head. False runs the libraries' own."
+        True, "Use swiftrl's faster and leaner LoRA layers, MLPs and LM head. False runs the libraries' own."
     )
     max_tokens_per_micro_batch: int | None = flag(
         None,
-        "Cut each step's rows into micro-batches of at most this many tokens. "
+        "Split each step's rows into micro-batches of at most this many tokens. "
         "Default: as many as still make a step faster, and fit in the free memory.",
         least=1,
     )
@@ -89,7 +87,7 @@ class SpeedFlags:
     )
     experts_impl: str | None = flag(None, "transformers' kernel for a mixture of experts, such as grouped_mm.")
     use_liger_kernel: bool = flag(False, "Use Liger's kernels in the decoder layers, on a GPU.")
-    liger_kernel_config: dict[str, Any] = flag({}, "Which of them.")
+    liger_kernel_config: dict[str, Any] = flag({}, "Which of Liger's kernels to use.")
     torch_empty_cache_steps: int | None = flag(None, "Release the GPU's cached memory every this many steps.", least=1)
     dataloader_num_workers: int = flag(1, "Processes that fetch rows; unless given, none on a CPU.", least=0)
     dataloader_persistent_workers: bool = flag(False, "Keep those processes between epochs.")
@@ -97,10 +95,10 @@ class SpeedFlags:
     ddp_backend: str | None = flag(None, "torch.distributed's backend. Default: nccl; gloo on a CPU.")
     ddp_timeout: int = flag(18_000_000, "Seconds that a rank waits for the others.", least=1)
     ddp_bucket_cap_mb: int | None = flag(None, "Size of the gradient messages between ranks.", least=1)
-    ddp_find_unused_parameters: bool = flag(False, "Allow trainable weights that a pass does not use.")
+    ddp_find_unused_parameters: bool = flag(False, "Allow trainable weights that a forward pass does not use.")
 
 
-@topic
+@flag_group
 class CheckingFlags:
     """Checking a command"""
 
@@ -108,7 +106,7 @@ class CheckingFlags:
     ignore_args_error: bool = flag(False, "Give a notice for an unknown flag, and go on.")
 
 
-@topic
+@flag_group
 class OutputFlags:
     """Logs, evaluation and checkpoints"""
 

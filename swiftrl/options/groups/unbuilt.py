@@ -3,10 +3,10 @@
 A real run stops by name if one of them is moved off its default.
 """
 
-from swiftrl.options.flag import flag, topic
+from swiftrl.options.flag import flag, flag_group
 
 
-@topic
+@flag_group
 class FurtherMethodFlags:
     """Further teachers and losses (not built: a run stops on these)"""
 
@@ -14,5 +14,5 @@ class FurtherMethodFlags:
     teacher_model_server: str | None = flag(None, "GKD: the URL of a teacher that is served elsewhere.")
     teacher_kl_coef: float = flag(1, "GRPO with a teacher: weight of the KL to it.", least=0)
     gkd_logits_topk: int | None = flag(None, "GKD: compare only the teacher's likeliest tokens.", least=1)
-    seq_kd: bool = flag(False, "GKD: learn from replies that the teacher samples.")
+    seq_kd: bool = flag(False, "GKD: learn from completions that the teacher samples.")
     real_tau: float = flag(0.5, "REAL: the temperature.", above=0)

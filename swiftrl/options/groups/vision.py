@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from swiftrl.options.flag import flag, topic
+from swiftrl.options.flag import flag, flag_group
 
 
-@topic
+@flag_group
 class VisionFlags:
     """Images and video"""
 
@@ -17,12 +17,12 @@ class VisionFlags:
     vit_gradient_checkpointing: bool | None = flag(
         None, "Checkpoint the vision tower's activations. Default: as --gradient_checkpointing."
     )
-    max_pixels: int | None = flag(None, "Shrink larger pictures to this area before the processor sees them.", least=1)
+    max_pixels: int | None = flag(None, "Shrink larger images to this area before the processor sees them.", least=1)
     processor_kwargs: dict[str, Any] = flag(
         {}, """Settings of the model's processor, such as '{"do_image_splitting": false}'."""
     )
     norm_bbox: str | None = flag(
         None,
-        "Boxes run from 0 to 1000, or are in pixels of the resized picture. Default: norm1000; none for Qwen2.5-VL.",
+        "Boxes run from 0 to 1000, or are in pixels of the resized image. Default: norm1000; none for Qwen2.5-VL.",
         choices=("norm1000", "none"),
     )
