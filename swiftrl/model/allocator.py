@@ -1,4 +1,4 @@
-"""On a CPU, keeping freed memory for the next pass, as torch does on a GPU."""
+"""Makes glibc keep freed memory for the next forward pass on a CPU, as torch's allocator does on a GPU."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ LARGEST_KEPT = 32 * 2**20  # bytes, and the most that glibc takes
 
 
 def keep_freed_memory() -> None:
-    """glibc gives it back to the kernel, which then clears every page anew. A user's own settings are left alone."""
+    """Stop glibc from returning freed pages, which the kernel would zero again. A user's own settings are kept."""
     if platform.libc_ver()[0] != "glibc" or USERS_OWN & os.environ.keys():
         return
     mallopt = ctypes.CDLL(None).mallopt

@@ -1,13 +1,12 @@
-"""The models beside the policy. Each is opened and checked first, and its weights load later."""
+"""The auxiliary models: reference, teacher, reward models and critic. Each is checked before its weights load."""
 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from peft import get_peft_model
-from transformers import set_seed
+from peft import LoraConfig, get_peft_model
+from transformers import PreTrainedModel, set_seed
 
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import placeholder_ids
@@ -20,14 +19,14 @@ from swiftrl.options.zero import zero_stage
 
 
 def base_and_adapters(name: str, adapters: Sequence[str]) -> tuple[str, list[str]]:
-    """An adapter's folder may stand for the model, since it names its base."""
+    """Return the base model and its adapters. `name` may be an adapter's folder, which names its base."""
     if Path(name, "adapter_config.json").is_file() and not adapters:
         return adapter_config(name).get("base_model_name_or_path") or name, [name]
     return name, list(adapters)
 
 
 def aux_options(name: str, adapters: Sequence[str], run: Options) -> Options:
-    """As if this were the model of the run."""
+    """Return the run's options as if `name` were its --model."""
     name, adapters = base_and_adapters(name, adapters)
     return replace(
         run, model=name, adapters=adapters, model_revision=run.model_revision if name == run.model else None,
@@ -40,7 +39,7 @@ class AuxModel:
     flag: str
     options: Options
     source: ModelSource
-    peft_config: Any = None
+    peft_config: LoraConfig | None = None
 
     @classmethod
     def open(
@@ -58,35 +57,36 @@ class AuxModel:
         return is_scorer(self.options, self.source)
 
     def mismatch(self, policy: ModelSource, has_media: bool) -> str | None:
-        """Why it cannot read the policy's rows."""
+        """Return why this model cannot read the policy's token ids and media, or None if it can."""
         own, theirs = self.source.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
-        # Sister models add tokens of their own at the end.
+        # Models of one family may append tokens of their own.
         alike = own.items() <= theirs.items() or theirs.items() <= own.items()
         sizes = [source.config.get_text_config().vocab_size for source in (self.source, policy)]
         if not alike or sizes[0] < min(max(theirs.values()) + 1, sizes[1]):
             return "has another vocabulary"
         kinds = {(config.model_type, *placeholder_ids(config)) for config in (self.source.config, policy.config)}
-        return "takes pictures in another way" if has_media and len(kinds) > 1 else None
+        return "has a different vision architecture" if has_media and len(kinds) > 1 else None
 
-    def frozen(self, scores: bool = False) -> Any:
+    def frozen(self, scores: bool = False) -> PreTrainedModel:
         options = replace(self.options, tuner_type="lora", quant_method=None, lora_dropout=0.0)
         model = load_base(options, self.source, self.flag, scores)
         model = add_score_head(model, options, self.source, spread=0.0) if scores else model
         return causal_lm(with_adapter(model, options, self._adapter_flag)).eval().requires_grad_(False)
 
     def shares_base(self, run: Options) -> bool:
-        """Not if tuning changes those weights, or if they are 8-bit, whose scales go to the first layer to run."""
+        """Whether it can reuse the policy's base weights. They must not change in training, and must not be 8-bit."""
+        # An 8-bit weight hands its scales to the first layer that runs it.
         untouched = run.tuner_type == "lora" and run.keeps_base and run.quant_bits != 8
         return untouched and Path(self.options.model).resolve() == Path(run.model).resolve()
 
     def as_critic(self) -> "AuxModel":
-        """With its new adapters' config, if it is to get any. ZeRO-3 must not be set up yet."""
+        """Return a copy with the critic's LoRA config, if it gets new adapters. ZeRO-3 must not be set up yet."""
         options = replace(self.options, tuner_type="lora") if self.options.adapters else self.options
         config = lora_config(options, self.source, skeleton(options, self.source), scores=True)
         return replace(self, options=options, peft_config=config)
 
-    def critic(self, base: Any | None) -> Any:
-        """With `base`, it has layers and adapters of its own around those very weights."""
+    def critic(self, base: PreTrainedModel | None) -> PreTrainedModel:
+        """Load the critic. Given `base`, it shares those weights, inside layers and adapters of its own."""
         options = self.options
         if base is None:
             model = load_base(options, self.source, self.flag, scores=True)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-MODEL_SETTINGS = ("every_n_layers", "offload")  # the others are for torch
+from transformers import PreTrainedModel
+
+MODEL_SETTINGS = ("every_n_layers", "offload")  # transformers' own; the other settings go to torch's checkpoint()
 
 
-def set_checkpointing(model: Any, on: bool, settings: dict[str, Any]) -> None:
+def set_checkpointing(model: PreTrainedModel, on: bool, settings: dict[str, Any]) -> None:
     name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     if on:
         own = {key: value for key, value in settings.items() if key in MODEL_SETTINGS}

@@ -67,5 +67,5 @@ def computes_bfloat16(cpu: bool) -> bool:
 
 def device_name(options: Options) -> str:
     threads = torch.get_num_threads()
-    name = f"CPU, {threads} thread{'s' * (threads > 1)}" if options.use_cpu else torch.cuda.get_device_name()
+    name = f"CPU, {threads} thread{'s' if threads > 1 else ''}" if options.use_cpu else torch.cuda.get_device_name()
     return name if options.world_size == 1 else f"{options.world_size} x {name}"

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from transformers import PretrainedConfig
+
 from swiftrl.console import notice
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
@@ -15,12 +17,13 @@ def _swift_args(options: Options) -> dict[str, Any]:
     return {} if "swiftrl_version" in args else args
 
 
-def apply_rope_scaling(options: Options, config: Any) -> None:
-    """ms-swift keeps it in the adapter's args.json. It is put in the config, so an export keeps it too."""
+def apply_rope_scaling(options: Options, config: PretrainedConfig) -> None:
+    """Copy RoPE scaling from an ms-swift adapter's args.json to the config, so that an export keeps it too."""
     args = _swift_args(options)
     if not (scaling := args.get("rope_scaling")):
         return
-    subject, text = f"{options.adapters[-1]} was trained with RoPE scaling", config.get_text_config()
+    subject = f"{options.adapters[-1]} was trained with RoPE scaling"
+    text = config.get_text_config()
     require(
         not options.trains,
         f"{subject}, which training does not apply. Merge it with `swiftrl export --merge_lora true`, and use that.",
@@ -43,7 +46,7 @@ def notice_template(options: Options) -> None:
 
 
 def refuse_value_head(options: Options) -> None:
-    """LLaMA-Factory keeps a reward model's head in a file of its own, and beside a PPO policy that of its critic."""
+    """Stop at LLaMA-Factory's value_head file, unless the log shows a PPO run: then it is only the critic's head."""
     for folder in map(Path, (options.model, *options.adapters)):
         for head in folder.glob("value_head.*"):
             history = read_record(folder / "trainer_state.json").get("log_history")

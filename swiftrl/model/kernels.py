@@ -1,7 +1,6 @@
 """Fused kernels in a model's layers. They go in before the parity check, or not at all."""
 
-from typing import Any
-
+from transformers import PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 
 from swiftrl.options.options import Options
@@ -11,8 +10,8 @@ from swiftrl.options.options import Options
 NO_HUB_KERNELS = {"use_kernels": False}
 
 
-def add_liger_kernels(models: list[Any], options: Options) -> None:
-    """The reference gets them too, so that its rounding is the policy's. Liger's loss would replace our LM head."""
+def add_liger_kernels(models: list[PreTrainedModel], options: Options) -> None:
+    """Patch each model, so that the reference rounds as the policy does. Liger's loss would replace our LM head."""
     if options.use_liger_kernel:
         for model in models:
             apply_liger_kernel(model, options.liger_kernel_config | {"fused_linear_cross_entropy": False})

@@ -1,4 +1,4 @@
-"""A model's weights, and the adapter that it continues."""
+"""Loads a model's weights, and the adapter that training continues from."""
 
 import re
 import warnings
@@ -10,8 +10,8 @@ import transformers
 from accelerate import PartialState
 from peft import LoraConfig, PeftConfig, PeftModel, load_peft_weights
 from peft.utils.other import set_additional_trainable_modules
-from safetensors import SafetensorError
-from transformers import BitsAndBytesConfig, GenerationConfig, set_seed
+from safetensors import SafetensorError, safe_open
+from transformers import BitsAndBytesConfig, GenerationConfig, PretrainedConfig, PreTrainedModel, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
 from swiftrl.console import notice
@@ -27,15 +27,15 @@ from swiftrl.options.zero import zero_stage
 from swiftrl.runs.checkpoints import read_record
 
 
-class _SavedAsItIs(GenerationConfig):
+class _UnvalidatedGenerationConfig(GenerationConfig):
     """transformers refuses to save settings that some models ship with, such as a temperature without sampling."""
 
-    def validate(self, *args: Any, **kwargs: Any) -> None:
+    def validate(self, *args: object, **kwargs: object) -> None:
         pass
 
 
-def load_base(options: Options, source: ModelSource, flag: str = "--model", scores: bool = False) -> Any:
-    """The model without adapters. One that `scores` needs no language head."""
+def load_base(options: Options, source: ModelSource, flag: str = "--model", scores: bool = False) -> PreTrainedModel:
+    """Load the model without adapters. With `scores`, the checkpoint may lack an LM head."""
     config = source.config.get_text_config()
     if options.command == "rlhf" and hasattr(config, "attention_dropout"):
         config.attention_dropout = 0.0
@@ -55,9 +55,8 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
             **hub_arguments(options),
         )
     if flag != "--model" or not options.trains:
-        require_loaded(
-            flag, options.model, [name for name in report["missing_keys"] if not scores or "lm_head" not in name]
-        )
+        missing = [name for name in report["missing_keys"] if not scores or "lm_head" not in name]
+        require_loaded(flag, options.model, missing)
     if shards.is_sharded(next(model.parameters())):
         # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
         model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]
@@ -70,7 +69,7 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         model.resize_token_embeddings(rows)
     # Saved with a full checkpoint, so that the result stops where it was taught to.
     model.generation_config.eos_token_id = source.stop_ids
-    model.generation_config.__class__ = _SavedAsItIs
+    model.generation_config.__class__ = _UnvalidatedGenerationConfig
     if options.command == "rlhf":
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
     if options.tuner_type == "full":
@@ -78,8 +77,8 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
     return model
 
 
-def _vocabulary_size(options: Options, source: ModelSource, model: Any) -> int:
-    """The rows that new tokens and the adapters need. Some tokenizers are longer than their model to begin with."""
+def _vocabulary_size(options: Options, source: ModelSource, model: PreTrainedModel) -> int:
+    """The embedding rows that new tokens and adapters need. Without new tokens, a longer tokenizer is ignored."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
     own = len(source.tokenizer) if source.new_token_ids else 0
@@ -87,22 +86,24 @@ def _vocabulary_size(options: Options, source: ModelSource, model: Any) -> int:
 
 
 def _stored_rows(adapter: str, layers: list[str]) -> list[int]:
-    """Other tools pad a vocabulary that they grow, so only the adapter's tensors say how large it was."""
+    """The vocabulary sizes that an adapter's tensors imply. Other tools pad the vocabulary when they grow it."""
     tokens = read_record(Path(adapter, "adapter_config.json")).get("trainable_token_indices")
     rows = [max(each) + 1 for each in tokens.values() if each] if isinstance(tokens, dict) else []
     whole = re.compile(rf"\.({'|'.join(layers)})(\.base_layer|\.token_adapter\.base_layer|\.lora_B)?\.weight$")
     with opening("--adapters", adapter):
-        tensors = load_peft_weights(adapter, device="cpu")
-    return rows + [len(tensor) for name, tensor in tensors.items() if whole.search(name)]
+        if not (file := Path(adapter, "adapter_model.safetensors")).is_file():  # a .bin file has no header to read
+            return rows + [len(t) for name, t in load_peft_weights(adapter, device="cpu").items() if whole.search(name)]
+        with safe_open(file, "pt") as tensors:
+            return rows + [tensors.get_slice(name).get_shape()[0] for name in filter(whole.search, tensors.keys())]
 
 
 def require_loaded(flag: str, name: str, missing: Collection[str]) -> None:
-    """transformers gives random values to weights that a checkpoint lacks."""
+    """Stop if the checkpoint lacks weights, which transformers would fill with random values."""
     if missing:
         raise UserError(f"{flag} {name} has no trained {min(missing)}. Give a checkpoint that was saved whole.")
 
 
-def _attention(options: Options, config: Any) -> str | None:
+def _attention(options: Options, config: PretrainedConfig) -> str | None:
     wanted = options.attn_impl
     if wanted and wanted not in ("sdpa", "eager"):
         installed = getattr(transformers.utils, f"is_{wanted.replace('attention', 'attn')}_available", lambda: True)
@@ -117,7 +118,7 @@ def _attention(options: Options, config: Any) -> str | None:
 def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
     if not options.quant_method:
         return {}
-    # As in ms-swift, the vision parts keep their precision. Naming any module replaces the default, the head.
+    # As in ms-swift, the vision parts keep their precision. Naming any module replaces the default, the LM head.
     whole = [*Parts(skeleton(options, source)).vision_modules(), "lm_head"] if source.multimodal else None
     config = BitsAndBytesConfig(
         load_in_4bit=options.quant_bits == 4,
@@ -131,8 +132,10 @@ def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def with_adapter(model: Any, options: Options, flag: str = "--adapters", tokens: Sequence[int] = ()) -> Any:
-    """The rows of `tokens` train too, if the adapter did not train them already."""
+def with_adapter(
+    model: PreTrainedModel, options: Options, flag: str = "--adapters", tokens: Sequence[int] = ()
+) -> PreTrainedModel | PeftModel:
+    """Load the first of `options.adapters` onto the model, and make the embedding rows of `tokens` train too."""
     if not options.adapters:
         return model
     folder = options.adapters[0]
@@ -140,7 +143,7 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters", tokens:
         config = PeftConfig.from_pretrained(folder)
         if not isinstance(config, LoraConfig):
             raise UserError(f"{flag} {folder} is not a LoRA adapter. Give one that is.")
-        config.task_type = "CAUSAL_LM"  # a reward model is a language model with a further head
+        config.task_type = "CAUSAL_LM"  # a reward model is a language model with a score head
         if options.command == "rlhf" or "lora_dropout" in options.given:
             config.lora_dropout = options.lora_dropout
         is_sharded = options.trains and zero_stage(options) == 3
@@ -170,7 +173,7 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters", tokens:
     expose_head_bias(model)
     if options.trains and hasattr(model.get_output_embeddings(), "lora_A") and not hasattr(model, "score"):
         raise UserError(
-            f"{flag} {folder} adapts the output head, which the chunked loss would pass by. Merge it into its base "
+            f"{flag} {folder} adapts the LM head, which the chunked loss would bypass. Merge it into its base "
             f"with `swiftrl merge-lora`, and give that as {flag.replace('adapters', 'model')}."
         )
     if hasattr(model, "score") and "score" not in (config.modules_to_save or ()):
@@ -183,7 +186,7 @@ def with_adapter(model: Any, options: Options, flag: str = "--adapters", tokens:
     return model
 
 
-def causal_lm(model: Any) -> Any:
-    """The transformers model, with any adapters still in its layers."""
+def causal_lm(model: Any) -> PreTrainedModel:
+    """Unwrap DeepSpeed and PEFT to get the transformers model. Any adapters stay in its layers."""
     model = model.module if type(model).__name__ == "DeepSpeedEngine" else model
     return model.get_base_model() if isinstance(model, PeftModel) else model

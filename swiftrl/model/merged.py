@@ -13,12 +13,12 @@ from swiftrl.model.rounding import round_stochastically
 
 
 def is_plain_lora(layer: Any) -> bool:
-    """An adapter on a linear layer, quantised or not, that adds B times A and nothing else."""
+    """Whether `layer` is a LoRA layer on a linear layer, quantised or not, that adds only B times A."""
     plain = isinstance(layer, lora.LoraLayer) and not layer.lora_variant and not any(layer.lora_bias.values())
     return plain and isinstance(layer.base_layer, nn.Linear) and not hasattr(layer, "parameter_name")
 
 
-def merged_weight(name: str, base: Any, weight: Tensor, adapters: Sequence[Any]) -> Tensor:
+def merged_weight(name: str, base: nn.Module, weight: Tensor, adapters: Sequence[lora.LoraLayer]) -> Tensor:
     """A weight of the layer `base` with these adapters' updates, summed in float32 and rounded stochastically.
 
     The weight's `name` seeds the rounding, so ranks, engines, resumed runs and exports all get the same values.

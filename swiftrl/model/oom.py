@@ -17,7 +17,7 @@ def is_oom(error: BaseException) -> bool:
 
 
 def release_memory() -> None:
-    """Call it outside the `except` block, whose traceback holds the failed pass's tensors."""
+    """Free cached memory. Call it outside the `except` block, whose traceback holds the failed step's tensors."""
     gc.collect()
     torch.cuda.empty_cache()
     trim_heap()

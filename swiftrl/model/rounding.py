@@ -15,7 +15,7 @@ DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of float32's mantissa
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: object) -> Tensor:
-    """`exact` is float32. One seed gives one result on every device, and a value that `dtype` holds stays as it is."""
+    """Round the float32 `exact`. A seed gives the same result on every device, and representable values stay."""
     if dtype not in DROPPED_BITS:
         return exact.to(dtype)
     low_bits = 2 ** DROPPED_BITS[dtype] - 1
@@ -25,7 +25,7 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: object) -> Ten
 
 
 def _random_integers(shape: torch.Size, mask: int, seed: object, device: torch.device) -> Tensor:
-    """From 0 to `mask`, each the sum of a draw for its row and a draw for its column.
+    """Return integers from 0 to `mask`, each the sum of one draw for its row and one for its column.
 
     Any two are independent, so a sum over weights varies no more than with a draw for each, which would be much slower.
     """

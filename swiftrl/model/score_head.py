@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 from transformers.utils import cached_file
 
@@ -18,7 +18,7 @@ HEAD = "score.weight"
 
 
 def stored_head(path: str, revision: str | None = None) -> Tensor | None:
-    """The trained head of a checkpoint or an adapter, read without the other weights."""
+    """Read the score head of a checkpoint or an adapter without its other weights. None if it has none."""
 
     def find(name: str) -> str | None:
         return cached_file(path, name, revision=revision, _raise_exceptions_for_missing_entries=False)
@@ -44,10 +44,10 @@ def is_scorer(options: Options, source: ModelSource) -> bool:
     return any(head is not None for head in heads)
 
 
-def add_score_head(model: Any, options: Options, source: ModelSource, spread: float) -> Any:
-    """Unless the checkpoint has a head, it starts at random values of this spread."""
+def add_score_head(model: PreTrainedModel, options: Options, source: ModelSource, spread: float) -> PreTrainedModel:
+    """Add the checkpoint's score head, or else a random one with the standard deviation `spread`."""
     embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()
-    # Only the self-check needs logits, so the language head gives up its memory.
+    # Only the parity check needs logits, so the LM head is tied to the embeddings to save its memory.
     output.weight = embeddings.weight
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True
     model.config.num_labels = 1
@@ -60,8 +60,8 @@ def add_score_head(model: Any, options: Options, source: ModelSource, spread: fl
     return model
 
 
-def save_as_classifier(config: Any, folder: str | Path) -> None:
-    """Where transformers has such a class: its weights have those very names."""
+def save_as_classifier(config: PretrainedConfig, folder: str | Path) -> None:
+    """Save the config as that of transformers' sequence classifier, if the model has one: the weight names match."""
     if not hasattr(config, "vision_config") and config.model_type in CLASSIFIERS:
         config.architectures = [CLASSIFIERS[config.model_type]]
         config.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Everything about a model but its weights, so that mistakes show before those load."""
+"""Opens a model's config, tokenizer and chat template, so that mistakes show before its weights load."""
 
 import os
 import re
@@ -19,6 +19,8 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
+    PretrainedConfig,
+    PreTrainedTokenizerBase,
 )
 
 from swiftrl.console import notice
@@ -42,11 +44,11 @@ SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_t
 @dataclass(frozen=True)
 class ModelSource:
     path: str  # what transformers opens
-    config: Any
-    tokenizer: Any
+    config: PretrainedConfig
+    tokenizer: PreTrainedTokenizerBase
     template: ChatTemplate | None
     stop_ids: list[int]
-    multimodal: "MultimodalEncoder | None" = None  # a vision-language model's
+    multimodal: "MultimodalEncoder | None" = None  # None for a text-only model
     new_token_ids: tuple[int, ...] = ()  # those that this run adds to the vocabulary
 
     @property
@@ -54,18 +56,18 @@ class ModelSource:
         return hasattr(self.config, "vision_config") or bool(self.multimodal)
 
     @property
-    def auto_class(self) -> Any:
+    def auto_class(self) -> type[AutoModelForImageTextToText | AutoModelForCausalLM]:
         return AutoModelForImageTextToText if self.is_vlm else AutoModelForCausalLM
 
     def readable(self, ids: list[int]) -> str:
-        """As text, with one placeholder for each run of them."""
+        """Decode `ids`, collapsing each run of image or video placeholders to one."""
         placeholders = placeholder_ids(self.config)
         kept = [token for before, token in pairwise([None, *ids]) if token != before or token not in placeholders]
         return str(self.tokenizer.decode(kept))
 
     @property
     def is_mergeable(self) -> bool:
-        """Whether an update can be added to its weights: they are stored plain, or by bitsandbytes."""
+        """Whether LoRA can be merged into the weights: they are unquantised, or quantised by bitsandbytes."""
         stored = getattr(self.config, "quantization_config", None)
         return not stored or "bitsandbytes" in str(stored)
 
@@ -80,20 +82,16 @@ def hub_arguments(options: Options) -> dict[str, Any]:
 
 @contextmanager
 def opening(flag: str, name: str) -> Iterator[None]:
-    """Report a failure to open a model as the user's to mend."""
+    """Turn a failure to open a model into a UserError that says what to fix."""
     if name.startswith(("/", ".", "~")) and not Path(name).expanduser().exists():
         raise UserError(f"{flag} {name} does not exist. Check the path.")
     try:
         yield
     except SafetensorError as error:
-        raise UserError(
-            f"{flag} {name} has damaged weights ({first_line(error)}). Copy or download it again."
-        ) from None
+        raise UserError(f"{flag} {name} has damaged weights ({first_line(error)}). Get a new copy.") from None
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise UserError(
-                f"{name} comes with its own Python code. To run it, add --trust_remote_code true."
-            ) from None
+            raise UserError(f"{name} has its own Python code. To run it, add --trust_remote_code true.") from None
         raise UserError(
             f"{flag} {name} cannot be opened. Check the folder or the hub id, and your access to it. "
             "If it is a ModelScope id, add --use_hf false.\n"
@@ -102,7 +100,7 @@ def opening(flag: str, name: str) -> Iterator[None]:
 
 
 def locate(name: str, options: Options, revision: str | None = None) -> str:
-    """A folder or a Hugging Face id. A model on ModelScope is downloaded first."""
+    """Return the folder or Hugging Face id that transformers opens. A ModelScope model is downloaded first."""
     site, _, bare = name.rpartition("::")
     if Path(name).expanduser().exists() or site == "hf" or (options.use_hf and site != "ms"):
         return os.path.expanduser(bare)
@@ -110,7 +108,7 @@ def locate(name: str, options: Options, revision: str | None = None) -> str:
 
 
 def open_config(options: Options, flag: str = "--model", scores: bool = False) -> ModelSource:
-    """Without its tokenizer. One that `scores` need be no language model."""
+    """Open only the model's config. With `scores`, it need not be a causal language model."""
     if Path(options.model, "adapter_config.json").is_file():
         raise UserError(f"--model {options.model} holds a LoRA adapter. Pass it as --adapters.")
     with opening(flag, options.model):
@@ -119,35 +117,37 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
     foreign.refuse_value_head(options)
     foreign.apply_rope_scaling(options, config)
     if not scores:
-        _sees(options.model, config)
+        _is_vlm(options.model, config)
     return ModelSource(path, config, None, None, [])
 
 
 def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
     bare = open_config(options, flag)
-    path, config, is_vlm = bare.path, bare.config, _sees(options.model, bare.config)
+    path, config, is_vlm = bare.path, bare.config, _is_vlm(options.model, bare.config)
     with opening(flag, options.model):
         # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
         needed = "processor_config.json" if is_vlm else "tokenizer.json"
         folder = next((folder for folder in reversed(options.adapters) if Path(folder, needed).is_file()), path)
-        processor: Any = is_vlm and open_processor(folder, options.processor_kwargs, hub_arguments(options))
+        if is_vlm:
+            processor = open_processor(folder, options.processor_kwargs, hub_arguments(options))
         tokenizer = processor.tokenizer if is_vlm else AutoTokenizer.from_pretrained(folder, **hub_arguments(options))
     if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    new_tokens, known = _listed_tokens(options.new_special_tokens), len(tokenizer)
+    new_tokens = _listed_tokens(options.new_special_tokens)
+    known = len(tokenizer)
     if options.chat_template:
         tokenizer.chat_template, its_tokens = _borrowed_template(options.chat_template)
         vocabulary = tokenizer.get_vocab()
         new_tokens += _tokens_for_template(options, [token for token in its_tokens if token not in vocabulary])
     tokenizer.add_tokens(new_tokens, special_tokens=True)
-    stop_ids = _declared_stop_ids(path, options.model_revision, config, tokenizer)
+    stop_ids = _declared_stop_ids(generation_config(path, options.model_revision, config), tokenizer)
     multimodal = None
     if is_vlm:
         from swiftrl.data.media.multimodal import MultimodalEncoder  # it imports torchvision
 
-        processor.chat_template = tokenizer.chat_template  # which checkpoints then get
+        processor.chat_template = tokenizer.chat_template  # so that checkpoints save this template
         multimodal = MultimodalEncoder(options, processor, config.model_type, placeholder_ids(config))
     template = _chat_template(options, tokenizer, stop_ids, multimodal) if needs_template else None
     if template and options.agent_template:
@@ -161,7 +161,7 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
 
 def _settle_thinking(options: Options, template: ChatTemplate) -> None:
     if not template.has_thinking_switch:
-        is_default = options.enable_thinking and options.dataset_dir  # LLaMA-Factory's, which `train` writes out
+        is_default = options.enable_thinking and options.dataset_dir  # `swiftrl train` passes LLaMA-Factory's default
         if "enable_thinking" in options.given and options.enable_thinking is not None and not is_default:
             notice("--enable_thinking: no effect, since this chat template has no such switch.")
     elif options.enable_thinking is None and options.template_decides_thinking:
@@ -173,7 +173,7 @@ def _settle_thinking(options: Options, template: ChatTemplate) -> None:
 
 
 def _tokens_for_template(options: Options, lacking: list[str]) -> list[str]:
-    """Those to add. Spelt out in pieces, a template's end token could not stop a completion."""
+    """Return the template's missing tokens to add. Split into subwords, its end token could not stop a completion."""
     if (start := options.resume_from_checkpoint) and Path(start).is_dir():  # its vocabulary stays as it was
         stored = AutoTokenizer.from_pretrained(start, **hub_arguments(options)).get_vocab()
         return [token for token in lacking if token in stored]
@@ -186,8 +186,8 @@ def _tokens_for_template(options: Options, lacking: list[str]) -> list[str]:
     return lacking
 
 
-def _sees(name: str, config: Any) -> bool:
-    """Whether it is a vision-language model. If it is no language model either, the run stops."""
+def _is_vlm(name: str, config: PretrainedConfig) -> bool:
+    """Whether this is a vision-language model. Stop if it is neither that nor a causal language model."""
     remote = getattr(config, "auto_map", {})
     text = "AutoModelForCausalLM" in remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if text and not hasattr(config, "vision_config"):
@@ -211,8 +211,8 @@ def _listed_tokens(items: list[str]) -> list[str]:
     return tokens
 
 
-def _borrowed_template(name: str) -> tuple[Any, list[str]]:
-    """The template, and the special tokens that it writes."""
+def _borrowed_template(name: str) -> tuple[str | dict[str, str], list[str]]:
+    """Return the chat template of a Jinja file or of another model, and the special tokens that it writes."""
     with opening("--chat_template", name):
         if Path(name).is_file() or name.endswith((".jinja", ".j2")):
             text = Path(name).read_text(encoding="utf-8-sig")
@@ -224,20 +224,20 @@ def _borrowed_template(name: str) -> tuple[Any, list[str]]:
     return donor.chat_template, [t.content for _, t in added if t.special and t.content in str(donor.chat_template)]
 
 
-def generation_config(path: str, revision: str | None, config: Any) -> Any:
+def generation_config(path: str, revision: str | None, config: PretrainedConfig) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(path, revision=revision)
     except OSError:
         return GenerationConfig.from_model_config(config)
 
 
-def _declared_stop_ids(path: str, revision: str | None, config: Any, tokenizer: Any) -> list[int]:
-    declared = generation_config(path, revision, config).eos_token_id
+def _declared_stop_ids(generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    declared = generation.eos_token_id
     return sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
 
 
 def _chat_template(
-    options: Options, tokenizer: Any, stop_ids: list[int], multimodal: "MultimodalEncoder | None"
+    options: Options, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], multimodal: "MultimodalEncoder | None"
 ) -> ChatTemplate:
     if not tokenizer.chat_template:
         raise UserError(

@@ -4,13 +4,14 @@ A base model has never seen its chat template's tokens. With their rows frozen i
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
-from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from swiftrl.model import shards
 from swiftrl.model.parts import placeholder_ids
@@ -20,7 +21,7 @@ NEAR = 0.1  # of a typical row's distance from the mean row
 SAMPLED_ROWS = 2048
 
 
-def untrained_tokens(model: Any, source: ModelSource, used: Collection[int]) -> list[int]:
+def untrained_tokens(model: PreTrainedModel, source: ModelSource, used: Collection[int]) -> list[int]:
     """The new tokens, and those of the tokenizer's added tokens that the data uses and the model has not learnt."""
     added = set(source.tokenizer.get_added_vocab().values()) - set(placeholder_ids(source.config))
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -39,7 +40,7 @@ def untrained_tokens(model: Any, source: ModelSource, used: Collection[int]) -> 
 
 
 def _is_untrained(weight: Tensor, tokens: list[int], others: list[int]) -> Tensor:
-    """Whether each token's row is near zero, the mean row, or the row of another of `others`."""
+    """Whether each token's row is close to zero, to the mean row, or to the row of another token in `others`."""
     sample = weight[:: max(1, len(weight) // SAMPLED_ROWS)].float().cpu()
     mean = sample.mean(dim=0, keepdim=True)
     landmarks = torch.cat([weight[others].float().cpu(), mean, torch.zeros_like(mean)])
@@ -48,8 +49,8 @@ def _is_untrained(weight: Tensor, tokens: list[int], others: list[int]) -> Tenso
     return distances.amin(dim=1) < NEAR * (sample - mean).norm(dim=1).median()
 
 
-def train_token_rows(config: Any, model: Any, tokens: list[int], whole_layers: bool) -> bool:
-    """Add them to a LoRA config, for each of the two layers that does not train already. Whether that changed it."""
+def train_token_rows(config: LoraConfig, model: PreTrainedModel, tokens: list[int], whole_layers: bool) -> bool:
+    """Make the tokens' embedding and LM head rows trainable in `config`. Return whether that changed it."""
     if not tokens:
         return False
     paths = {module: name for name, module in model.named_modules()}
@@ -70,9 +71,10 @@ def train_token_rows(config: Any, model: Any, tokens: list[int], whole_layers: b
     return after != before
 
 
-def load_with_new_rows(model: Any, folder: str, config: Any) -> Any:
-    """A stored adapter under a config that has grown. The rows that it lacks start from the model's."""
-    config.inference_mode, config.init_lora_weights = False, config.init_lora_weights or True
+def load_with_new_rows(model: PreTrainedModel, folder: str, config: LoraConfig) -> PeftModel:
+    """Load an adapter under a config that trains more token rows than it saved. Those start from the model's."""
+    config.inference_mode = False
+    config.init_lora_weights = config.init_lora_weights or True
     adapted, stored = get_peft_model(model, config), load_peft_weights(folder, device="cpu")
     with shards.gathered(adapted.parameters(), to_change=True):
         for name, fresh in get_peft_model_state_dict(adapted, save_embedding_layers=True).items():
@@ -85,7 +87,7 @@ def load_with_new_rows(model: Any, folder: str, config: Any) -> Any:
     return adapted
 
 
-def expose_head_bias(model: Any) -> None:
+def expose_head_bias(model: PreTrainedModel) -> None:
     """The chunked loss reads the head's bias, and PEFT's wrapper passes on only its weight."""
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         vars(head)["bias"] = head.original_module.bias

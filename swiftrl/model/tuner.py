@@ -3,12 +3,13 @@
 import copy
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import PreTrainedModel
 
 from swiftrl.errors import UserError, did_you_mean, require
 from swiftrl.model import shards
@@ -18,14 +19,16 @@ from swiftrl.options.options import Options
 from swiftrl.runs.checkpoints import read_record
 
 
-def skeleton(options: Options, source: ModelSource) -> Any:
-    """The model without weights. PEFT complains only if no name at all matches, and only once those are loaded."""
+def skeleton(options: Options, source: ModelSource) -> PreTrainedModel:
+    """Build the model without weights, to check layer names early. PEFT checks late, and only that one matches."""
     with torch.device("meta"):
         return source.auto_class.from_config(copy.deepcopy(source.config), trust_remote_code=options.trust_remote_code)
 
 
-def lora_config(options: Options, source: ModelSource, model: Any, scores: bool = False) -> Any:
-    """The adapters to create; None for full tuning, and for adapters that are loaded. `scores` adds that head."""
+def lora_config(
+    options: Options, source: ModelSource, model: PreTrainedModel, scores: bool = False
+) -> LoraConfig | None:
+    """Return the new adapters' config, or None for full tuning and loaded adapters. `scores` trains the score head."""
     if options.tuner_type != "lora" or options.adapters:
         return None
     head = model.get_output_embeddings()
@@ -53,6 +56,7 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
     elif options.target_modules != ["all-linear"]:
         targets = _endings("target_modules", options.target_modules, adaptable)
     parameters = dict(model.named_parameters())
+    saved = _endings("modules_to_save", options.modules_to_save, layers)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
@@ -60,7 +64,7 @@ def lora_config(options: Options, source: ModelSource, model: Any, scores: bool 
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         target_parameters=_endings("target_parameters", options.target_parameters, parameters) or None,
-        modules_to_save=_endings("modules_to_save", options.modules_to_save, layers) + ["score"] * scores or None,
+        modules_to_save=[*saved, "score"] if scores else saved or None,
         bias=options.lora_bias,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
@@ -83,14 +87,14 @@ def _resumes_on_experts(options: Options) -> bool:
     return not set(stored.get("target_parameters") or ()) <= set(options.target_parameters)
 
 
-def _is_linear(layer: Any) -> bool:
-    """ms-swift's rule. A router may be a subclass of Linear under another name."""
+def _is_linear(layer: object) -> bool:
+    """Whether all-linear covers this layer, by ms-swift's rule. It skips routers that subclass Linear."""
     name = type(layer).__name__
     return name == "Conv1D" or (isinstance(layer, torch.nn.Linear) and "linear" in name.lower())
 
 
-def _adapts_bare_weights(model: Any, config: Any) -> bool:
-    """PEFT adds a mixture's experts to the targets by rules of its own, so it is asked."""
+def _adapts_bare_weights(model: PreTrainedModel, config: LoraConfig) -> bool:
+    """Whether PEFT would adapt bare parameters. It adds an MoE's experts by its own rules, so try it on a copy."""
     if not config.target_parameters and all(weight.ndim != 3 for weight in model.parameters()):
         return False
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -98,8 +102,8 @@ def _adapts_bare_weights(model: Any, config: Any) -> bool:
     return any(hasattr(module, "parameter_name") for module in tried.modules())
 
 
-def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:
-    """`wanted`, checked, with all-linear, all-embedding and all-norm spelt out."""
+def _endings(flag: str, wanted: list[str], layers: Mapping[str, object]) -> list[str]:
+    """Check that each wanted name matches a layer, and expand all-linear, all-embedding and all-norm."""
     kinds = {
         "all-linear": _is_linear,
         "all-embedding": lambda layer: isinstance(layer, torch.nn.Embedding),
@@ -110,7 +114,7 @@ def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:
         if name in kinds:
             found = [path for path, layer in layers.items() if kinds[name](layer)]
         else:
-            found = [name] * any(f".{path}".endswith(f".{name}") for path in layers)
+            found = [name] if any(f".{path}".endswith(f".{name}") for path in layers) else []
         if not found:
             known = sorted({path.rpartition(".")[2] for path in layers})
             raise UserError(
@@ -121,8 +125,8 @@ def _endings(flag: str, wanted: list[str], layers: dict[str, Any]) -> list[str]:
     return endings
 
 
-def freeze(options: Options, source: ModelSource, model: Any) -> None:
-    """Full tuning's freeze and trainable flags; the latter win."""
+def freeze(options: Options, source: ModelSource, model: PreTrainedModel) -> None:
+    """Apply full tuning's --freeze_* flags, then its --trainable_parameters flags, which override them."""
     parameters = dict(model.named_parameters())
     frozen = _named(parameters, "freeze_parameters", options)
     allowance = options.freeze_parameters_ratio * sum(shards.size(parameter) for parameter in parameters.values())
@@ -143,7 +147,7 @@ def freeze(options: Options, source: ModelSource, model: Any) -> None:
         parameters[name].requires_grad_(False)
 
 
-def _named(parameters: dict[str, Any], flag: str, options: Options) -> set[str]:
+def _named(parameters: dict[str, torch.nn.Parameter], flag: str, options: Options) -> set[str]:
     patterns = {f"--{flag} {prefix}": f"^{re.escape(prefix)}" for prefix in getattr(options, flag)}
     if regex := getattr(options, f"{flag}_regex"):
         patterns[f"--{flag}_regex {regex}"] = regex

@@ -1,4 +1,4 @@
-"""Between an engine and its callers: the flags as its settings, and its token ids as a reply."""
+"""Converts flags to an engine's sampling settings, and its token ids to text for the rewards."""
 
 import pickle
 
@@ -24,13 +24,13 @@ def sampling_of(options: Options, source: ModelSource) -> Sampling:
 
 
 def max_new_tokens(prompt: Example, options: Options, source: ModelSource) -> int:
-    """The most tokens that its reply may have."""
-    reach = min(source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
-    return min(options.max_completion_length, reach - len(prompt["prompt"]))
+    """The token limit of this prompt's completion."""
+    context = min(source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
+    return min(options.max_completion_length, context - len(prompt["prompt"]))
 
 
 def text_of(source: ModelSource, ids: list[int], skip_special_tokens: bool = False) -> str:
-    """Other special tokens than the last stay: some models' <think> is one, and rewards look for it."""
+    """Decode `ids` without a final stop token. Other special tokens stay by default: rewards look for <think>."""
     ids = ids[:-1] if ids and ids[-1] in source.stop_ids else ids
     return str(source.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.model.tower import KEYWORD as ITEMS
@@ -16,35 +17,35 @@ from swiftrl.packing.attention import SegmentAttention, attention_inputs
 from swiftrl.packing.layout import Segment
 from swiftrl.packing.media import items_of, padded_inputs, positions
 
-PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
-FIRST_CAPACITY = 32  # tokens; the store doubles when it is full
+PREFILL_TOKENS = 4096  # in one forward pass, unless a single prompt is longer
+FIRST_CAPACITY = 32  # tokens; the KV cache doubles when it is full
 
 
 class Decoder(Protocol):
     def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
-        """Open a row for each item of `owners`, a sorted list of prompt indices, and return the rows' first logits."""
+        """Start one row per entry of `owners`, a sorted tensor of prompt indices, and return their first logits."""
 
     def step(self, tokens: Tensor) -> Tensor:
         """Append a token to each row, and return the next logits."""
 
     def keep(self, rows: Tensor) -> None:
-        """Go on with these rows alone, in this order."""
+        """Keep only these rows, in this order."""
 
 
 def left_padded(rows: Sequence[Tensor]) -> Tensor:
     return pad_sequence(list(rows), batch_first=True, padding_side="left")
 
 
-def first_positions(model: Any, prompts: Sequence[Prompt]) -> Tensor:
-    """Where each prompt's reply starts. M-RoPE's axes agree on text."""
+def first_positions(model: PreTrainedModel, prompts: Sequence[Prompt]) -> Tensor:
+    """The position id of each prompt's first completion token. On text, all M-RoPE axes have the same one."""
     lengths = prompts[0].ids.new_tensor([[len(prompt.ids)] for prompt in prompts])
     return positions(model, [prompt.media for prompt in prompts], lengths).view(-1, len(prompts))[0]
 
 
 class CacheDecoder:
-    """On the model's own cache, copied for each row. It suits any architecture."""
+    """Decodes with the model's own KV cache, copied for each row. It works for any architecture."""
 
-    def __init__(self, model: Any, call: Callable[..., Any], features: bool) -> None:
+    def __init__(self, model: PreTrainedModel, call: Callable[..., Any], features: bool) -> None:
         self.model, self.call, self.features = model, call, features
         self.cache: dict[str, Any] = {}
 
@@ -69,7 +70,7 @@ class CacheDecoder:
         output = self.call(
             input_ids=ids, attention_mask=self.mask, use_cache=True, logits_to_keep=1, **inputs, **self.cache
         )
-        # Its name depends on the model and on the release of transformers.
+        # The cache's name depends on the model and on the release of transformers.
         name = next(name for name in ("cache", "past_key_values", "cache_params") if name in output.keys())  # noqa: SIM118
         self.cache = {name: output[name]}
         return output.logits[:, -1]
@@ -77,7 +78,7 @@ class CacheDecoder:
 
 @dataclass
 class LayerStore:
-    """Keys are float32: scores rounded to half precision are too coarse for models with large key biases."""
+    """One layer's KV cache. Keys are float32: half-precision scores are too coarse for large key biases."""
 
     prompt_keys: Tensor  # [prompts, key heads, longest prompt, size], padded on the left
     prompt_values: Tensor
@@ -86,21 +87,21 @@ class LayerStore:
 
 
 class SharedDecoder:
-    """A prompt's keys and values are stored once, and read once a step for all of its rows."""
+    """Decodes with a KV cache that stores each prompt once, and reads it once per step for all of its rows."""
 
-    def __init__(self, model: Any, call: Callable[..., Any], varlen: bool) -> None:
+    def __init__(self, model: PreTrainedModel, call: Callable[..., Any], varlen: bool) -> None:
         self.model, self.call = model, call
         self.varlen = varlen
         self.layers: list[LayerStore] = []
         self.length = 0  # tokens in each row after its prompt
-        self._seatings: dict[int, tuple[Tensor, Tensor]] = {}
+        self._index_maps: dict[int, tuple[Tensor, Tensor]] = {}
 
     def start(self, prompts: Sequence[Prompt], owners: Tensor) -> Tensor:
         lengths = [len(prompt.ids) for prompt in prompts]
         device = owners.device
         self.owners = owners
-        self.seats = torch.arange(len(owners), device=device) - torch.searchsorted(owners, owners)  # within a group
-        self.group_size = int(self.seats.max()) + 1
+        self.slot_in_group = torch.arange(len(owners), device=device) - torch.searchsorted(owners, owners)
+        self.group_size = int(self.slot_in_group.max()) + 1
         self.prompt_lengths = torch.tensor(lengths, device=device)
         self.first_positions = first_positions(self.model, prompts)
         self.width = max(lengths)
@@ -109,11 +110,11 @@ class SharedDecoder:
         return torch.cat(logits)[owners]
 
     def step(self, tokens: Tensor) -> Tensor:
-        reach, positions = (x[self.owners, None] + self.length for x in (self.prompt_lengths, self.first_positions))
+        lengths, positions = (x[self.owners, None] + self.length for x in (self.prompt_lengths, self.first_positions))
         self.length += 1
-        # How far back each stored token lies; padding lies further back than the row reaches.
+        # The distance back to each cached token. A distance beyond the row's length is padding.
         self._distance = torch.arange(self.width + self.length - 1, -1, -1, device=tokens.device)
-        self._padding = (self._distance > reach)[:, None, None]
+        self._padding = (self._distance > lengths)[:, None, None]
         self._biases: dict[int | None, Tensor] = {}
         self._unvisited = iter(self.layers)
         inputs = attention_inputs(self._attend, tokens.device)
@@ -122,7 +123,8 @@ class SharedDecoder:
     def keep(self, rows: Tensor) -> None:
         moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
         prompts, self.owners = self.owners[rows].unique(return_inverse=True)
-        self.seats, self._seatings = self.seats[rows], {}
+        self.slot_in_group = self.slot_in_group[rows]
+        self._index_maps = {}
         for layer in self.layers:
             layer.keys[moved], layer.values[moved] = layer.keys[rows[moved]], layer.values[rows[moved]]
             layer.keys, layer.values = layer.keys[: len(rows)], layer.values[: len(rows)]
@@ -143,12 +145,13 @@ class SharedDecoder:
                     store[slot, :, -part.size(1) :] = part
             return attend(query, key, value, *settings)
 
-        shown, places = [prompt.media for prompt in prompts], torch.arange(max(lengths), device=device)
-        real = places < places.new_tensor(lengths)[:, None]
+        media = [prompt.media for prompt in prompts]
+        offsets = torch.arange(max(lengths), device=device)
+        real = offsets < offsets.new_tensor(lengths)[:, None]
         return self.call(
             input_ids=torch.cat([prompt.ids for prompt in prompts])[None],
-            position_ids=positions(self.model, shown, places.expand_as(real))[..., real].unsqueeze(-2),
-            **({ITEMS: items_of(shown)} if any(shown) else {}),
+            position_ids=positions(self.model, media, offsets.expand_as(real))[..., real].unsqueeze(-2),
+            **({ITEMS: items_of(media)} if any(media) else {}),
             logits_to_keep=torch.tensor(list(accumulate(lengths)), device=device) - 1,
             use_cache=False,
             **attention_inputs(attend_and_store, device),
@@ -168,7 +171,7 @@ class SharedDecoder:
             layer.keys, layer.values = (pad(x, (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
         layer.keys[:, :, length - 1 : length], layer.values[:, :, length - 1 : length] = key, value
         rows, heads, _, size = query.shape
-        # From here on the first axis has a place for each row and key head.
+        # From here on, the first axis runs over [row, kv_head].
         keys, values = (x[:, :, :length].flatten(0, 1) for x in (layer.keys, layer.values))
         with torch.autocast(query.device.type, enabled=False):
             query = query.reshape(len(keys), -1, size).float()
@@ -185,18 +188,18 @@ class SharedDecoder:
         return self._biases[window]
 
     def _by_group(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
-        """Each row times its prompt's matrix, as one product a prompt and key head."""
-        places, occupants = self._seating(per_prompt.size(1))
+        """Multiply each row by its prompt's matrix, with one matmul per prompt and KV head."""
+        slots, gather_index = self._group_indices(per_prompt.size(1))
         matrices = per_prompt.flatten(0, 1)
-        seated = per_row.index_select(0, occupants).view(len(matrices), -1, per_row.size(2))
-        return seated.bmm(matrices).view(len(occupants), per_row.size(1), -1).index_select(0, places)
+        grouped = per_row.index_select(0, gather_index).view(len(matrices), -1, per_row.size(2))
+        return grouped.bmm(matrices).view(len(gather_index), per_row.size(1), -1).index_select(0, slots)
 
-    def _seating(self, key_heads: int) -> tuple[Tensor, Tensor]:
-        """Each row and key head's place among the groups' seats, and the reverse. An empty seat borrows the first."""
-        if key_heads not in self._seatings:
-            heads = torch.arange(key_heads, device=self.owners.device)
-            places = ((self.owners[:, None] * key_heads + heads) * self.group_size + self.seats[:, None]).flatten()
-            occupants = places.new_zeros(len(self.prompt_lengths) * key_heads * self.group_size)
-            occupants[places] = torch.arange(len(places), device=places.device)
-            self._seatings[key_heads] = places, occupants
-        return self._seatings[key_heads]
+    def _group_indices(self, key_heads: int) -> tuple[Tensor, Tensor]:
+        """Index maps between [row, kv_head] and [prompt, kv_head, slot]. Slots of finished rows point at row 0."""
+        if key_heads not in self._index_maps:
+            groups = self.owners[:, None] * key_heads + torch.arange(key_heads, device=self.owners.device)
+            slots = (groups * self.group_size + self.slot_in_group[:, None]).flatten()
+            gather_index = slots.new_zeros(len(self.prompt_lengths) * key_heads * self.group_size)
+            gather_index[slots] = torch.arange(len(slots), device=slots.device)
+            self._index_maps[key_heads] = slots, gather_index
+        return self._index_maps[key_heads]

@@ -1,6 +1,6 @@
 """The built-in sampler's parity check: a few decoded tokens against the plain model."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -19,22 +19,26 @@ from swiftrl.packing.probes import (
     rounds_by_batch,
 )
 
+if TYPE_CHECKING:
+    from swiftrl.rollout.sampler import Sampler
+
 PROBE_TOKENS = 128
 OWNERS = [0, 0, 1]  # each row's prompt
-LOOSE_FACTOR = 5  # of the tolerance, where the only alternative is to stop
+LOOSE_FACTOR = 5  # multiplies the tolerance when there is no other decoder to fall back on
 
 
-def decoding_problem(sampler: Any, image: Prompt | None, strict: bool) -> str | None:
-    """The two prompts have very unequal lengths, so that a fault in the padding or in a window shows."""
+def decoding_problem(sampler: "Sampler", image: Prompt | None, strict: bool) -> str | None:
+    """Return how decoding differs from the plain model, or None. Unequal prompts expose padding and window faults."""
     model = sampler.model
     text = probe_tokens(model, probe_length(model, PROBE_TOKENS))
     first = Prompt(image.ids.to(text.device), image.media) if image else Prompt(text[:5])
     prompts, completions = [first, Prompt(text[14:])], text[8:14].view(3, 2)
 
     def plain_logits(owner: int, completion: Tensor) -> Tensor:
-        row, shown = torch.cat([prompts[owner].ids, completion])[None], [prompts[owner].media]
-        media = padded_inputs(model, shown, torch.ones_like(row), sampler.features) if any(shown) else {}
-        return model(input_ids=row, use_cache=False, logits_to_keep=3, **media).logits[0, -3:]
+        row = torch.cat([prompts[owner].ids, completion])[None]
+        media = prompts[owner].media
+        inputs = padded_inputs(model, [media], torch.ones_like(row), sampler.features) if media else {}
+        return model(input_ids=row, use_cache=False, logits_to_keep=3, **inputs).logits[0, -3:]
 
     limit = TOLERANCE[rounding_dtype(model)] * (1 if strict else LOOSE_FACTOR)
     with evaluating(model):
@@ -46,13 +50,13 @@ def decoding_problem(sampler: Any, image: Prompt | None, strict: bool) -> str | 
     try:
         with sampler.decoder(len(OWNERS)) as decoder:
             logits = [decoder.start(prompts, text.new_tensor(OWNERS)), *map(decoder.step, completions.T)]
-    except Exception as error:  # whatever a model or kernel raises here, the caller has an answer to it
+    except Exception as error:  # the caller falls back or reports it, whatever a model or kernel raises
         return f"it failed with {first_line(error)}"
     gap = _gap(torch.stack(logits, dim=1), expected)
     return None if gap <= limit else f"its log-probabilities are off by {gap:.2g}"
 
 
 def _gap(logits: Tensor, expected: Tensor) -> float:
-    """The first logits come from the prefill. They must not dilute a fault in the decoding steps."""
+    """The mean log-prob error. The prefill's logits come first, and must not dilute an error in the decoding steps."""
     gaps = (logits.float().log_softmax(-1) - expected.float().log_softmax(-1)).abs()
     return gaps.mean().maximum(gaps[:, 1:].mean()).item()

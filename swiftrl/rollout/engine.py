@@ -1,4 +1,4 @@
-"""What the trainer asks of an engine. It speaks in token ids, never in text."""
+"""The interface between a trainer and a sampling engine. It uses token ids, never text."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,8 +28,8 @@ class Request:
     max_tokens: int
     seed: int
     media: Media | None = None
-    finished: Callable[[list["Completion"]], None] | None = None  # an engine may call it before the others finish
-    growing: Callable[[list[int]], None] | None = None  # for a single completion: its ids so far, as they come
+    finished: Callable[[list["Completion"]], None] | None = None  # may be called before other requests finish
+    growing: Callable[[list[int]], None] | None = None  # streams a single completion's ids so far
 
 
 @dataclass(frozen=True)

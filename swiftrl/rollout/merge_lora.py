@@ -14,7 +14,7 @@ from swiftrl.model.merged import is_plain_lora, merged_weight
 
 
 class FrozenLinear(nn.Module):
-    """With `rows`, the weight is laid out for oneDNN, which is several times faster than F.linear on a few rows."""
+    """A linear layer for inference. With `rows`, its weight is packed for oneDNN, which is faster on few rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, rows: int | None) -> None:
         super().__init__()
@@ -63,7 +63,8 @@ def _frozen(path: str, layer: Any, rows: int | None) -> nn.Module | None:
     repack = rows if _suits_onednn(base.weight) else None
     if not adapted and not repack:
         return None
-    return FrozenLinear(merged_weight(f"{path}.weight", base, base.weight, [layer] * adapted), base.bias, repack)
+    weight = merged_weight(f"{path}.weight", base, base.weight, [layer] if adapted else [])
+    return FrozenLinear(weight, base.bias, repack)
 
 
 def _suits_onednn(weight: Tensor) -> bool:

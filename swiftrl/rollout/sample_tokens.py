@@ -29,7 +29,7 @@ def _draw(scores: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
         scores = TopPLogitsWarper(sampling.top_p)(None, scores)
     if sampling.min_p > 0.0:
         scores = MinPLogitsWarper(sampling.min_p)(None, scores)
-    # Inverting the running sum takes one random number a row, where multinomial takes one a word.
+    # Inverse-CDF sampling takes one random number per row, where multinomial takes one per vocabulary entry.
     running = scores.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
     picks = torch.searchsorted(running, draws[:, None] * running[:, -1:], right=True).clamp(max=scores.size(1) - 1)
     return picks if candidates is None else candidates.gather(1, picks)

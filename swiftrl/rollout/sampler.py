@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError
@@ -20,7 +21,9 @@ from swiftrl.rollout.sample_tokens import sample_tokens
 
 
 class Sampler:
-    def __init__(self, model: Any, tokenizer: Any, packing: ForwardMode, merge: bool = True) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, packing: ForwardMode, merge: bool = True
+    ) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model
         self.call: Callable[..., Any] = model  # how a decoder runs it
@@ -29,7 +32,7 @@ class Sampler:
         self.shared = packing.share_prefix
         self.varlen = packing.varlen
         self.features = packing.features
-        # They run once a prompt, which would not repay a merged copy.
+        # The vision modules run once per prompt, so a merged copy of them would not pay off.
         self._vision = set(Parts(model).vision_modules().values()) if placeholder_ids(model.config) else set()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -39,9 +42,8 @@ class Sampler:
         limits = [requests[owner].max_tokens for owner in owners]
         draws = torch.stack([_draws(r.seed + i, max(limits)) for r in requests for i in range(r.count)]).to(device)
         # For the repetition penalty. A row is padded with its own first token, which it has seen in any case.
-        history = (left_padded([prompt - prompt[0] for prompt in prompts]) + torch.stack([p[:1] for p in prompts]))[
-            owners
-        ]
+        first_tokens = torch.stack([prompt[:1] for prompt in prompts])
+        history = (left_padded([prompt - prompt[0] for prompt in prompts]) + first_tokens)[owners]
 
         ids: list[list[int]] = [[] for _ in owners]
         log_probs: list[list[float]] = [[] for _ in owners]
@@ -67,20 +69,20 @@ class Sampler:
                         growing(ids[row])
                 order = _without_holes([not stopped[row] and step + 1 < limits[row] for row in live])
                 if len(order) < len(live):
-                    for owner in sorted({owners[row] for row in live} - {owners[live[place]] for place in order}):
+                    for owner in sorted({owners[row] for row in live} - {owners[live[index]] for index in order}):
                         if finished := requests[owner].finished:
                             finished([completion(row) for row in range(len(owners)) if owners[row] == owner])
                 if not order:
                     break
                 if len(order) < len(live):
-                    live, rows = [live[place] for place in order], torch.tensor(order, device=device)
+                    live, rows = [live[index] for index in order], torch.tensor(order, device=device)
                     tokens, history, draws = tokens[rows], history[rows], draws[rows]
                     decoder.keep(rows)
                 logits = decoder.step(tokens)
         return list(map(completion, range(len(owners))))
 
     def self_check(self, image: Prompt | None = None) -> str | None:
-        """Compare decoding with the plain model. If that means leaving the shared store, return the reason."""
+        """Check decoding against the plain model. If that turns off the shared KV cache, return the reason."""
         reason = decoding_problem(self, image, strict=True) if self.shared else None
         self.shared = self.shared and reason is None
         if not self.shared and (problem := decoding_problem(self, image, strict=False)):
@@ -92,7 +94,7 @@ class Sampler:
 
     @contextmanager
     def decoder(self, rows: int) -> Iterator[Decoder]:
-        # Repacked weights cannot be read as tensors, which some of the architectures that need the cache do.
+        # oneDNN's packed weights cannot be read as tensors, which some architectures that need CacheDecoder do.
         repack = rows if self.shared else None
         weights = merged_weights(self.model, repack, self._vision) if self.merge else nullcontext()
         with evaluating(self.model), weights:
@@ -105,8 +107,8 @@ class Sampler:
         if ids[-1] in sampling.stop_ids or not sampling.stop_words:
             return ids[-1] in sampling.stop_ids
         # A token is at least a byte long. One more is decoded, since tokenizers drop a text's leading space.
-        reach = max(len(word.encode()) for word in sampling.stop_words) + 1
-        tail = self.tokenizer.decode(ids[-reach:])
+        window = max(len(word.encode()) for word in sampling.stop_words) + 1
+        tail = self.tokenizer.decode(ids[-window:])
         return any(word in tail for word in sampling.stop_words)
 
 
@@ -115,7 +117,7 @@ def _draws(seed: int, count: int) -> Tensor:
 
 
 def _without_holes(alive: list[bool]) -> list[int]:
-    """The living rows, with the last ones moved into the others' places, so that few caches are copied."""
+    """Return the unfinished rows' indices. The last ones fill the gaps, so that few KV cache rows are copied."""
     count = sum(alive)
-    spare = [place for place in range(count, len(alive)) if alive[place]]
-    return [place if alive[place] else spare.pop() for place in range(count)]
+    spare = [index for index in range(count, len(alive)) if alive[index]]
+    return [index if alive[index] else spare.pop() for index in range(count)]

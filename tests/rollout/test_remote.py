@@ -20,9 +20,13 @@ from tests.running import argv, free_port
 def test_jobs_come_back_from_their_bytes():
     for seed in range(30):
         rng = random.Random(seed)
-        images = [jobs.Shown(-key, "image", [key, key + 1], {"pixel_values": torch.randn(key, 3)}) for key in (1, 2)]
+        images = [
+            jobs.MediaInput(-key, "image", [key, key + 1], {"pixel_values": torch.randn(key, 3)}) for key in (1, 2)
+        ]
         work = [
-            jobs.Job(rng.choices(range(99), k=5), rng.randint(1, 8), 9, seed, rng.choices(images, k=rng.randint(0, 2)))
+            jobs.VllmJob(
+                rng.choices(range(99), k=5), rng.randint(1, 8), 9, seed, rng.choices(images, k=rng.randint(0, 2))
+            )
             for _ in range(rng.randint(1, 4))
         ]
         got, sampling = jobs.from_bytes(jobs.to_bytes(work, Sampling(0.7, stop_words=("\u732b\n",))))
@@ -31,8 +35,8 @@ def test_jobs_come_back_from_their_bytes():
 
 
 def test_only_the_parts_of_one_group_are_joined():
-    work = [jobs.Job([1], 2, 9, 10, []), jobs.Job([1], 2, 9, 12, []), jobs.Job([1], 2, 9, 50, [])]
-    work.append(jobs.Job([2], 2, 9, 52, []))
+    work = [jobs.VllmJob([1], 2, 9, 10, []), jobs.VllmJob([1], 2, 9, 12, []), jobs.VllmJob([1], 2, 9, 50, [])]
+    work.append(jobs.VllmJob([2], 2, 9, 52, []))
     assert [(job.seed, job.count) for job in jobs.joined(work)] == [(10, 4), (50, 2), (52, 2)]
 
 

@@ -72,7 +72,7 @@ def test_weights_that_are_not_finite_stop_the_run(trainer):
     run = trainer("--max_steps 1")
     name, weight = next((name, p) for name, p in run.model.named_parameters() if "lora_B" in name)
     weight.data[0, 0] = torch.inf
-    with pytest.raises(UserError, match=f"{name} holds values that are not finite"):
+    with pytest.raises(UserError, match=f"{name} holds NaN or inf values"):
         run.train()
 
 

@@ -58,7 +58,7 @@ def test_a_loaded_adapter_on_the_head_is_refused(trainer):
     get_peft_model(tiny.model("qwen2"), LoraConfig(target_modules=["lm_head"])).save_pretrained(
         "adapter", save_embedding_layers=False
     )
-    with pytest.raises(UserError, match="adapts the output head"):
+    with pytest.raises(UserError, match="adapts the LM head"):
         trainer("sft", "--adapters adapter")
 
 

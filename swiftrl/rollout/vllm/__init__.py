@@ -1,1 +1,1 @@
-"""vLLM as the engine: inside each rank (`colocated`), or behind HTTP (`remote`, with `routes` on the far side)."""
+"""vLLM as the engine: inside each rank (`colocated`), or over HTTP (`remote` here, `routes` in the server)."""

@@ -1,4 +1,4 @@
-"""Talking to one `swiftrl rollout` server. Every failure names its address."""
+"""The HTTP client for one `swiftrl rollout` server. Every error names the server's address."""
 
 import os
 import threading
@@ -8,23 +8,24 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 import requests
+from transformers import PretrainedConfig
 
 from swiftrl.console import notice, printable
 from swiftrl.errors import UserError
 from swiftrl.options.environment import API_KEY
 
 PREFIX, PROTOCOL_HEADER, PROTOCOL = "/swiftrl/", "x-swiftrl-protocol", "1"
-PATIENCE = 5.0  # seconds between two looks at a busy server's health
+PATIENCE = 5.0  # seconds between health checks while a call is pending
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
-def identity(config: Any) -> dict[str, Any]:
-    """What a trainer's model and a server's must share."""
+def identity(config: PretrainedConfig) -> dict[str, Any]:
+    """The config values in which the trainer's model and the server's must agree."""
     return {"model_type": config.model_type} | {name: getattr(config.get_text_config(), name, None) for name in SIZES}
 
 
-def in_background(work: Callable[..., Any], *args: Any) -> Future[Any]:
-    """On a daemon thread, since an executor's would keep a failed run from exiting."""
+def in_background(work: Callable[..., Any], *args: object) -> Future[Any]:
+    """Run `work` on a daemon thread. An executor's thread would keep a failed run from exiting."""
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -45,7 +46,7 @@ class Client:
         return UserError(f"the vLLM server at {self.url}: {printable(what).rstrip('.')}.")
 
     def connect(self) -> dict[str, Any]:
-        """Wait for it to come up, and return what it says of itself."""
+        """Wait for the server to come up, and return its `info`."""
         deadline = time.monotonic() + self.timeout
         if not self._healthy():
             notice(f"waiting up to {self.timeout:g} s for the vLLM server at {self.url}.")
@@ -58,8 +59,8 @@ class Client:
             time.sleep(0.5)
         return dict(self.call("info"))
 
-    def call(self, route: str, asked: dict[str, Any] | None = None, body: Any = None) -> Any:
-        """It may take any time, for as long as the server stays healthy."""
+    def call(self, route: str, asked: dict[str, Any] | None = None, body: object = None) -> Any:
+        """Call a route and wait for its answer, for as long as the server passes health checks."""
         answer, heard = in_background(self._post, route, asked, body), time.monotonic()
         while not wait([answer], min(PATIENCE, self.timeout)).done:
             if self._healthy():
@@ -68,7 +69,7 @@ class Client:
                 raise self.problem(f"it has not answered for {self.timeout:g} s. Restart it, and resume this run")
         return answer.result()
 
-    def _post(self, route: str, asked: dict[str, Any] | None, body: Any) -> Any:
+    def _post(self, route: str, asked: dict[str, Any] | None, body: object) -> Any:
         content = {"data": body} if isinstance(body, bytes) else {"json": body or {}}
         try:
             response = self._request("POST", PREFIX + route, params=asked, timeout=(self.timeout, None), **content)
@@ -92,7 +93,7 @@ class Client:
         except requests.RequestException:
             return False
 
-    def _request(self, method: str, path: str, **arguments: Any) -> Any:
+    def _request(self, method: str, path: str, **arguments: Any) -> requests.Response:
         headers = {PROTOCOL_HEADER: PROTOCOL}
         if (key := os.environ.get(API_KEY)) and method == "POST":
             headers["authorization"] = f"Bearer {key}"

@@ -20,7 +20,7 @@ from swiftrl.rollout.vllm.weight_version import WeightVersion
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
-Lending = Callable[[str], AbstractContextManager[None]]  # frees the memory of the "optimizer" or the "model"
+Offloader = Callable[[str], AbstractContextManager[None]]  # offloads the "optimizer" or the "model" while it is open
 
 
 class Colocated:
@@ -30,34 +30,35 @@ class Colocated:
         source: ModelSource,
         weights: Weights,
         weight_version: WeightVersion,
-        lend: Lending,
+        offload: Offloader,
         clock: PhaseClock,
     ) -> None:
-        self.weights, self.weight_version, self.lend, self.clock = weights, weight_version, lend, clock
-        self.sleep_level, self.width = options.sleep_level, options.vllm_tensor_parallel_size if options.trains else 1
+        self.weights, self.weight_version, self.offload, self.clock = weights, weight_version, offload, clock
+        self.sleep_level = options.sleep_level
+        self.width = options.vllm_tensor_parallel_size if options.trains else 1
         self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
         self.device = "cpu" if options.use_cpu else "cuda"
         self.engine_stream = EngineStream(on_gpu=not options.use_cpu)
         folder = model_folder(source, weights)
-        with lend("optimizer"), lend("model"), self.engine_stream():
+        with offload("optimizer"), offload("model"), self.engine_stream():
             self.llm = _start(options, str(folder), weights)
-            self._sleep(2)  # it has nothing worth keeping yet
+            self._sleep(2)  # discard the dummy weights
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         # vLLM was profiled and compiled without the trainer's autocast.
-        with torch.autocast(self.device, enabled=False), self.lend("optimizer"), self.engine_stream():
+        with torch.autocast(self.device, enabled=False), self.offload("optimizer"), self.engine_stream():
             self._wake("weights")
             if not self.weight_version.current:
                 with self.clock.phase("sync"):
                     self._sync()
-            with self.lend("model"):
+            with self.offload("model"):
                 self._wake("kv_cache")
                 completions = self._sample(requests, sampling)
                 self._sleep(self.sleep_level)
         return completions
 
     def close(self) -> None:
-        """It ends the ranks' process group too, and fails at exit if that has ended before it."""
+        """Shut vLLM down. That destroys the process group too, and fails at exit if the group is already gone."""
         self.llm.llm_engine.engine_core.shutdown()
 
     def _sync(self) -> None:
@@ -78,12 +79,13 @@ class Colocated:
         self.weight_version.received(missing)
 
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """The ranks of one tensor-parallel engine must all give it the same work."""
-        shares = [[jobs.Job.of(request, self.weights.model) for request in requests]] * self.width
+        """Sample this rank's requests. The ranks of a tensor-parallel engine must all submit the same work."""
+        shares = [[jobs.VllmJob.of(request, self.weights.model) for request in requests]] * self.width
         if self.group:
             dist.all_gather_object(shares, shares[0], group=self.group)
         self.llm.collective_rpc("swiftrl_set_temperature", args=(sampling.temperature,))
-        engine, adapter = self.llm.llm_engine, jobs.adapter_request() if self.weights.adapter_rank else None
+        engine = self.llm.llm_engine
+        adapter = jobs.adapter_request() if self.weights.adapter_rank else None
         work = jobs.joined([job for share in shares for job in share])
         own = dict(enumerate(requests)) if not self.group and len(work) == len(requests) else {}
         for index, job in enumerate(work):
@@ -92,12 +94,13 @@ class Colocated:
         outputs: dict[str, Any] = {}
         while engine.has_unfinished_requests():
             for output in engine.step():
-                outputs[output.request_id], request = output, own.get(int(output.request_id))
+                outputs[output.request_id] = output
+                request = own.get(int(output.request_id))
                 if request and request.growing:
                     request.growing(list(output.outputs[0].token_ids))
                 if request and request.finished and output.finished:
                     request.finished(jobs.completions(output))
-        completions = [reply for index in range(len(work)) for reply in jobs.completions(outputs[str(index)])]
+        completions = [each for index in range(len(work)) for each in jobs.completions(outputs[str(index)])]
         first = sum(job.count for share in shares[: dist.get_rank(self.group) if self.group else 0] for job in share)
         return completions[first : first + sum(request.count for request in requests)]
 
@@ -121,7 +124,7 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
     from vllm import LLM
 
     rows = max(options.generation_batch_size // options.world_size, options.per_device_eval_batch_size)
-    own_workers = "mp" if options.vllm_tensor_parallel_size > 1 else "uni"  # without ranks to lend it theirs
+    own_workers = "mp" if options.vllm_tensor_parallel_size > 1 else "uni"  # `infer` has no ranks to run it in
     defaults: dict[str, Any] = {
         "model": folder,
         "load_format": "dummy",
@@ -132,7 +135,7 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
         "seed": options.seed,
     }
     if options.trains:
-        # Its share of the GPU is planned for these. It would otherwise leave room for the largest possible video.
+        # The memory plan assumes these. vLLM would otherwise reserve room for the largest possible video.
         defaults["max_num_batched_tokens"] = max(BATCHED_TOKENS, options.vllm_max_num_seqs or defaults["max_num_seqs"])
         defaults["skip_mm_profiling"] = True
     if not options.use_cpu:
@@ -144,6 +147,6 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
     except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
         details = " ".join(str(error).split())[:600] or first_line(error)
         raise UserError(
-            "vLLM did not start. Mend what it names, with the --vllm_* flags, or do without vLLM. "
+            "vLLM did not start. Fix what it names, with the --vllm_* flags, or do without vLLM. "
             f"LOG_LEVEL=DEBUG shows its log.\n  {details}"
         ) from None

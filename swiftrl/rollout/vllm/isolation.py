@@ -33,7 +33,7 @@ class EngineStream:
             yield
             return
         trainers = torch.cuda.current_stream()
-        if self._stream != trainers:  # once vLLM has seen any stream being set, it creates none
+        if self._stream != trainers:  # vLLM creates its own stream only if it has seen no stream being set
             torch.cuda.synchronize()
             torch.cuda.set_stream(self._stream)
         try:

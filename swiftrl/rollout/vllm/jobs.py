@@ -1,4 +1,4 @@
-"""A request in the form that travels to vLLM, within a process or over HTTP, and vLLM's inputs and outputs for it.
+"""Serialises requests for vLLM, within a process or over HTTP, and converts them to its inputs and outputs.
 
 Media travel as the tensors that the trainer's processor made, so the engine cannot resize or sample them otherwise.
 """
@@ -11,50 +11,54 @@ from typing import Any
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.packing.media import positions
 from swiftrl.rollout.engine import Completion, Request, Sampling
 
 ADAPTER = {"lora_name": "policy", "lora_int_id": 1}
-NEXT_POSITION = "swiftrl_next_position"  # an input of each item: where the trainer puts the token after it
+NEXT_POSITION = "swiftrl_next_position"  # a per-image or per-video input: the trainer's position id after it
 
 
 @dataclass(frozen=True)
-class Shown:
+class MediaInput:
     key: int
     modality: str
-    places: list[int]  # of its placeholders in the prompt
+    places: list[int]  # the indices of its placeholder tokens in the prompt
     inputs: dict[str, Tensor]
     next_position: int | None = None  # under M-RoPE
 
 
 @dataclass(frozen=True)
-class Job:
+class VllmJob:
     ids: list[int]
     count: int
     max_tokens: int
     seed: int
-    shown: list[Shown]
+    shown: list[MediaInput]
 
     @classmethod
-    def of(cls, request: Request, model: Any) -> "Job":
-        placeholders, shown = placeholder_ids(model.config), []
-        places = iter(place for place, token in enumerate(request.prompt_ids) if token in placeholders)
-        for item in request.media.items if request.media else ():
-            own = [next(places) for _ in range(item.placeholders)]
-            after = positions(model, [request.media], torch.tensor([[own[-1] + 1]]))
-            shown.append(Shown(item.key, item.modality, own, item.inputs, int(after.max()) if after.ndim > 2 else None))
-        return cls(list(request.prompt_ids), request.count, request.max_tokens, request.seed, shown)
+    def of(cls, request: Request, model: PreTrainedModel) -> "VllmJob":
+        placeholders = placeholder_ids(model.config)
+        indices = (index for index, token in enumerate(request.prompt_ids) if token in placeholders)
+        media = []
+        if request.media:
+            for item in request.media.items:
+                own = [next(indices) for _ in range(item.placeholders)]
+                after = positions(model, [request.media], torch.tensor([[own[-1] + 1]]))
+                next_position = int(after.max()) if after.ndim > 2 else None
+                media.append(MediaInput(item.key, item.modality, own, item.inputs, next_position))
+        return cls(list(request.prompt_ids), request.count, request.max_tokens, request.seed, media)
 
-    def continues(self, other: "Job") -> bool:
+    def continues(self, other: "VllmJob") -> bool:
         """Whether these are two parts of one group, from neighbouring ranks."""
         same_media = [item.key for item in self.shown] == [item.key for item in other.shown]
         return same_media and (self.ids, self.seed) == (other.ids, other.seed + other.count)
 
 
-def joined(jobs: Sequence[Job]) -> list[Job]:
-    whole: list[Job] = []
+def joined(jobs: Sequence[VllmJob]) -> list[VllmJob]:
+    whole: list[VllmJob] = []
     for job in jobs:
         if whole and job.continues(whole[-1]):
             whole[-1] = replace(whole[-1], count=whole[-1].count + job.count)
@@ -63,8 +67,8 @@ def joined(jobs: Sequence[Job]) -> list[Job]:
     return whole
 
 
-def to_bytes(jobs: Sequence[Job], sampling: Sampling) -> bytes:
-    """As safetensors, with all else as JSON in one of them. Nothing is unpickled on the far side."""
+def to_bytes(jobs: Sequence[VllmJob], sampling: Sampling) -> bytes:
+    """Serialise as safetensors, with the other fields as JSON in one tensor, so that the server unpickles nothing."""
     tensors = {
         f"{item.key}/{name}": value.contiguous().clone()
         for job in jobs
@@ -76,19 +80,19 @@ def to_bytes(jobs: Sequence[Job], sampling: Sampling) -> bytes:
     return save(tensors | {"json": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)})
 
 
-def from_bytes(content: bytes) -> tuple[list[Job], Sampling]:
+def from_bytes(content: bytes) -> tuple[list[VllmJob], Sampling]:
     tensors = load(content)
     plain = json.loads(tensors["json"].numpy().tobytes())
 
-    def shown(item: dict[str, Any]) -> Shown:
-        return replace(Shown(**item), inputs={name: tensors[f"{item['key']}/{name}"] for name in item["inputs"]})
+    def shown(item: dict[str, Any]) -> MediaInput:
+        return replace(MediaInput(**item), inputs={name: tensors[f"{item['key']}/{name}"] for name in item["inputs"]})
 
-    jobs = [Job(**job | {"shown": list(map(shown, job["shown"]))}) for job in plain["jobs"]]
+    jobs = [VllmJob(**job | {"shown": list(map(shown, job["shown"]))}) for job in plain["jobs"]]
     return jobs, Sampling(**plain["sampling"])
 
 
-def parameters(job: Job, sampling: Sampling, streams: bool = False) -> Any:
-    """The worker divides logits by the temperature itself. vLLM gives completion i the seed `seed + i`."""
+def parameters(job: VllmJob, sampling: Sampling, streams: bool = False) -> Any:
+    """Build vLLM's SamplingParams. The worker applies the temperature. Completion i gets the seed `seed + i`."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -112,7 +116,7 @@ def parameters(job: Job, sampling: Sampling, streams: bool = False) -> Any:
     )
 
 
-def engine_input(job: Job, renderer: Any) -> Any:
+def engine_input(job: VllmJob, renderer: Any) -> Any:
     from vllm.inputs import mm_input, tokens_input
     from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
@@ -127,13 +131,12 @@ def engine_input(job: Job, renderer: Any) -> Any:
         if item.next_position is not None:
             inputs[NEXT_POSITION] = torch.tensor([item.next_position])
             fields[NEXT_POSITION] = MultiModalFieldConfig.batched(item.modality, keep_on_cpu=True)
-        # Qwen3-VL looks for a clip's frames from its first marker on.
+        # Qwen3-VL looks for a video's frames from its first marker on.
         early = item.modality == "video" and renderer.model_config.hf_config.model_type.startswith("qwen3")
         first, length = item.places[0] - early, item.places[-1] - item.places[0] + early + 1
         mask = torch.isin(torch.arange(first, first + length), torch.tensor(item.places))
-        items.setdefault(item.modality, []).append(
-            MultiModalKwargsItems.from_hf_inputs(inputs, fields)[item.modality][0]
-        )
+        converted = MultiModalKwargsItems.from_hf_inputs(inputs, fields)
+        items.setdefault(item.modality, []).append(converted[item.modality][0])
         hashes.setdefault(item.modality, []).append(str(item.key))
         ranges.setdefault(item.modality, []).append(PlaceholderRange(first, length, None if mask.all() else mask))
     return mm_input(job.ids, MultiModalKwargsItems(items), hashes, ranges)
@@ -148,16 +151,16 @@ def adapter_request(path: str = "(loaded)") -> Any:
 def completions(output: Any) -> list[Completion]:
     return [
         Completion(
-            list(reply.token_ids),
-            [scores[token].logprob for token, scores in zip(reply.token_ids, reply.logprobs, strict=True)],
-            reply.finish_reason == "length",
+            list(completion.token_ids),
+            [scores[token].logprob for token, scores in zip(completion.token_ids, completion.logprobs, strict=True)],
+            completion.finish_reason == "length",
         )
-        for reply in sorted(output.outputs, key=lambda reply: reply.index)
+        for completion in sorted(output.outputs, key=lambda completion: completion.index)
     ]
 
 
-def _with_counts(item: Shown, placeholder: int) -> dict[str, Tensor]:
-    """What vLLM's own processors add to transformers' output. A model takes only the names that it knows."""
+def _with_counts(item: MediaInput, placeholder: int) -> dict[str, Tensor]:
+    """Add the inputs that vLLM's own processors would add to transformers' output. A model ignores unknown ones."""
     inputs = dict(item.inputs)
     if "pixel_attention_mask" in inputs:  # Idefics3's tiles come as a batch of one row
         inputs = {name: value[0] for name, value in inputs.items()}

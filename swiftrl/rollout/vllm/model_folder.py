@@ -12,7 +12,7 @@ from swiftrl.scratch import draft_folder
 
 
 def model_folder(source: ModelSource, weights: Weights) -> Path:
-    """It is named by a hash of its files, because the path is part of the key of vLLM's compile cache."""
+    """Write the folder, and name it by a hash of its files: the path is part of vLLM's compile cache key."""
     config = copy.deepcopy(weights.model.config)
     vars(config).pop("quantization_config", None)
     config.architectures = [type(weights.model).__name__]

@@ -10,6 +10,7 @@ from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
+from transformers import PretrainedConfig
 
 from swiftrl import ranks
 from swiftrl.console import is_first_rank, notice
@@ -23,11 +24,11 @@ from swiftrl.rollout.vllm.weight_version import WeightVersion
 from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
-Servers = dict[Client, dict[str, Any]]  # with what each says of itself
+Servers = dict[Client, dict[str, Any]]  # each server, with its `info`
 
 
 def connect(options: Options) -> Servers:
-    """Before any weights load. The servers' context size becomes the run's."""
+    """Connect to the servers before any weights load. The smallest of their context sizes becomes the run's."""
     clients = [Client(url, options.vllm_server_timeout) for url in server_urls(options)]
     servers = {client: client.connect() for client in clients}
     options.vllm_max_model_len = min(info["max_model_len"] for info in servers.values())
@@ -36,7 +37,7 @@ def connect(options: Options) -> Servers:
     return servers
 
 
-def check_servers(servers: Servers, config: Any, tied: bool | None = None, adapter_rank: int = 0) -> None:
+def check_servers(servers: Servers, config: PretrainedConfig, tied: bool | None = None, adapter_rank: int = 0) -> None:
     for server, info in servers.items():
         for name, value in identity(config).items():
             if info["model"][name] != value:
@@ -47,7 +48,7 @@ def check_servers(servers: Servers, config: Any, tied: bool | None = None, adapt
         if tied not in (None, info["tied"]):
             suggestion = json.dumps({"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": tied}})
             raise server.problem(
-                f"its head is {'not ' * bool(tied)}tied to the embeddings, unlike the policy's. "
+                f"its LM head is {'not tied' if tied else 'tied'} to the embeddings, unlike the policy's. "
                 f"Start it with --vllm_engine_kwargs '{suggestion}'"
             )
         if adapter_rank > info["max_lora_rank"]:
@@ -72,7 +73,7 @@ class Remote:
         self.weights, self.weight_version, self.clock = weights, weight_version, clock
         self.trainer = broadcast_object_list([uuid.uuid4().hex])[0]
         self._transport: OverNccl | ThroughFolder | None = None
-        self._pending: list[Future[Any]] = []
+        self._pending: list[Future[list[Completion]]] = []
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         return self.submit(requests, sampling).result()
@@ -80,27 +81,27 @@ class Remote:
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Future[list[Completion]]:
         """Start sampling from the policy as it is now. All ranks must call it together."""
         if not self.weight_version.current:
-            wait(self._pending)  # a reply is sampled by one policy from start to end
+            wait(self._pending)  # a completion is sampled by one policy from start to end
             with self.clock.phase("wait"):
                 ranks.meet()
             with self.clock.phase("sync"):
                 self._sync(sampling.temperature)
                 ranks.meet()
             self._pending = []
-        work = [jobs.Job.of(request, self.weights.model) for request in requests]
+        work = [jobs.VllmJob.of(request, self.weights.model) for request in requests]
         self._pending.append(in_background(self._sample, work, sampling))
         return self._pending[-1]
 
     def _sync(self, temperature: float) -> None:
-        whole, sending, missing = self.weight_version.needs_full_sync, is_first_rank(), []
-        for server in self.servers if sending else ():
+        whole = self.weight_version.needs_full_sync
+        servers = list(self.servers) if is_first_rank() else []  # the other ranks only help to gather the weights
+        for server in servers:
             self._tell(server, "begin", {"whole": whole})
-        for bucket in self.weights.buckets(whole, wanted=sending):
+        for bucket in self.weights.buckets(whole, wanted=is_first_rank()):
             self._transport = self._transport or self._open_transport()
             self._transport.send(bucket)
-        for server in self.servers if sending else ():
-            facts = {"whole": whole, "temperature": temperature, "adapter": bool(self.weights.adapter_rank)}
-            missing += self._tell(server, "finish", facts)
+        facts = {"whole": whole, "temperature": temperature, "adapter": bool(self.weights.adapter_rank)}
+        missing = [name for server in servers for name in self._tell(server, "finish", facts)]
         self.weight_version.received(missing)
 
     def _open_transport(self) -> OverNccl | ThroughFolder:
@@ -112,16 +113,17 @@ class Remote:
             notice("weights go through the run folder, since NCCL needs GPUs and the package vllm on both sides.")
         return ThroughFolder(list(self.servers), self._tell, self.folder)
 
-    def _tell(self, server: Client, route: str, body: Any) -> Any:
+    def _tell(self, server: Client, route: str, body: object) -> Any:
         return server.call(route, {"trainer": self.trainer, "version": self.weight_version.policy_version()}, body)
 
-    def _sample(self, work: list[jobs.Job], sampling: Sampling) -> list[Completion]:
-        """Groups go to the servers in turn, and each rank starts where the one before it ended."""
-        servers, asked = list(self.servers), {"trainer": self.trainer, "version": self.weight_version.version}
+    def _sample(self, work: list[jobs.VllmJob], sampling: Sampling) -> list[Completion]:
+        """Deal the groups to the servers round-robin. Each rank starts where the previous rank ended."""
+        servers = list(self.servers)
+        asked = {"trainer": self.trainer, "version": self.weight_version.version}
         homes = [servers[(PartialState().process_index * len(work) + i) % len(servers)] for i in range(len(work))]
         shares = {home: [job for job, its in zip(work, homes, strict=True) if its is home] for home in homes}
         calls = {
             s: in_background(s.call, "generate", asked, jobs.to_bytes(share, sampling)) for s, share in shares.items()
         }
         answers = {server: iter(call.result()) for server, call in calls.items()}
-        return [Completion(**reply) for home in homes for reply in next(answers[home])]
+        return [Completion(**fields) for home in homes for fields in next(answers[home])]

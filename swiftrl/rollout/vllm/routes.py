@@ -8,8 +8,10 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from swiftrl.errors import UserError, first_line, require
+from swiftrl.rollout.engine import Sampling
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.client import PREFIX, PROTOCOL, PROTOCOL_HEADER, identity
 
@@ -17,13 +19,13 @@ TO_WORKERS = {"join": ("address", "port", "size"), "receive": ("listed",), "read
 
 
 class Routes:
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self.app = app
-        self.trainer: str | None = None  # the one that last sent all of its weights
+        self.trainer: str | None = None  # the id of the trainer that last sent all of its weights
         self.version: str | None = None  # of the weights; None during an update
         self.adapter = False
 
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].startswith(PREFIX):
             return await self.app(scope, receive, send)
         try:
@@ -34,7 +36,7 @@ class Routes:
             response = JSONResponse({"error": first_line(error)}, 500)
         await response(scope, receive, send)
 
-    async def _answer(self, request: Request) -> Any:
+    async def _answer(self, request: Request) -> object:
         # A web page cannot set this header, so it cannot reach a server that has no key either.
         require(request.headers.get(PROTOCOL_HEADER) == PROTOCOL, "it is of another release. Install the same swiftrl")
         route, engine = request.url.path.removeprefix(PREFIX), request.app.state.engine_client
@@ -52,10 +54,10 @@ class Routes:
             return await self._generate(engine, *jobs.from_bytes(content))
         return await self._update(engine, route, json.loads(content), asked["version"])
 
-    async def _update(self, engine: Any, route: str, body: dict[str, Any], version: str) -> Any:
+    async def _update(self, engine: Any, route: str, body: dict[str, Any], version: str) -> object:
         self.version = None
         if route == "begin":
-            # Ends what a run that died may have left going, so that the caches can be cleared.
+            # Abort the requests that a dead run may have left, so that the caches can be cleared.
             await engine.pause_generation(mode="abort", clear_cache=False)
             await engine.resume_generation()
             return await engine.collective_rpc("swiftrl_begin")
@@ -74,12 +76,13 @@ class Routes:
         self.version, self.adapter = version, body["adapter"]
         return missing[0]
 
-    async def _generate(self, engine: Any, work: list[jobs.Job], sampling: Any) -> list[list[dict[str, Any]]]:
-        async def run(job: jobs.Job) -> list[dict[str, Any]]:
-            prompt, adapter = jobs.engine_input(job, engine.renderer), jobs.adapter_request() if self.adapter else None
+    async def _generate(self, engine: Any, work: list[jobs.VllmJob], sampling: Sampling) -> list[list[dict[str, Any]]]:
+        async def run(job: jobs.VllmJob) -> list[dict[str, Any]]:
+            prompt = jobs.engine_input(job, engine.renderer)
+            adapter = jobs.adapter_request() if self.adapter else None
             stream = engine.generate(prompt, jobs.parameters(job, sampling), uuid.uuid4().hex, lora_request=adapter)
-            replies = jobs.completions([output async for output in stream][-1])
-            return [vars(reply) for reply in replies]
+            outputs = [output async for output in stream]
+            return [vars(completion) for completion in jobs.completions(outputs[-1])]
 
         version = self.version
         results = await asyncio.gather(*map(run, work))

@@ -15,10 +15,10 @@ SAME_NAME = """
 """
 # For an engine that gets its weights and its requests from swiftrl.
 DRIVEN = {
-    "worker_extension_cls": "swiftrl.rollout.vllm.worker.Worker",
+    "worker_extension_cls": "swiftrl.rollout.vllm.worker.WorkerExtension",
     "generation_config": "vllm",  # or the model's own sampling defaults would leak in
     "logprobs_mode": "raw_logprobs",
-    "mm_device_do_normalize": False,  # pictures arrive as the trainer's processor made them
+    "mm_device_do_normalize": False,  # images arrive as the trainer's processor made them
 }
 
 
@@ -27,7 +27,7 @@ def is_cpu_build() -> bool:
 
 
 def prepare_environment(options: Options) -> None:
-    """Before an engine starts."""
+    """Set the environment variables that vLLM reads as it starts."""
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     if is_cpu_build():
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")

@@ -31,7 +31,7 @@ class ThroughFolder:
 
 
 class OverNccl:
-    """One group for each server: the trainer's first rank, then that server's workers."""
+    """Broadcasts weights in one NCCL group per server: the trainer's first rank, then that server's workers."""
 
     def __init__(self, servers: Sequence[Client], tell: Tell, workers: Sequence[int], ports: Sequence[int]) -> None:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
@@ -42,9 +42,8 @@ class OverNccl:
             address, port = _own_address(server.url, port)
             joined = in_background(tell, server, "join", {"address": address, "port": port, "size": count + 1})
             with engine_stream():
-                self.groups[server] = trainer_init(
-                    {"master_address": address, "master_port": port, "world_size": count + 1}
-                )
+                rendezvous = {"master_address": address, "master_port": port, "world_size": count + 1}
+                self.groups[server] = trainer_init(rendezvous)
             joined.result()
 
     def send(self, bucket: dict[str, Tensor]) -> None:
@@ -54,7 +53,7 @@ class OverNccl:
             tensors = [tensor.cuda().contiguous() for tensor in bucket.values()]
             for tensor in tensors:
                 group.broadcast(tensor, src=0, stream=torch.cuda.current_stream())
-            told.result()  # before the stream is waited for: a dead server would leave that hanging
+            told.result()  # before synchronising, which would hang if the server had died
             torch.cuda.current_stream().synchronize()
 
 

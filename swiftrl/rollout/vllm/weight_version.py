@@ -1,4 +1,4 @@
-"""What an engine holds, and so what must be sent before it samples."""
+"""Tracks which version of the policy's weights an engine holds, and so what must be sent before it samples."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Methods that vLLM adds to each of its workers: they take the policy's weights. Names are prefixed, as vLLM asks."""
+"""The worker extension through which vLLM receives the policy's weights. Its names are prefixed, as vLLM asks."""
 
 import json
 import os
@@ -31,7 +31,7 @@ if current_platform.is_cpu():
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda communicator: False
 
     def _set_up_afresh(method: Any, *args: Any, set_up: Any = Experts._setup_kernel, **kwargs: Any) -> None:
-        """It repacks experts only as it builds their kernel, and would read new weights as if they were repacked."""
+        """Rebuild the experts' kernel: vLLM repacks expert weights only then, and would misread new ones."""
         method.moe_kernel = None
         set_up(method, *args, **kwargs)
 
@@ -39,7 +39,7 @@ if current_platform.is_cpu():
 
 
 class Update:
-    """Through vLLM's layerwise reload, which redoes whatever a kernel does to a weight after loading."""
+    """One weight update. vLLM's layerwise reload redoes whatever a kernel does to a weight after loading."""
 
     def __init__(self, worker: Any) -> None:
         self.config, self.model = worker.vllm_config, worker.get_model()
@@ -63,13 +63,13 @@ class Update:
             self.open = False
 
     def missing(self) -> list[str]:
-        """Some of vLLM's models do not say what they loaded, and quantised ones have weights of their own making."""
+        """The weights not loaded. Empty if the model does not report them, or is quantised and adds its own."""
         if not self.loaded or self.config.model_config.quantization:
             return []
         return sorted({_bare(name) for name, _ in self.model.named_parameters()} - self.loaded)
 
 
-class Worker:
+class WorkerExtension:
     def swiftrl_begin(self: Any) -> None:
         if unfinished := vars(self).get("swiftrl_update"):  # its trainer died
             unfinished.close()
@@ -97,7 +97,7 @@ class Worker:
         self.swiftrl_update.load(tensors)
 
     def swiftrl_finish(self: Any, whole: bool) -> list[str]:
-        """Returns the engine's weights that a whole update left out."""
+        """End the update. After a full one, return the engine's weights that it left out."""
         update = vars(self).pop("swiftrl_update")
         update.close()
         if whole and hasattr(self.model_runner, "reset_lora_state"):
@@ -112,7 +112,7 @@ class Worker:
         return update.missing() if whole else []
 
     def swiftrl_set_temperature(self: Any, temperature: float) -> None:
-        """vLLM's log-probabilities either ignore the temperature or include top-k and top-p. Ours do neither."""
+        """Apply the temperature to the logits, so that vLLM's raw log-probs include it but not top-k or top-p."""
         model = self.get_model()
 
         def compute_logits(*args: Any, **kwargs: Any) -> Tensor | None:
@@ -123,7 +123,7 @@ class Worker:
 
 
 def _trainers_positions(model: Any, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
-    """After a clip, vLLM goes on from its last frame's position, and transformers from its height or width."""
+    """Use transformers' M-RoPE positions, which continue from a video's height or width, not its last frame."""
     axes, offset = type(model).get_mrope_input_positions(model, input_tokens, mm_features)
     for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset):
         if NEXT_POSITION in feature.data:
@@ -138,14 +138,13 @@ def _bare(name: str) -> str:
 
 
 def _fits_in_memory(tensors: dict[str, Tensor]) -> bool:
-    """Containers often have only 64 MB there."""
-    return os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 16 * sum(
-        tensor.nbytes for tensor in tensors.values()
-    )
+    """Whether /dev/shm has ample room for the tensors. Containers often have only 64 MB there."""
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    return os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 16 * size
 
 
 def _write_adapter(tensors: dict[str, Tensor], folder: Path) -> None:
-    """The scale is in the B matrices already, so alpha equals the rank."""
+    """Save a PEFT adapter. The scale is already in the B matrices, so alpha equals the rank."""
     rank = max(len(tensor) for name, tensor in tensors.items() if ".lora_A." in name)
     targets = sorted({name.split(".")[-3] for name in tensors})
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))
