@@ -1,1 +1,1 @@
-"""Where the parts are wired together."""
+"""The commands, which wire the other packages together."""

@@ -28,7 +28,7 @@ def preview(options: Options) -> int:
     options.needs_weights = False
     load_plugins(options.external_plugins)
     splits = read_splits(options)
-    for selection in splits.train + splits.validation * bool(options.val_dataset):
+    for selection in splits.train + splits.validation if options.val_dataset else splits.train:
         _describe(selection, options)
     if options.model:
         _show_tokens(options, splits)
@@ -58,18 +58,18 @@ def _describe(selection: Selection, options: Options) -> None:
 
 def _show_counts(splits: Splits, kept: int, truncated: int = 0) -> None:
     held_out = sum(len(selection.indices) for selection in splits.validation)
-    counts = [
-        f"{kept:,} kept for training",
-        f"{held_out:,} held out" * bool(held_out),
-        f"{truncated:,} truncated" * bool(truncated),
-    ]
-    say(f"\n{', '.join(filter(None, counts))}, {len(splits.skipped):,} skipped")
+    counts = [f"{kept:,} kept for training"]
+    if held_out:
+        counts.append(f"{held_out:,} held out")
+    if truncated:
+        counts.append(f"{truncated:,} truncated")
+    say(f"\n{', '.join(counts)}, {len(splits.skipped):,} skipped")
     if splits.skipped:
         say(printable(splits.skipped.reasons(most=20)))
 
 
 def _rows(splits: Splits, options: Options) -> Iterator[Row]:
-    """The training rows in their files' order, less those that the tokenising has ruled out."""
+    """The training rows in file order, without those that tokenisation skipped."""
     skipped = {(record["file"], record["line"]) for record in splits.skipped.records()}
     rows = splits.stream(options) if options.streaming else (row for s in splits.train for row in s.rows())
     return (row for row in rows if (row.file, row.line) not in skipped)
@@ -97,19 +97,15 @@ def _show_tokens(options: Options, splits: Splits) -> None:
         notice_overlap(train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
-    unit = (
-        "prompt"
-        if options.row_kind in SAMPLING_METHODS
-        else "row"
-        if "weights" in train.dataset.column_names
-        else "pair"
-    )
+    unit = "row" if "weights" in train.dataset.column_names else "pair"
+    if options.row_kind in SAMPLING_METHODS:
+        unit = "prompt"
     spread = f"least {sizes.min()}, median {numpy.median(sizes):.0f}, most {sizes.max()}"
     say(f"\nTokens a {unit}: {spread}; {sizes.sum():,} in all")
     width = -(-(sizes.max() - sizes.min() + 1) // 10)
     counts = numpy.bincount((sizes - sizes.min()) // width)
-    for place, count in enumerate(counts):
-        low = sizes.min() + place * width
+    for index, count in enumerate(counts):
+        low = sizes.min() + index * width
         say(f"  {low:>6}-{low + width - 1:<6} {'#' * -(-count * BAR // counts.max()):<{BAR}} {count:,}")
     for row in islice(_rows(splits, options), options.samples):
         _show_example(row, encoder.encode(row, options.row_kind)[0], source.readable)
@@ -135,7 +131,8 @@ def _shortened(text: str) -> str:
 
 
 def _write(path: Path, rows: Iterator[Row]) -> None:
-    draft, count = path.with_name(f".{path.name}.{os.getpid()}"), 0
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    count = 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("w", encoding="utf-8") as stream:

@@ -1,7 +1,8 @@
 """The data sets that a trainer gets."""
 
 from dataclasses import replace
-from typing import Any
+
+from datasets import Dataset, IterableDataset
 
 from swiftrl.commands.summary import data_line, notice_overlap
 from swiftrl.console import notice
@@ -13,8 +14,10 @@ from swiftrl.errors import require
 from swiftrl.options.options import Options
 
 
-def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[Any, Any, Tokenised, str]:
-    """The training set, the validation set or None, the training rows that were checked, and a line about them."""
+def training_sets(
+    options: Options, splits: Splits, encoder: Encoder
+) -> tuple[Dataset | IterableDataset, Dataset | None, Tokenised, str]:
+    """Return the training set, the validation set or None, the tokenised training rows, and a summary line."""
     train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
     notice_overlap(train, validation)
@@ -31,16 +34,12 @@ def training_sets(options: Options, splits: Splits, encoder: Encoder) -> tuple[A
     if options.method == "kto":
         _notice_imbalance(options, list(train.dataset["label"]))
     _check_size(options, len(train.dataset if options.streaming else train_set))
-    return (
-        train_set,
-        validation and validation.dataset,
-        train,
-        data_line(options, train, train_set, validation, splits.skipped, encoder.max_length),
-    )
+    summary = data_line(options, train, train_set, validation, splits.skipped, encoder.max_length)
+    return train_set, validation.dataset if validation else None, train, summary
 
 
 def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Tokenised | None:
-    """Those of --ptx_dataset, shuffled, or None. Rows that are left out are listed with the run's own."""
+    """Tokenise and shuffle --ptx_dataset, if it is used. Its skipped rows are added to `splits.skipped`."""
     if options.method != "ppo" or not (options.ptx_dataset and options.ptx_coef):
         return None
     own = replace(
@@ -48,8 +47,8 @@ def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Toke
         val_size=0, streaming=False, columns={}, system=None, max_samples=None, model_name=[], model_author=[],
     )  # fmt: skip
     read = read_splits(own)
-    place = tally_of(read.train).first_with(*MEDIA)
-    require(not place, f"{place} has media, and --ptx_dataset takes only text. Leave out such rows.")
+    location = tally_of(read.train).first_with(*MEDIA)
+    require(not location, f"{location} has media, and --ptx_dataset takes only text. Leave out such rows.")
     rows = tokenise(read.train, replace(encoder, loss_scale="default", truncation="split"), own, read.skipped, True)
     splits.skipped.rows_read |= read.skipped.rows_read
     splits.skipped.add(read.skipped)

@@ -1,4 +1,4 @@
-"""`swiftrl deploy`: vLLM's server, or else transformers', on a folder that lasts as long as it does."""
+"""`swiftrl deploy`: runs vLLM's or transformers' server on a temporary model folder."""
 
 import gc
 import os
@@ -20,7 +20,7 @@ from swiftrl.runs.signals import unwinding
 from swiftrl.scratch import Scratch
 
 TRANSFORMERS_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
-LEAST_TOKENS = 1024  # that it allows a request which names no limit
+LEAST_TOKENS = 1024  # transformers' server raises a smaller default for max_new_tokens to this
 FOLDER_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
@@ -38,21 +38,21 @@ def deploy(options: Options) -> int:
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
     require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
-    with unwinding(), Scratch() as place:
+    with unwinding(), Scratch() as scratch:
         # transformers' server knows a model by its path, so the folder has the model's name.
-        folder = Path(place, "model" if options.use_vllm else name)
+        folder = Path(scratch, "model" if options.use_vllm else name)
         with writing(folder, "Set TMPDIR to a folder with room, or deploy the result of `swiftrl export`."):
             folder.mkdir(parents=True)
             write_served(options, source, folder)
-        gc.collect()  # the merged weights
+        gc.collect()  # free the merged weights
         options.model_revision = None
         host = f"[{options.host}]" if ":" in options.host else options.host
         say(f"Starting {options.infer_backend} on http://{host}:{options.port}/v1, with the model name {name}.")
         if options.use_vllm:
             if options.torch_dtype == "bfloat16" and "torch_dtype" not in options.given:
-                options.torch_dtype = None  # vLLM then takes float16 on a card that has no bfloat16
+                options.torch_dtype = None  # vLLM then takes float16 on a GPU that has no bfloat16
             return supervised(servers.vllm_command(options, str(folder), key))
-        return supervised(_transformers_command(options, name), cwd=place)
+        return supervised(_transformers_command(options, name), cwd=scratch)
 
 
 def _check(options: Options, key: str, name: str) -> None:
@@ -69,10 +69,9 @@ def _check(options: Options, key: str, name: str) -> None:
     require(
         not key, f"transformers' server checks no key. Use --infer_backend vllm, or leave out --api_key and {API_KEY}."
     )
-    is_raised = (options.max_new_tokens or LEAST_TOKENS) < LEAST_TOKENS
-    notice_no_effect(
-        options, is_raised, "max_new_tokens", f"below {LEAST_TOKENS} on transformers' server: set it in requests"
-    )
+    if (options.max_new_tokens or LEAST_TOKENS) < LEAST_TOKENS:
+        reason = f"below {LEAST_TOKENS} on transformers' server: set it in requests"
+        notice_no_effect(options, True, "max_new_tokens", reason)
     require(
         FOLDER_NAME.fullmatch(name),
         f"transformers' server cannot call a model {name}. Give a plain --served_model_name.",
@@ -81,7 +80,8 @@ def _check(options: Options, key: str, name: str) -> None:
 
 def _transformers_command(options: Options, name: str) -> list[str]:
     words = ["serve", name, "--host", options.host, "--port", str(options.port), "--dtype", str(options.torch_dtype)]
-    words += ["--trust-remote-code"] * options.trust_remote_code
+    if options.trust_remote_code:
+        words.append("--trust-remote-code")
     os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # without a route to the hub, a GPU could not load the model
     return [sys.executable, "-P", "-m", "transformers.cli.transformers", *words]

@@ -19,20 +19,20 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
     source = open_model(options, needs_template=options.use_chat_template and conversations)
     check_media(tally.first_with("audios"), tally.first_with(*MEDIA), bool(source.multimodal))
     notice_unused_media_settings(options, source.config.model_type if source.multimodal else None)
-    for kind in ("image", "video") if source.multimodal else ():
-        if place := tally.first_with(f"<{kind}>"):
-            notice(f"{place} has more <{kind}> tags than `{kind}s`. If that column has another name, add --columns.")
+    for kind in ("image", "video"):
+        if source.multimodal and (row := tally.first_with(f"<{kind}>")):
+            notice(f"{row} has more <{kind}> tags than `{kind}s`. If that column has another name, add --columns.")
     context = source.context_size
     if options.max_length and options.max_length > context:
         notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
     limit = min(options.max_length or context, context)
     options.max_length = None if limit == UNLIMITED else limit
     if options.has_sampler:
-        reach = options.vllm_max_model_len if options.engine else None
-        reach = min(context, reach or context)
-        # Training on completions that have no room would teach nothing. A prompt may always take half the context.
+        if options.engine and options.vllm_max_model_len:
+            context = min(context, options.vllm_max_model_len)
+        # When training, reserve room in the context for the completion, but never more than half of it.
         keeps_room = options.trains and options.row_kind in SAMPLING_METHODS
-        limit = min(limit, reach - (min(options.max_completion_length, reach // 2) if keeps_room else 1))
+        limit = min(limit, context - (min(options.max_completion_length, context // 2) if keeps_room else 1))
     return source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
         options.enable_thinking, options.response_prefix, source.multimodal, options.preserve_thinking,
@@ -41,10 +41,10 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
 
 
 def open_trained(options: Options) -> ModelSource:
-    """For export and deploy, which keep the checkpoint's dtype, and take a model with no chat template too."""
+    """Open a model for export or deploy, which keep the checkpoint's dtype and need no chat template."""
     _hide_library_bars()
     source = open_model(options, needs_template=False)
-    if source.tokenizer.chat_template and options.use_chat_template:  # it may end turns with a token of its own
+    if source.tokenizer.chat_template and options.use_chat_template:  # the template may add a stop token
         source = open_model(options, needs_template=True)
     options.torch_dtype = options.torch_dtype or str(source.config.dtype or "float32").removeprefix("torch.")
     return source

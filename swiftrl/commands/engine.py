@@ -1,6 +1,6 @@
-"""What can be settled about vLLM once the model and the device are known, before any weights load."""
+"""Checks on vLLM that need the model's config and the device, and that run before any weights load."""
 
-from typing import Any
+from datasets import Dataset
 
 from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.errors import require
@@ -31,7 +31,8 @@ def _check_colocated(options: Options, source: ModelSource) -> None:
         f"this runs on {'the CPU' if options.use_cpu else 'a GPU'}, and the installed vLLM is not built for that. "
         f"Leave out --{'use_vllm' if options.trains else 'infer_backend'}, to use the built-in sampler.",
     )
-    heads, width = getattr(source.config.get_text_config(), "num_attention_heads", 0), options.vllm_tensor_parallel_size
+    heads = getattr(source.config.get_text_config(), "num_attention_heads", 0)
+    width = options.vllm_tensor_parallel_size
     require(
         heads % width == 0, f"--vllm_tensor_parallel_size {width} does not divide the model's {heads} heads. Change it."
     )
@@ -39,22 +40,21 @@ def _check_colocated(options: Options, source: ModelSource) -> None:
         (options.vllm_max_model_len or 0) <= source.context_size,
         f"--vllm_max_model_len is beyond the model's context of {source.context_size}. Lower it, or leave it out.",
     )
-    notice_no_effect(
-        options, options.use_cpu, switched_on(options, OFFLOAD_FLAGS), "on memory, since this run is on the CPU"
-    )
-    for flag, what in () if options.use_cpu else (("offload_model", "param"), ("offload_optimizer", "optimizer")):
-        notice_no_effect(
-            options, offloads(options, what), switched_on(options, flag), "where DeepSpeed offloads already"
-        )
+    if options.use_cpu:
+        notice_no_effect(options, True, switched_on(options, OFFLOAD_FLAGS), "on memory, since this run is on the CPU")
+        return
+    for flag, what in (("offload_model", "param"), ("offload_optimizer", "optimizer")):
+        if getattr(options, flag):
+            notice_no_effect(options, offloads(options, what), flag, "where DeepSpeed offloads already")
 
 
-def context_needed(options: Options, source: ModelSource, datasets: list[Any]) -> int:
-    """vLLM refuses to start unless its cache holds one row of its whole context, so that is kept small."""
-    if options.vllm_max_model_len or options.streaming:
-        return options.vllm_max_model_len or min(
-            source.context_size, (options.max_length or source.context_size) + options.max_completion_length
-        )
-    column = "prompt" if options.row_kind in SAMPLING_METHODS else "input_ids"  # which begin with GKD's prompt
+def context_needed(options: Options, source: ModelSource, datasets: list[Dataset | None]) -> int:
+    """The smallest context that fits the data. vLLM does not start unless its KV cache holds one full context."""
+    if options.vllm_max_model_len:
+        return options.vllm_max_model_len
+    if options.streaming:
+        return min(source.context_size, (options.max_length or source.context_size) + options.max_completion_length)
+    column = "prompt" if options.row_kind in SAMPLING_METHODS else "input_ids"  # GKD's rows start with the prompt
     batches = (batch for rows in datasets if rows for batch in rows.select_columns(column).iter(1000))
     longest = max(len(prompt) for batch in batches for prompt in batch[column])
     return min(source.context_size, longest + options.max_completion_length)

@@ -15,7 +15,7 @@ from swiftrl.runs.model_files import files_in, replace_model, require_replaceabl
 from swiftrl.runs.signals import unwinding
 from swiftrl.scratch import Scratch, draft_folder
 
-CURE = "Make room, or give another --output_dir."
+ADVICE = "Make room, or give another --output_dir."
 
 
 def export(options: Options) -> int:
@@ -38,7 +38,7 @@ def export(options: Options) -> int:
         notice(f"the adapter was trained on {options.quant_bits}-bit linear layers, so it is merged into their values.")
     auto_class = "AutoModelForSequenceClassification" if is_scorer(options, source) else source.auto_class.__name__
     card = target / "README.md"
-    with unwinding(), writing(target, CURE), draft_folder(target if target.is_dir() else target.parent) as draft:
+    with unwinding(), writing(target, ADVICE), draft_folder(target if target.is_dir() else target.parent) as draft:
         write_model(options, source, draft)
         write_settings(options, draft, merged_adapters)
         if card.exists() and not is_generated(card):
@@ -77,16 +77,17 @@ def _check_target(options: Options, target: Path) -> None:
 
 
 def _push_adapter(options: Options, held_adapters: list[str]) -> int:
-    """Without the optimizer, and without the records that name this machine's paths."""
+    """Upload an unmerged adapter, without the optimizer state and without files that record local paths."""
     from swiftrl.export import hub
     from swiftrl.export.files import write_settings
     from swiftrl.export.model_card import base_on_hub, model_card
 
-    (adapter,), repository = options.adapters, hub.claim(options)
+    (adapter,) = options.adapters
+    repository = hub.claim(options)
     if not (base := base_on_hub(options)):
         notice(f"the upload names no base, since {options.model} is a local folder. Give its hub id as --model.")
-    with Scratch() as place:
-        (folder := Path(place, "adapter")).mkdir()
+    with Scratch() as scratch:
+        (folder := Path(scratch, "adapter")).mkdir()
         for pattern in ("adapter_model.*", "tokenizer*", "*processor_config.json", "chat_template.*"):
             for file in Path(adapter).glob(pattern):
                 shutil.copy(file, folder)

@@ -1,4 +1,4 @@
-"""When one rank fails, the others fail after it. Each leaves a note, and the launcher shows the first."""
+"""When one rank fails, the others fail after it. Each writes its error to a file; the launcher shows the first."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ class Failure:
     text: str
 
     def shown(self) -> int:
-        """Print it, and return the exit code."""
+        """Print the failure, and return its exit code."""
         print(self.text, file=sys.stderr, flush=True)
         outcome.tell(error=self.text)
         return self.code
@@ -37,7 +37,7 @@ class Failure:
 
 
 def leave(failure: Failure) -> NoReturn:
-    """End this rank at once: a tidy exit would wait for ranks that are waiting for it."""
+    """Record the failure and exit at once. A normal exit would deadlock with the ranks that wait for this one."""
     folder = os.environ.get(RELAUNCHED, "")
     if os.path.isdir(folder):
         draft = Path(folder, f"draft-{os.getpid()}")
@@ -52,13 +52,13 @@ def leave(failure: Failure) -> NoReturn:
 
 
 def first_failure(folder: Path, exit_codes: dict[int, int]) -> Failure:
-    """A rank that was killed could leave no note, and came before those that then lost their connection to it."""
+    """Find the root cause. A killed rank writes no error file, but it failed before the ranks that lost contact."""
     notes = sorted(folder.glob("failed-*"))
     killed = {rank: signal.Signals(-code) for rank, code in sorted(exit_codes.items()) if code < 0}
     # torchrun sends SIGTERM to the others, once one has ended.
     for rank, cause in sorted(killed.items(), key=lambda item: item[1] == signal.SIGTERM):
         if cause != signal.SIGTERM or not (notes or max(exit_codes.values()) > 0):
-            hint = " That is most often the system's answer to a lack of memory." * (cause == signal.SIGKILL)
+            hint = " That is usually the OOM killer: the host ran out of RAM." if cause == signal.SIGKILL else ""
             return Failure(1, f"swiftrl: rank {rank} ended with {cause.name}.{hint}")
     if notes:
         return Failure.read(notes[0].read_text(encoding="utf-8"))
@@ -66,16 +66,16 @@ def first_failure(folder: Path, exit_codes: dict[int, int]) -> Failure:
     return Failure(1, f"swiftrl: rank {rank} ended with exit code {exit_codes[rank]}.")
 
 
-def whereabouts(folder: Path) -> str:
-    """What each of this node's ranks was last doing, a line each."""
+def last_activities(folder: Path) -> str:
+    """Return one line for each of this node's ranks, saying what it was last doing."""
     notes = sorted((int(note.name.partition("-")[2]), note.read_text()) for note in folder.glob("doing-*"))
     return "".join(f"\n  rank {rank} was in {doing}" for rank, doing in notes if doing)
 
 
 class Watchdog:
-    """A rank's thread that notes where it is, and ends it once another has failed or the launcher has been killed.
+    """A thread that records what its rank is doing, and exits once another rank fails or the launcher is killed.
 
-    A rank takes SIGTERM as a request to finish its step, which it could not do without the others.
+    SIGTERM would not be enough: a rank takes it as a request to finish its step, which needs the other ranks.
     """
 
     def __init__(self) -> None:

@@ -10,7 +10,6 @@ from accelerate.utils import broadcast_object_list, gather_object
 from swiftrl import outcome, ranks
 from swiftrl.console import is_first_rank, notice
 from swiftrl.data.media.sources import with_found_paths, with_local_copies
-from swiftrl.data.rows import Row
 from swiftrl.data.splits import Splits
 from swiftrl.errors import Stopped, UserError
 from swiftrl.options.options import Options
@@ -30,7 +29,8 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
         outcome.tell(folder=options.continued_run)
         raise Stopped(0, f"{options.continued_run} has finished. There is nothing to resume.")
     path = claim_run_path(options) if is_first_rank() else None
-    folder, start = RunFolder(broadcast_object_list([path])[0]), options.resume_from_checkpoint
+    folder = RunFolder(broadcast_object_list([path])[0])
+    start = options.resume_from_checkpoint
     outcome.tell(folder=folder.path)
     if start and Path(start).resolve().parent == folder.path:
         folder.cut_logs(read_record(Path(start, "trainer_state.json")).get("global_step", 0))
@@ -38,17 +38,14 @@ def run_folder(options: Options, splits: Splits) -> RunFolder:
         folder.append("skipped_rows.jsonl", splits.skipped.records(), "w")
     if splits.validation and not options.val_dataset:
         rows = (row for selection in splits.validation for row in selection.rows())
-        folder.append("val_dataset.jsonl", (_held_out(row, folder) for row in rows), "w")
+        rows = (with_local_copies(with_found_paths(row), folder.path / "val_media") for row in rows)
+        folder.append("val_dataset.jsonl", (row.as_record() for row in rows), "w")
     return folder
 
 
-def _held_out(row: Row, folder: RunFolder) -> dict[str, Any]:
-    return with_local_copies(with_found_paths(row), folder.path / "val_media").as_record()
-
-
 def _check_ranks(options: Options, record: dict[str, Any]) -> None:
-    def without_folders(value: Any) -> Any:
-        """Each node may keep its files in a place of its own."""
+    def without_folders(value: object) -> object:
+        """Reduce paths to their last component, since each node may keep its files in another folder."""
         if isinstance(value, list):
             return list(map(without_folders, value))
         return os.path.basename(value.rstrip("/")) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""`swiftrl infer`. Cheap checks come first, as in training."""
+"""`swiftrl infer`. Cheap checks run before torch is imported, as in training."""
 
 import os
 from contextlib import closing, nullcontext
@@ -33,7 +33,7 @@ def infer(options: Options) -> int:
     labels = (row.columns["labels"] for selection in splits.validation for row in selection.rows())
     require(
         not options.metric or any(label is not None for label in labels),
-        "--metric acc needs the data's own replies, and these rows have none. Score them with --reward_funcs.",
+        "--metric acc needs reference responses, and these rows have none. Score them with --reward_funcs.",
     )
     results = Results(options) if options.has_validation or options.result_path else None
     with closing(results) if results else nullcontext():

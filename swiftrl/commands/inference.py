@@ -1,4 +1,4 @@
-"""From infer's checked options and rows to a chat, or to a file of replies and its summary."""
+"""From infer's checked options and rows to a chat, or to a file of completions and its summary."""
 
 import math
 from collections.abc import Callable
@@ -31,8 +31,8 @@ from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.worker import InTrainer
 from swiftrl.trainers.scoring import Scoring
 
-MOST_AT_ONCE = 256  # replies in vLLM, unless --vllm_max_num_seqs says otherwise
-CHAT_CONTEXT = 8192  # of vLLM, which must hold all of it in its cache
+MOST_AT_ONCE = 256  # completions that vLLM decodes at once, unless --vllm_max_num_seqs is given
+CHAT_CONTEXT = 8192  # vLLM's context in a chat; its KV cache must hold all of it
 
 
 def answer(options: Options, splits: Splits, results: Results | None) -> None:
@@ -43,7 +43,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
     rows = tokenise(splits.validation, encoder, options, splits.skipped, False).dataset if splits.validation else None
     if options.use_vllm:
         options.generation_batch_size = MOST_AT_ONCE if rows else 1
-        options.planned_share = 0.7 if options.reward_model else 0.9  # those run beside it
+        options.planned_share = 0.7 if options.reward_model else 0.9  # reward models share the GPU
         for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
         options.vllm_max_model_len = context_needed(options, source, [rows]) if rows else for_chat
     _announce(options, len(rows) if rows else 0, splits)
@@ -57,27 +57,25 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
         columns = {"--val_dataset": tally.columns}
         pool = Pool.of(options, source.tokenizer, columns)
         closing.callback(pool.close, 5)
-        judges = open_reward_models(options)
-        rewards, _ = AuxModels(judges, None, None, None).rewards(
-            options, torch.device("cpu" if options.use_cpu else "cuda")
-        )
+        aux_models = AuxModels(open_reward_models(options), None, None, None)
+        rewards, _ = aux_models.rewards(options, torch.device("cpu" if options.use_cpu else "cuda"))
         scoring = Scoring(pool, Pool([InTrainer(Scorer(rewards, columns))], pool.skips, math.inf))
         generator = open_generator(options, source, image)
         closing.callback(generator.close)
         if not (rows and results):
-            reach = options.vllm_max_model_len if options.use_vllm else source.context_size
-            limit = min(encoder.max_length, (reach or 0) - min(options.max_completion_length, (reach or 0) // 4))
+            context = (options.vllm_max_model_len or 0) if options.use_vllm else source.context_size
+            limit = min(encoder.max_length, context - min(options.max_completion_length, context // 4))
             Chat(generator, replace(encoder, max_length=limit, truncation="delete"), load, results).run()
             return outcome.tell(folder=results.path.parent if results else ".", metrics={})
         scores = Batch(generator, scoring, results, load).run(rows)
     say("\n".join([f"\nMean +/- standard error over {len(rows):,} rows:", *scores.lines()]))
     scoring.report_totals()
-    say(f"Replies: {results.path}")
+    say(f"Completions: {results.path}")
     outcome.tell(folder=results.path.parent, metrics=scores.metrics())
 
 
 def _settle(options: Options, source: ModelSource) -> None:
-    """The dtype of the run counts as the checkpoint's own does: this device may have to take another."""
+    """Choose the device, dtype and decoding. A dtype restored from args.json yields to what the device supports."""
     options.use_cpu = options.use_cpu or not torch.cuda.is_available()
     if not options.use_cpu:
         avoid_cudnn_attention()
@@ -89,20 +87,19 @@ def _settle(options: Options, source: ModelSource) -> None:
 
 
 def _announce(options: Options, rows: int, splits: Splits) -> None:
-    bits = f", from {options.quant_bits}-bit weights" * bool(options.quant_method)
+    bits = f", from {options.quant_bits}-bit weights" if options.quant_method else ""
     say(f"Model    {' + '.join([options.model, *options.adapters])}")
     say(f"Device   {device_name(options)}, {options.torch_dtype}{bits}")
     filters = {"top_k": options.top_k > 0, "top_p": options.top_p < 1, "min_p": options.min_p > 0}
-    sampling = [
-        f"temperature {options.temperature}",
-        *(f"{n} {getattr(options, n)}" for n, on in filters.items() if on),
-    ]
+    sampling = [f"temperature {options.temperature}"]
+    sampling += [f"{name} {getattr(options, name)}" for name, is_on in filters.items() if is_on]
     words = ["vLLM" if options.use_vllm else "built-in", *(sampling if options.temperature else ["greedy"])]
-    words += [f"repetition_penalty {options.repetition_penalty}"] * (options.repetition_penalty != 1)
+    if options.repetition_penalty != 1:
+        words.append(f"repetition_penalty {options.repetition_penalty}")
     say(f"Sampler  {', '.join(words)}, up to {options.max_completion_length:,} tokens")
     if options.system:
         say(f"System   {quoted(options.system)}")
     if rows:
         skipped = f", {len(splits.skipped):,} skipped:\n{splits.skipped.reasons()}" if splits.skipped else ""
-        each = f", {options.num_generations} replies each" * (options.num_generations > 1)
+        each = f", {options.num_generations} completions each" if options.num_generations > 1 else ""
         say(f"Data     {rows:,} rows{each}{skipped}")

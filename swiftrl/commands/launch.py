@@ -1,4 +1,4 @@
-"""Starting one process a device under torchrun, and saying which rank failed first, and why."""
+"""Starts one process per device under torchrun, and reports which rank failed first, and why."""
 
 import logging
 import os
@@ -9,16 +9,17 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from swiftrl.commands.failures import Failure, first_failure, whereabouts
+from swiftrl.commands.failures import Failure, first_failure, last_activities
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.runs.signals import acknowledge, handling, stopping_signals
 from swiftrl.scratch import Scratch
 
-FAILED = "swiftrl/failed"  # a key of the nodes' store
-END_NODE = signal.SIGUSR2  # on which torchrun ends this node's ranks at once
+FAILED = "swiftrl/failed"  # the TCPStore key that holds the first failure on any node
+END_NODE = signal.SIGUSR2  # makes torchrun end this node's ranks at once
 GRACE = 10  # seconds for this node to end by itself, once the first node is gone
 
 
@@ -27,7 +28,8 @@ def relaunch(words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    settings, passing = _settings() | {"signals_to_handle": f"SIGQUIT,{END_NODE.name}"}, _PassingOn()
+    settings = _settings() | {"signals_to_handle": f"SIGQUIT,{END_NODE.name}"}
+    forwarder = _SignalForwarder()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, environment.cores() // environment.count("NPROC_PER_NODE"))))
     for name in ("multiprocessing.api", "agent.server.api", "rendezvous"):
         logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
@@ -36,19 +38,18 @@ def relaunch(words: list[str]) -> int:
         settings["log_dir"] = folder  # or torchrun leaves a folder of its own in TMPDIR
         os.environ[environment.RELAUNCHED] = folder
         try:
-            with handling(passing, stopping_signals()):
+            with handling(forwarder, stopping_signals()):
                 run.main([*(f"--{name}={value}" for name, value in settings.items()), "-m", "--", "swiftrl", *words])
             return 0
         except ChildFailedError as ended:
             failure = first_failure(Path(folder), {rank: child.exitcode for rank, child in ended.failures.items()})
-            if failure.code == 1 and passing.number and not any(Path(folder).glob("failed-*")):
-                failure = Failure(128 + passing.number, "swiftrl: interrupted")
+            if failure.code == 1 and forwarder.number and not any(Path(folder).glob("failed-*")):
+                failure = Failure(128 + forwarder.number, "swiftrl: interrupted")
             elif failure.code == 1:
-                failure = Failure(1, failure.text + whereabouts(Path(folder)))
+                failure = Failure(1, failure.text + last_activities(Path(folder)))
         except SignalException as stopped:
-            failure = (nodes and nodes.failure) or Failure(
-                128 + (passing.number or stopped.sigval), "swiftrl: interrupted"
-            )
+            code = 128 + (forwarder.number or stopped.sigval)
+            failure = (nodes and nodes.failure) or Failure(code, "swiftrl: interrupted")
         except DistError as error:
             raise UserError(
                 f"the ranks cannot meet at {settings['master_addr']}:{settings['master_port']}. "
@@ -61,13 +62,13 @@ def relaunch(words: list[str]) -> int:
     return failure.shown()
 
 
-class _PassingOn:
-    """A handler. torchrun's own would kill the ranks after 30 s, in the middle of their step or their save."""
+class _SignalForwarder:
+    """Forwards signals to the ranks. torchrun's own handler would kill them after 30 s, even during a step or save."""
 
     def __init__(self) -> None:
         self.number = 0
 
-    def __call__(self, number: int, frame: Any) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         import psutil
         from torch.distributed.elastic.multiprocessing import SignalException
 
@@ -86,6 +87,7 @@ def _settings() -> dict[str, str]:
 
     given = {name: os.environ.get(name.upper()) or "" for name in ("node_rank", "master_addr", "master_port")}
     nodes = environment.count("NNODES")
+    ranks_per_node = environment.count("NPROC_PER_NODE")
     if nodes == 1:
         given = {
             "node_rank": "0",
@@ -96,29 +98,25 @@ def _settings() -> dict[str, str]:
     rank, port = given["node_rank"], given["master_port"] or "29500"
     require(rank.isdecimal() and int(rank) < nodes, f"NODE_RANK={rank} is no node's. Count them from 0 to {nodes - 1}.")
     require(port.isdecimal() and 0 < int(port) < 2**16, f"MASTER_PORT={port} is not a port. Give one, such as 29500.")
-    return given | {
-        "master_port": port,
-        "nnodes": str(nodes),
-        "nproc_per_node": str(environment.count("NPROC_PER_NODE")),
-    }
+    return given | {"master_port": port, "nnodes": str(nodes), "nproc_per_node": str(ranks_per_node)}
 
 
 class _Nodes:
-    """torchrun ends the ranks of one node only, and NCCL would leave the other nodes' waiting."""
+    """Shares failures between nodes. torchrun ends only its own node's ranks, and the others would hang in NCCL."""
 
     def __init__(self, host: str, port: int) -> None:
         self.host, self.port = host, port
-        self.failure: Failure | None = None  # another node's
+        self.failure: Failure | None = None  # set when another node has failed
         self.running = True
         self._store: Any = None
         threading.Thread(target=self._watch, daemon=True).start()
 
     def share(self, failure: Failure) -> Failure:
-        """Tell the other nodes, unless one has told first. Returns the failure that came first."""
+        """Publish this failure, unless another node has published one. Return the failure that came first."""
         if self._store and not self.failure:
             with suppress(RuntimeError):
                 failure = Failure.read(self._store.compare_set(FAILED, "", failure.written()).decode())
-                time.sleep(3)  # the store ends with the first node, and the others must have looked
+                time.sleep(3)  # the store dies with the first node, so give the others time to read it
         return self.failure or failure
 
     def _watch(self) -> None:

@@ -23,11 +23,10 @@ def equivalent_words(arguments: list[str]) -> list[str]:
     only_printing = any(word.replace("-", "_").startswith("__print_config") for word in words)
     variables = dict(command.variables)
     if not environment.is_launched() and "--use_cpu" not in words and (gpus := _gpu_count(only_printing)) > 1:
-        variables["NPROC_PER_NODE"] = os.environ.get("NPROC_PER_NODE", str(gpus))  # it trains on all that it sees
+        variables["NPROC_PER_NODE"] = os.environ.get("NPROC_PER_NODE", str(gpus))  # LLaMA-Factory uses every GPU
     environment.export(variables, settings.file, overwrite=True)
-    line = " ".join(
-        [*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), "swiftrl", shlex.join(words)]
-    )
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    line = " ".join([*assignments, "swiftrl", shlex.join(words)])
     say(f"The same as:\n{redacted_settings(line)}\n", sys.stderr if only_printing else None)
     return words
 

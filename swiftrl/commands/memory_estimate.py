@@ -1,4 +1,4 @@
-"""What every run says of its memory: an estimate before the weights load, and an explanation if it runs out."""
+"""A run's memory estimate, printed before the weights load, and its advice after an OOM."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -30,13 +30,13 @@ from swiftrl.planning.report import in_one_line
 from swiftrl.planning.search import BATCH, Estimate, estimate, fastest, ranked
 from swiftrl.planning.suggestions import shorter_rows
 
-WORTH_SAYING = 0.15  # of a step
-LEANER = 0.75  # of the peak that did not fit
+WORTH_SAYING = 0.15  # the share of a step's time that another layout must save to be suggested
+LEANER = 0.75  # after an OOM, suggest a layout that needs at most this share of the failed peak
 SMALLER = "a lower --max_length, --tuner_type lora, --quant_bits 4 or more GPUs; `swiftrl plan` says which would do"
 
 
 def adjustable(options: Options) -> set[str]:
-    """The knobs that could be turned with what is installed here."""
+    """The layout flags that may be changed, given the installed packages."""
     fixed = {knob for knob, package in (("deepspeed", "deepspeed"), ("use_vllm", "vllm")) if not find_spec(package)}
     if options.deepspeed not in (None, *ZERO_PRESETS):  # the file may state the batch
         fixed |= {"deepspeed", *BATCH}
@@ -44,20 +44,18 @@ def adjustable(options: Options) -> set[str]:
 
 
 def this_machine(options: Options) -> Cluster:
-    """As the run uses it. torch is asked where NVML is missing, or does not list the card, as with MIG."""
+    """Describe the devices that this run uses. torch is asked if NVML is missing or lists no GPU, as with MIG."""
     ranks = environment.ranks_a_node()
     cluster = replace(detected(options.use_cpu, options.world_size // ranks), per_node=ranks)
-    if not cluster.is_cpu or options.use_cpu:
-        return cluster
-    if not torch.cuda.is_available():
+    if not cluster.is_cpu or options.use_cpu or not torch.cuda.is_available():
         return cluster
     own = torch.cuda.get_device_properties()
-    card = replace(like(own.name, own.total_memory / GIB, own.major + own.minor / 10), link=PCIE)
-    return Cluster(card, ranks, cluster.nodes, cluster.host_gib)
+    gpu = replace(like(own.name, own.total_memory / GIB, own.major + own.minor / 10), link=PCIE)
+    return Cluster(gpu, ranks, cluster.nodes, cluster.host_gib)
 
 
 def checked_job(options: Options, source: ModelSource) -> Job | None:
-    """A model that cannot be built without weights can still be trained."""
+    """Build the planner's job, or give a notice and return None: a model that fails on the meta device may train."""
     try:
         return build_job(options, source)
     except Exception as error:
@@ -68,12 +66,12 @@ def checked_job(options: Options, source: ModelSource) -> Job | None:
 
 
 def as_free_now(cluster: Cluster) -> Cluster:
-    """With the free memory of the rank that has least. Every rank must call it, before any weights load."""
+    """Set the cluster's free memory to the least of any rank. All ranks must call this before any weights load."""
     free = cluster.free
     if not cluster.is_cpu:
         unused, total = torch.cuda.mem_get_info()
         free = min(unused + torch.cuda.memory_reserved(), torch.cuda.get_per_process_memory_fraction() * total)
-    cluster = replace(cluster, taken=max(0, cluster.card.gib * GIB - free))
+    cluster = replace(cluster, taken=max(0, cluster.gpu.gib * GIB - free))
     return min(gather_object([cluster]), key=lambda each: each.free)
 
 
@@ -90,7 +88,9 @@ class MemoryEstimate:
         lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
         if options.streaming and "max_length" in options.given:  # a later row may be that long
             lengths = replace(lengths, longest=job.lengths.longest)
-        job, cluster, layout = replace(job, lengths=lengths), as_free_now(this_machine(options)), Layout.of(options)
+        job = replace(job, lengths=lengths)
+        cluster = as_free_now(this_machine(options))
+        layout = Layout.of(options)
         chooser = micro_batches.Chooser(job, layout, cluster)
         return cls(job, cluster, chooser, estimate(job, layout, cluster))
 
@@ -101,10 +101,10 @@ class MemoryEstimate:
     def announce(self) -> None:
         given, options = self.given, self.job.options
         say(f"Memory   {in_one_line(given.memory, self.cluster)}")
-        thrifty = given.layout.differences(PLAIN).keys() & options.given - BATCH - {"use_vllm"}
-        if not is_first_rank() or (given.fits and not thrifty):
+        memory_savers = given.layout.differences(PLAIN).keys() & options.given - BATCH - {"use_vllm"}
+        if not is_first_rank() or (given.fits and not memory_savers):
             return
-        free = adjustable(options) & thrifty if given.fits else adjustable(options)
+        free = adjustable(options) & memory_savers if given.fits else adjustable(options)
         best = fastest(self.job, given.layout, self.cluster, free)
         suggestion = flags.changes(best.layout, given.layout)
         if not given.fits:
@@ -114,7 +114,7 @@ class MemoryEstimate:
             notice(f"memory allows {suggestion}: about {peak:.1f} GiB, and an estimated {saved:.0%} less time.")
 
     def advice(self) -> str:
-        """For a run that did not fit, whatever was estimated."""
+        """Say what to change after an OOM, even if the estimate was that the run would fit."""
         given = self.given
         fitting = [e for e in ranked(self.job, given.layout, self.cluster, adjustable(self.job.options)) if e.fits]
         wanted = max(LEANER * given.memory.peak, min((found.memory.peak for found in fitting), default=0))
@@ -128,18 +128,17 @@ class MemoryEstimate:
             shorter = not given.fits and shorter_rows(self.job, given.layout, self.cluster, micro_batches.FLAGS)
             return "\n".join([*lines, f"No layout needs less. Try {shorter or SMALLER}."])
         suggestion = flags.changes(found.layout, given.layout)
-        return "\n".join(
-            [*lines, f"Try {suggestion}, which needs about {found.memory.peak / GIB:.1f} GiB; or {SMALLER}."]
-        )
+        lines.append(f"Try {suggestion}, which needs about {found.memory.peak / GIB:.1f} GiB; or {SMALLER}.")
+        return "\n".join(lines)
 
 
 @contextmanager
-def explaining_memory(forecast: MemoryEstimate | None, doing: Callable[[], str]) -> Iterator[None]:
+def explaining_memory(planned: MemoryEstimate | None, doing: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_oom(error):
             raise
         rank = f"rank {os.environ['RANK']} ran " if "RANK" in os.environ else ""
-        advice = forecast.advice() if forecast else f"Try --gradient_checkpointing true, a smaller batch, {SMALLER}."
+        advice = planned.advice() if planned else f"Try --gradient_checkpointing true, a smaller batch, {SMALLER}."
         raise UserError(f"{rank}out of memory in {doing()}.\n{advice}\n  {first_line(error)}") from None

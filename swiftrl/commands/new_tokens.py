@@ -1,7 +1,8 @@
-"""Which tokens' rows a run must train, so that the model can learn to read and write them."""
+"""Selects the tokens whose embedding and LM head rows must train, because they are new or untrained."""
 
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from swiftrl.console import printable, say
 from swiftrl.data.tokenised import Tokenised
@@ -14,13 +15,13 @@ from swiftrl.runs.checkpoints import read_record
 MOST_NAMED = 8
 
 
-def tokens_to_train(options: Options, source: ModelSource, model: Any, rows: Tokenised) -> list[int]:
-    """Under LoRA. Where the model samples its own targets, or only scores, no loss would teach it to write them."""
+def tokens_to_train(options: Options, source: ModelSource, model: PreTrainedModel, rows: Tokenised) -> list[int]:
+    """The tokens whose rows train beside LoRA. None do if the model only samples or scores: no loss teaches them."""
     if options.tuner_type == "full":
         layers = model.get_input_embeddings(), model.get_output_embeddings()
         require(
             not source.new_token_ids or all(layer.weight.requires_grad for layer in layers),
-            "the new tokens' rows could not learn, since the embedding or the head is frozen. "
+            "the new tokens' rows could not learn, since the embedding or the LM head is frozen. "
             "Name both with --trainable_parameters.",
         )
         return []

@@ -33,7 +33,7 @@ from swiftrl.planning.search import ranked
 from swiftrl.planning.suggestions import suggestions
 from swiftrl.plugins.loader import load_plugins
 
-MOST_ROWS = 10_000  # of each data set, for `plan`
+MOST_ROWS = 10_000  # the rows of each data set that `plan` reads
 
 
 def plan(words: list[str]) -> int:
@@ -53,10 +53,11 @@ def plan(words: list[str]) -> int:
 
 
 def auto_parallel(options: Options) -> str:
-    """The fastest values that fit, for the flags that were left unset."""
+    """Return, as flags, the fastest values that fit for the layout flags that the user left unset."""
     cluster = this_machine(options)
     job, source = job_on(cluster, replace(options), None)
-    given, free = Layout.of(options), adjustable(options) - options.given
+    given = Layout.of(options)
+    free = adjustable(options) - options.given
     best, *others = ranked(job, given, cluster, free)
     if not best.fits:
         raise UserError(
@@ -72,11 +73,11 @@ def auto_parallel(options: Options) -> str:
 
 
 def options_on(cluster: Cluster, words: list[str]) -> Options:
-    """Without NPROC_PER_NODE the command is taken to use every card, or half of them beside a server."""
+    """Parse the command for this cluster. Without NPROC_PER_NODE it uses every GPU, or half of them with a server."""
     asked = os.environ.get("NPROC_PER_NODE") and environment.count("NPROC_PER_NODE")
     require(
         (asked or 0) <= cluster.per_node,
-        f"NPROC_PER_NODE={asked} is more than a node's {cluster.per_node} cards. Lower it, or name others with --gpus.",
+        f"NPROC_PER_NODE={asked} is more than a node's {cluster.per_node} GPUs. Lower it, or name others with --gpus.",
     )
     os.environ.pop("LOCAL_RANK", None)
     os.environ.update(NPROC_PER_NODE=str(asked or cluster.per_node), NNODES=str(cluster.nodes))
@@ -94,7 +95,7 @@ def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[J
     options.needs_weights = False
     source = open_config(options)
     options.use_cpu = cluster.is_cpu
-    has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.card.capability >= 8
+    has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.gpu.capability >= 8
     choose_precision(options, source.config.dtype, has_bfloat16)
     job = build_job(options, source)
     try:
@@ -107,13 +108,14 @@ def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[J
 
 
 def _lengths(job: Job, most_rows: int | None) -> Lengths:
-    """A plan downloads nothing, and reads only the first rows. Where rows remain unread, one may be at the limit."""
+    """Measure the data's lengths. `plan` reads only the first local rows, so unread ones may be --max_length long."""
     options = replace(job.options, val_dataset=[], split_dataset_ratio=0, val_size=0)
     if not options.dataset:
         return job.lengths
     load_plugins([file for file in options.external_plugins if os.path.isfile(file) or not most_rows])
-    for spec in options.dataset if most_rows else ():
-        require(is_local(spec, options), f"{spec} is not on this machine.")
+    if most_rows:
+        for spec in options.dataset:
+            require(is_local(spec, options), f"{spec} is not on this machine.")
     options.max_samples = min(filter(None, [options.max_samples, most_rows]), default=None)
     with redirect_stderr(io.StringIO()):  # the run gives the notices about its data
         splits = read_splits(options)

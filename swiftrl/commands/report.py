@@ -17,17 +17,18 @@ def report(words: list[str]) -> int:
 def report_on_finished(folder: Path) -> None:
     try:
         say(f"Report: {write_report([folder], None)}")
-    except Exception as error:  # the weights are saved, and a page is not worth a failed run
+    except Exception as error:  # the weights are saved, so a failed report must not fail the run
         notice(f"no report was written ({first_line(error)}). `swiftrl report {folder}` tries again.")
 
 
 def write_report(folders: list[Path], output: str | None) -> Path:
-    """One run's own report has its curves beside it, in images/."""
+    """Write the HTML report and return its path. A single run's default report also writes its curves to images/."""
     from swiftrl.report.curves import COLOURS, curves
     from swiftrl.report.page import GENERATOR, page
 
     require(len(folders) <= len(COLOURS), f"a report tells {len(COLOURS)} runs apart. Give no more.")
-    runs, is_own = list(map(Logged.read, folders)), len(folders) == 1 and not output
+    runs = list(map(Logged.read, folders))
+    is_own = len(folders) == 1 and not output
     target = folders[0] / "report.html" if is_own else Path(output or "comparison.html").expanduser().absolute()
     try:
         if target.exists():

@@ -1,4 +1,4 @@
-"""`swiftrl rollout`: this process becomes vLLM's own server, with a trainer's routes and a check of the key."""
+"""`swiftrl rollout`: replaces this process with vLLM's server, plus the trainer's routes and an API key check."""
 
 import os
 from typing import NoReturn
@@ -20,12 +20,6 @@ def serve(options: Options) -> NoReturn:
     )
     servers.check_port(options)
     require_package("vllm", "swiftrl rollout")
-    command = servers.vllm_command(options, _located(options), key)
-    say(f"Starting vLLM with {options.model} on {options.host}:{options.port}. A trainer waits until it is up.")
-    os.execv(command[0], command)
-
-
-def _located(options: Options) -> str:
     from transformers import AutoConfig
 
     from swiftrl.model.source import hub_arguments, locate, opening
@@ -33,4 +27,6 @@ def _located(options: Options) -> str:
     with opening("--model", options.model):
         path = locate(options.model, options, options.model_revision)
         AutoConfig.from_pretrained(path, **hub_arguments(options))
-    return path
+    command = servers.vllm_command(options, path, key)
+    say(f"Starting vLLM with {options.model} on {options.host}:{options.port}. A trainer waits until it is up.")
+    os.execv(command[0], command)

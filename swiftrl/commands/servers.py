@@ -5,14 +5,13 @@ import json
 import os
 import socket
 import sys
-from typing import Any
 
 from swiftrl.errors import UserError, require
 from swiftrl.options.environment import API_KEY
 from swiftrl.options.options import Options
 from swiftrl.rollout.vllm.settings import engine_arguments, prepare_environment
 
-SERVER = "vllm.entrypoints.launchers.api_server.entry"  # with one front end, which keeps the weights' version
+SERVER = "vllm.entrypoints.launchers.api_server.entry"  # one front-end process, since it tracks the weight version
 
 
 def api_key(options: Options) -> str:
@@ -26,7 +25,7 @@ def is_loopback(options: Options) -> bool:
 
 
 def check_port(options: Options) -> None:
-    """vLLM would share a busy port in silence."""
+    """Stop if the port is in use. vLLM would silently share it with the other process."""
     family, address = _addresses(options)[0]
     with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -39,7 +38,7 @@ def check_port(options: Options) -> None:
 
 
 def vllm_command(options: Options, model: str, key: str) -> list[str]:
-    """It also sets the variables that the command needs."""
+    """Return the command that starts vLLM's server, and set the environment variables that it needs."""
     os.environ[API_KEY] = key  # not as an argument, which `ps` would show
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # for its workers' own sockets
     prepare_environment(options)
@@ -54,16 +53,18 @@ def server_words(options: Options, model: str, guarded: bool) -> list[str]:
         "data_parallel_size": options.vllm_data_parallel_size,
         "disable_uvicorn_access_log": True,
     }
-    fixed = {"model": model, "host": options.host, "port": options.port, "allowed_origins": "[]"}  # no web page's
+    fixed = {"model": model, "host": options.host, "port": options.port, "allowed_origins": "[]"}  # no CORS
     words = []
     for name, value in (engine_arguments(options, defaults) | fixed).items():
         words += _words(name.replace("_", "-"), value)
-    # The last is the outermost.
-    layers = ["routes.Routes"] * (options.command == "rollout") + ["guard.RequireKey"] * guarded
-    return words + [f"--middleware=swiftrl.rollout.vllm.{layer}" for layer in layers]
+    if options.command == "rollout":
+        words.append("--middleware=swiftrl.rollout.vllm.routes.Routes")
+    if guarded:  # the last middleware is the outermost, so the key is checked first
+        words.append("--middleware=swiftrl.rollout.vllm.guard.RequireKey")
+    return words
 
 
-def _words(flag: str, value: Any) -> list[str]:
+def _words(flag: str, value: object) -> list[str]:
     if isinstance(value, bool):
         return [f"--{flag}" if value else f"--no-{flag}"]
     if isinstance(value, list):
@@ -71,11 +72,9 @@ def _words(flag: str, value: Any) -> list[str]:
     return [] if value is None else [f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"]
 
 
-def _addresses(options: Options) -> list[tuple[Any, Any]]:
+def _addresses(options: Options) -> list[tuple[socket.AddressFamily, tuple]]:
     try:
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise UserError(
-            f"--host {options.host} is not an address. Give one of this machine's, or 0.0.0.0 for all."
-        ) from None
+        raise UserError(f"--host {options.host} is not an address. Give a local one, or 0.0.0.0 for all.") from None
     return [(family, address) for family, *_, address in found]

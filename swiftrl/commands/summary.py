@@ -1,6 +1,8 @@
-"""What a run says before it starts."""
+"""The summary that a run prints before it starts."""
 
-from typing import Any
+from collections.abc import Sized
+
+from transformers import PreTrainedModel
 
 from swiftrl.console import notice, say
 from swiftrl.data.rows import PAIR_METHODS
@@ -17,9 +19,9 @@ from swiftrl.redact import redacted
 
 
 def data_line(
-    options: Options, train: Tokenised, train_set: Any, validation: Tokenised | None, skipped: Skipped, limit: int
+    options: Options, train: Tokenised, train_set: Sized, validation: Tokenised | None, skipped: Skipped, limit: int
 ) -> str:
-    counts = [f"{'streamed; checked the first ' * options.streaming}{len(train.dataset):,} training rows"]
+    counts = [f"{'streamed; checked the first ' if options.streaming else ''}{len(train.dataset):,} training rows"]
     if options.packing and not options.streaming:
         counts.append(f"in {len(train_set):,} packs of up to {options.packing_length} tokens")
     if validation:
@@ -39,8 +41,8 @@ def notice_overlap(train: Tokenised, validation: Tokenised | None) -> None:
         )
 
 
-def print_plan(options: Options, model: Any, packing: ForwardMode, parts: Parts | None) -> None:
-    quantised = model.num_parameters() if options.quant_method else 0  # which counts two 4-bit weights to a byte
+def print_plan(options: Options, model: PreTrainedModel, packing: ForwardMode, parts: Parts | None) -> None:
+    quantised = model.num_parameters() if options.quant_method else 0  # it counts both 4-bit weights in a byte
     total = quantised or sum(map(shards.size, model.parameters()))
     trained = sum(shards.size(parameter) for parameter in model.parameters() if parameter.requires_grad)
     tuning = f"LoRA rank {options.lora_rank}" if options.tuner_type == "lora" else "full tuning"
@@ -49,10 +51,11 @@ def print_plan(options: Options, model: Any, packing: ForwardMode, parts: Parts 
     batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
     unit = "pairs" if options.method in PAIR_METHODS else "rows"
     if options.has_rewards:
-        unit = "completions" + f" in groups of {options.num_generations}" * (options.num_generations > 1)
-    if options.has_rewards and (options.num_iterations > 1 or options.generation_batch_size != batch):
-        unit += f", from rollouts of {options.generation_batch_size}"
-        unit += f" that are used {options.num_iterations} times" * (options.num_iterations > 1)
+        unit = f"completions in groups of {options.num_generations}" if options.num_generations > 1 else "completions"
+        if options.num_iterations > 1 or options.generation_batch_size != batch:
+            unit += f", from rollouts of {options.generation_batch_size}"
+        if options.num_iterations > 1:
+            unit += f" that are used {options.num_iterations} times"
     unit = "packs" if options.packing else unit
     tuning += _quantisation(options, model, total) if options.quant_method else ""
     say(f"Model    {options.model}, {tuning}: {trained / 1e6:,.2f}M of {total / 1e6:,.2f}M parameters train")
@@ -64,8 +67,8 @@ def print_plan(options: Options, model: Any, packing: ForwardMode, parts: Parts 
     say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}")
 
 
-def _quantisation(options: Options, model: Any, total: int) -> str:
-    """bitsandbytes quantises only linear layers, and an MoE's fused experts are bare parameters."""
+def _quantisation(options: Options, model: PreTrainedModel, total: int) -> str:
+    """Describe what is quantised. bitsandbytes covers only linear layers, which an MoE's fused experts are not."""
     experts = sum(p.numel() for name, p in model.named_parameters() if "experts" in name and p.ndim == 3)
     if not experts:
         return f" on {options.quant_bits}-bit weights"
@@ -84,13 +87,15 @@ def _sharding(options: Options) -> str:
 
 
 def _engine(options: Options) -> str:
-    place = f"at {', '.join(map(redacted, server_urls(options)))}" if options.engine == "server" else "colocated"
-    words = [f"vLLM {place}", f"context {options.vllm_max_model_len}"]
+    where = f"at {', '.join(map(redacted, server_urls(options)))}" if options.engine == "server" else "colocated"
+    words = [f"vLLM {where}", f"context {options.vllm_max_model_len}"]
     if options.engine == "colocate" and options.vllm_tensor_parallel_size > 1:
         words.append(f"tensor parallel {options.vllm_tensor_parallel_size}")
     if options.tuner_type == "lora":
         words.append("adapters sent apart" if options.vllm_enable_lora else "adapters merged")
-    return ", ".join(words + ["one rollout ahead"] * options.async_generate)
+    if options.async_generate:
+        words.append("one rollout ahead")
+    return ", ".join(words)
 
 
 def _print_parts(options: Options, parts: Parts) -> None:

@@ -1,4 +1,4 @@
-"""`sft`, `pt` and `rlhf`. Cheap checks come first: heavy imports wait for the files, and weights for everything."""
+"""`sft`, `pt` and `rlhf`. Files are checked before the heavy imports, and everything before the weights load."""
 
 import io
 import os
@@ -43,7 +43,7 @@ def run(options: Options) -> int:
 
 
 def prepare(options: Options) -> Splits:
-    """All that can be done without torch."""
+    """Run the checks, load the plugins and read the data: all that can be done without torch."""
     _check(options)
     load_plugins(options.external_plugins)
     if options.has_rewards:
@@ -65,7 +65,7 @@ def _check(options: Options) -> None:
 
 
 def _with_layout(options: Options) -> Options:
-    """A resumed run keeps the layout that it had, since its optimizer is stored that way."""
+    """Apply --auto_parallel. A resumed run keeps its earlier layout, since the optimizer state is sharded for it."""
     if environment.RELAUNCHED in os.environ:
         return replace(options, chosen=os.environ.get(environment.CHOSEN, ""))
     check_ready(options)

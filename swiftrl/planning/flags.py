@@ -1,7 +1,7 @@
-"""A layout as what a user types."""
+"""Converts a layout to the flags, variables and commands that a user types."""
 
 import shlex
-from typing import Any
+from collections.abc import Mapping
 
 from swiftrl.planning.hardware import Cluster
 from swiftrl.planning.job import Job
@@ -11,8 +11,8 @@ from swiftrl.planning.search import BATCH, Estimate
 WIDTH, SHARE = "vllm_tensor_parallel_size", "vllm_gpu_memory_utilization"
 
 
-def settings(found: Estimate, given: Layout, cluster: Cluster) -> dict[str, Any]:
-    """The flags that make `given` this layout. Those that save memory are there even if they are given already."""
+def settings(found: Estimate, given: Layout, cluster: Cluster) -> dict[str, object]:
+    """The flags that turn `given` into the found layout. Memory-saving flags are included even if already given."""
     layout = found.layout
     names = {*BATCH, "gradient_checkpointing", *layout.differences(given), *layout.differences(PLAIN)}
     values = {name: getattr(layout, name) for name in KNOBS if name in names}
@@ -26,14 +26,15 @@ def settings(found: Estimate, given: Layout, cluster: Cluster) -> dict[str, Any]
 
 
 def changes(layout: Layout, other: Layout) -> str:
-    """What sets `layout` apart from `other`, in short."""
+    """Describe briefly how `layout` differs from `other`."""
     values = layout.differences(other)
-    place = ""
+    parts = []
     if values.keys() & {"ranks", "servers"}:
-        sampling = f" and {layout.servers} sampling" * bool(layout.servers)
-        place = f"{layout.ranks} GPU{'s' * (layout.ranks > 1)} training{sampling}"
-    flags = as_text({name: value for name, value in values.items() if name in KNOBS})
-    return ", ".join(filter(None, [place, flags]))
+        sampling = f" and {layout.servers} sampling" if layout.servers else ""
+        parts.append(f"{layout.ranks} GPU{'s' if layout.ranks > 1 else ''} training{sampling}")
+    if flags := {name: value for name, value in values.items() if name in KNOBS}:
+        parts.append(as_text(flags))
+    return ", ".join(parts)
 
 
 def variables(layout: Layout, cluster: Cluster) -> dict[str, int]:
@@ -42,7 +43,7 @@ def variables(layout: Layout, cluster: Cluster) -> dict[str, int]:
 
 
 def rollout_command(job: Job, layout: Layout, cluster: Cluster) -> str | None:
-    """For each node that samples."""
+    """The `swiftrl rollout` command to run on each sampling node, or None if the layout has no server."""
     if not layout.servers:
         return None
     width, prompt = layout.vllm_tensor_parallel_size, job.lengths.longest.prompt
@@ -52,6 +53,6 @@ def rollout_command(job: Job, layout: Layout, cluster: Cluster) -> str | None:
     return f"swiftrl rollout {as_text(values)}"
 
 
-def as_text(values: dict[str, Any]) -> str:
+def as_text(values: Mapping[str, object]) -> str:
     spelt = {name: str(value).lower() if type(value) is bool else str(value) for name, value in values.items()}
     return shlex.join(word for name, value in spelt.items() for word in (f"--{name}", value))

@@ -43,7 +43,7 @@ def host_total() -> int:
 
 
 def host_headroom(ranks: int, with_swap: bool = False) -> int:
-    """For each of a node's ranks."""
+    """The bytes that each of a node's `ranks` can still allocate."""
     machine = psutil.virtual_memory().available + (psutil.swap_memory().free if with_swap else 0)
     shared = min([machine, *(cgroup.limit - cgroup.used for cgroup in cgroups())])
     own = psutil.Process().memory_info()
@@ -54,7 +54,7 @@ def host_headroom(ranks: int, with_swap: bool = False) -> int:
 
 
 def host_budget(ranks: int) -> int:
-    """The headroom, and what this process holds already."""
+    """The bytes that this rank may use in all: its headroom plus what it already holds."""
     own = psutil.Process().memory_info()
     return host_headroom(ranks) + own.rss - getattr(own, "shared", 0)
 

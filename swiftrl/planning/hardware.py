@@ -1,11 +1,10 @@
-"""The devices that a plan is for: named, given as numbers, or found here. No torch."""
+"""The devices to plan for: named by --gpus, given as numbers, or detected. Nothing here imports torch."""
 
 import math
 import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pynvml
 
@@ -30,7 +29,7 @@ class GpuSpec:
     capability: float
 
 
-# The makers' figures; memory is what the driver reports. A bare name means the first of its kind.
+# The vendors' figures; memory is what the driver reports. A name without a size means its first entry.
 GPU_SPECS = [
     GpuSpec("T4-16GB", 14.7, 65, 8, 320, PCIE, 7.5),
     GpuSpec("V100-32GB", 31.7, 125, 15, 900, 110, 7.0),
@@ -60,16 +59,16 @@ SPEC = re.compile(r"(?:(\d{1,6})x)?(?:([a-z]+\d+[a-z]?|\d{4}|cpu)(?:-|$))?(?:(\d
 
 @dataclass(frozen=True)
 class Cluster:
-    card: GpuSpec
+    gpu: GpuSpec
     per_node: int
     nodes: int
-    host_gib: float  # a node's
+    host_gib: float  # RAM per node
     network: float = 25.0  # GB/s that a collective reaches across nodes
     taken: float = 0  # bytes of the fullest device that other programs hold, or that a limit withholds
 
     @property
     def free(self) -> float:
-        return self.card.gib * GIB - self.taken
+        return self.gpu.gib * GIB - self.taken
 
     @property
     def devices(self) -> int:
@@ -77,28 +76,30 @@ class Cluster:
 
     @property
     def is_cpu(self) -> bool:
-        return not self.card.capability
+        return not self.gpu.capability
 
     def of_size(self, devices: int) -> "Cluster":
-        """The same cards, each with as much of the host's memory."""
+        """A cluster of `devices` such GPUs, with at least as much host RAM for each."""
         per_node = min(devices, max(self.per_node, MOST_A_NODE))
         host = self.host_gib * max(1, per_node / self.per_node)
         return replace(self, per_node=per_node, nodes=math.ceil(devices / per_node), host_gib=host)
 
     def __str__(self) -> str:
-        nodes = f"{self.nodes} nodes of " * (self.nodes > 1)
-        link = f", {'NVLink' if self.card.link > 4 * PCIE else 'PCIe'}" * (self.per_node > 1 and not self.is_cpu)
-        return f"{nodes}{self.per_node} x {self.card.name}{link}"
+        nodes = f"{self.nodes} nodes of " if self.nodes > 1 else ""
+        link = ""
+        if self.per_node > 1 and not self.is_cpu:
+            link = ", NVLink" if self.gpu.link > 4 * PCIE else ", PCIe"
+        return f"{nodes}{self.per_node} x {self.gpu.name}{link}"
 
 
 def cluster_of(options: Options) -> Cluster:
-    """What the flags of `swiftrl plan` describe, with the rest taken from this machine."""
+    """Build the cluster that the flags of `swiftrl plan` describe, and detect whatever they leave out."""
     nodes = options.nodes or environment.count("NNODES")
     cluster = _named(options.gpus, nodes) if options.gpus else detected(options.use_cpu, nodes)
     numbers = {"tflops": options.gpu_tflops, "bandwidth": options.gpu_bandwidth, "link": options.link_bandwidth}
-    card = replace(cluster.card, **{name: value for name, value in numbers.items() if value})  # type: ignore[arg-type]
+    gpu = replace(cluster.gpu, **{name: value for name, value in numbers.items() if value})  # type: ignore[arg-type]
     host, network = options.host_memory or cluster.host_gib, options.network_bandwidth or cluster.network
-    return replace(cluster, card=card, host_gib=host, network=network)
+    return replace(cluster, gpu=gpu, host_gib=host, network=network)
 
 
 def _named(text: str, nodes: int) -> Cluster:
@@ -106,45 +107,44 @@ def _named(text: str, nodes: int) -> Cluster:
     count, name, gib, pcie = parsed.groups() if parsed else [None] * 4
     if name == "cpu":
         return _cpu(int(count or 1) or 1, nodes)
-    card = _known(name, float(gib or 0)) if name else UNKNOWN
-    if not card or not (name or float(gib or 0)) or (count and not int(count)):
+    gpu = _known(name, float(gib or 0)) if name else UNKNOWN
+    if not gpu or not (name or float(gib or 0)) or (count and not int(count)):
         raise UserError(
-            f"--gpus {text} is not understood. Give a count and a card, such as 8xV100-16GB, or a count and a size, "
-            f"such as 2x48GB.\nKnown cards: {' '.join(card.name for card in GPU_SPECS)}."
+            f"--gpus {text} is not understood. Give a count and a GPU, such as 8xV100-16GB, or a count and a size, "
+            f"such as 2x48GB.\nKnown GPUs: {' '.join(gpu.name for gpu in GPU_SPECS)}."
         )
-    if gib and not card.name.endswith(f"-{float(gib):g}GB"):
-        card = replace(card, name=f"{card.name.partition('-')[0]}-{float(gib):g}GB", gib=0.98 * float(gib))
+    if gib and not gpu.name.endswith(f"-{float(gib):g}GB"):
+        gpu = replace(gpu, name=f"{gpu.name.partition('-')[0]}-{float(gib):g}GB", gib=0.98 * float(gib))
     per_node = int(count or environment.count("NPROC_PER_NODE"))
     if per_node > 2 * MOST_A_NODE:
-        require(nodes == 1, f"with --nodes, --gpus counts one node's cards, and {per_node} is too many. Give fewer.")
-        require(per_node % MOST_A_NODE == 0, f"{per_node} cards fill no nodes of 8. Give one node's, and --nodes.")
+        require(nodes == 1, f"with --nodes, --gpus counts one node's GPUs, and {per_node} is too many. Give fewer.")
+        require(per_node % MOST_A_NODE == 0, f"{per_node} GPUs fill no nodes of 8. Give one node's, and --nodes.")
         per_node, nodes = MOST_A_NODE, per_node // MOST_A_NODE
-    return Cluster(replace(card, link=PCIE) if pcie else card, per_node, nodes, per_node * max(64, 2 * card.gib))
+    return Cluster(replace(gpu, link=PCIE) if pcie else gpu, per_node, nodes, per_node * max(64, 2 * gpu.gib))
 
 
 def _known(name: str, gib: float) -> GpuSpec | None:
-    kind = [card for card in GPU_SPECS if card.name.lower().partition("-")[0] in (name, f"rtx{name}")]
-    return min(kind, key=lambda card: abs(card.gib - gib) if gib else 0, default=None)
+    kind = [gpu for gpu in GPU_SPECS if gpu.name.lower().partition("-")[0] in (name, f"rtx{name}")]
+    return min(kind, key=lambda gpu: abs(gpu.gib - gib) if gib else 0, default=None)
 
 
 def detected(use_cpu: bool, nodes: int) -> Cluster:
-    """By NVML, so that `plan` does not start CUDA."""
+    """Detect this machine's devices through NVML, so that `plan` does not initialise CUDA."""
     try:
-        gpus = [] if use_cpu else _visible_gpus()
-        if gpus:
-            fullest = min(gpus, key=lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).free)
+        if not use_cpu and (gpus := _visible_gpus()):
+            fullest = min(gpus, key=lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).free)
             memory = pynvml.nvmlDeviceGetMemoryInfo(fullest)
             major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(fullest)
-            card = like(pynvml.nvmlDeviceGetName(fullest), memory.total / GIB, major + minor / 10)
-            card = replace(card, link=max(card.link, 50) if _has_nvlink(gpus[0]) else PCIE)
-            return Cluster(card, len(gpus), nodes, _host_gib(), taken=memory.used)
-    except pynvml.NVMLError:  # there is no driver, or it does not tell, as with MIG
+            gpu = like(pynvml.nvmlDeviceGetName(fullest), memory.total / GIB, major + minor / 10)
+            gpu = replace(gpu, link=max(gpu.link, 50) if _has_nvlink(gpus[0]) else PCIE)
+            return Cluster(gpu, len(gpus), nodes, host_total() / GIB, taken=memory.used)
+    except pynvml.NVMLError:  # there is no driver, or it does not report memory, as with MIG
         pass
     cpu = _cpu(environment.ranks_a_node(), nodes)
     return replace(cpu, taken=max(0, cpu.free - host_budget(cpu.per_node)))
 
 
-def _visible_gpus() -> list[Any]:
+def _visible_gpus() -> list[object]:
     pynvml.nvmlInit()
     gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
@@ -155,7 +155,7 @@ def _visible_gpus() -> list[Any]:
     ]
 
 
-def _has_nvlink(gpu: Any) -> bool:
+def _has_nvlink(gpu: object) -> bool:
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         with suppress(pynvml.NVMLError):  # the GPU has no such link
             if pynvml.nvmlDeviceGetNvLinkState(gpu, link):
@@ -164,16 +164,13 @@ def _has_nvlink(gpu: Any) -> bool:
 
 
 def like(name: str, gib: float, capability: float) -> GpuSpec:
-    """A card as its driver describes it, with the speed of the nearest known one."""
+    """Make a spec from the driver's description of a GPU, with the speeds of the known GPU of that name."""
     known = next(filter(None, (_known(word, gib) for word in re.split(r"[ -]", name.lower()))), UNKNOWN)
     return replace(known, name=name.removeprefix("NVIDIA "), gib=gib, capability=capability)
 
 
 def _cpu(ranks: int, nodes: int) -> Cluster:
-    cores, host = environment.cores() / ranks, _host_gib()
+    cores = environment.cores() / ranks
+    host = host_total() / GIB
     speeds = CORE.tflops * cores, CORE.tflops_float32 * cores, CORE.bandwidth * min(cores, 8)
     return Cluster(GpuSpec("CPU", host / ranks, *speeds, CORE.link, 0), ranks, nodes, host, CORE.link)
-
-
-def _host_gib() -> float:
-    return host_total() / GIB

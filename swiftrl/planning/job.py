@@ -1,4 +1,4 @@
-"""What a run has to do, whatever its layout, and what a layout's DeepSpeed settings change in that."""
+"""The work of a run, independent of its layout, and the ZeRO settings that a layout adds."""
 
 import functools
 import math
@@ -15,13 +15,13 @@ from swiftrl.planning.sizes import Sizes, compute_dtype
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    options: Options  # the layout's flags among them are not read
+    options: Options  # its layout flags are not read; a Layout holds those
     policy: Sizes
     lengths: Lengths
-    batch: int  # of a step, over all ranks
+    batch: int  # the global batch of an optimizer step
     critic: Sizes | None = None
     critic_shares_base: bool = False
-    frozen: dict[str, Sizes] = field(default_factory=dict)  # the reference, teacher and reward models, by role
+    frozen: dict[str, Sizes] = field(default_factory=dict)  # the reference, teacher and reward models, by name
 
     @functools.cached_property
     def itemsize(self) -> int:
@@ -48,9 +48,9 @@ class Job:
         return ForwardMode(packed, packed and self.options.share_prefix)
 
     def reply(self, prompt: float) -> int:
-        """Every completion is taken to run to its limit."""
-        reach = min(self.policy.context, (self.options.engine and self.options.vllm_max_model_len) or math.inf)
-        return int(max(1, min(self.options.max_completion_length, reach - prompt)))
+        """The completion length after a prompt of this length. Every completion is assumed to reach its limit."""
+        context = min(self.policy.context, (self.options.engine and self.options.vllm_max_model_len) or math.inf)
+        return int(max(1, min(self.options.max_completion_length, context - prompt)))
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class ZeroSettings:
     stage: int
     offloads_optimizer: bool
     offloads_weights: bool
-    bucket: int  # of gradients
-    kept: int  # gathered weights that stay so for the backward pass
-    group: int  # updated at once
+    bucket: int  # the gradients that are reduced at once
+    kept: int  # the weights that stay gathered for the backward pass
+    group: int  # the weights that the optimizer updates at once
 
 
 @functools.lru_cache(256)
@@ -82,10 +82,14 @@ def zero_of(job: Job, deepspeed: str | None) -> ZeroSettings | None:
     )  # fmt: skip
 
 
-def as_run(job: Job, layout: Layout, sizes: Sizes) -> Sizes:
-    """With the layers that this layout runs."""
+def is_zero3(job: Job, layout: Layout) -> bool:
     zero = zero_of(job, layout.deepspeed)
-    return sizes if zero and zero.stage == 3 else replace(sizes, language=sizes.tuned)
+    return zero is not None and zero.stage == 3
+
+
+def as_run(job: Job, layout: Layout, sizes: Sizes) -> Sizes:
+    """Return `sizes` with the costs of the layers that this layout runs: swiftrl's kernels, except under ZeRO-3."""
+    return sizes if is_zero3(job, layout) else replace(sizes, language=sizes.tuned)
 
 
 def has_tuned_head(job: Job, sizes: Sizes, cpu: bool, backward: bool) -> bool:

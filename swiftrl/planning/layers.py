@@ -1,6 +1,6 @@
 """What a token costs in a model's layers. One layer of each kind is run without weights, forward and backward."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from swiftrl.kernels.install import apply_layer_kernels
 from swiftrl.model.parts import layers_in
@@ -22,15 +23,15 @@ TOKENS = 64
 class Stack:
     """Sums over the layers, for one token. Memory is in bytes."""
 
-    states: float = 0  # the layers' inputs, which is all that checkpointing keeps
-    saved: float = 0  # for the backward pass
+    states: float = 0  # the layers' inputs, which are all that gradient checkpointing saves
+    saved: float = 0  # activations saved for the backward pass
     flops: float = 0  # of the forward pass, without attention
-    trained_flops: float = 0  # the part of that whose weights train
-    traffic: float = 0
-    calls: float = 0  # of kernels, in a forward pass of any length
-    keys: int = 0  # numbers in the cache
+    trained_flops: float = 0  # the share of `flops` in trainable weights
+    traffic: float = 0  # bytes read and written, without the weights
+    calls: float = 0  # kernel launches in a forward pass of any length
+    keys: int = 0  # elements in the KV cache
     values: int = 0
-    attention: int = 0  # products for a query and a key
+    attention: int = 0  # multiply-adds per pair of a query and a key
     # These are the largest layer's, not sums.
     scoring_peak: float = 0
     training_peak: float = 0
@@ -42,26 +43,27 @@ def stacked(layers: Iterable[Stack]) -> Stack:
     return Stack(*map(sum, columns[:-3]), *map(max, columns[-3:]))
 
 
-def layers_of(module: Any) -> list[Any]:
-    """The layers that checkpointing knows, or else the members of the largest list."""
+def layers_of(module: nn.Module) -> Sequence[nn.Module]:
+    """Return the layers that support gradient checkpointing, or else the members of the longest ModuleList."""
     if known := layers_in(module):
         return known
     return list(max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=len, default=[module]))
 
 
-def traced(decoder: Any, compute: torch.dtype) -> tuple[Stack, Stack]:
-    """With its own layers, and with the tuned ones. `decoder` is on the meta device, and is of no use afterwards."""
+def traced(decoder: PreTrainedModel, compute: torch.dtype) -> tuple[Stack, Stack]:
+    """Measure the stock layers, then swiftrl's kernels. `decoder` is on the meta device, and is unusable afterwards."""
     hollow_out(decoder)
     decoder.set_attn_implementation(NAME)
-    attend, widths = SegmentAttention([Segment(TOKENS)], varlen=False), [0, 0, 0]
-    kinds: dict[Any, tuple[Stack, Stack, Any]] = {}
+    attend = SegmentAttention([Segment(TOKENS)], varlen=False)
+    widths = [0, 0, 0]
+    kinds: dict[tuple, tuple[Stack, Stack, object]] = {}
     layers: list[tuple[Stack, Stack]] = []
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, *others: Any) -> Tensor:
+    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, *others: object) -> Tensor:
         widths[:] = key[0, :, 0].numel(), value[0, :, 0].numel(), query.size(1) * (key.size(3) + value.size(3))
         return attend(query, key, value, scale, None, 0.0)
 
-    def run(layer: Any, forward: Callable[..., Any], state: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def run(layer: nn.Module, forward: Callable[..., Any], state: Tensor, *args: Any, **kwargs: Any) -> Any:
         kind = type(layer), *((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
         if kind not in kinds:
             widths[:] = 0, 0, 0
@@ -81,7 +83,7 @@ def traced(decoder: Any, compute: torch.dtype) -> tuple[Stack, Stack]:
     return stacked(own for own, _ in layers), stacked(tuned for _, tuned in layers)
 
 
-def _measured(layer: Any, forward: Callable[[Tensor], Any], state: Tensor, widths: list[int]) -> tuple[Stack, Any]:
+def _measured(layer: nn.Module, forward: Callable, state: Tensor, widths: list[int]) -> tuple[Stack, object]:
     with DryRun() as scoring:
         output = forward(state)
     with torch.enable_grad(), DryRun() as training:
@@ -94,12 +96,12 @@ def _measured(layer: Any, forward: Callable[[Tensor], Any], state: Tensor, width
     return Stack(*costs, scoring.calls, *widths, *peaks, saved / TOKENS), output  # type: ignore[call-arg]
 
 
-def guessed(module: Any, compute: torch.dtype) -> Stack:
-    """From the widths of the linear layers alone: for vision towers, and for what cannot run without weights."""
+def guessed(module: nn.Module, compute: torch.dtype) -> Stack:
+    """Estimate the costs from the linear layers' widths, for vision towers and layers that cannot be traced."""
     layers = []
     for layer in layers_of(module):
         matrices = [(name, p) for name, p in layer.named_parameters() if p.ndim == 2]
-        own = [p for name, p in matrices if "lora_" not in name] or [torch.empty(0, 0)]
+        own = [p for name, p in matrices if "lora_" not in name] or [nn.Parameter(torch.empty(0, 0))]
         width, size = max(min(p.shape) for p in own), compute.itemsize
         adapted = sum(p.size(1) for name, p in matrices if "lora_A" in name)
         saved = size * (2 * width + 1.5 * sum(len(p) for p in own) + adapted * (size < 4))
@@ -109,6 +111,6 @@ def guessed(module: Any, compute: torch.dtype) -> Stack:
     return stacked(layers)
 
 
-def _trained_share(layer: Any) -> float:
+def _trained_share(layer: nn.Module) -> float:
     sizes = [(p.numel(), p.requires_grad) for p in layer.parameters()]
     return sum(size for size, trains in sizes if trains) / max(1, sum(size for size, _ in sizes))

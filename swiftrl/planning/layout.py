@@ -8,7 +8,7 @@ from swiftrl.options.options import Options
 
 @dataclass(frozen=True)
 class Layout:
-    """All but the first two are flags. Each default is the one that saves no memory."""
+    """All fields but the first two are flags. Each default is the value that saves no memory."""
 
     ranks: int
     servers: int = 0  # GPUs that only sample
@@ -25,7 +25,7 @@ class Layout:
     sampler_merge_weights: bool = True
     use_vllm: bool = False
     vllm_tensor_parallel_size: int = 1
-    vllm_gpu_memory_utilization: float | None = None  # None is what the rest leaves
+    vllm_gpu_memory_utilization: float | None = None  # None gives vLLM the memory that the trainer leaves
     sleep_level: int = 0
     offload_optimizer: bool = False
     offload_model: bool = False
@@ -36,7 +36,7 @@ class Layout:
         values: dict[str, Any] = {name: getattr(options, name) for name in KNOBS}
         values["gradient_checkpointing"] = options.gradient_checkpointing is not False  # until it has been chosen
         values["use_vllm"] = bool(options.engine)
-        return cls(options.world_size, servers * (options.engine == "server"), **values)
+        return cls(options.world_size, servers if options.engine == "server" else 0, **values)
 
     @property
     def colocated(self) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
-from typing import Any
 
 import numpy
+from datasets import Dataset
 
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.data.rows import PAIR_METHODS
@@ -20,9 +20,9 @@ ASSUMED = 2048  # tokens, with neither data nor --max_length
 @dataclass(frozen=True)
 class Row:
     prompt: int
-    replies: tuple[int, ...]  # none yet, where they are to be sampled
+    replies: tuple[int, ...]  # response lengths; empty if the completions are still to be sampled
     scored: int = 0
-    images: int = 0  # tokens of the prompt
+    images: int = 0  # image tokens in the prompt
 
     @property
     def longest(self) -> int:
@@ -36,12 +36,12 @@ class Lengths:
     origin: str
 
 
-def sampled(rows: Any, sizes: Any, image_ids: Sequence[int]) -> Lengths:
+def sampled(rows: Dataset, sizes: numpy.ndarray, image_ids: Sequence[int]) -> Lengths:
     """`rows` are tokenised examples, and `sizes` the tokens of each."""
     order = numpy.argsort(sizes, kind="stable")
-    places = order[numpy.linspace(0, len(order) - 1, min(SAMPLE, len(order))).round().astype(int)]
-    typical = [_row(rows[int(place)], image_ids) for place in places]
-    longest = max((_row(rows[int(place)], image_ids) for place in order[-16:]), key=lambda row: row.longest)
+    indices = order[numpy.linspace(0, len(order) - 1, min(SAMPLE, len(order))).round().astype(int)]
+    typical = [_row(rows[int(index)], image_ids) for index in indices]
+    longest = max((_row(rows[int(index)], image_ids) for index in order[-16:]), key=lambda row: row.longest)
     return Lengths(tuple(typical), longest, "in the data")
 
 
@@ -56,21 +56,22 @@ def _row(example: Example, image_ids: Sequence[int]) -> Row:
 
 
 def at_limits(options: Options, sizes: Sizes) -> Lengths:
-    """Memory is planned for rows that are all reply, and time for rows that are half prompt."""
+    """Assume rows at the flags' limits: all response for the memory estimate, half prompt for the time estimate."""
     limit = min(options.max_length or ASSUMED, sizes.context)
     origin = "as --max_length allows" if options.max_length else "assumed, without --max_length"
     if options.has_rewards or options.row_kind == "grpo":
-        reach = min(sizes.context, (options.engine and options.vllm_max_model_len) or sizes.context)
-        prompt = min(limit, max(reach - options.max_completion_length, reach // 2))
+        context = min(sizes.context, (options.engine and options.vllm_max_model_len) or sizes.context)
+        prompt = min(limit, max(context - options.max_completion_length, context // 2))
         row = Row(prompt, (), 0, _images(options, sizes, prompt))
         return Lengths((row,), row, origin)
-    images, sides = _images(options, sizes, limit // 2), 1 + (options.method in PAIR_METHODS)
+    images = _images(options, sizes, limit // 2)
+    sides = 2 if options.method in PAIR_METHODS else 1
     rows = [Row(p, (limit - p,) * sides, (limit - p) * sides, images) for p in (limit // 2, max(1, images))]
     return Lengths((rows[0],), rows[1], origin)
 
 
 def _images(options: Options, sizes: Sizes, most: int) -> int:
-    """One picture a row, as large as is allowed."""
+    """The image tokens in a row, assuming one image of the largest allowed size."""
     if not sizes.patch_pixels:
         return 0
     variables = environment.media_numbers()
@@ -79,7 +80,7 @@ def _images(options: Options, sizes: Sizes, most: int) -> int:
 
 
 def capped(lengths: Lengths, limit: int) -> Lengths:
-    """As if each longer row had shrunk to `limit` tokens."""
+    """Scale each row that is longer than `limit` tokens down to that length."""
 
     def shrunk(row: Row) -> Row:
         share = min(1, limit / row.longest)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from swiftrl.planning.activations import Parts, engine_tower_bytes, sampling_parts, scoring_parts, training_moments
+from swiftrl.planning.activations import ByteCounts, engine_tower_bytes, sampling_parts, scoring_parts, training_moments
 from swiftrl.planning.hardware import GIB, Cluster
-from swiftrl.planning.job import Job, zero_of
+from swiftrl.planning.job import Job, is_zero3
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import largest_pass
 from swiftrl.planning.states import gathered, held, trained_states, update_bytes
@@ -14,21 +14,25 @@ from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 MARGIN = 0.1  # of a device, for the allocator's waste and for what the model misses
 RUNTIME = 1 * GIB  # CUDA's context and NCCL's buffers, or on a CPU the libraries
 PROCESS = 3 * GIB  # of the host's memory, for each rank on a GPU
-GRAPHS = GIB // 2  # vLLM's
-AMPLE_CACHE = 2 * GIB  # where there is room: vLLM refuses to start if its own needs were guessed too low
+GRAPHS = GIB // 2  # vLLM's CUDA graphs
+AMPLE_CACHE = 2 * GIB  # the least KV cache if there is room: vLLM fails to start if its needs were underestimated
 MOST_SHARE = 0.9
 SHARE_STEP = 0.001  # a share is rounded down to this
-RESTING = {"reference": "offload_ref_model", "teacher": "offload_teacher_model", "reward": "offload_reward_model"}
+OFFLOAD_FLAG_OF = {
+    "reference": "offload_ref_model",
+    "teacher": "offload_teacher_model",
+    "reward": "offload_reward_model",
+}
 
 
 @dataclass(frozen=True)
 class Memory:
-    phases: dict[str, Parts]
-    host: float  # on a node
-    share: float | None  # vLLM's, of a device
-    cached_tokens: float  # that its cache has room for
+    phases: dict[str, ByteCounts]
+    host: float  # bytes of RAM per node
+    share: float | None  # vLLM's share of a device's memory
+    cached_tokens: float  # the capacity of vLLM's KV cache
     obstacle: str | None  # why it does not fit
-    fits_device: bool  # whatever the host needs
+    fits_device: bool  # true even if the host's RAM is too small
 
     @property
     def fullest(self) -> str:
@@ -52,8 +56,7 @@ def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
             host += job.policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
     totals = {phase: sum(parts.values()) for phase, parts in phases.items()}
     fullest = max(totals, key=totals.__getitem__)
-    zero = zero_of(job, layout.deepspeed)
-    saving = job.policy.parameters * job.itemsize if zero and zero.stage == 3 else 0  # whole, on the first rank
+    saving = job.policy.parameters * job.itemsize if is_zero3(job, layout) else 0  # gathered on rank 0 to save
     host = min(layout.ranks, cluster.per_node) * (totals[fullest] if cluster.is_cpu else host + PROCESS) + saving
     if totals[fullest] > usable(cluster) + 1:
         obstacle = f"{fullest} needs {totals[fullest] / GIB:,.1f} GiB"
@@ -63,27 +66,30 @@ def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
     return Memory(phases, host, share, tokens, obstacle, fits_device)
 
 
-def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Parts], float]:
+def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, ByteCounts], float]:
     """The phases without vLLM, and the bytes that a rank keeps on the host."""
-    options, piece, cpu = job.options, largest_pass(job, layout), cluster.is_cpu
+    options, cpu = job.options, cluster.is_cpu
+    micro_batch = largest_pass(job, layout)
     always, host = trained_states(job, layout, cpu)
     always["runtime"] = RUNTIME
-    on_device: Parts = {}
+    on_device: ByteCounts = {}
     for role, sizes in job.frozen.items():
         on_device[role], away = held(job, layout, sizes, cpu)
-        rests = getattr(layout, RESTING[role.split()[0]]) and not cpu
-        always[role], host = on_device[role] * (not rests), host + away + on_device[role] * rests
+        is_offloaded = getattr(layout, OFFLOAD_FLAG_OF[role.split()[0]]) and not cpu
+        always[role] = 0 if is_offloaded else on_device[role]
+        host += away + (on_device[role] if is_offloaded else 0)
     if options.method == "dpo" and options.precompute_ref_log_probs and "reference" in always:
         always["reference"] = 0
 
-    phases: dict[str, Parts] = {}
+    phases: dict[str, ByteCounts] = {}
     if options.has_sampler and layout.use_vllm:
-        lent = layout.colocated and not cpu
-        offloaded = ["optimizer", "gradients"] * (lent and layout.offload_optimizer)
+        can_offload = layout.colocated and not cpu
+        offloaded = ["optimizer", "gradients"] if can_offload and layout.offload_optimizer else []
         phases["sync"] = _joined(always | dict.fromkeys(offloaded, 0), _sync_parts(job, layout))
-        offloaded += ["weights", "reference", "critic", "teacher"] * (lent and layout.offload_model)
+        if can_offload and layout.offload_model:
+            offloaded += ["weights", "reference", "critic", "teacher"]
         phases["generation"] = {name: size for name, size in always.items() if name not in offloaded}
-        if layout.colocated:  # its vision tower's, which lie outside its share
+        if layout.colocated:  # vLLM's vision tower allocates these outside its share
             phases["generation"]["activations"] = engine_tower_bytes(job)
         host += sum(always.get(name, 0) for name in offloaded)
     elif options.has_sampler:
@@ -93,31 +99,31 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Part
     scorings = [
         _joined(
             always | {name: size for name, size in on_device.items() if name.split()[0] == role.split()[0]},
-            scoring_parts(job, sizes, piece, role, cpu),
+            scoring_parts(job, sizes, micro_batch, role, cpu),
             {"gathered": gathered(job, layout, sizes, trains=False)},
         )
         for role, sizes in scorers.items()
     ]
     if scorings:
         phases["reference"] = _largest(scorings)
-    moments = [*training_moments(job, layout, piece, cpu), update_bytes(job, layout, cpu)]
+    moments = [*training_moments(job, layout, micro_batch, cpu), update_bytes(job, layout, cpu)]
     phases["training"] = _joined(always, _largest(moments))
     return phases, host
 
 
-def _sync_parts(job: Job, layout: Layout) -> Parts:
-    policy, zero = job.policy, zero_of(job, layout.deepspeed)
+def _sync_parts(job: Job, layout: Layout) -> ByteCounts:
+    policy = job.policy
     layers = math.ceil(policy.layers / (layout.move_model_batches or policy.layers))
     whole = max(layers * policy.largest_layer, policy.vocabulary * policy.hidden) * job.itemsize
     merging = policy.largest_layer * (job.itemsize + 4) if policy.adapted else 0
-    return {"gathered": (whole if zero and zero.stage == 3 else 0) + merging}
+    return {"gathered": (whole if is_zero3(job, layout) else 0) + merging}
 
 
 def _add_engine(
-    job: Job, layout: Layout, cluster: Cluster, phases: dict[str, Parts]
+    job: Job, layout: Layout, cluster: Cluster, phases: dict[str, ByteCounts]
 ) -> tuple[float, float, str | None]:
-    """Returns vLLM's share, the tokens that it can cache, and any obstacle."""
-    policy, width, total = job.policy, layout.vllm_tensor_parallel_size, cluster.card.gib * GIB
+    """Add vLLM to `phases`. Return its share of a device, its KV cache's tokens, and why it does not fit, if so."""
+    policy, width, total = job.policy, layout.vllm_tensor_parallel_size, cluster.gpu.gib * GIB
     token = cache_token_bytes(job, width)
     rows = job.rollout * width / (layout.servers or layout.ranks)
     prompt = job.lengths.longest.prompt
@@ -146,18 +152,18 @@ def _add_engine(
 
 
 def cache_token_bytes(job: Job, width: int) -> float:
-    """On each of an engine's devices. Key heads are copied once there are fewer of them than devices."""
+    """KV cache bytes per token on each of `width` GPUs. KV heads are replicated if there are fewer than GPUs."""
     stack = job.policy.language
     return (stack.keys + stack.values) * job.itemsize / min(width, job.policy.key_heads)
 
 
-def _joined(*groups: Parts) -> Parts:
-    joined: Parts = {}
+def _joined(*groups: ByteCounts) -> ByteCounts:
+    joined: ByteCounts = {}
     for parts in groups:
         for name, size in parts.items():
             joined[name] = joined.get(name, 0) + size
     return joined
 
 
-def _largest(moments: list[Parts]) -> Parts:
+def _largest(moments: list[ByteCounts]) -> ByteCounts:
     return max(moments, key=lambda parts: sum(parts.values()))

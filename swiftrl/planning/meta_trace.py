@@ -6,6 +6,7 @@ routers and masks, which the meta device cannot run, work as they do in training
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # and the place of their left factor
+PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # each matmul's left operand index
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def _zero(dtype: torch.dtype) -> Tensor:
 
 
 def _hollow(like: Tensor) -> Tensor:
-    """As `.data`, or autograd would take a write to one for a write to all."""
+    """A broadcast zero. `.data` gives it its own version counter, so that writing to one does not affect the others."""
     return _zero(like.dtype).expand(like.shape).data
 
 
@@ -31,7 +32,7 @@ def _is_hollow(tensor: Tensor) -> bool:
 
 
 def hollow_out(model: nn.Module) -> None:
-    """From the meta device to the CPU."""
+    """Move a model from the meta device to the CPU, with hollow weight matrices."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             hollow = _hollow(weight)
@@ -41,7 +42,7 @@ def hollow_out(model: nn.Module) -> None:
 
 
 class TensorBytes(TorchDispatchMode):
-    """The bytes that tensors made while it is open still hold, and the most that they held."""
+    """Tracks the live and peak bytes of the tensors that are created inside this mode."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +58,7 @@ class TensorBytes(TorchDispatchMode):
                 self.count(tensor)
         return result
 
-    def run(self, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     def count(self, tensor: Tensor) -> None:
@@ -93,15 +94,16 @@ class DryRun(TensorBytes):
             shapes = tree_map_only(Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), (args, kwargs))
             still_weights = all(_is_hollow(tensor) for tensor in inputs)
             result = function(*shapes[0], **{name: value for name, value in shapes[1].items() if name != "device"})
-            result = tree_map_only(Tensor, functools.partial(_zeros_like, hollow=still_weights), result)
+            result = tree_map_only(Tensor, _hollow if still_weights else _zeros_like, result)
         else:
             result = function(*args, **kwargs)
         if (left := PRODUCTS.get(function.overloadpacket.__name__)) is not None:
             self.flops += 2 * result.numel() * args[left].size(-1)
         moved = [leaf for leaf in (*inputs, *tree_leaves(result)) if isinstance(leaf, Tensor) and not _is_hollow(leaf)]
-        self.calls, self.traffic = self.calls + 1, self.traffic + sum(tensor.nbytes for tensor in moved)
+        self.calls += 1
+        self.traffic += sum(tensor.nbytes for tensor in moved)
         return result
 
 
-def _zeros_like(shape: Tensor, hollow: bool) -> Tensor:
-    return _hollow(shape) if hollow else torch.zeros(shape.shape, dtype=shape.dtype)
+def _zeros_like(like: Tensor) -> Tensor:
+    return torch.zeros(like.shape, dtype=like.dtype)

@@ -12,8 +12,8 @@ from swiftrl.planning.passes import group_tokens, largest_pass, token_budgets
 from swiftrl.planning.search import Estimate, estimate
 
 FLAGS = ("max_tokens_per_micro_batch", "gradient_checkpointing")
-SPARE = 0.5  # of the planned activations is left free, beyond the plan's own margin
-AS_FAST = 0.03  # of the forward and backward passes' time: no memory is spent to save less than this
+SPARE = 0.5  # this share of the planned activations is left free, on top of the plan's margin
+AS_FAST = 0.03  # no memory is spent to save less than this share of the forward and backward time
 STEP_DOWN = 0.7  # after an OOM, the next setting keeps at most this share of the activations
 
 
@@ -50,7 +50,7 @@ class _Candidate:
 
 
 def last_resorts(options: Options) -> list[MicroBatchSetting]:
-    """The batch size with checkpointing, then single rows, as far as the flags allow either."""
+    """The settings to try last: the batch size with checkpointing, then single rows, as far as the flags allow."""
     by_batch = MicroBatchSetting.of(Layout.of(options))
     if options.max_tokens_per_micro_batch is None and options.has_token_budget:
         return [by_batch, replace(by_batch, max_tokens=1)]
@@ -58,11 +58,12 @@ def last_resorts(options: Options) -> list[MicroBatchSetting]:
 
 
 class Chooser:
-    """Create it while the options still say which of the two flags are open."""
+    """Ranks micro-batch settings. Create it before the run fills in the token budget and checkpointing options."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
         options = job.options
-        self.job, self.layout, self.cluster, self.last_resorts = job, layout, cluster, last_resorts(options)
+        self.job, self.layout, self.cluster = job, layout, cluster
+        self.last_resorts = last_resorts(options)
         budgets: list[int | None] = [options.max_tokens_per_micro_batch]
         if options.max_tokens_per_micro_batch is None and options.has_token_budget:
             budgets = [*token_budgets(job, job.batch // layout.ranks)]
@@ -73,12 +74,12 @@ class Chooser:
         self._candidates = [self._candidate(setting) for setting in dict.fromkeys([*settings, self.last_resorts[0]])]
 
     def choose(self) -> MicroBatchSetting:
-        """The fastest that fits. If none is planned to, the plan may be wrong, and the batch size is tried."""
+        """Return the fastest setting that fits. If none does, the estimate may be wrong, so try the batch size."""
         fitting = list(filter(self._fits, self._candidates))
         return self._best(fitting).setting if fitting else self.last_resorts[0]
 
     def estimate(self, setting: MicroBatchSetting) -> Estimate:
-        """vLLM's share leaves the spare memory free, if there is room for that."""
+        """Estimate a setting, with the spare memory kept out of vLLM's share if there is room for that."""
         with_spare = self._candidate(setting).estimate
         return with_spare if with_spare.fits else estimate(self.job, setting.in_layout(self.layout), self.cluster)
 
@@ -108,7 +109,7 @@ class Chooser:
         return _Candidate(setting, estimate(self.job, layout, cluster), tokens, activations)
 
     def _fits(self, candidate: _Candidate) -> bool:
-        """vLLM keeps enough KV cache to start, even if its own needs were planned too low."""
+        """Whether it fits, and leaves vLLM enough KV cache to start even if vLLM's needs were underestimated."""
         memory = candidate.estimate.memory
         if self.layout.colocated and not self.cluster.is_cpu and candidate.setting not in self.last_resorts:
             cache = memory.cached_tokens * cache_token_bytes(self.job, self.layout.vllm_tensor_parallel_size)
@@ -117,7 +118,7 @@ class Chooser:
         return memory.fits_device
 
     def _best(self, candidates: list[_Candidate]) -> _Candidate:
-        """The leanest of those that are about as fast as the fastest, enlarged to hold a whole group if one does."""
+        """Pick the leanest candidate that is about as fast as the fastest, or a larger one that holds a group."""
         fastest = min(candidates, key=lambda candidate: candidate.seconds)
         passes = fastest.estimate.phases["training"] + fastest.estimate.phases.get("reference", 0)
         fast = [candidate for candidate in candidates if candidate.seconds <= fastest.seconds + AS_FAST * passes]

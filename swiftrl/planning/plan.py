@@ -1,4 +1,4 @@
-"""The answer to "what should I run?": the best layout, the user's own, and why the nearest others lost."""
+"""The result of `swiftrl plan`: the best layout, the user's own, and why the runners-up lost."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,27 +18,26 @@ MINOR = {*BATCH, "max_tokens_per_micro_batch", "move_model_batches", "vllm_gpu_m
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     job: Job
     cluster: Cluster
     best: Estimate  # or the leanest, if nothing fits
     given: Estimate
     runners_up: list[tuple[Estimate, str]]
-    cards: tuple[int, int] | None  # the fewest that would do, and the global batch on them
+    min_gpus: tuple[int, int] | None  # the minimum number of GPUs, and the global batch on them
     suggestions: list[str]
-    resident_gpus: tuple[int, int] | None = None  # the fewest without DeepSpeed's offloading, if those are more
+    resident_gpus: tuple[int, int] | None = None  # the same without ZeRO offload, if that takes more GPUs
 
     @property
     def notes(self) -> list[str]:
-        """Where the plan is for something else than the flags ask for."""
+        """Notes on where the plan departs from the flags."""
         asked, context = self.job.options.max_length or 0, self.job.policy.context
-        beyond = (
-            f"--max_length {asked} is beyond the model's context, so the plan and the run are for {context} tokens."
-        )
-        return [beyond] if asked > context else []
+        if asked <= context:
+            return []
+        return [f"--max_length {asked} is beyond the model's context, so the plan and the run use {context} tokens."]
 
     def as_dict(self) -> dict[str, Any]:
-        """docs/planning.md describes it."""
+        """The output of `plan --json`, which docs/planning.md describes."""
 
         def record(found: Estimate) -> dict[str, Any]:
             return {
@@ -52,7 +51,7 @@ class Plan:
             **record(self.best),
             "hardware": str(self.cluster),
             "usable_gib": round(usable(self.cluster) / GIB, 3),
-            "fewest_cards": self.cards and self.cards[0],
+            "fewest_cards": self.min_gpus and self.min_gpus[0],
             "longest_row_tokens": self.job.lengths.longest.longest,
             "notes": self.notes,
             "cures": self.suggestions,
@@ -79,20 +78,20 @@ def measures(found: Estimate) -> dict[str, Any]:
     }
 
 
-def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) -> Plan:
+def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) -> TrainingPlan:
     chooser = Chooser(job, given, cluster)
     as_run = chooser.estimate(chooser.choose())
     best, *others = ranked(job, as_run.layout, cluster)
-    cards, resident = (minimum_gpus(job, given, cluster, offloading) for offloading in (True, False))
-    return Plan(
+    gpus, resident = (minimum_gpus(job, given, cluster, offloading) for offloading in (True, False))
+    return TrainingPlan(
         job, cluster, best, as_run, runners_up(best, others) if best.fits else [],
-        cards, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING),
-        resident if cards and resident and resident > cards else None,
+        gpus, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING),
+        resident if gpus and resident and resident > gpus else None,
     )  # fmt: skip
 
 
 def runners_up(best: Estimate, others: list[Estimate]) -> list[tuple[Estimate, str]]:
-    """The next fastest, then the faster ones that came nearest to fitting. Each is for other knobs."""
+    """Pick the next fastest layouts, then the faster ones nearest to fitting. Each changes a different set of flags."""
     slower = [found for found in others if found.fits]
     larger = [found for found in others if not found.fits and found.seconds < best.seconds]
     chosen: list[tuple[Estimate, str]] = []

@@ -7,7 +7,7 @@ from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
 from swiftrl.planning.memory import MARGIN, Memory, usable
 from swiftrl.planning.micro_batches import MicroBatchSetting
-from swiftrl.planning.plan import Plan, why_lost
+from swiftrl.planning.plan import TrainingPlan, why_lost
 from swiftrl.planning.search import Estimate
 
 BAR = 50  # characters for a whole device
@@ -18,7 +18,7 @@ MARKS = {
 }  # fmt: skip
 
 
-def report(plan: Plan) -> str:
+def report(plan: TrainingPlan) -> str:
     job, cluster, best, given = plan.job, plan.cluster, plan.best, plan.given
     title = "Fastest layout that fits" if best.fits else "The leanest layout"
     blocks = [[*_heading(job, cluster), *plan.notes], [f"{title}: {_verdict(best)}", *_command(plan)]]
@@ -31,15 +31,16 @@ def report(plan: Plan) -> str:
         blocks += [[f"As given: {_verdict(given)}{loss}", batching], _chart(given, cluster)]
     if plan.runners_up:
         lines = (f"{flags.changes(found.layout, best.layout)}: {why}" for found, why in plan.runners_up)
-        blocks.append(["Runners-up", *(line for text in lines for line in _wrapped(text))])
+        wrapper = textwrap.TextWrapper(116, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+        blocks.append(["Runners-up", *map(wrapper.fill, lines)])
     if plan.suggestions:
         blocks.append(["Any one of these would fit", *(f"  {suggestion}" for suggestion in plan.suggestions)])
-    elif plan.cards:
+    elif plan.min_gpus:
         counts = [
-            f"{cards}{f', with a global batch of {batch}' * (batch != job.batch)}"
-            for cards, batch in filter(None, (plan.cards, plan.resident_gpus))
+            str(gpus) if batch == job.batch else f"{gpus}, with a global batch of {batch}"
+            for gpus, batch in filter(None, (plan.min_gpus, plan.resident_gpus))
         ]
-        blocks.append([f"Fewest cards that would do: {'; without offloading to the host, '.join(counts)}."])
+        blocks.append([f"Minimum GPUs: {'; without offloading to the host, '.join(counts)}."])
     blocks.append(["Times are estimates from the hardware's rated speeds. None has been checked on a GPU."])
     return "\n\n".join("\n".join(block) for block in blocks)
 
@@ -47,16 +48,16 @@ def report(plan: Plan) -> str:
 def in_one_line(memory: Memory, cluster: Cluster) -> str:
     parts = sorted(memory.phases[memory.fullest].items(), key=lambda part: -part[1])
     largest = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts[:4] if size >= 0.05 * GIB)
-    return (
-        f"about {memory.peak / GIB:,.1f} of {cluster.free / GIB:.1f} GiB free a device, in {memory.fullest}: {largest}"
-    )
+    peak, free = memory.peak / GIB, cluster.free / GIB
+    return f"about {peak:,.1f} of {free:.1f} GiB free a device, in {memory.fullest}: {largest}"
 
 
 def _heading(job: Job, cluster: Cluster) -> list[str]:
     options, policy, row = job.options, job.policy, job.lengths.longest
     lengths = f"rows of up to {row.longest:,} tokens ({job.lengths.origin})"
     if options.has_sampler:
-        lengths = f"prompts of up to {row.prompt:,} tokens ({job.lengths.origin}), replies of {job.reply(row.prompt):,}"
+        lengths = f"prompts of up to {row.prompt:,} tokens ({job.lengths.origin})"
+        lengths += f", completions of {job.reply(row.prompt):,}"
     counts = f"{policy.trained / 1e6:,.1f}M of {policy.parameters / 1e6:,.1f}M parameters train"
     return [
         f"Model     {options.model}, {options.torch_dtype}: {counts}",
@@ -71,12 +72,11 @@ def _verdict(found: Estimate) -> str:
     return f"{found.memory.peak / GIB:,.1f} GiB a device, an estimated {found.seconds:g} s a step"
 
 
-def _command(plan: Plan) -> list[str]:
+def _command(plan: TrainingPlan) -> list[str]:
     layout, cluster = plan.best.layout, plan.cluster
     lines = ["  " + " ".join(f"{name}={value}" for name, value in flags.variables(layout, cluster).items())]
-    pairs = [
-        flags.as_text({name: value}) for name, value in flags.settings(plan.best, plan.given.layout, cluster).items()
-    ]
+    settings = flags.settings(plan.best, plan.given.layout, cluster)
+    pairs = [flags.as_text({name: value}) for name, value in settings.items()]
     lines.append("  " + " \\\n  ".join(_filled(pairs, " ", 112)))
     if server := flags.rollout_command(plan.job, layout, cluster):
         lines += [f"  and on the other {layout.servers} GPUs, a node at a time:", f"  {server}"]
@@ -85,7 +85,7 @@ def _command(plan: Plan) -> list[str]:
 
 def _chart(found: Estimate, cluster: Cluster) -> list[str]:
     memory, lines = found.memory, []
-    device = cluster.card.gib * GIB
+    device = cluster.gpu.gib * GIB
     unit = max(device, memory.peak) / BAR
     for phase, parts in memory.phases.items():
         shown = [(name, size) for name, size in sorted(parts.items(), key=lambda part: -part[1]) if size]
@@ -107,12 +107,8 @@ def _mark(part: str) -> str:
 
 
 def _filled(items: list[str], gap: str, width: int) -> list[str]:
-    """Lines that break between items only."""
+    """Join `items` with `gap` into lines of at most `width` characters, breaking only between items."""
     lines = items[:1]
     for item in items[1:]:
         lines[-1:] = [lines[-1] + gap + item] if len(lines[-1] + gap + item) <= width else [lines[-1], item]
     return lines
-
-
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, 116, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)

@@ -1,16 +1,15 @@
-"""A model as numbers, read from the real one on the meta device."""
+"""Measures a model's sizes and costs by building it on the meta device."""
 
 import copy
 import math
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model
 from torch import nn
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel
 
 from swiftrl.model.load import causal_lm
 from swiftrl.model.merged import is_plain_lora
@@ -21,7 +20,7 @@ from swiftrl.options.options import Options
 from swiftrl.packing.parity_check import PACKABLE_LAYERS
 from swiftrl.planning.layers import Stack, guessed, layers_of, stacked, traced
 
-BLOCK = 64  # 4-bit weights to a scale
+BLOCK = 64  # 4-bit weights per quantisation scale
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,9 @@ class Sizes:
     trained_bytes: int
     trained_bfloat16: tuple[int, int]  # parameters that train in bfloat16, and the most in one tensor
     casts: int  # bytes of the copies that mixed precision makes
-    rebuilt: int  # and of the experts' weights, which PEFT adds their adapters to in every pass
+    rebuilt: int  # bytes of the experts' weights, which PEFT rebuilds with their adapters in every forward pass
     adapted: int  # parameters of the weights that have adapters
-    linear: int  # and of the language model's linear layers
+    linear: int  # parameters of the language model's linear layers
     largest_layer: int
     tensors: int
     layers: int
@@ -46,24 +45,24 @@ class Sizes:
     head_trains: bool
     tied: bool
     packs: bool  # whether its rows can be packed
-    caps_attention: bool  # so that every score is stored
+    caps_attention: bool  # attention soft-capping, which materialises every score
     caps_logits: bool
     language: Stack
-    tuned: Stack  # the same where the weights are whole, and the tuned layers can read them
+    tuned: Stack  # the costs of `language` with swiftrl's kernels, which need unsharded weights
     tower: Stack  # for one patch
     tower_trains: bool
-    patches: float  # to one of the language model's tokens
+    patches: float  # image patches per language model token
     patch_pixels: int
 
 
 def compute_dtype(options: Options) -> torch.dtype:
-    return (
-        torch.bfloat16 if options.bf16 else torch.float16 if options.fp16 else getattr(torch, str(options.torch_dtype))
-    )
+    if options.bf16:
+        return torch.bfloat16
+    return torch.float16 if options.fp16 else getattr(torch, str(options.torch_dtype))
 
 
 def measure(options: Options, source: ModelSource, trains: bool = True, scores: bool = False) -> Sizes:
-    """`options` say how it is loaded and tuned. One that `scores` has a score head in its language head's place."""
+    """Measure the model as `options` load and tune it. With `scores`, a score head replaces the LM head."""
     model, compute = _weightless(options, source, trains, scores), compute_dtype(options)
     text, vision = source.config.get_text_config(), getattr(source.config, "vision_config", None)
     weights = list(model.parameters())
@@ -73,7 +72,8 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
     decoder, head = model.get_decoder() if parts else model.base_model, model.get_output_embeddings()
     linear = [m for m in (*decoder.modules(), head) if isinstance(m, nn.Linear)]
     quantised = _quantised(decoder) if options.quant_method and trains else set()
-    heads, caps = getattr(text, "num_attention_heads", 1), bool(getattr(text, "attn_logit_softcapping", None))
+    heads = getattr(text, "num_attention_heads", 1)
+    caps = bool(getattr(text, "attn_logit_softcapping", None))
     return Sizes(
         parameters=sum(weight.numel() for weight in weights),
         trained=sum(weight.numel() for weight in trained),
@@ -105,7 +105,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
     )
 
 
-def _weightless(options: Options, source: ModelSource, trains: bool, scores: bool) -> Any:
+def _weightless(options: Options, source: ModelSource, trains: bool, scores: bool) -> PreTrainedModel:
     config, dtype = copy.deepcopy(source.config), getattr(torch, str(options.torch_dtype))
     for name in ("attn_logit_softcapping", "output_router_logits"):
         if getattr(config.get_text_config(), name, None):
@@ -124,32 +124,34 @@ def _weightless(options: Options, source: ModelSource, trains: bool, scores: boo
             adapters = PeftConfig.from_pretrained(options.adapters[0])
             adapters.inference_mode, adapters.task_type = False, "CAUSAL_LM"
         if adapters:
-            adapters.init_lora_weights = True  # the others would read the weights
+            adapters.init_lora_weights = True  # the other initialisations would read the weights
             model = causal_lm(get_peft_model(model, adapters))
         elif trains:
             freeze(options, source, model)
-    for weight in model.parameters() if trains else ():
+    if not trains:
+        return model.requires_grad_(False)
+    for weight in model.parameters():
         if weight.requires_grad and weight.dtype == torch.float16:
             weight.data = weight.data.float()
         elif weight.requires_grad and options.quant_method and options.bf16:  # as TRL does
             weight.data = weight.data.bfloat16()
-    return model if trains else model.requires_grad_(False)
+    return model
 
 
-def _language(decoder: Any, compute: torch.dtype, tunes: bool) -> dict[str, Any]:
+def _language(decoder: PreTrainedModel, compute: torch.dtype, tunes: bool) -> dict[str, Stack]:
     own = tuned = guessed(decoder, compute)
     with suppress(Exception):  # a layer may need its real weights, or a kernel that is not here
         own, tuned = traced(decoder, compute)
     return {"language": own, "tuned": tuned if tunes else own}
 
 
-def _quantised(decoder: Any) -> set[Any]:
+def _quantised(decoder: nn.Module) -> set[torch.Tensor]:
     layers = [m for n, m in decoder.named_modules() if isinstance(m, nn.Linear) and "lora_" not in n]
     return {layer.weight for layer in layers if not layer.weight.requires_grad}
 
 
-def _quantised_bytes(weight: Any, options: Options) -> int:
-    """bitsandbytes' format, with its scales."""
+def _quantised_bytes(weight: torch.Tensor, options: Options) -> int:
+    """The weight's size in bitsandbytes' format, including its scales."""
     if options.quant_bits == 8:
         return int(weight.numel() + 4 * len(weight))
     blocks = math.ceil(weight.numel() / BLOCK)
@@ -157,7 +159,7 @@ def _quantised_bytes(weight: Any, options: Options) -> int:
     return math.ceil(weight.numel() / 2) + scales
 
 
-def _patches(config: Any) -> float:
+def _patches(config: PretrainedConfig) -> float:
     vision = getattr(config, "vision_config", None)
     if tokens := getattr(config, "mm_tokens_per_image", None):
         return float((config.vision_config.image_size / config.vision_config.patch_size) ** 2 / tokens)

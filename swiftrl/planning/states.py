@@ -1,12 +1,12 @@
 """The bytes of weights, gradients and optimizer state on one rank, with and without ZeRO."""
 
 from swiftrl.options.options import Options
-from swiftrl.planning.job import Job, zero_of
+from swiftrl.planning.job import Job, is_zero3, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.sizes import Sizes
 from swiftrl.trainers.half_precision import BUCKET
 
-Parts = dict[str, float]  # bytes, by what they are for
+ByteCounts = dict[str, float]  # bytes by component, such as weights or activations
 
 
 def trained_models(job: Job) -> list[Sizes]:
@@ -18,12 +18,12 @@ def trained_count(job: Job) -> int:
 
 
 def gradient_bytes(job: Job, layout: Layout) -> int:
-    """Whole. DeepSpeed holds every weight in the precision that it computes in."""
+    """The bytes of the unsharded gradients. DeepSpeed holds every weight in the compute dtype."""
     return trained_count(job) * job.itemsize if layout.deepspeed else sum(s.trained_bytes for s in trained_models(job))
 
 
 def held(job: Job, layout: Layout, sizes: Sizes, cpu: bool) -> tuple[float, float]:
-    """A model's weights on the device, and on the host."""
+    """The bytes of a model's weights that one rank keeps on the device, and on the host."""
     if not (zero := zero_of(job, layout.deepspeed)):
         return sizes.weight_bytes, 0
     if job.options.quant_method:
@@ -48,25 +48,25 @@ def kept_whole(job: Job, layout: Layout) -> int:
 
 
 def gathered(job: Job, layout: Layout, sizes: Sizes, trains: bool) -> float:
-    """What ZeRO-3 holds whole in a pass: the head, two layers, and the last ones if the backward pass is near."""
-    if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
+    """The bytes that ZeRO-3 gathers at once: the LM head, and two layers or those kept for the backward pass."""
+    if not is_zero3(job, layout):
         return 0
     whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, kept_whole(job, layout) * trains)
     return min(sizes.parameters, whole) * job.itemsize
 
 
 def moment_bytes(options: Options, itemsize: float) -> float:
-    """The optimizer's state for one parameter of this size."""
+    """The bytes of optimizer state for one parameter of `itemsize` bytes."""
     name = options.optim
-    moments = (
-        0 if name in ("sgd", "adafactor") else 1 if any(kind in name for kind in ("lion", "rmsprop", "adagrad")) else 2
-    )
+    moments = 1 if any(kind in name for kind in ("lion", "rmsprop", "adagrad")) else 2
+    if name in ("sgd", "adafactor"):
+        moments = 0
     moments += "ademamix" in name
     return moments * (1 if "8bit" in name or "bnb" in name else 0.5 if "4bit" in name else itemsize)
 
 
-def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[Parts, float]:
-    """What stays from step to step: on the device by part, and on the host."""
+def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[ByteCounts, float]:
+    """The bytes that persist between steps: on the device by part, and on the host in total."""
     zero, count, gradients = zero_of(job, layout.deepspeed), trained_count(job), gradient_bytes(job, layout)
     weights, host = held(job, layout, job.policy, cpu)
     parts = {"weights": weights}
@@ -76,28 +76,27 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[Parts, float]:
         own = job.critic.trained / job.critic.parameters if job.critic_shares_base else 1
         here, away = held(job, layout, job.critic, cpu)
         apart = job.critic.trained_bytes + job.critic.hidden * job.itemsize  # PEFT keeps the head as it was, too
-        parts["critic"], host = here * own if zero or own == 1 else apart, host + away * own
+        parts["critic"] = here * own if zero or own == 1 else apart
+        host += away * own
     if not zero:
-        buckets = gradients if layout.ranks > 1 else 0  # DDP's
-        return parts | {
-            "gradients": buckets,
-            "optimizer": round(count * moment_bytes(job.options, gradients / count)),
-        }, host
+        parts["gradients"] = gradients if layout.ranks > 1 else 0  # DDP's buckets
+        parts["optimizer"] = round(count * moment_bytes(job.options, gradients / count))
+        return parts, host
     shard = count / layout.ranks if zero.stage else count
     master = 4 if job.itemsize < 4 or zero.stage in (1, 2) or zero.offloads_optimizer else 0
-    optimizer, partition = shard * (master + moment_bytes(job.options, 4)), shard * job.itemsize * (zero.stage == 3)
+    optimizer = shard * (master + moment_bytes(job.options, 4))
+    partition = shard * job.itemsize if zero.stage == 3 else 0
     if zero.offloads_optimizer and zero.stage:
         optimizer += 4 * shard  # it keeps float32 gradients too
         if not cpu:
             return parts, host + optimizer + partition
-    return parts | {
-        "gradients": partition + zero.bucket * job.itemsize * (zero.stage == 3),
-        "optimizer": optimizer,
-    }, host
+    parts["gradients"] = partition + zero.bucket * job.itemsize if zero.stage == 3 else 0
+    parts["optimizer"] = optimizer
+    return parts, host
 
 
 def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, float]:
-    """Gradients beyond those that stay, as a step's last backward pass begins and as it ends."""
+    """The bytes of temporary gradients at the start and at the end of a step's last backward pass."""
     zero, whole = zero_of(job, layout.deepspeed), gradient_bytes(job, layout)
     if not zero or not zero.stage:
         return whole * (passes > 1), whole
@@ -109,8 +108,8 @@ def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, f
     return bucket + shard * (passes > 1), bucket + shard * (1 + (passes > 1))
 
 
-def update_bytes(job: Job, layout: Layout, cpu: bool) -> Parts:
-    """What the optimizer's step adds."""
+def update_bytes(job: Job, layout: Layout, cpu: bool) -> ByteCounts:
+    """The extra bytes that the optimizer step needs."""
     zero, whole, count = zero_of(job, layout.deepspeed), gradient_bytes(job, layout), trained_count(job)
     if not zero and (widened := _widened_bytes(job, whole, cpu)):
         return {"gradients": widened}
@@ -127,7 +126,7 @@ def update_bytes(job: Job, layout: Layout, cpu: bool) -> Parts:
 
 
 def _widened_bytes(job: Job, gradients: int, cpu: bool) -> float:
-    """The peak of a step that widens bfloat16 weights a bucket at a time, and frees their gradients. 0 if none."""
+    """The peak of an optimizer step that upcasts bfloat16 weights a bucket at a time. 0 if no such weights train."""
     count, largest = max(sizes.trained_bfloat16 for sizes in trained_models(job))
     # For each parameter: a float32 weight and gradient, what widening adds to the moments, and the rounding's bits.
     each = 8 + moment_bytes(job.options, 4) - moment_bytes(job.options, 2) + 2

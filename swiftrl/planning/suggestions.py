@@ -1,4 +1,4 @@
-"""What would make a job fit: more cards, shorter rows, adapters or quantisation."""
+"""What would make a job fit: more GPUs, shorter rows, adapters or quantisation."""
 
 import math
 from collections.abc import Collection
@@ -18,10 +18,13 @@ SHORTEST = 128
 
 
 def minimum_gpus(job: Job, given: Layout, cluster: Cluster, offloading: bool = True) -> tuple[int, int] | None:
-    """That train, and the global batch on them, which must grow if it cannot be dealt out evenly."""
+    """Return the fewest training GPUs that fit, and the global batch, which grows if they do not divide it."""
+    if cluster.is_cpu:
+        return None
     unit = given.per_device_train_batch_size if keeps_micro_batch(job) else 1
-    given, free = (given, set(KNOBS)) if offloading else (replace(given, deepspeed="zero3"), {*KNOBS} - {"deepspeed"})
-    for count in () if cluster.is_cpu else GPU_COUNTS:
+    free = set(KNOBS) if offloading else set(KNOBS) - {"deepspeed"}
+    given = given if offloading else replace(given, deepspeed="zero3")
+    for count in GPU_COUNTS:
         batch = math.lcm(job.batch, count * unit)
         layout = replace(
             given, ranks=count, per_device_train_batch_size=unit, gradient_accumulation_steps=batch // count // unit
@@ -32,7 +35,7 @@ def minimum_gpus(job: Job, given: Layout, cluster: Cluster, offloading: bool = T
 
 
 def suggestions(job: Job, source: ModelSource, given: Layout, cluster: Cluster, free: Collection[str]) -> list[str]:
-    """Each is enough alone."""
+    """List changes that would each be enough to make the job fit."""
 
     def fits(other: Job) -> bool:
         return can_fit(other, given, cluster, free)
@@ -43,22 +46,23 @@ def suggestions(job: Job, source: ModelSource, given: Layout, cluster: Cluster, 
     options, found = job.options, []
     if can_fit(job, given, cluster, KNOBS):
         found.append("leaving out the layout's flags that were given, which `swiftrl plan` searches too")
-    elif cards := minimum_gpus(job, given, cluster):
-        grown = f", with a global batch of {cards[1]}" * (cards[1] != job.batch)
-        found.append(f"{cards[0]} x {cluster.card.name}{grown}")
+    elif minimum := minimum_gpus(job, given, cluster):
+        count, batch = minimum
+        grown = f", with a global batch of {batch}" if batch != job.batch else ""
+        found.append(f"{count} x {cluster.gpu.name}{grown}")
     if shorter := shorter_rows(job, given, cluster, free):
         found.append(shorter)
     adapters = replace(options, tuner_type="lora", sync_ref_model=False)
-    flags = "--tuner_type lora " * (options.tuner_type == "full")
+    flags = "--tuner_type lora " if options.tuner_type == "full" else ""
     if flags and fits(tuned(adapters)):
         found.append(flags.strip())
     elif options.quant_bits != 4 and fits(tuned(replace(adapters, quant_method="bnb", quant_bits=4))):
         found.append(f"{flags}--quant_method bnb --quant_bits 4")
-    return found or ["cards with more memory, or a smaller model"]
+    return found or ["GPUs with more memory, or a smaller model"]
 
 
 def shorter_rows(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) -> str | None:
-    """The flags for the longest rows that would fit, as a power of two."""
+    """Return the length flags, as a power of two, for the longest rows that would fit."""
     sizes = {"max_length": job.lengths.longest.longest}
     sizes["max_completion_length"] = job.options.max_completion_length * job.options.has_sampler
     for power in range(math.ceil(math.log2(max(sizes.values()))) - 1, int(math.log2(SHORTEST)) - 1, -1):
@@ -68,7 +72,6 @@ def shorter_rows(job: Job, given: Layout, cluster: Cluster, free: Collection[str
 
 
 def _shortened(job: Job, limit: int) -> Job:
-    options = replace(
-        job.options, max_length=limit, max_completion_length=min(limit, job.options.max_completion_length)
-    )
+    completion = min(limit, job.options.max_completion_length)
+    options = replace(job.options, max_length=limit, max_completion_length=completion)
     return replace(job, options=options, lengths=capped(job.lengths, limit))

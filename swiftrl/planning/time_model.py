@@ -7,22 +7,22 @@ import math
 from dataclasses import dataclass
 
 from swiftrl.planning.hardware import Cluster
-from swiftrl.planning.job import Job, as_run, has_tuned_head, zero_of
+from swiftrl.planning.job import Job, as_run, has_tuned_head, is_zero3, zero_of
 from swiftrl.planning.layout import Layout
-from swiftrl.planning.memory import RESTING, cache_token_bytes
+from swiftrl.planning.memory import OFFLOAD_FLAG_OF, cache_token_bytes
 from swiftrl.planning.passes import Pass, mean_pass
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_bytes, trained_count, trained_models
 
-EFFICIENCY = 0.6  # of the maker's figures for products and for memory
+EFFICIENCY = 0.6  # the share of the rated FLOPS and memory bandwidth that is reached
 CALL = 12e-6  # seconds of Python for each kernel
-DRAIN = 5e-3  # that a GPU idles in each micro-batch, while the host packs it and reads its metrics
-HOOK = 250e-6  # and for each weight that ZeRO-3 gathers or reduces
+DRAIN = 5e-3  # seconds that a GPU waits in each micro-batch, while the host packs it and reads its metrics
+HOOK = 250e-6  # seconds of Python for each weight that ZeRO-3 gathers or reduces
 LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
 CPU_LATENCY = 2e-3  # between CPU ranks
 HOST_LINK = 12e9  # bytes a second, to or from a GPU
 HOST_UPDATE = 0.5e9  # parameters a second that a rank's share of the host's cores updates
-ENGINE_STEP = 3e-3  # vLLM's least for a token
+ENGINE_STEP = 3e-3  # vLLM's minimum seconds per decoding step
 SLEEP = 0.5  # to unmap and map vLLM's memory, or to free the allocator's cache
 
 
@@ -35,34 +35,31 @@ class Machine:
     inside: float  # between a node's devices
     across: float  # between all ranks
     latency: float
+    drain: float  # seconds that the device waits in each micro-batch
     cpu: bool
 
-    @property
-    def drain(self) -> float:
-        return 0 if self.cpu else DRAIN
-
     def work(self, flops: float, traffic: float, calls: float) -> float:
-        """A GPU runs kernels while Python queues the next."""
+        """The seconds that this work takes. On a GPU, kernels run while Python queues the next ones."""
         busy = flops / self.flops + traffic / self.bandwidth
         return busy + calls * CALL if self.cpu else max(busy, calls * CALL)
 
 
 def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) -> dict[str, float]:
     options, machine = job.options, _machine(job, layout, cluster)
-    piece, passes = mean_pass(job, layout)
+    micro_batch, passes = mean_pass(job, layout)
     # What is done once a rollout, or once for each completion, is spread over the steps that use it.
     uses = options.num_iterations if options.has_rewards else 1
     rollouts = options.lmbda if options.method == "gkd" else job.batch / (job.rollout * uses)
     phases = {}
     if options.has_sampler and layout.use_vllm:
-        phases["sync"] = rollouts * _handover(job, layout, machine)
+        phases["sync"] = rollouts * _weight_sync(job, layout, machine)
         phases["generation"] = rollouts * _engine(job, layout, machine, cached_tokens)
     elif options.has_sampler:
         phases["generation"] = rollouts * _sampler(job, layout, machine)
     if scorers := _scorers(job):
-        each = sum(_scoring_pass(job, layout, sizes, piece, machine) for sizes in scorers)
-        phases["reference"] = passes * each / uses + rollouts * _waking(job, layout, machine)
-    phases["training"] = passes * sum(_trained_pass(job, layout, s, piece, machine) for s in trained_models(job))
+        each = sum(_scoring_pass(job, layout, sizes, micro_batch, machine) for sizes in scorers)
+        phases["reference"] = passes * each / uses + rollouts * _offloading(job, layout, machine)
+    phases["training"] = passes * sum(_trained_pass(job, layout, s, micro_batch, machine) for s in trained_models(job))
     phases["training"] += _reduce(job, layout, machine, passes) + _update(job, layout, machine)
     if options.async_generate and "generation" in phases:
         phases["generation"] = max(0, phases["generation"] - phases["training"] - phases.get("reference", 0))
@@ -70,68 +67,68 @@ def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) ->
 
 
 def _machine(job: Job, layout: Layout, cluster: Cluster) -> Machine:
-    card, spans = cluster.card, layout.ranks > cluster.per_node
-    tflops = card.tflops if job.itemsize < 4 else card.tflops / 2 if job.options.tf32 else card.tflops_float32
-    across = min(card.link, cluster.network) if spans else card.link
+    gpu = cluster.gpu
+    spans = layout.ranks > cluster.per_node
+    tflops = gpu.tflops if job.itemsize < 4 else gpu.tflops / 2 if job.options.tf32 else gpu.tflops_float32
+    across = min(gpu.link, cluster.network) if spans else gpu.link
     latency = CPU_LATENCY if cluster.is_cpu and layout.ranks > 1 else LATENCY * (5 if spans else 1)
-    rates = tflops * 1e12 * EFFICIENCY, card.bandwidth * 1e9 * EFFICIENCY, card.link * 1e9, across * 1e9
-    return Machine(*rates, latency, cluster.is_cpu)
+    rates = tflops * 1e12 * EFFICIENCY, gpu.bandwidth * 1e9 * EFFICIENCY, gpu.link * 1e9, across * 1e9
+    return Machine(*rates, latency, 0 if cluster.is_cpu else DRAIN, cluster.is_cpu)
 
 
 def _scorers(job: Job) -> list[Sizes]:
-    """A model for each pass without gradients."""
+    """List the model of each forward pass without gradients that a micro-batch needs."""
     options = job.options
     once = options.method == "dpo" and options.precompute_ref_log_probs
     models = [sizes for role, sizes in job.frozen.items() if role != "reference"]
-    models += [job.frozen.get("reference", job.policy)] * (options.has_reference and not once)
+    if options.has_reference and not once:
+        models.append(job.frozen.get("reference", job.policy))
     moves = options.has_rewards and (job.rollout * options.num_iterations > job.batch or options.kl_in_reward)
-    models += [job.policy] * (2 if options.method == "kto" else bool(moves or job.critic))
+    if options.method == "kto":
+        models += [job.policy, job.policy]
+    elif moves or job.critic:
+        models.append(job.policy)
     return [*models, job.critic] if job.critic else models
 
 
-def _layers(sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> float:
-    stack, tower, patches = sizes.language, sizes.tower, piece.images * sizes.patches
-    attention = 2 * piece.pairs * stack.attention
+def _layers(sizes: Sizes, micro_batch: Pass, machine: Machine, backward: bool) -> float:
+    stack, tower, patches = sizes.language, sizes.tower, micro_batch.images * sizes.patches
+    attention = 2 * micro_batch.pairs * stack.attention
     if not backward:
-        flops = piece.tokens * stack.flops + attention + patches * tower.flops
-        traffic = piece.tokens * stack.traffic + patches * tower.traffic + sizes.weight_bytes
+        flops = micro_batch.tokens * stack.flops + attention + patches * tower.flops
+        traffic = micro_batch.tokens * stack.traffic + patches * tower.traffic + sizes.weight_bytes
         return machine.work(flops, traffic, stack.calls + tower.calls * bool(patches))
     patches *= sizes.tower_trains
-    flops = piece.tokens * (stack.flops + stack.trained_flops) + patches * (tower.flops + tower.trained_flops)
-    traffic = 1.5 * (piece.tokens * stack.traffic + patches * tower.traffic) + sizes.weight_bytes
-    return machine.work(
-        flops + 2.5 * attention, traffic + 3 * sizes.trained_bytes, stack.calls + tower.calls * bool(patches)
-    )
+    flops = micro_batch.tokens * (stack.flops + stack.trained_flops) + 2.5 * attention
+    flops += patches * (tower.flops + tower.trained_flops)
+    traffic = 1.5 * (micro_batch.tokens * stack.traffic + patches * tower.traffic) + sizes.weight_bytes
+    return machine.work(flops, traffic + 3 * sizes.trained_bytes, stack.calls + tower.calls * bool(patches))
 
 
-def _head(job: Job, sizes: Sizes, piece: Pass, machine: Machine, backward: bool) -> float:
-    """Both passes, if there is a backward one. TRL's head computes the logits again in it."""
-    logits, trains = piece.scored * sizes.vocabulary, backward and sizes.head_trains
+def _head(job: Job, sizes: Sizes, micro_batch: Pass, machine: Machine, backward: bool) -> float:
+    """The LM head's seconds, with its backward pass if asked. TRL's LM head recomputes the logits there."""
+    logits, trains = micro_batch.scored * sizes.vocabulary, backward and sizes.head_trains
     if has_tuned_head(job, sizes, machine.cpu, backward):
         return machine.work(2 * (1 + backward) * logits * sizes.hidden, 4 * logits, 0)
     traffic = (1 + backward) * logits * (60 if machine.cpu else 4)
     return machine.work(2 * (1 + 2 * backward + trains) * logits * sizes.hidden, traffic, 0)
 
 
-def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
-    layers = _layers(as_run(job, layout, sizes), piece, machine, backward=False)
-    return (
-        machine.drain
-        + layers
-        + _head(job, sizes, piece, machine, backward=False)
-        + _gather(job, layout, sizes, machine)
-    )
+def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, micro_batch: Pass, machine: Machine) -> float:
+    layers = _layers(as_run(job, layout, sizes), micro_batch, machine, backward=False)
+    head = _head(job, sizes, micro_batch, machine, backward=False)
+    return machine.drain + layers + head + _gather(job, layout, sizes, machine)
 
 
-def _trained_pass(job: Job, layout: Layout, sizes: Sizes, piece: Pass, machine: Machine) -> float:
-    forward, backward = (_layers(as_run(job, layout, sizes), piece, machine, back) for back in (False, True))
+def _trained_pass(job: Job, layout: Layout, sizes: Sizes, micro_batch: Pass, machine: Machine) -> float:
+    forward, backward = (_layers(as_run(job, layout, sizes), micro_batch, machine, back) for back in (False, True))
     gathers = _gather(job, layout, sizes, machine) + _gather(job, layout, sizes, machine, again=True)
-    head = _head(job, sizes, piece, machine, backward=True)
+    head = _head(job, sizes, micro_batch, machine, backward=True)
     return machine.drain + forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
 
 
 def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: bool = False) -> float:
-    """Of a whole model under ZeRO-3. The backward pass can read a node's second copy."""
+    """The seconds to all-gather a model under ZeRO-3. With hpZ, the backward pass gathers within the node."""
     if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
         return 0
     whole = max(0, sizes.parameters - kept_whole(job, layout) * again) * job.itemsize
@@ -163,9 +160,9 @@ def _update(job: Job, layout: Layout, machine: Machine) -> float:
     return 56 * shard / machine.bandwidth
 
 
-def _waking(job: Job, layout: Layout, machine: Machine) -> float:
-    resting = [sizes for role, sizes in job.frozen.items() if getattr(layout, RESTING[role.split()[0]])]
-    return sum(SLEEP / 5 + 2 * held(job, layout, sizes, machine.cpu)[0] / HOST_LINK for sizes in resting)
+def _offloading(job: Job, layout: Layout, machine: Machine) -> float:
+    offloaded = [sizes for role, sizes in job.frozen.items() if getattr(layout, OFFLOAD_FLAG_OF[role.split()[0]])]
+    return sum(SLEEP / 5 + 2 * held(job, layout, sizes, machine.cpu)[0] / HOST_LINK for sizes in offloaded)
 
 
 def _prefill(job: Job, machine: Machine, rows: float) -> float:
@@ -175,7 +172,7 @@ def _prefill(job: Job, machine: Machine, rows: float) -> float:
 
 
 def _token(job: Job, machine: Machine, rows: float, width: int, calls: float, traffic: float = 0) -> float:
-    """One token for each row, on one of `width` devices."""
+    """The seconds to decode one token for each row, on one of `width` devices."""
     policy, prompt = job.policy, job.mean_prompt
     flops = rows * (policy.language.flops + 2 * policy.vocabulary * policy.hidden)
     # A mixture of experts reads only those that its rows are routed to.
@@ -200,35 +197,37 @@ def _sampler(job: Job, layout: Layout, machine: Machine) -> float:
 
 
 def _engine(job: Job, layout: Layout, machine: Machine, cached_tokens: float) -> float:
-    """Rows wait for room in the cache."""
-    policy, width, reply = job.policy, layout.vllm_tensor_parallel_size, job.reply(job.mean_prompt)
+    """The seconds that vLLM takes for a rollout. Rows that do not fit in the KV cache wait for the others."""
+    policy, width, completion = job.policy, layout.vllm_tensor_parallel_size, job.reply(job.mean_prompt)
     rows = max(1, job.rollout * width / (layout.servers or layout.ranks))
-    at_once = min(rows, max(1, cached_tokens / (job.mean_prompt / job.group + reply)))
+    at_once = min(rows, max(1, cached_tokens / (job.mean_prompt / job.group + completion)))
     calls = policy.language.calls / 2 if job.options.vllm_enforce_eager or machine.cpu else ENGINE_STEP / CALL
     talk = 2 * policy.layers * (width > 1) * (LATENCY + 2 * at_once * policy.hidden * job.itemsize / machine.inside)
     prefill = _prefill(job, machine, rows) / width
     prefill += talk / at_once * rows * job.mean_prompt / job.group * (width > 1)
-    return prefill + rows / at_once * reply * (_token(job, machine, at_once, width, calls) + talk)
+    return prefill + rows / at_once * completion * (_token(job, machine, at_once, width, calls) + talk)
 
 
-def _handover(job: Job, layout: Layout, machine: Machine) -> float:
-    """Sending weights, sleeping and offloading."""
+def _weight_sync(job: Job, layout: Layout, machine: Machine) -> float:
+    """The seconds to send vLLM the weights, to put it to sleep, and to offload the trainer."""
     policy, options, zero = job.policy, job.options, zero_of(job, layout.deepspeed)
-    lent = layout.colocated and not machine.cpu
     changed = policy.trained + policy.adapted * (not options.vllm_enable_lora)
     sent = (policy.parameters if layout.colocated and layout.sleep_level == 2 else changed) * job.itemsize
     total = machine.work(0, 3 * sent + 14 * (changed - policy.trained), 10 * policy.tensors)
     total += sent / machine.across * bool(layout.servers)
-    if zero and zero.stage == 3:
+    if is_zero3(job, layout):
         batches = layout.move_model_batches or policy.layers
         total += _gather(job, layout, policy, machine) * sent / (policy.parameters * job.itemsize) + batches * 4 * HOOK
-    engine = policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
-    weights = sum(held(job, layout, s, machine.cpu)[0] for s in (*trained_models(job), *job.frozen.values()))
-    state = (
-        trained_count(job) * (moment_bytes(options, 4) + 4 * bool(zero)) / (layout.ranks if zero and zero.stage else 1)
-    )
-    moves = [engine * (layout.sleep_level == 1)] * bool(layout.sleep_level)
-    moves += [weights] * layout.offload_model + [
-        state * (not (zero and zero.offloads_optimizer))
-    ] * layout.offload_optimizer
-    return total + lent * sum(SLEEP + 2 * size / HOST_LINK for size in moves)
+    if not layout.colocated or machine.cpu:
+        return total
+    moves: list[float] = []  # the bytes of each transfer to the host and back
+    if layout.sleep_level:
+        engine = policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
+        moves.append(engine if layout.sleep_level == 1 else 0)
+    if layout.offload_model:
+        moves.append(sum(held(job, layout, s, machine.cpu)[0] for s in (*trained_models(job), *job.frozen.values())))
+    if layout.offload_optimizer:
+        shards = layout.ranks if zero and zero.stage else 1
+        state = trained_count(job) * (moment_bytes(options, 4) + 4 * bool(zero)) / shards
+        moves.append(0 if zero and zero.offloads_optimizer else state)
+    return total + sum(SLEEP + 2 * size / HOST_LINK for size in moves)

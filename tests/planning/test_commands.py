@@ -53,7 +53,7 @@ def test_naming_hardware():
     assert str(cluster("--gpus 4xa100-40gb-pcie")) == "4 x A100-40GB, PCIe"
     assert str(cluster("--gpus 64x4090")) == "8 nodes of 8 x RTX4090-24GB, PCIe"
     own = cluster("--gpus 2x48GB --gpu-tflops 90 --host_memory=100 --link_bandwidth 60")
-    assert (round(own.card.gib), own.card.tflops, own.card.link, own.host_gib) == (47, 90, 60, 100)
+    assert (round(own.gpu.gib), own.gpu.tflops, own.gpu.link, own.host_gib) == (47, 90, 60, 100)
 
 
 @pytest.mark.parametrize("has_nvlink", [True, False])
@@ -61,16 +61,16 @@ def test_detecting_hardware(has_nvlink, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,GPU-ab2")
     with nvml(has_nvlink):
         found = cluster("")
-    assert (found.per_node, found.card.gib, found.card.bandwidth) == (2, 40, 1555)
+    assert (found.per_node, found.gpu.gib, found.gpu.bandwidth) == (2, 40, 1555)
     assert found.free == (40960 - 2024) * 2**20  # on the fullest of them
-    assert (found.card.link == PCIE) != has_nvlink
+    assert (found.gpu.link == PCIE) != has_nvlink
     assert cluster("--use_cpu true").is_cpu
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("sft --model m --gpus 8xZ100", "Known cards: T4-16GB"),
+        ("sft --model m --gpus 8xZ100", "Known GPUs: T4-16GB"),
         ("sft --model m --gpus 0xA100", "is not understood"),
         ("sft --model m --gpus 20xA100", "fill no nodes"),
         ("sft --model m --gpus 2xA100 --nodes 0", "at least 1"),
@@ -152,7 +152,7 @@ def test_auto_parallel_sets_only_what_was_left_and_learns_the_same(model_folder,
 
 
 def test_auto_parallel_stops_if_nothing_fits_and_other_runs_warn(model_folder, rows, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "_host_gib", lambda: 1.0)
+    monkeypatch.setattr(hardware, "host_total", lambda: hardware.GIB)
     line = argv("sft", model_folder(), rows, "--max_steps 1")
     assert main([*line, "--auto_parallel", "true"]) == 2
     assert "no layout fits 1 x CPU" in capsys.readouterr().err and not Path("out").exists()

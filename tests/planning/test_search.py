@@ -88,7 +88,7 @@ def test_properties(seed, planned):
         line += f" --nodes {rng.choice([1, 1, 2])}"
         job, given, cluster = planned(line)
         best = fastest(job, given, cluster, EVERYTHING)
-        roomier = replace(cluster, card=replace(cluster.card, gib=cluster.card.gib * rng.uniform(1.05, 3)))
+        roomier = replace(cluster, gpu=replace(cluster.gpu, gib=cluster.gpu.gib * rng.uniform(1.05, 3)))
         if not best.fits:
             continue
         fitted += 1
