@@ -1,7 +1,6 @@
 """From infer's checked options and rows to a chat, or to a file of completions and its summary."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from swiftrl.commands.aux_models import AuxModels
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.console import quoted, say
-from swiftrl.data.encode import Example
+from swiftrl.data.loaded import LoadRows, without_media
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import tokenise
@@ -48,7 +47,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
         options.vllm_max_model_len = context_needed(options, source, [rows]) if rows else for_chat
     _announce(options, len(rows) if rows else 0, splits)
     image = None
-    load: Callable[[list[Example]], list[Example]] = list
+    load: LoadRows = without_media
     if source.multimodal and (not rows or tally.first_with(*MEDIA)):
         from swiftrl.data.media.loader import MediaLoader
 

@@ -1,7 +1,7 @@
 """A tokenised row as training and inference get it, with its media decoded."""
 
 from collections.abc import Callable
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from swiftrl.data.encode import Example
 from swiftrl.data.media.inputs import Media
@@ -34,3 +34,8 @@ class LoadedRow(TypedDict, total=False):
 
 
 LoadRows = Callable[[list[Example]], list[LoadedRow]]
+
+
+def without_media(rows: list[Example]) -> list[LoadedRow]:
+    """The `LoadRows` of a text model."""
+    return cast(list[LoadedRow], rows)

@@ -1,7 +1,7 @@
 """Inference on a data set: sample a batch, score it, write it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from tqdm import tqdm
 from transformers import TrainerState
 
 from swiftrl.console import quoted, say
-from swiftrl.data.encode import Example
+from swiftrl.data.loaded import LoadedRow, LoadRows
 from swiftrl.errors import Stopped
 from swiftrl.inference.chat import StreamPrinter
 from swiftrl.inference.generate import Generator
@@ -26,7 +26,7 @@ class Batch:
     generator: Generator
     scoring: Scoring
     results: Results
-    load: Callable[[list[Example]], list[Example]]  # decodes the prompts' media
+    load: LoadRows  # decodes the prompts' media
 
     def run(self, rows: Dataset) -> Scores:
         options = self.generator.options
@@ -44,7 +44,7 @@ class Batch:
                 bar.update(len(prompts))
         return scores
 
-    def _answers(self, prompts: list[Example], first: int) -> list[Sample]:
+    def _answers(self, prompts: list[LoadedRow], first: int) -> list[Sample]:
         options = self.generator.options
         if not options.stream:
             return self.generator.answer(prompts, first)

@@ -2,13 +2,13 @@
 
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
 from swiftrl.console import notice, printable, say
 from swiftrl.data.encode import Encoder, Example
+from swiftrl.data.loaded import LoadRows
 from swiftrl.data.rows import BadRow, Row, Unfit, with_system
 from swiftrl.errors import UserError
 from swiftrl.inference.generate import Generator
@@ -43,7 +43,7 @@ class ChatTurn:
 class Chat:
     generator: Generator
     encoder: Encoder
-    load: Callable[[list[Example]], list[Example]]
+    load: LoadRows
     results: Results | None
     history: list[ChatTurn] = field(default_factory=list)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from swiftrl.console import notice
-from swiftrl.data.encode import Example
+from swiftrl.data.loaded import LoadedRow
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.export.merging import is_quantised, load_merged
 from swiftrl.model.load import causal_lm, load_base, with_adapter
@@ -39,7 +39,9 @@ class Generator:
     source: ModelSource
     engine: Engine
 
-    def answer(self, prompts: Sequence[Example], first: int, show: Callable[[str], None] | None = None) -> list[Sample]:
+    def answer(
+        self, prompts: Sequence[LoadedRow], first: int, show: Callable[[str], None] | None = None
+    ) -> list[Sample]:
         """Each prompt's replies. Their random numbers follow from its place alone, counted from `first`."""
         options, source, requests = self.options, self.source, []
         for place, prompt in enumerate(prompts, first):
@@ -56,7 +58,7 @@ class Generator:
         if isinstance(self.engine, Colocated):
             self.engine.close()
 
-    def _show(self, show: Callable[[str], None], prompt: Example, ids: list[int]) -> None:
+    def _show(self, show: Callable[[str], None], prompt: LoadedRow, ids: list[int]) -> None:
         show(prompt["prefix"] + text_of(self.source, ids))
 
 

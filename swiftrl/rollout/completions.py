@@ -2,7 +2,7 @@
 
 import pickle
 
-from swiftrl.data.encode import Example
+from swiftrl.data.loaded import LoadedRow
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import UNLIMITED, ModelSource
 from swiftrl.options.options import Options
@@ -23,7 +23,7 @@ def sampling_of(options: Options, source: ModelSource) -> Sampling:
     )
 
 
-def max_new_tokens(prompt: Example, options: Options, source: ModelSource) -> int:
+def max_new_tokens(prompt: LoadedRow, options: Options, source: ModelSource) -> int:
     """The token limit of this prompt's completion."""
     context = min(source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
     return min(options.max_completion_length, context - len(prompt["prompt"]))
@@ -35,7 +35,7 @@ def text_of(source: ModelSource, ids: list[int], skip_special_tokens: bool = Fal
     return str(source.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
 
-def sample_of(source: ModelSource, prompt: Example, completion: Completion) -> Sample:
+def sample_of(source: ModelSource, prompt: LoadedRow, completion: Completion) -> Sample:
     ids = completion.token_ids
     text = prompt["prefix"] + text_of(source, ids)
     stripped = prompt["prefix"] + text_of(source, ids, skip_special_tokens=True)

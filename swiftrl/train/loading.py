@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, pairwise
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 import datasets
 import torch
@@ -38,11 +38,6 @@ class Step(Generic[Row]):
     @property
     def rows(self) -> list[Row]:
         return list(chain(*self.micro_batches, *self.next_prompts))
-
-
-def without_media(rows: list[Example]) -> list[LoadedRow]:
-    """The `LoadRows` of a text model."""
-    return cast(list[LoadedRow], rows)
 
 
 def load_step(load: LoadRows, step: Step[Example]) -> Step[LoadedRow]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from swiftrl.data.loaded import LoadedRow, LoadRows
+from swiftrl.data.loaded import LoadedRow, LoadRows, without_media
 from swiftrl.distributed import collectives
 from swiftrl.distributed.backend import Backend
 from swiftrl.model.checkpointing import set_checkpointing
@@ -24,7 +24,6 @@ from swiftrl.packing.sequence import TokenSequence, Unit, sequences_of
 from swiftrl.rollout.offload import CpuOffloader
 from swiftrl.runs.context import RunContext
 from swiftrl.train.aux_checkpoint import AuxCheckpoint
-from swiftrl.train.loading import without_media
 from swiftrl.train.vision import Vision
 
 Result = TypeVar("Result")

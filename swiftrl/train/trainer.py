@@ -29,7 +29,7 @@ from transformers import (
 from trl import DPOTrainer, SFTTrainer
 
 from swiftrl.data.encode import Example
-from swiftrl.data.loaded import LoadedRow
+from swiftrl.data.loaded import LoadedRow, without_media
 from swiftrl.distributed import collectives
 from swiftrl.distributed.backend import Backend
 from swiftrl.distributed.mesh import Mesh
@@ -187,7 +187,7 @@ class StepMixin(Trainer):
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> DataLoader[Step[Example]]:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         vision = self.runner.vision
-        load = vision.loader.without_spares() if vision else loading.without_media
+        load = vision.loader.without_spares() if vision else without_media
         self.method.start_evaluation()
         return loading.evaluation_loader(rows, load, self.options, self.context.mesh)
 

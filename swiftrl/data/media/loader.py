@@ -4,8 +4,10 @@ import pickle
 import resource
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import cast
 
 from swiftrl.data.encode import Example
+from swiftrl.data.loaded import LoadedRow
 from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.data.media.processing import Processing
 from swiftrl.data.media.specs import MediaSpec
@@ -38,23 +40,21 @@ class MediaLoader:
         """Return a loader for held-out rows, which marks an unreadable row instead of replacing it."""
         return MediaLoader(self.processing, [], marks_unreadable=True)
 
-    def __call__(self, batch: list[Example]) -> list[Example]:
-        # Keep the last batch's tensors: GRPO repeats each prompt for its group, and a stream repeats whole batches.
+    def __call__(self, batch: list[Example]) -> list[LoadedRow]:
+        # Keep the last step's tensors, since all the steps of one rollout have the same prompts.
         self._earlier = self._items
         self._items, self._media = {}, {}
         loaded = list(map(self._load, batch))
         self._earlier = {}
         return loaded
 
-    def _load(self, example: Example) -> Example:
-        if "pack" in example:
-            return {"pack": list(map(self._load, example["pack"]))}
+    def _load(self, example: Example) -> LoadedRow:
         skips: list[Skip] = []
         while len(skips) < MAX_TRIES:
             try:
                 media = self._read(example.get("media"), example.get("prompt") or example["input_ids"])
                 rejected = self._read(example.get("rejected_media"), example.get("rejected_ids", []))
-                return example | {"media": media, "rejected_media": rejected, "skips": skips}
+                return cast(LoadedRow, example | {"media": media, "rejected_media": rejected, "skips": skips})
             except Unreadable as problem:
                 skips.append(problem.skip)
                 if self.marks_unreadable:
