@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from swiftrl.console import notice, printable, say
-from swiftrl.data.encode import Encoder, Example
-from swiftrl.data.loaded import LoadRows
+from swiftrl.data.encode import Encoder
+from swiftrl.data.loaded import LoadedRow, LoadRows
 from swiftrl.data.rows import BadRow, Row, Unfit, with_system
 from swiftrl.errors import UserError
 from swiftrl.inference.generate import Generator
@@ -87,7 +87,7 @@ class Chat:
         if self.results:
             self.results.add([record_of(sample)])
 
-    def _fitted(self, history: list[ChatTurn]) -> tuple[list[ChatTurn], Example]:
+    def _fitted(self, history: list[ChatTurn]) -> tuple[list[ChatTurn], LoadedRow]:
         """Drop the oldest turns until the prompt fits. Return the turns that are left, and their prompt."""
         while True:
             try:
