@@ -19,7 +19,7 @@ PLUGIN_FOLDERS = (str(ROOT / "plugins"), str(ROOT / "tests" / "rewards_plugin.py
 
 def pytest_itemcollected(item):
     launches = "on_ranks" in item.function.__code__.co_names
-    if (launches or item.path.parent.name == "scale") and not item.get_closest_marker("vllm"):
+    if (launches or item.path.parent.name == "distributed") and not item.get_closest_marker("vllm"):
         item.add_marker(pytest.mark.slow)
 
 

@@ -1,5 +1,7 @@
 """Runs in which some steps are not finite."""
 
+from dataclasses import replace
+
 import torch
 from transformers import TrainerCallback
 
@@ -10,21 +12,22 @@ from tests.running import assembled
 
 def poisoned(case):
     """Whether each step changed the weights, whether they end finite, the folder, and why any stop came."""
-    words, what, bad_steps, mark = case  # only pieces with that text
+    words, what, bad_steps, mark = case  # only micro-batches with that text
     run = assembled(words)
     trainer, changed, before = run.trainer, [], []
     trainer.accelerator.end_training = lambda: None
-    compute, last = trainer.compute_loss, trainer.args.process_index == trainer.args.world_size - 1
+    compute, last = trainer.method.loss, trainer.args.process_index == trainer.args.world_size - 1
 
     def weights():
         return torch.cat([shards.local(p).flatten().float() for p in trainer.model.parameters() if p.requires_grad])
 
-    def compute_loss(model, batch):
-        text = trainer.processing_class.decode(batch.get("prompt_ids", batch.get("input_ids")).flatten())
-        loss = compute(model, batch)
+    def poisoned_loss(outputs, units):
+        text = trainer.processing_class.decode([token for each in outputs.batch.sequences for token in each.ids])
+        loss = compute(outputs, units)
         if not (last and trainer.state.global_step + 1 in bad_steps and mark in text):
             return loss
-        return loss + torch.inf if what == "loss" else loss + (loss - loss.detach()).sqrt()
+        poison = torch.inf if what == "loss" else (loss.total - loss.total.detach()).sqrt()
+        return replace(loss, total=loss.total + poison)
 
     class Watch(TrainerCallback):
         def on_step_begin(self, *args, **kwargs):
@@ -33,7 +36,7 @@ def poisoned(case):
         def on_step_end(self, *args, **kwargs):
             changed.append(not weights().equal(before[0]))
 
-    trainer.compute_loss, stopped = compute_loss, None
+    trainer.method.loss, stopped = poisoned_loss, None
     trainer.add_callback(Watch())
     try:
         run.train()

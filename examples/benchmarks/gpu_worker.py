@@ -50,12 +50,11 @@ class Parts:
     def parity(self, model: str) -> dict[str, Any]:
         """The start-up checks in bfloat16, with adapters that are not zero."""
         from peft import LoraConfig, get_peft_model
-        from trl.trainer.utils import add_fused_lm_head
 
         from swiftrl.model.kernels import NO_HUB_KERNELS
         from swiftrl.packing.attention import has_varlen
-        from swiftrl.packing.hooks import ForwardMode, Packer
         from swiftrl.packing.long_probe import LongProbe
+        from swiftrl.packing.mode import ForwardMode
         from swiftrl.packing.parity_check import select_mode
         from swiftrl.rollout.sampler import Sampler
 
@@ -64,16 +63,14 @@ class Parts:
         for name, weight in base.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(weight, std=0.01)
-        add_fused_lm_head(base, 1.0)
-        packer, started = Packer(base), time.perf_counter()
+        started = time.perf_counter()
         with torch.autocast("cuda", torch.bfloat16):
             probe = LongProbe(base)
             wanted = ForwardMode(True, True, has_varlen(base.device, torch.bfloat16))
-            packing, problem = select_mode(packer, wanted, long_probe=probe)
-            packer.use(packing)
-            problem = problem or Sampler(base, None, packing).self_check()
-            seconds, errors = time.perf_counter() - started, probe.errors()
-        figures = {"path": str(packing), "errors": errors, "rounding_noise": probe.noise, "check_s": round(seconds, 2)}
+            mode, problem = select_mode(base, wanted, long_probe=probe)
+            problem = problem or Sampler(base, None, mode).self_check()
+            seconds, errors = time.perf_counter() - started, probe.errors(mode)
+        figures = {"path": str(mode), "errors": errors, "rounding_noise": probe.noise, "check_s": round(seconds, 2)}
         return figures | ({"error": problem} if problem else {})
 
     def swiftrl(self, model: str, method: str) -> dict[str, Any]:

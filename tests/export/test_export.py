@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from swiftrl.cli import main
 from tests import tiny
+from tests.distributed.test_zero import ZERO3
 from tests.inference import plain
 from tests.running import argv, assembled, assert_close, on_ranks
-from tests.scale.test_zero import ZERO3
 from tests.trained import SAVED
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from swiftrl.cli import main
 from tests import tiny, tiny_vision
-from tests.running import COMMANDS, build, logged, weights
+from tests.running import COMMANDS, build, logged, reward_models, weights
 
 pytestmark = pytest.mark.gpu
 FAST = "no padding, each prompt once, variable-length attention"

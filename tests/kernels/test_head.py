@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from swiftrl.kernels import head
-from swiftrl.model.head import Head
+from swiftrl.model.head import LmHead
 from tests.running import assert_close
 
 
@@ -24,38 +24,38 @@ def test_random_shapes_and_tiles(seed, monkeypatch):
     )
     weight, bias = rng.choice([0.3, 3]) * torch.randn(words, 6), rng.choice([None, torch.randn(words)])
     states, targets = torch.randn(tokens, 6, requires_grad=True), torch.randint(words, (tokens,))
-    count, factors = rng.choice([None, 40]), torch.randn(tokens)
+    factors = torch.randn(tokens)
 
-    got = head.scores(Head(weight, bias, scale, None), temperature, count, states, targets)
+    got = head.log_probs(LmHead(weight, bias, scale, None), temperature, states, targets)
     logits = (states.double() @ weight.double().T + (0 if bias is None else bias)) * scale / temperature
     log_probs = logits.log_softmax(-1)
     own = log_probs[range(tokens), targets]
-    assert_close(got.log_probs[0], own)
-    assert_close(got.loss, -own.sum() / (count or tokens))
-    assert_close(got.mean_logits[0], logits.mean(-1))
-    assert (got.entropy[0] + (log_probs.exp() * log_probs).sum(-1)).abs().max() < 1e-5
-    assert (got.log_sum_sq_probs[0] - (2 * log_probs).logsumexp(-1)).abs().max() < 1e-5
-    assert torch.equal(got.is_top1[0], logits.argmax(-1) == targets)
-    assert_close(*(torch.autograd.grad((x * factors).sum(), states)[0] for x in (got.log_probs[0], own)))
+    assert_close(got["log_probs"], own)
+    assert_close(got["mean_logits"], logits.mean(-1))
+    assert (got["entropy"] + (log_probs.exp() * log_probs).sum(-1)).abs().max() < 1e-5
+    assert torch.equal(got["is_top1"], logits.argmax(-1) == targets)
+    assert_close(*(torch.autograd.grad((x * factors).sum(), states)[0] for x in (got["log_probs"], own)))
 
 
 def test_of_equal_logits_the_first_is_the_top_one(monkeypatch):
     monkeypatch.setattr(head, "WORDS", 2)
     weight = torch.tensor([[0.0], [1.0], [1.0], [1.0]])
-    got = head.scores(Head(weight, None, 1.0, None), 1.0, None, torch.ones(4, 1), torch.arange(4))
-    assert got.is_top1.tolist() == [[False, True, False, False]]
+    got = head.log_probs(LmHead(weight, None, 1.0, None), 1.0, torch.ones(4, 1), torch.arange(4))
+    assert got["is_top1"].tolist() == [False, True, False, False]
 
 
 def test_no_tokens_give_a_zero_loss_that_has_a_gradient():
     states = torch.zeros(0, 3, requires_grad=True)
-    loss = head.scores(Head(torch.ones(5, 3), None, 1.0, None), 1.0, None, states, torch.zeros(0).long()).loss
+    loss = head.log_probs(LmHead(torch.ones(5, 3), None, 1.0, None), 1.0, states, torch.zeros(0).long())[
+        "log_probs"
+    ].sum()
     assert loss == 0 and torch.autograd.grad(loss, states)[0].shape == (0, 3)
 
 
 def test_heads_that_train_or_are_capped_are_left_to_trl():
     frozen, trained = torch.ones(5, 3), torch.ones(5, 3, requires_grad=True)
-    assert head.suits(Head(frozen, None, 1.0, None))
-    assert not head.suits(Head(frozen, None, 1.0, 30.0))
-    assert not head.suits(Head(trained, None, 1.0, None)) and not head.suits(Head(frozen, trained[:, 0], 1.0, None))
+    assert head.suits(LmHead(frozen, None, 1.0, None))
+    assert not head.suits(LmHead(frozen, None, 1.0, 30.0))
+    assert not head.suits(LmHead(trained, None, 1.0, None)) and not head.suits(LmHead(frozen, trained[:, 0], 1.0, None))
     with torch.no_grad():
-        assert head.suits(Head(trained, None, 1.0, None))
+        assert head.suits(LmHead(trained, None, 1.0, None))

@@ -6,25 +6,22 @@ from contextlib import nullcontext
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.kernels import gated, lora
 from swiftrl.kernels.install import apply_kernels, apply_layer_kernels
 from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.load import causal_lm
-from swiftrl.packing.hooks import ForwardMode, Packer
+from swiftrl.packing.sequence import TokenSequence
 from swiftrl.planning.meta_trace import TensorBytes
 from tests import tiny
-from tests.packing.test_hooks import assert_scores_alike, gradients, plain_scores, random_batch
+from tests.packing.test_forward import assert_outputs_alike, gradients, plain_outputs, random_groups, run
 from tests.running import argv, assert_close, assert_same_steps, build, record, recorded
 
 IDS = torch.arange(2, 42).view(2, 20)
 
 
 def tuned(model):
-    add_fused_lm_head(causal_lm(model), outputs=("log_probs", "entropy"))
-    Packer(causal_lm(model)).use(ForwardMode(True, True))
-    apply_kernels(causal_lm(model), 1.0)
+    apply_kernels(causal_lm(model))
     return model
 
 
@@ -44,7 +41,9 @@ def outcome(model):
 def test_random_groups(family, with_lora):
     plain, model = tiny.model(family, with_lora), tuned(tiny.model(family, with_lora))
     for seed in range(4):
-        assert_scores_alike(model, plain, random_batch(random.Random(f"{family}{seed}"), range(9, 9 + 7 * seed)), seed)
+        assert_outputs_alike(
+            model, plain, random_groups(random.Random(f"{family}{seed}"), range(9, 9 + 7 * seed)), seed
+        )
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -52,10 +51,10 @@ def test_under_checkpointing(reentrant):
     plain, model = tiny.model("qwen3", lora=True), tuned(tiny.model("qwen3", lora=True))
     set_checkpointing(model.train(), True, {"use_reentrant": reentrant})
     model.enable_input_require_grads()
-    batches = [random_batch(random.Random(seed)) for seed in (1, 2)]
-    # Both go forward before either goes back, as KTO's do.
-    sum(model(**batch, fused_lm_head=True).log_probs.sum() for batch in batches).backward()
-    expected = gradients(plain, sum(plain_scores(plain, **batch)[0].sum() for batch in batches))
+    batches = [random_groups(random.Random(seed)) for seed in (1, 2)]
+    # Both forward passes run before either backward pass.
+    sum(run(model, batch).values["log_probs"].sum() for batch in batches).backward()
+    expected = gradients(plain, sum(plain_outputs(plain, batch)[0].sum() for batch in batches))
     for name, gradient in expected.items():
         assert_close(model.get_parameter(name).grad, gradient, name)
 
@@ -119,8 +118,7 @@ def test_the_last_mlp_sees_only_tokens_that_predict_a_scored_one():
     model, seen = tuned(tiny.model("llama")), []
     for layer in model.model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda module, args, output: seen.append(output.size(1)))
-    labels = IDS.index_fill(1, torch.arange(17), -100)
-    model(input_ids=IDS, attention_mask=torch.ones_like(IDS), labels=labels, fused_lm_head=True)
+    run(model, [TokenSequence.from_completion(row[:17], row[17:]) for row in IDS.tolist()])
     assert seen == [38, 6]
 
 
@@ -132,16 +130,16 @@ def test_only_an_mlp_that_is_written_like_llamas_is_replaced():
 def test_the_flag_and_the_fallback(model_folder, tmp_path, monkeypatch, capsys):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
 
-    def run(flags=""):
+    def train(flags=""):
         trainer = build(argv("dpo", model_folder(), rows, f"--max_steps 2 --per_device_train_batch_size 2 {flags}"))
         return any("forward" in vars(module) for module in filter(lora.suits, trainer.model.modules())), record(trainer)
 
-    (on, steps), (off, expected) = run(), run("--tuned_layers false")
+    (on, steps), (off, expected) = train(), train("--tuned_layers false")
     assert on and not off and "tuned layers" not in capsys.readouterr().err
     assert_same_steps(steps, expected)
 
     monkeypatch.setattr(gated, "forward", lambda layer, x: x)
-    on, steps = run()
+    on, steps = train()
     assert not on and "cannot take the tuned layers" in capsys.readouterr().err
     assert_same_steps(steps, expected)
 
@@ -153,7 +151,7 @@ def test_a_tuned_layer_with_a_wrong_gradient_is_taken_out(model_folder, tmp_path
     assert "cannot take the tuned layers: on long rows its input gradients" in capsys.readouterr().err
 
 
-def test_label_smoothings_two_passes_under_checkpointing(model_folder, tmp_path):
+def test_label_smoothing_under_checkpointing(model_folder, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
     flags = "--max_steps 1 --per_device_train_batch_size 4 --label_smoothing_factor 0.1 --gradient_checkpointing true"
     assert_same_steps(

@@ -5,10 +5,11 @@ from statistics import fmean, stdev
 import pytest
 import torch
 
+from swiftrl.distributed.mesh import Mesh
 from swiftrl.losses.advantages import group_advantages, total_rewards, zero_variance
 from swiftrl.losses.masked import discounted_sums
-from swiftrl.runs.meter import Meter
 from swiftrl.rollout.collector import add_reward_metrics
+from swiftrl.runs.meter import Meter
 
 NAN = math.nan
 
@@ -20,7 +21,7 @@ def test_missing_scores_are_left_out_of_sums_and_statistics():
     dead = zero_variance(rewards, 3)
     assert dead.tolist() == [False] * 3 + [True] * 6
     add_reward_metrics(meter := Meter(), scores, ["a", "b"], rewards, 3, by_batch=False)
-    metrics = meter.take()
+    metrics = meter.take(Mesh())
     assert [metrics.pop(f"rewards/{name}") for name in ("a/mean", "a/std", "b/mean", "b/std")] == pytest.approx(
         [1.5, 1, 1.25, 0.5]
     )

@@ -1,12 +1,10 @@
 """Faults to plant in the packed path and the sampler. Each takes pytest's monkeypatch."""
 
-from dataclasses import replace
-
 import torch
 
-from swiftrl.packing import attention, hooks
+from swiftrl.packing import attention, batch
 from swiftrl.packing.attention import SegmentAttention
-from swiftrl.packing.layout import Segment
+from swiftrl.packing.tree import Segment
 from swiftrl.rollout.decoders import SharedDecoder
 
 
@@ -25,9 +23,19 @@ def in_attention(change):
 
 
 def in_packed_row(change):
+    """`change` maps the row's attention and position ids to wrong ones."""
+
     def plant(monkeypatch):
-        pack = hooks.pack
-        monkeypatch.setattr(hooks, "pack", lambda *args: change(pack(*args)))
+        lay_out = batch._packed_row
+
+        def faulty(*args):
+            inputs, output_index = lay_out(*args)
+            inputs[attention.KEYWORD], inputs["position_ids"] = change(
+                inputs[attention.KEYWORD], inputs["position_ids"]
+            )
+            return inputs, output_index
+
+        monkeypatch.setattr(batch, "_packed_row", faulty)
 
     return plant
 
@@ -41,23 +49,23 @@ def tiled(query, states):
 
 
 def a_completion_sees_its_sibling(monkeypatch):
-    lineage = attention.lineage
+    ancestors = attention.ancestors
 
     def with_siblings(segments, index):
-        parent = segments[index].prompt
-        siblings = [i for i in range(index) if parent is not None and segments[i].prompt == parent]
-        return sorted({*lineage(segments, index), *siblings})
+        parent = segments[index].parent
+        siblings = [i for i in range(index) if parent is not None and segments[i].parent == parent]
+        return sorted({*ancestors(segments, index), *siblings})
 
-    monkeypatch.setattr(attention, "lineage", with_siblings)
+    monkeypatch.setattr(attention, "ancestors", with_siblings)
 
 
-def completion_positions_off_by_one(row):
-    parents = {segment.prompt for segment in row.segments}
+def completion_positions_off_by_one(row, positions):
+    parents = {segment.parent for segment in row.segments}
     shifts = [
-        torch.full((segment.length,), int(segment.prompt is not None and index not in parents))
+        torch.full((segment.length,), int(segment.parent is not None and index not in parents))
         for index, segment in enumerate(row.segments)
     ]
-    return replace(row, position_ids=row.position_ids + torch.cat(shifts).to(row.position_ids.device))
+    return row, positions + torch.cat(shifts)
 
 
 def halved_gradient(states):
@@ -67,11 +75,9 @@ def halved_gradient(states):
 PACKING = {
     "mask aligned at the first key": mask_aligned_at_the_first_key,
     "key heads tiled": in_attention(lambda q, k, v, scale, window: (q, tiled(q, k), tiled(q, v), scale, window)),
-    "segments ignored": in_packed_row(lambda row: replace(row, segments=[Segment(row.input_ids.size(1))])),
+    "segments ignored": in_packed_row(lambda row, ids: (SegmentAttention([Segment(ids.size(1))], False), ids)),
     "a completion sees its sibling": a_completion_sees_its_sibling,
-    "positions ignored": in_packed_row(
-        lambda row: replace(row, position_ids=torch.ones_like(row.position_ids).cumsum(dim=1) - 1)
-    ),
+    "positions ignored": in_packed_row(lambda row, ids: (row, torch.arange(ids.size(1))[None])),
     "completion positions off by one": in_packed_row(completion_positions_off_by_one),
     "scale x 1.1": in_attention(lambda q, k, v, scale, window: (q, k, v, 1.1 * scale, window)),
     "a false window of 32": in_attention(lambda q, k, v, scale, window: (q, k, v, scale, 32)),

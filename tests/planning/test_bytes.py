@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
+from swiftrl.distributed.zero import ZeroBackend
 from swiftrl.kernels.install import apply_layer_kernels
 from swiftrl.model.source import open_config
 from swiftrl.options.parser import parse
@@ -18,9 +19,8 @@ from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.meta_trace import TensorBytes
 from swiftrl.rollout.decoders import SharedDecoder
-from swiftrl.distributed.zero import ZeroBackend
 from tests import tiny, tiny_vision
-from tests.running import argv, assembled, each, on_ranks
+from tests.running import argv, assembled, each, on_ranks, reward_models
 
 FULL = "--tuner_type full"
 STEP = "--max_steps 1 --per_device_train_batch_size 4 --gradient_accumulation_steps 1"
@@ -99,13 +99,13 @@ def stays_whole(words):
     """Whether the first layer does until the last step's backward pass: as planned, and as DeepSpeed has it."""
     run, seen = assembled(words), []
     weight = next(p for name, p in run.trainer.model.named_parameters() if "layers.0.mlp.up_proj" in name)
-    backward = Zero.backward
+    backward = ZeroBackend.backward
 
     def watched(*args, **kwargs):
         seen.append(weight.numel() > 0)
         backward(*args, **kwargs)
 
-    with patch.object(Zero, "backward", watched):
+    with patch.object(ZeroBackend, "backward", watched):
         run.trainer.train()
     return states.kept_whole(run.forecast.job, run.forecast.given.layout) > 0, seen[-1]
 

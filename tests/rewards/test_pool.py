@@ -18,7 +18,7 @@ from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.styles import Sample
 from tests import tiny
-from tests.lasting import SIX_STEPS, ran, steps
+from tests.resume_helpers import SIX_STEPS, ran, steps
 from tests.running import argv, build, logged
 
 SAMPLES = [Sample(Row("a.jsonl", n, {}, tiny.chat("q")), text, [1], False) for n, text in enumerate(["a", "bad", "cc"])]
@@ -203,9 +203,10 @@ def test_groups_are_scored_as_they_finish_and_stay_in_order(line):
     expected = steps(ran(line(source, "--output_dir whole --reward_timeout 0")))
     Path("calls").unlink()
     trainer, events = build(line(source, "--reward_num_workers 2")), []
-    start, generate = trainer.method.rewards.scoring.start, trainer.generate
+    engine = trainer.method.generation.engine
+    start, generate = trainer.method.rewards.scoring.start, engine.generate
     trainer.method.rewards.scoring.start = lambda *arguments: [events.append("submitted"), start(*arguments)]
-    trainer.generate = lambda requests: [generate(requests), events.append("sampled")][0]
+    engine.generate = lambda *arguments: [generate(*arguments), events.append("sampled")][0]
     trainer.train()
     trainer.close()
     pids, *sizes = map(set, zip(*map(str.split, Path("calls").read_text().splitlines()), strict=True))
@@ -222,8 +223,8 @@ def test_rewards_run_while_the_reference_does(line):
             return list(map(len, completions))
     """
     trainer = build(line(source, "--max_steps 1 --reward_timeout 60"))
-    scored = trainer.scored
-    trainer.scored = lambda *arguments: [scored(*arguments), Path("scored").touch()][0]
+    scored = trainer.runner.run_without_gradients
+    trainer.runner.run_without_gradients = lambda *arguments: [scored(*arguments), Path("scored").touch()][0]
     assert trainer.train().global_step == 1
 
 

@@ -23,7 +23,7 @@ from swiftrl.options.parser import parse
 from swiftrl.runs import checkpoints
 from swiftrl.runs.resume import resume_command
 from tests import tiny, tiny_vision
-from tests.lasting import ran, steps, tensors
+from tests.resume_helpers import ran, steps, tensors
 from tests.running import argv, environment, logged, weights
 
 SAVING = "--max_steps 4 --save_strategy steps --save_steps 2 --gradient_accumulation_steps 1"

@@ -2,6 +2,7 @@ from itertools import count
 
 import pytest
 
+from swiftrl.distributed.mesh import Mesh
 from swiftrl.runs.clock import PhaseClock
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.meter import Meter
@@ -21,7 +22,7 @@ def test_means_are_weighted_and_extremes_are_kept():
     meter.add({"kl": 1.0, "completions/min_length": 2, "clip_ratio/high_max": 0.5}, 1)
     meter.add({"kl": 5.0, "completions/min_length": 9, "clip_ratio/high_max": float("nan")}, 3)
     meter.add({"kl": 99.0}, 0)
-    assert meter.take() == {"kl": 4.0, "completions/min_length": 2, "clip_ratio/high_max": 0.5}
+    assert meter.take(Mesh()) == {"kl": 4.0, "completions/min_length": 2, "clip_ratio/high_max": 0.5}
 
 
 def test_logs_are_strict_json(tmp_path):

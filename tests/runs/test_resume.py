@@ -13,7 +13,7 @@ from swiftrl.cli import main
 from swiftrl.runs import checkpoints
 from swiftrl.train.trainer import StepMixin
 from tests import tiny, tiny_vision
-from tests.lasting import SIX_STEPS, assert_resumes_exactly, ran, steps, tensors
+from tests.resume_helpers import SIX_STEPS, assert_resumes_exactly, ran, steps, tensors
 from tests.running import argv, logged, weights
 
 FULL = "--tuner_type full"
@@ -84,7 +84,7 @@ def test_auto_cuts_the_logs_passes_over_flaws_and_knows_the_end(line, capsys):
 def test_a_checkpoint_without_a_manifest_resumes_only_by_name(line, capsys):
     whole, folder = ran(line("grpo", "--output_dir whole")), ran(line("grpo"), stop_at=3)
     (folder / "checkpoint-3/checkpoint.json").unlink()
-    shutil.rmtree(folder / "checkpoint-3/carried")
+    shutil.rmtree(folder / "checkpoint-3/method_state")
     args = json.loads((file := folder / "checkpoint-3/args.json").read_text())
     file.write_text(json.dumps({name: v for name, v in args.items() if not name.startswith(("data_fi", "reward_on"))}))
     assert steps(ran(line("grpo", f"--resume_from_checkpoint {folder}/checkpoint-3"))) == steps(whole)[3:]
@@ -177,7 +177,7 @@ def test_a_checkpoint_names_what_lies_beneath_it(line, model_folder):
         beneath.append(str(ran(line(flags=f"--max_steps 1 --output_dir out{place} {start}")) / "checkpoint-1"))
     record = json.loads(Path(beneath[-1], "checkpoint.json").read_text())
     assert (record["format_version"], record["base_model"], record["adapters"]) == (
-        1,
+        2,
         model_folder("llama"),
         beneath[:2],
     )

@@ -99,7 +99,7 @@ def test_the_towers_work_in_a_grpo_step(family, flags, passes, vision_folder, tm
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "gemma3"])
 def test_greedy_equals_generate(family, vision_folder, data):
     trainer = build(argv("grpo", vision_folder(family), data, "--per_device_train_batch_size 4"))
-    prompts = trainer.data_collator(list(trainer.train_dataset))
+    prompts = trainer.runner.load_rows(list(trainer.train_dataset))
     requests = [Request(prompt["prompt"], 2, 3 + place, 0, prompt["media"]) for place, prompt in enumerate(prompts)]
     banned = trainer.method.generation.sampling.banned_ids
     ours = trainer.method.generation.engine.generate(requests, Sampling(temperature=0, banned_ids=banned))
@@ -120,7 +120,9 @@ def test_a_placeholder_is_never_sampled(vision_folder, data):
     )
     lure = torch.zeros(tiny_vision.TEXT["vocab_size"]).index_fill(0, torch.tensor([2, 3]), 30)
     causal_lm(trainer.model).lm_head.register_forward_hook(lambda module, inputs, logits: logits + lure)
-    for completion in trainer.method.generation.engine.generate([Request([9, 10], 4, 8, 0)], trainer.method.generation.sampling):
+    for completion in trainer.method.generation.engine.generate(
+        [Request([9, 10], 4, 8, 0)], trainer.method.generation.sampling
+    ):
         assert not {2, 3} & {*completion.token_ids}
         assert max(completion.log_probs) < -20  # which are still over the whole vocabulary
 

@@ -8,13 +8,13 @@ import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import save_file
+from tests.methods.test_half_precision import share_kept
 
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 from tests import tiny, tiny_vision
+from tests.distributed.test_zero import ZERO3
 from tests.options.test_switching import VISION_GRPO
 from tests.running import build, logged, on_ranks, recipe, swiftrl, weights
-from tests.scale.test_zero import ZERO3
-from tests.trainers.test_half_precision import share_kept
 from tests.with_vllm.watching import assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm

@@ -15,8 +15,8 @@ from swiftrl.cli import main
 from swiftrl.errors import UserError
 from swiftrl.rollout.vllm.client import PROTOCOL, PROTOCOL_HEADER, Client
 from tests import tiny, tiny_vision
+from tests.distributed.test_zero import ZERO3
 from tests.running import argv, build, environment, free_port, on_ranks
-from tests.scale.test_zero import ZERO3
 from tests.with_vllm.watching import STEPS, assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm
@@ -74,32 +74,32 @@ def test_one_server_follows_one_run_after_another(line, tmp_path):
 @pytest.mark.parametrize(("flags", "period"), [("", 1), ("--num_iterations 2 --max_steps 6", 2)])
 def test_overlap_is_one_rollout_stale_and_takes_its_ratio_against_the_sampler(line, flags, period, tmp_path):
     trainer = build(line(f"--async_generate true --val_dataset {tmp_path}/rows.jsonl#1 --eval_steps 2 {flags}"))
-    policies, pieces, submitted = {}, [], []
-    submit, compute_loss = trainer.method.generation.engine.submit, trainer.compute_loss
+    policies, trained, submitted = {}, [], []
+    engine = trainer.method.generation.engine
+    submit, loss = engine.submit, trainer.method.loss
 
     def noting_submit(requests, sampling):
         submitted.append((trainer.state.global_step, trainer.model.training))
         return submit(requests, sampling)
 
-    def noting_loss(model, batch):
-        if model.training:
-            policies[trainer.state.global_step] = {name: p.detach().clone() for name, p in model.state_dict().items()}
-            pieces.append((trainer.state.global_step, batch))
-        return compute_loss(model, batch)
+    def noting_loss(outputs, units):
+        if trainer.model.training:
+            policies[trainer.state.global_step] = {n: p.detach().clone() for n, p in trainer.model.state_dict().items()}
+            trained.append((trainer.state.global_step, units[0].inputs))
+        return loss(outputs, units)
 
-    trainer.method.generation.engine.submit, trainer.compute_loss = noting_submit, noting_loss
+    engine.submit, trainer.method.loss = noting_submit, noting_loss
     trainer.train()
     steps = trainer.state.max_steps
     assert [step for step, training in submitted if training] == [0, *range(0, steps - period, period)]
-    prompts = [trainer.train_dataset[step // period]["prompt"] for step, _ in pieces]
-    assert [batch["prompt_ids"][0].tolist() for _, batch in pieces] == prompts
-    for step, batch in pieces:
+    prompts = [trainer.train_dataset[step // period]["prompt"] for step, _ in trained]
+    assert [episode.prompt for _, episode in trained] == prompts
+    for step, episode in trained:
         trainer.model.load_state_dict(policies[max(0, (step // period - 1) * period)])
-        length = int(batch["completion_mask"][0].sum())
-        reply = batch["completion_ids"][:1, :length]
-        logits = trainer.model(input_ids=tiny.torch.cat([batch["prompt_ids"][:1], reply], dim=1)).logits
-        plain = (logits[0, -length - 1 : -1] / 0.8).log_softmax(dim=-1).gather(1, reply.T)[:, 0]
-        assert (batch["old_per_token_logps"][0, :length] - plain).abs().max() < 1e-4
+        length = len(episode.completion)
+        logits = trainer.model(input_ids=tiny.torch.tensor([episode.prompt + episode.completion])).logits
+        plain = (logits[0, -length - 1 : -1] / 0.8).log_softmax(dim=-1)[range(length), episode.completion]
+        assert (episode.old_log_probs - plain).abs().max() < 1e-4
     logs = trainer.state.log_history
     assert max(row.get("eval_sampler/log_prob_gap", 0) for row in logs) < 1e-4  # evaluation is never stale
     gaps = [row["sampler/log_prob_gap"] for row in logs if "loss" in row]

@@ -11,9 +11,8 @@ import torch
 
 from swiftrl.cli import main
 from swiftrl.model.parts import layers_in
-from swiftrl.packing import hooks
 from swiftrl.planning import hardware
-from swiftrl.train import memory_trial
+from swiftrl.train import memory_trial, runner
 from tests import tiny
 from tests.running import COMMANDS, argv, assert_same_steps, build, on_ranks, record, recorded
 
@@ -34,22 +33,16 @@ def words(model_folder, tmp_path):
 
 
 def oom_above(tokens, with_gradients=True):
-    """In packed micro-batches of several rows, apart from the parity check's."""
-    pack = hooks.pack
+    """In micro-batches of several rows."""
+    forward = runner.forward
 
-    def limited(ids, *args):
-        row = pack(ids, *args)
-        is_probe = ids.shape in ((3, 240), (3, 26))
-        if (
-            row.input_ids.numel() > tokens
-            and len(ids) > 2
-            and not is_probe
-            and torch.is_grad_enabled() == with_gradients
-        ):
+    def limited(model, batch, *args):
+        is_large = batch.inputs["input_ids"].numel() > tokens and len(batch.sequences) > 2
+        if is_large and torch.is_grad_enabled() == with_gradients:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return row
+        return forward(model, batch, *args)
 
-    return patch.object(hooks, "pack", limited)
+    return patch.object(runner, "forward", limited)
 
 
 def setting(trainer):
@@ -73,13 +66,13 @@ def test_grpo_computes_each_prompt_once_with_the_default_batch_size(words):
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "ppo", "gkd", "orpo"])
 def test_the_trial_is_as_large_as_any_micro_batch_of_the_run(method, words):
-    tried, pack = [], hooks.pack
+    tried, pack = [], runner.pack
     with patch.object(memory_trial, "run_trial", wraps=memory_trial.run_trial) as trial:
         trainer = build(words(method, "--max_tokens_per_micro_batch 150 --max_steps 3 --per_device_train_batch_size 2"))
-    with patch.object(hooks, "pack", lambda *args: tried.append(pack(*args)) or tried[-1]):
+    with patch.object(runner, "pack", lambda *args: tried.append(pack(*args)) or tried[-1]):
         memory_trial.run_trial(*trial.call_args.args)
     assert all(weight.grad is None for weight in trainer.runner.models.trained.parameters())
-    assert tried[0].input_ids.numel() >= 0.9 * max(record(trainer).trained_tokens)
+    assert tried[0].inputs["input_ids"].numel() >= 0.9 * max(record(trainer).trained_tokens)
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "ppo"])

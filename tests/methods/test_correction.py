@@ -8,7 +8,6 @@ import torch
 
 from swiftrl.errors import UserError
 from swiftrl.losses import correction
-from swiftrl.trainers.lookahead import Lookahead
 from tests import tiny
 from tests.running import argv, assert_close, build, record
 
@@ -74,17 +73,3 @@ def test_weights_that_are_not_finite_stop_the_run(trainer):
     weight.data[0, 0] = torch.inf
     with pytest.raises(UserError, match=f"{name} holds NaN or inf values"):
         run.train()
-
-
-@pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.parametrize("depth", [0, 1, 4])
-def test_looking_ahead_hands_out_each_batch_once_and_stays_in_its_epoch(depth, count):
-    ahead, seen = Lookahead(depth), []
-    for epoch in (iter(range(7)), iter(range(7))):
-        while step := ahead.take(epoch, count):
-            for batch in step:
-                ahead.advance()
-                seen.append(batch)
-                for distance in range(1, depth + 1):
-                    assert ahead.peek(distance) == (batch + distance if batch + distance < 7 else None)
-    assert seen == [*range(7)] * 2

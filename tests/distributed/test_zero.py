@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from tests import tiny, tiny_vision
+from tests.distributed.outcomes import TRAINING, assert_same_outcome, outcome
 from tests.running import argv, build, on_ranks
-from tests.scale.outcomes import TRAINING, assert_same_outcome, outcome
 
 # Without the threshold, a tiny model's weights would all count as too small to shard.
 SHARD_ALL = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
@@ -71,7 +71,7 @@ def test_text(compare, model_folder, rows):
         ]
     )
     for case, layout, first, second in results:
-        assert "each prompt once" in first.packing
+        assert "each prompt once" in first.mode
         assert len(first.tokens) == len(second.tokens)
         if layout in (ZERO3, ZERO3_OFFLOAD, LOCKSTEP):  # the policy and any reference
             assert len(first.bytes_held) == 1 + (full in case[3] and case[0] != "sft" and "--beta 0" not in case[3])

@@ -88,7 +88,9 @@ def words(method, model, flags):
 
 def changes(words):
     trainer = running.build(words)
-    trained = {name: weight for name, weight in trainer.runner.models.trained.named_parameters() if weight.requires_grad}
+    trained = {
+        name: weight for name, weight in trainer.runner.models.trained.named_parameters() if weight.requires_grad
+    }
     start = {name: weight.detach().float().clone() for name, weight in trained.items()}
     trainer.train()
     return {name: weight.detach().float() - start[name] for name, weight in trained.items()}

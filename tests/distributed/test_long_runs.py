@@ -12,8 +12,8 @@ import pytest
 from swiftrl.errors import Stopped, UserError
 from tests import tiny
 from tests.conftest import ROOT
-from tests.lasting import SIX_STEPS, assert_resumes_exactly, ran, steps
 from tests.poison import poisoned
+from tests.resume_helpers import SIX_STEPS, assert_resumes_exactly, ran, steps
 from tests.running import argv, assembled, each, environment, logged, on_ranks
 
 ZERO3, FULL = "--deepspeed zero3", "--tuner_type full"

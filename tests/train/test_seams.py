@@ -11,6 +11,9 @@ import trl.models.utils
 from transformers import Trainer, core_model_loading
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from swiftrl.train.trainer import PolicyTrainer, ReferenceTrainer, StepMixin
+
+DEEPSPEED_FIELDS = ("id", "numel", "shape", "tensor", "status")
 METHODS = [
     (Trainer, "_save", ["output_dir", "state_dict"]),
     (Trainer, "_prepare_for_training", []),
@@ -19,10 +22,8 @@ METHODS = [
     (Trainer, "_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
     (Trainer, "_load_rng_state", ["checkpoint"]),
     (Trainer, "_load_best_model", []),
-    (Trainer, "_get_dataloader", ["dataset", "description", "batch_size", "sampler_fn", "is_training"]),
+    (Trainer, "_load_optimizer_and_scheduler", ["checkpoint"]),
     (Trainer, "_get_grad_norm", ["model", "grad_norm"]),
-    (trl.GRPOTrainer, "_get_train_sampler", []),
-    (trl.DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),
     (trl.SFTTrainer, "_send_telemetry", []),
     (trl.DPOTrainer, "_prepare_dataset", ["dataset"]),
 ]
@@ -32,20 +33,16 @@ ATTRIBUTES = [
     (core_model_loading.revert_weight_conversion, "_weight_conversions"),
     (torch.nn.Module, "self._non_persistent_buffers_set"),
     (torch.utils._pytree, "def tree_leaves"),
-    (trl.trainer.utils, "class FusedCausalLMOutput"),
-    (trl.trainer.utils.add_fused_lm_head, "maybe_gather_lm_head_ctx("),
+    (transformers.PretrainedConfig, "def _attn_implementation"),
+    (deepspeed.runtime.zero.stage3, "self.grad_partitions_flat_buffers"),
+    *((deepspeed.runtime.zero.partition_parameters, f"param.ds_{name}") for name in DEEPSPEED_FIELDS),
     (trl.models.utils, "def remove_hooks"),
     (trl.models.utils, "def add_hooks"),
     (deepspeed.DeepSpeedEngine, "self._global_grad_norm"),
     (deepspeed.runtime.zero.stage_1_and_2, "self.check_grad_overflow"),
     (trl.trainer.utils.get_config_model_id, "_name_or_path"),
     (torch.utils._python_dispatch, "class TorchDispatchMode"),
-    (trl.SFTTrainer, "self._metrics"),
-    (trl.DPOTrainer, "self._metrics"),
-    (trl.GRPOTrainer, "self._metrics"),
-    (trl.DPOTrainer, "self.precompute_ref_logps"),
     (transformers.utils.hub, "_raise_exceptions_for_missing_entries"),
-    *((trainer, "fused_lm_head=True") for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.GRPOTrainer)),
 ]
 
 
@@ -57,6 +54,15 @@ def test_methods(owner, name, leading):
 @pytest.mark.parametrize(("owner", "use"), ATTRIBUTES)
 def test_attributes(owner, use):
     assert use in inspect.getsource(owner)
+
+
+@pytest.mark.parametrize("trainer", [PolicyTrainer, ReferenceTrainer])
+def test_one_mixin_stands_between_a_trainer_and_trls(trainer):
+    ours = [each for each in trainer.__mro__ if each.__module__.startswith("swiftrl")]
+    assert ours == [trainer, StepMixin]
+    private = {name for each in ours for name in vars(each) if name[0] == "_" != name[1]}
+    overridden = {name for name in private if hasattr(trainer.__mro__[2], name)}
+    assert overridden <= {name for _, name, _ in METHODS}
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")

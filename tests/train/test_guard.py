@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from swiftrl.distributed.mesh import Mesh
 from swiftrl.errors import UserError
 from swiftrl.runs.folder import RunFolder
 from swiftrl.train.guard import PATIENCE, NonFiniteGuard
@@ -32,21 +33,21 @@ def test_the_step_is_skipped_and_its_rows_are_named(method, what, lines, line, c
     assert tiny.read_jsonl(folder / "skipped_steps.jsonl") == [
         {"step": 2, "reason": f"{what} not finite", "rows": rows}
     ]
-    assert f"step 2 is skipped: its {what} is not finite. Its rows: {', '.join(rows)}." in capsys.readouterr().err
+    assert f"step 2 is skipped: its {what} is NaN or inf. Its rows: {', '.join(rows)}." in capsys.readouterr().err
 
 
 def test_several_in_a_row_stop_the_run(line):
     changed, finite, folder, stopped = poisoned((line("sft", "--max_steps 10"), "loss", {1, 3, 4, 5, 6, 7, 8}, ""))
     assert changed == [False, True] + [False] * PATIENCE and finite
-    assert "5 steps in a row were not finite" in stopped and (folder / "checkpoint-7").is_dir()
+    assert "5 steps in a row had a NaN or inf" in stopped and (folder / "checkpoint-7").is_dir()
 
 
 def test_overflows_that_the_scaler_absorbs_do_not_count():
-    guard = Guard(RunFolder(Path()))
+    guard = NonFiniteGuard(RunFolder(Path()), Mesh())
     for step, loss in enumerate([1.0] * 2 * PATIENCE + [torch.nan]):
         assert not guard.streak
-        guard.watched(torch.tensor(loss), [{"place": "a:1"}])
-        guard.conclude(step, applied=False, scaling=True)
+        guard.watch(torch.tensor(loss), ["a:1"])
+        guard.end_step(step, was_applied=False, can_rescale=True)
     assert guard.streak == 1
 
 

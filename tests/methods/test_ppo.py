@@ -11,10 +11,10 @@ from transformers import AutoModelForSequenceClassification
 
 from swiftrl.losses.advantages import gae
 from tests import tiny
+from tests.methods.plain import TOKENIZER, load, log_probs, observe, text_of
+from tests.methods.test_against_trl import BATCH
 from tests.rewards_plugin import checksum
 from tests.running import argv, assert_close, assert_same_steps, build, weights
-from tests.trainers.plain import TOKENIZER, load, log_probs, observe, text_of
-from tests.trainers.test_against_trl import BATCH
 
 DOCUMENTS = [{"text": tiny.sentence(random.Random(seed), 3, 20)} for seed in range(8)]
 SETTINGS = (

@@ -10,10 +10,10 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.methods.plain import distributions, load, log_probs, mean, observe, text_of
+from tests.methods.test_against_trl import BATCH, COMMON, ROWS, prompt_text, stock
 from tests.rewards_plugin import checksum, digits, half_dead
 from tests.running import argv, assert_close, assert_same_steps, build, record
-from tests.trainers.plain import distributions, load, log_probs, mean, observe, text_of
-from tests.trainers.test_against_trl import BATCH, COMMON, ROWS, prompt_text, stock
 
 # The second step trains on the first one's rollout again, so its ratios are not 1.
 TWICE = "--num_iterations 2 --max_steps 2 --learning_rate 0.1"
@@ -162,7 +162,9 @@ def test_rloo_has_the_advantages_of_trls_trainer(model_folder):
     tiny.perturb(theirs.model).train()
     theirs._generate_single_turn = lambda *args, **kwargs: replies
     batch = theirs._generate_and_score_completions([{"prompt": prompt_text(row)} for row in ROWS[:2] for _ in range(4)])
-    assert_close(torch.cat([example["advantages"] for example in seen.trainer._buffer]), batch["advantages"])
+    assert_close(
+        torch.cat([episode.advantages for episode in seen.trainer.method.buffer.episodes]), batch["advantages"]
+    )
 
 
 @pytest.mark.parametrize("kind", ["grpo", "dr_grpo", "dapo", "cispo", "sapo"])

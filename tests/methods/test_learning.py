@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.methods.plain import mean
 from tests.running import argv, build
-from tests.trainers.plain import mean
 
 ORDINARY = "--adam_epsilon 1e-8 --max_grad_norm 1 --per_device_train_batch_size 8 --gradient_accumulation_steps 1"
 DIGITS = "--reward_funcs digits --stop_words unused --max_completion_length 4 --per_device_train_batch_size 32"

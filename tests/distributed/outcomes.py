@@ -8,7 +8,7 @@ import torch
 from swiftrl.model import shards
 from swiftrl.model.load import causal_lm
 from tests import tiny
-from tests.running import assert_close, build, weights
+from tests.running import assert_close, build, reward_models, weights
 
 TRAINING = "--max_steps 3 --save_strategy steps --save_steps 2 --max_grad_norm 0.5 --learning_rate 0.2"
 
@@ -21,7 +21,7 @@ class Outcome:
     bytes_held: list  # by each model on this rank
     bytes_whole: list
     tokens: list  # of each training pass
-    packing: str
+    mode: str
 
     def logged(self, name):
         return [row[name] for row in self.logs if name in row]
@@ -40,8 +40,7 @@ def outcome(words):
     trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
     trainer.accelerator.wait_for_everyone()
     folder = Path(trainer.args.output_dir)
-    judges = getattr(trainer, "judges", [])
-    models = [list(model.parameters()) for model in trainer.runner.models.all + judges]
+    models = [list(model.parameters()) for model in trainer.runner.models.all + reward_models(trainer)]
     return Outcome(
         folder,
         trainer.state.log_history,
@@ -57,7 +56,7 @@ def assert_same_outcome(got, expected, name=""):
     for metric in ("loss", "grad_norm", "eval_loss", "reward", "eval_reward"):
         assert_close(got.logged(metric), expected.logged(metric), (name, metric))
     assert min(expected.logged("grad_norm")) > 1e-3
-    assert got.packing == expected.packing
+    assert got.mode == expected.mode
     assert got.final.keys() == expected.final.keys()
     for key, weight in expected.final.items():
         assert_close(got.final[key], weight, (name, key))

@@ -5,9 +5,9 @@ import torch
 
 from swiftrl.runs.gpu import Utilisation
 from tests import tiny
+from tests.distributed.outcomes import TRAINING, outcome
+from tests.distributed.test_zero import ZERO2, ZERO3, ZERO3_OFFLOAD
 from tests.running import argv, assert_close, on_ranks
-from tests.scale.outcomes import TRAINING, outcome
-from tests.scale.test_zero import ZERO2, ZERO3, ZERO3_OFFLOAD
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu]
 

@@ -1,6 +1,6 @@
 """Every method still computes what the released version did.
 
-`python -m tests.trainers.test_recorded > tests/trainers/recorded.json` records the version that is imported.
+`python -m tests.methods.test_recorded > tests/methods/recorded.json` records the version that is imported.
 """
 
 import contextlib

@@ -2,13 +2,13 @@ import random
 
 import pytest
 import torch
-from trl.trainer.utils import add_fused_lm_head
 
 from swiftrl.errors import UserError
 from swiftrl.model.load import causal_lm
-from swiftrl.packing import attention, hooks
-from swiftrl.packing.hooks import PADDED, ForwardMode, Packer
+from swiftrl.packing import attention, long_probe
+from swiftrl.packing.forward import use_mode
 from swiftrl.packing.long_probe import LongProbe
+from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.parity_check import select_mode, varlen_problem
 from swiftrl.rollout.sampler import Sampler
 from tests import tiny
@@ -18,8 +18,7 @@ SHARED, VARLEN = ForwardMode(True, True), ForwardMode(True, True, varlen=True)
 
 
 def verdict(model, wanted=SHARED):
-    add_fused_lm_head(model, temperature=0.7)
-    return select_mode(Packer(model), wanted, 0.7)
+    return select_mode(model, wanted, 0.7)
 
 
 def varlen_by_its_contract(
@@ -57,15 +56,15 @@ def test_ordinary_models_pass_and_are_left_as_they_were(family, dtype):
 @pytest.mark.parametrize("fault", faults.PACKING)
 def test_a_planted_fault_is_caught(fault, dtype, monkeypatch):
     faults.PACKING[fault](monkeypatch)
-    packing, reason = verdict(causal_lm(tiny.model("llama", lora=True)).to(dtype))
-    assert packing < SHARED and "off by" in reason
+    mode, reason = verdict(causal_lm(tiny.model("llama", lora=True)).to(dtype))
+    assert mode < SHARED and "off by" in reason
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fault", faults.SAMPLER)
 def test_a_fault_planted_in_the_sampler_is_caught(fault, dtype, monkeypatch):
     model = tiny.model("qwen3").to(dtype)
-    Packer(model).use(SHARED)
+    use_mode(model, SHARED)
     assert Sampler(model, None, SHARED).self_check() is None
     faults.SAMPLER[fault](monkeypatch)
     assert "off by" in Sampler(model, None, SHARED).self_check()
@@ -96,33 +95,32 @@ def test_long_rows_pass_through_one_layer_of_each_type_and_the_last():
     model = tiny.hf.AutoModelForCausalLM.from_config(config)
     for index, layer in enumerate(model.model.layers):
         layer.mlp.register_forward_hook(lambda *call, index=index: ran.add(index))
-    add_fused_lm_head(model)
-    packer, probe = Packer(model), LongProbe(model)
-    packer.use(SHARED)
-    assert probe.problem() is None and ran == {0, 2, 5}
+    probe = LongProbe(model)
+    use_mode(model, SHARED)
+    assert probe.problem(SHARED) is None and ran == {0, 2, 5}
     assert not any("forward" in vars(layer) or layer.gradient_checkpointing for layer in model.model.layers)
     assert all(weight.grad is None for weight in model.parameters())
 
 
 def test_an_oom_on_long_rows_leaves_the_fast_path_on(monkeypatch, capsys):
-    pack = hooks.pack
-    monkeypatch.setattr(hooks, "pack", lambda ids, *args: pack(ids, *args) if ids.size(1) < 99 else torch.empty(2**50))
+    pack = long_probe.pack
+    monkeypatch.setattr(long_probe, "pack", lambda rows, *args: torch.empty(2**50) if rows[1:] else pack(rows, *args))
     assert verdict(tiny.model("llama")) == (SHARED, None)
     assert "only short rows were checked" in capsys.readouterr().err
 
 
 def test_capped_attention_falls_back_to_eager():
     model = tiny.model("gemma2")
-    packing, reason = verdict(model)
-    assert (packing, model.config._attn_implementation) == (PADDED, "eager")
+    mode, reason = verdict(model)
+    assert (mode, model.config._attn_implementation) == (PADDED, "eager")
     assert "softcap" in reason
 
 
 def test_a_leak_between_rows_is_measured_not_just_looked_up():
     model = tiny.model("llama")
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output.cumsum(dim=1))
-    packing, reason = verdict(model)
-    assert packing == PADDED
+    mode, reason = verdict(model)
+    assert mode == PADDED
     assert "off by" in reason
 
 
@@ -139,8 +137,8 @@ def test_a_model_that_ignores_positions_is_packed_without_sharing():
 def test_a_window_that_is_only_in_the_mask_is_noticed_though_the_probe_is_shorter():
     model = tiny.model("llama")  # its attention is never told of a window
     model.config.sliding_window = 100
-    packing, reason = verdict(model)
-    assert packing == PADDED
+    mode, reason = verdict(model)
+    assert mode == PADDED
     assert "sliding window" in reason
 
 
@@ -158,8 +156,8 @@ def test_the_varlen_arguments_describe_the_same_attention(family, monkeypatch):
 
 
 def test_a_kernel_that_misbehaves_or_is_missing_gives_way_to_sdpa(monkeypatch):
-    packing, reason = verdict(tiny.model("llama"), VARLEN)
-    assert packing == SHARED
+    mode, reason = verdict(tiny.model("llama"), VARLEN)
+    assert mode == SHARED
     assert "failed with" in reason
 
     monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: varlen_by_its_contract(*a, **k, shift=False))

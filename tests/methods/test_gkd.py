@@ -10,9 +10,9 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.trainer.utils import pad
 
 from tests import tiny
+from tests.methods.plain import PAIRS, distributions, load, log_probs, observe
+from tests.methods.test_against_trl import COMMON, ROWS
 from tests.running import assert_same_steps, record
-from tests.trainers.plain import PAIRS, distributions, load, log_probs, observe
-from tests.trainers.test_against_trl import COMMON, ROWS
 
 
 def divergence(student, teacher, rows, beta, temperature):

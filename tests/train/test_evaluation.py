@@ -71,8 +71,6 @@ def test_neither_the_batch_size_nor_the_ranks_change_the_result(model_folder, tm
             assert metrics["reward"] == metrics["rewards/value/mean"] == pytest.approx((0 + 2 + 3 + 4) / 4)
             assert calls == sorted("01234" * (4 if method == "grpo" else 1))
             expected = {"reward": expected["reward"]}  # their losses are normalised within a batch
-        elif method != "sft":
-            expected.pop("token_acc", None)  # TRL takes it over a micro-batch
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-4), (method, size)
 
 

@@ -15,9 +15,9 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from tests import tiny
+from tests.methods.plain import PAIRS, TOKENIZER, load, log_probs, mean, observe
+from tests.methods.test_against_trl import COMMON, ROWS, stock, text_pairs
 from tests.running import assert_close, assert_same_steps, record, reward_model_of
-from tests.trainers.plain import PAIRS, TOKENIZER, load, log_probs, mean, observe
-from tests.trainers.test_against_trl import COMMON, ROWS, stock, text_pairs
 
 FULL, BETA, DOUBT = "--tuner_type full", 0.3, 0.1
 MICRO_BATCHES = [PAIRS[:4], PAIRS[4:]]

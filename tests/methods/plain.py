@@ -9,8 +9,8 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
+from tests.methods.test_against_trl import BATCH, ROWS, text_pairs
 from tests.running import Steps, argv, assert_close, build, record
-from tests.trainers.test_against_trl import BATCH, ROWS, text_pairs
 
 TOKENIZER = tiny.tokenizer()
 PAIRS = [[TOKENIZER(text)["input_ids"] for text in pair.values()] for pair in text_pairs()]  # prompt, chosen, rejected

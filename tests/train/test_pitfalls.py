@@ -87,9 +87,8 @@ def test_equal_and_missing_rewards_have_no_advantage(trainer):
 
 def test_seeds_differ_by_step_and_by_group(trainer):
     run = trainer("grpo")
-    run.model.train()
     prompts = list(enumerate([{"prompt": [5, 6]}] * 8))
-    seeds = [request.seed for step in (0, 1, 0) for request in run.requests(prompts, 4, step)]
+    seeds = [request.seed for step in (0, 1, 0) for request in run.method.generation.requests(prompts, 4, step)]
     assert len(set(seeds)) == 4 and seeds[:2] == seeds[4:]
 
 

@@ -1,0 +1,155 @@
+"""The packed forward pass against the model's own logits, one sequence at a time, on seeded random prefix trees."""
+
+import random
+from itertools import chain
+
+import pytest
+import torch
+
+from swiftrl.model.head import LogProbHead
+from swiftrl.model.load import causal_lm
+from swiftrl.packing import attention, tree
+from swiftrl.packing.batch import pack
+from swiftrl.packing.forward import forward, use_mode
+from swiftrl.packing.mode import PADDED, ForwardMode
+from swiftrl.packing.sequence import TokenSequence
+from tests import tiny
+from tests.running import assert_close
+
+SHARED = ForwardMode(True, True)
+
+
+def random_groups(rng, prefix=()):
+    """Groups in shuffled order, with twins, one-token parts, tokens that are not learnt and sequences without outputs."""
+    sequences = []
+    for _ in range(rng.randint(1, 4)):
+        prompt = list(prefix) + rng.choices(range(1, 5), k=rng.choice([1, 2, 7, 19]))
+        for _ in range(rng.choice([1, 2, 5])):
+            completion = rng.choices(range(1, 9), k=rng.choice([1, 2, 9, 14]))
+            share = 0.85 if rng.random() < 0.85 else 0
+            labels = [-100] * len(prompt) + [token if rng.random() < share else -100 for token in completion]
+            sequences.append(TokenSequence.from_labels(prompt + completion, labels))
+    rng.shuffle(sequences)
+    return sequences
+
+
+def random_tree(rng, depth, turn=(16, 24), start=()):
+    """Conversations that branch after each turn. A turn's first token tells it from its siblings."""
+    sequences = []
+    for first in rng.sample(range(1, 9), rng.randint(1, 3)):
+        ids = [*start, first, *rng.choices(range(1, 9), k=rng.randint(*turn))]
+        if depth == 0 or rng.random() < 0.3:  # so some sequences are the start of others
+            sequences.append(TokenSequence.from_completion(ids[:-1], ids[-1:]))
+        if depth:
+            sequences += random_tree(rng, depth - 1, turn, ids)
+    rng.shuffle(sequences)
+    return sequences
+
+
+def plain_outputs(model, sequences):
+    log_probs, entropies = [], []
+    for sequence in sequences:
+        positions = sequence.output_positions
+        distributions = model(input_ids=torch.tensor([sequence.ids])).logits[0, positions].log_softmax(-1)
+        log_probs.append(distributions[range(len(positions)), [sequence.ids[at + 1] for at in positions]])
+        entropies.append(-(distributions.exp() * distributions).sum(-1))
+    return torch.cat(log_probs), torch.cat(entropies)
+
+
+def run(model, sequences, mode=SHARED):
+    use_mode(causal_lm(model), mode)
+    return forward(model, pack(sequences, mode, causal_lm(model)), LogProbHead(1.0, ("entropy",)))
+
+
+def gradients(model, loss):
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
+
+
+def assert_outputs_alike(packed, plain, sequences, seed, mode=SHARED):
+    got = run(packed, sequences, mode)
+    log_probs, entropy = plain_outputs(plain, sequences)
+    assert got.batch.mask.sum(dim=1).tolist() == [len(sequence.output_positions) for sequence in sequences]
+    assert_close(got.rows("log_probs")[got.batch.mask], log_probs, seed)
+    assert_close(got.values["entropy"], entropy, seed)
+    weights = torch.randn(log_probs.shape, generator=torch.Generator().manual_seed(seed))
+    ours = gradients(packed, (got.values["log_probs"] * weights).sum())
+    for name, theirs in gradients(plain, (log_probs * weights).sum()).items():
+        assert_close(ours[name], theirs, (seed, name))
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2"])
+def test_random_groups(family, lora):
+    plain, packed = tiny.model(family, lora), tiny.model(family, lora)
+    for seed in range(8):
+        sequences = random_groups(random.Random(f"{family}{lora}{seed}"))
+        for mode in (SHARED, ForwardMode(True) if seed else PADDED):
+            assert_outputs_alike(packed, plain, sequences, seed, mode)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gpt2"])
+def test_trees_of_any_depth(family, monkeypatch):
+    plain, packed = tiny.model(family, lora=True), tiny.model(family, lora=True)
+    monkeypatch.setattr(tree, "MIN_SHARED_TOKENS", 2)
+    for seed in range(8):
+        monkeypatch.setattr(attention, "LONG", 4 if seed % 2 else 512)  # half of them take the path of long completions
+        assert_outputs_alike(packed, plain, random_groups(random.Random(seed), range(9, 9 + seed * 3)), seed)
+        assert_outputs_alike(packed, plain, random_tree(random.Random(seed), seed % 4, turn=(1, 6)), seed)
+
+
+def packed_tokens(sequences):
+    return sum(node.end - node.start for node in tree.prefix_tree(sequences, share_prefix=True))
+
+
+def trie_size(sequences):
+    return len({tuple(s.ids[: end + 1]) for s in sequences for end in range(s.computed_length)})
+
+
+def test_each_token_of_a_tree_is_computed_once():
+    depths = set()
+    for seed in range(100):
+        sequences = random_tree(random.Random(seed), seed % 5)
+        assert packed_tokens(sequences) == trie_size(sequences)
+        segments = tree.prefix_tree(sequences, share_prefix=True)
+        depths |= {len(tree.ancestors(segments, index)) for index in range(len(segments))}
+    assert max(depths) >= 5
+
+
+@pytest.mark.parametrize("prefix", [0, 15, 30])
+def test_the_row_holds_each_prompt_once_and_nothing_unneeded(prefix):
+    for seed in range(200):
+        sequences = random_groups(random.Random(seed), range(9, 9 + prefix))
+        needed = [sequence for sequence in sequences if sequence.output_positions]
+        prompts = {tuple(sequence.ids[: sequence.prompt_length]) for sequence in needed}
+        completions = sum(sequence.output_positions[-1] - sequence.output_positions[0] for sequence in needed)
+        spared = max(0, len(prompts) - 1) * prefix if prefix >= tree.MIN_SHARED_TOKENS else 0
+        assert trie_size(sequences) <= packed_tokens(sequences) <= sum(map(len, prompts)) + completions - spared
+
+        nodes = tree.prefix_tree(sequences, share_prefix=True)
+        for index, sequence in enumerate(sequences):
+            own = [sequences[node.members[0]].ids[node.start : node.end] for node in nodes if index in node.members]
+            assert list(chain(*own)) == sequence.ids[: sequence.computed_length]
+
+
+@pytest.mark.parametrize("mode", [SHARED, PADDED])
+def test_a_micro_batch_without_sequences_gives_zero_gradients(mode):
+    model = tiny.model("llama", lora=True)
+    outputs = run(model, [], mode)
+    assert outputs.batch.inputs["input_ids"].numel() == 1 and outputs.rows("log_probs").shape == (0, 1)
+    assert not any(gradient.any() for gradient in gradients(model, outputs.rows("log_probs").sum()).values())
+
+
+def test_other_calls_keep_their_padding_mask():
+    plain, prepared = tiny.model("mistral"), tiny.model("mistral")
+    use_mode(prepared, SHARED)
+    ids = torch.arange(1, 41).view(2, 20)
+    mask = (ids > 4) & (ids < 37)
+    assert_close(*(model(input_ids=ids, attention_mask=mask).logits[mask] for model in (prepared, plain)))
+
+
+def test_a_head_with_a_bias():
+    plain, packed = tiny.model("qwen2"), tiny.model("qwen2")
+    for model in (plain, packed):
+        model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, tiny.VOCABULARY))
+    assert_outputs_alike(packed, plain, random_groups(random.Random(0)), 0)
