@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# GRPO on pictures for a 3B model, with adapters on the vision tower too. No memory knob is set by hand: the layout is
-# searched for these cards.
+# GRPO on images for a 3B model, with adapters on the vision tower too. No memory flag is set by hand: the layout is
+# searched for these GPUs.
 # Hardware: two GPUs of 24 GB or more, and the `vllm` and `deepspeed` extras.
 #   bash examples/full_size/1_vision_grpo.sh [--flag value ...]
 set -euo pipefail

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The demo with GSPO, which clips whole replies. Clipping begins with a rollout's second step.
+# The demo with GSPO, which clips whole completions. Clipping begins with a rollout's second step.
 # Hardware: a CPU.
 #   bash examples/methods/gspo.sh [--flag value ...]
 set -euo pipefail

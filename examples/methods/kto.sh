@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# KTO on single replies that are labelled true or false.
+# KTO on single responses that are labelled true or false.
 # Hardware: a CPU.
 #   bash examples/methods/kto.sh [--flag value ...]
 set -euo pipefail

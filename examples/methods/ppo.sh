@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# PPO on the demo's task: one reply a prompt, and a critic that shares the policy's base.
+# PPO on the demo's task: one completion a prompt, and a critic that shares the policy's base.
 # Hardware: a CPU.
 #   bash examples/methods/ppo.sh [--flag value ...]
 set -euo pipefail

@@ -6,7 +6,7 @@ set -euo pipefail
 models=output/configs
 python "$(dirname "$0")/make_configs.py" $models
 
-# 1. GRPO on pictures, with every memory knob turned on.
+# 1. GRPO on images, with every memory flag turned on.
 for gpus in 2xA100-80GB 2xRTX4090-24GB; do
 MAX_PIXELS=200704 swiftrl plan rlhf --rlhf_type grpo --model $models/Qwen2.5-VL-3B --gpus $gpus \
     --tuner_type lora --lora_rank 16 --freeze_vit false --freeze_aligner false --reward_funcs accuracy \

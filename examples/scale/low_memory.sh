@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Colocated GRPO where the trainer and vLLM do not fit side by side: each gives way while the other works. Every flag
-# here costs time, so drop from the last what memory does not need.
+# Colocated GRPO where the trainer and vLLM do not fit side by side: each frees the GPU while the other works. Every
+# flag here costs time, so remove those that you do not need, starting with the last.
 # Hardware: one GPU, and the `vllm` and `deepspeed` extras.
 #   bash examples/scale/low_memory.sh [--flag value ...]
 set -euo pipefail

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SFT on tool calls. The model's chat template writes the tools and the calls; a tool's reply is read, and not learnt.
+# SFT on tool calls. The model's chat template writes the tools and the calls; a tool's result is read, and not learnt.
 # Hardware: a CPU.
 #   bash examples/tools/sft.sh [--flag value ...]
 set -euo pipefail

@@ -6,7 +6,7 @@ set -euo pipefail
 here=$(dirname "$0")
 python "$here/make_data.py" output/shapes
 
-# One tile a picture: the processor's default, 17, is too slow for a CPU.
+# One tile an image: the processor's default, 17, is too slow for a CPU.
 swiftrl rlhf --rlhf_type grpo \
     --model HuggingFaceTB/SmolVLM-256M-Instruct \
     --processor_kwargs '{"do_image_splitting": false, "size": {"longest_edge": 512}}' \

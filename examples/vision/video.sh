@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SFT on clips, each a list of frames: which way does the circle move? Video files go in the same column.
+# SFT on videos, each a list of frames: which way does the circle move? Video files go in the same column.
 # Hardware: a CPU.
 #   bash examples/vision/video.sh [--flag value ...]
 set -euo pipefail
