@@ -27,6 +27,14 @@ def pytest_collection_finish(session):
     gc.freeze()  # what was imported, which each of the trainers' many full collections would visit
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """So are the modules that the last file's tests imported as they ran."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("vLLM is not installed; `make test-vllm` runs this")

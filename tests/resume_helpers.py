@@ -63,3 +63,4 @@ def assert_resumes_exactly(case):
     assert steps(folder) == steps(whole) and len(steps(whole)) == 6
     assert got.keys() == expected.keys() and all(torch.equal(got[key], expected[key]) for key in got)
     assert not all(torch.equal(got[key], halfway[key]) for key in got)
+    return steps(folder)

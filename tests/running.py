@@ -14,14 +14,20 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from swiftrl.commands.assemble import assemble
 from swiftrl.commands.train import prepare
+from swiftrl.options.groups.model import ModelFlags, TunerFlags
+from swiftrl.options.groups.vision import VisionFlags
+from swiftrl.options.options import flags_in
 from swiftrl.options.parser import parse
 from swiftrl.packing.forward import KEYWORD as HEAD
+from swiftrl.planning import build_job
+from swiftrl.planning.sizes import measure
 from tests import tiny
 from tests.conftest import ROOT
 
 PLUGIN = ROOT / "tests" / "rewards_plugin.py"
 SAMPLING = "--max_completion_length 10 --stop_words e t"  # the stop words make replies of uneven lengths
-REWARDED = f"--external_plugins {PLUGIN} --reward_funcs checksum {SAMPLING}"
+# Without a time limit the rewards run in the trainer, which saves starting a worker. tests/rewards has the workers.
+REWARDED = f"--external_plugins {PLUGIN} --reward_funcs checksum --reward_timeout 0 {SAMPLING}"
 COMMANDS = {
     "sft": "sft",
     **{name: f"rlhf --rlhf_type {name}" for name in ("dpo", "kto", "orpo", "simpo", "cpo", "rm")},
@@ -35,6 +41,24 @@ EXACT = (
     "--lr_scheduler_type constant --logging_steps 1 --save_strategy no --report_to none --dataset_shuffle false "
     "--train_dataloader_shuffle false --gradient_checkpointing false --write_report false"
 )
+
+
+SIZES = {}  # what the planner has measured in this process
+
+
+def measure_once(options, source, **kind):
+    """Tracing a model for its memory plan is a fifth of a tiny run, and the tests use few models and tunings."""
+    if options.adapters or options.resume_from_checkpoint:
+        return measure(options, source, **kind)
+    flags = [getattr(options, name) for name in (*flags_in(ModelFlags, TunerFlags, VisionFlags), *ALSO_MEASURED)]
+    key = repr((source.config.to_json_string(), source.is_vlm, flags, kind))
+    if key not in SIZES:
+        SIZES[key] = measure(options, source, **kind)
+    return SIZES[key]
+
+
+ALSO_MEASURED = ("bf16", "fp16", "use_cpu", "tuned_layers", "deepspeed")
+build_job.measure = measure_once
 
 
 def argv(method, model, data, flags=""):

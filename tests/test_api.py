@@ -13,6 +13,7 @@ from tests.conftest import ROOT
 from tests.running import logged
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_and_infers_from_python(model_folder, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(8))
     shutil.copytree(ROOT / "swiftrl", "source/swiftrl", ignore=shutil.ignore_patterns("__pycache__"))

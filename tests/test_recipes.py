@@ -6,6 +6,7 @@ The shell runs each with a `swiftrl` that only notes its words, and those are th
 import glob
 import io
 import json
+import math
 import os
 import re
 import subprocess
@@ -19,6 +20,7 @@ from swiftrl.options.parser import parse
 from swiftrl.options.preflight import check_ready
 from tests import tiny, tiny_vision
 from tests.conftest import ROOT
+from tests.running import weights
 
 RECIPES = {str(path.relative_to(ROOT / "examples")): path.read_text() for path in ROOT.glob("examples/**/*.sh")}
 FOR_A_CPU = [name for name, text in RECIPES.items() if "# Hardware: a CPU" in text]
@@ -66,6 +68,7 @@ def test_a_recipe_says_what_it_needs_and_resolves(name, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(FOR_A_CPU))
+@pytest.mark.slow
 def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
     if is_vlm := name.startswith("vision"):
         tiny_vision.save("idefics3", Path("model"))
@@ -86,8 +89,22 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
         small += ["--max_samples", "8", "--max_new_tokens", "4"] * (words[0] == "infer")
         if trains := words[0] in ("sft", "pt", "rlhf"):
             small += ["--max_samples", "20", "--max_steps", "2", "--use_cpu", "true", "--report_to", "none"]
-            small += ["--write_report", "false"]
+            small += ["--write_report", "false", "--logging_steps", "1"]
         assert main(words + small) == 0
-        assert (
-            "Trained to step 2" if trains else "[[Tokyo" if words[0] == "data" else "Model    model"
-        ) in capsys.readouterr().out
+        printed = capsys.readouterr().out
+        if trains:
+            assert_trained(Path(re.search(r"^Run +(.+)$", printed, re.MULTILINE)[1]))
+        else:
+            assert ("[[Tokyo" if words[0] == "data" else "Model    model") in printed
+
+
+def assert_trained(folder):
+    """Both steps have a gradient that reached the saved weights, unless a random model earned no reward."""
+    steps = [row for row in tiny.read_jsonl(folder / "logging.jsonl") if "grad_norm" in row]
+    assert len(steps) == 2 and all(math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"]) for row in steps)
+    assert not (folder / "skipped_steps.jsonl").exists()
+    assert all(row["grad_norm"] > 0 or row["frac_reward_zero_std"] == 1 for row in steps)
+    saved = weights(folder / "checkpoint-2")
+    assert all(weight.isfinite().all() for weight in saved.values())
+    if steps[1]["grad_norm"] and steps[0]["grad_norm"]:
+        assert all(weight.any() for name, weight in saved.items() if "lora_B" in name)

@@ -278,6 +278,7 @@ def test_a_config_file_is_kept_with_its_run(model_folder, monkeypatch, tmp_path)
     assert logged(folder, "rewards/is_brief/mean")[0] > 0
 
 
+@pytest.mark.slow
 def test_nproc_per_node_starts_ranks_and_passes_on_their_verdict(words, tmp_path):
     def launch(flags):
         variables = os.environ | {"NPROC_PER_NODE": "2", "GLOO_SOCKET_IFNAME": "lo"}

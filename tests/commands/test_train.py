@@ -16,9 +16,10 @@ from tests import tiny
 from tests.running import PLUGIN, assert_close, build, logged, weights
 
 
+@pytest.mark.slow
 def test_a_grpo_run_as_its_own_process(words, tmp_path):
     flags = "--max_steps 3 --save_steps 2 --split_dataset_ratio 0.25 --eval_on_start --log_completions"
-    flags += " --reward_funcs checksum format --reward_weights 2 1 --report_to tensorboard"
+    flags += " --reward_funcs checksum format --reward_weights 2 1 --report_to tensorboard --reward_timeout 1800"
     done = subprocess.run([sys.executable, "-m", "swiftrl", *words("grpo", flags)], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Held-out reward: " in done.stdout

@@ -40,6 +40,7 @@ def weights_alone(words):
         [*words, "--max_steps", "4", "--resume_from_checkpoint", str(whole / "checkpoint-3"), "--resume_only_model"]
     )
     assert steps(resumed) == steps(whole)[3:]
+    return steps(resumed)
 
 
 def test_resuming(line, tmp_path):
@@ -55,7 +56,11 @@ def test_resuming(line, tmp_path):
     work += [
         (weights_alone, line("dpo", f"{ZERO3} --tuner_type {tuner} --output_dir {tuner}")) for tuner in ("lora", "full")
     ]
-    assert len(on_ranks(each, work, tmp_path)[0][0]) == len(work)
+    (first, second), _ = on_ranks(each, work, tmp_path)
+    assert first == second and [len(logs) for logs in first] == [6] * len(cases) + [
+        1,
+        1,
+    ]
 
 
 def test_steps_that_are_not_finite(line, tmp_path):

@@ -14,7 +14,7 @@ GLM = (
 )
 
 
-def test_a_glm_actor_learns_from_a_reward_model_of_another_family():
+def test_each_stage_hands_its_weights_to_the_next_across_model_families():
     special = ("<|endoftext|>", "<|user|>", "<|assistant|>", "[gMASK]", "<sop>")
     actor = tiny.model("glm4")
     actor.resize_token_embeddings(tiny.VOCABULARY + 3)

@@ -45,6 +45,7 @@ def assert_exports_the_same(base, checkpoint, **settings):
         ("llama", "--target_modules all-linear all-embedding", False),
         ("qwen2", "--use_dora true --use_rslora true --lora_bias all", False),
         ("qwen2", "--init_weights pissa", False),
+        ("qwen2", "--init_weights pissa_niter_4", False),
         ("gpt2", "", True),
         ("moe", "--target_parameters gate_up_proj down_proj", False),
     ],

@@ -71,11 +71,9 @@ def test_the_simulator_notices_a_mix_up_a_synchronisation_and_an_oom():
         torch.empty(MIB, device="cuda")
 
 
-@pytest.mark.parametrize("method", SYNC_BUDGETS)
-def test_a_step_keeps_to_its_budget_of_host_synchronisations(method, words):
-    flags = "--per_device_train_batch_size 8 --gradient_accumulation_steps 1 --max_tokens_per_micro_batch 9999"
-    sampling_each_step = {"gkd": "--lmbda 1", "ppo": "--num_ppo_epochs 1"}.get(method, "")
-    run, steps = assembled(words(method, f"{flags} --save_strategy no {sampling_each_step}")), []
+def second_steps_syncs(words):
+    """The host synchronisations of step 2, by the line that made them."""
+    run, steps = assembled(words), []
 
     class Count(TrainerCallback):
         def on_log(self, *args, logs, **kwargs):
@@ -83,10 +81,23 @@ def test_a_step_keeps_to_its_budget_of_host_synchronisations(method, words):
 
     run.trainer.add_callback(Count())
     run.train()
-    syncs = steps[1] - steps[0]
-    in_sampler = sum(count for line, count in syncs.items() if "/rollout/" in line)
-    assert in_sampler <= SAMPLER_BUDGET, syncs.most_common()
-    assert syncs.total() - in_sampler <= SYNC_BUDGETS[method], syncs.most_common()
+    return steps[1] - steps[0]
+
+
+@pytest.mark.parametrize("method", SYNC_BUDGETS)
+def test_a_step_keeps_to_its_budget_of_host_synchronisations(method, words):
+    flags = {"gkd": "--lmbda 1", "ppo": "--num_ppo_epochs 1"}.get(method, "") + " --save_strategy no"
+    one = "--per_device_train_batch_size 8 --gradient_accumulation_steps 1 --max_tokens_per_micro_batch 9999"
+    eight = "--per_device_train_batch_size 1 --gradient_accumulation_steps 8 --max_tokens_per_micro_batch 1"
+    whole = second_steps_syncs(words(method, f"{flags} {one}"))
+    in_sampler = sum(count for line, count in whole.items() if "/rollout/" in line)
+    assert in_sampler <= SAMPLER_BUDGET, whole.most_common()
+    assert whole.total() - in_sampler <= SYNC_BUDGETS[method], whole.most_common()
+
+    # The clock waits for the GPU before and after a reference's pass. Nothing else waits in a micro-batch.
+    split = second_steps_syncs(words(method, f"{flags} {eight} --output_dir split"))
+    added = sum(count for line, count in (split - whole).items() if "/rollout/" not in line)
+    assert added <= (2 * 7 if method in ("dpo", "kto") else 0), (split - whole).most_common()
 
 
 def test_one_process_trains_on_one_of_two_gpus_though_bitsandbytes_has_started_cuda(run):

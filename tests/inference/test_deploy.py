@@ -76,6 +76,7 @@ def assert_serves(client, name, model, base, **limit):
     )
 
 
+@pytest.mark.slow
 def test_transformers_serves_a_checkpoint_and_leaves_its_files_alone(trained, model_folder):
     checkpoint = trained(f"--tuner_type full --system {shlex.quote(SYSTEM)}")
     before = {file: file.read_bytes() for file in checkpoint.iterdir() if file.is_file()}

@@ -55,6 +55,8 @@ def token_losses(options, new, old, advantage):
         "sequence": drift.mean().exp().expand_as(new),
         "sequence_token": drift.mean().exp().detach() * (new - new.detach()).exp(),
     }[options.importance_sampling_level]
+    if kind == "real":  # it has no term for each token
+        return 0 * new
     if kind == "cispo":
         return -ratio.clamp(max=options.epsilon_high).detach() * advantage * new
     if kind == "sapo":
@@ -68,6 +70,17 @@ def token_losses(options, new, old, advantage):
         options.off_policy_sequence_mask_delta is not None and -drift.mean() > options.off_policy_sequence_mask_delta
     )
     return losses * float(not (drifted and advantage < 0))
+
+
+def real_loss(options, drifts, gains, kept):
+    """The mean over groups of log(1 + sum of exp(-score) of its better completions), plus the same for the worse."""
+    losses = []
+    for first in range(0, len(drifts), 4):
+        members = [index for index in range(first, first + 4) if kept[index]]
+        better = [(-drifts[index].mean() / options.real_tau).exp() for index in members if gains[index] > 0]
+        worse = [(drifts[index].mean() / options.real_tau).exp() for index in members if gains[index] <= 0]
+        losses.append(sum(better).log1p() + sum(worse).log1p() if better and worse else 0)
+    return mean(losses)
 
 
 def expected_loss(seen, policy):
@@ -90,8 +103,10 @@ def expected_loss(seen, policy):
         losses = losses + (not options.kl_in_reward) * options.beta * (back.exp() - back - 1)
         rows.append(losses[:0] if options.overlong_filter and completion.truncated else losses)
     size, (kind,) = options.per_device_train_batch_size, options.loss_type
-    if kind == "bnpo":
-        return mean(torch.cat(rows[first : first + size]).mean() for first in range(0, len(rows), size))
+    if kind in ("bnpo", "real"):
+        per_token = mean(torch.cat(rows[first : first + size]).mean() for first in range(0, len(rows), size))
+        drifts, kept = list(map(torch.sub, new, old)), [len(row) > 0 for row in rows]
+        return per_token + (real_loss(options, drifts, gains, kept) if kind == "real" else 0)
     if kind == "dr_grpo":
         return torch.cat(rows).sum() / (len(rows) * options.max_completion_length)
     return (
@@ -117,6 +132,8 @@ CASES = {
     "fipo": ("--loss_type fipo", None),
     "fipo, two-sided": ("--loss_type fipo --fipo_clip_high_only false --fipo_clip_range 0.6 --fipo_decay_rate 2 "
                         "--fipo_safety_threshold 1.01 --delta 1.5", None),
+    "real": ("--loss_type real --real_tau 0.3", None),
+    "real, filtered": (f"--loss_type real --overlong_filter true {ONE_MICRO_BATCH}", None),
     "entropy": (f"--top_entropy_quantile 0.4 {ONE_MICRO_BATCH}", {"top_entropy_quantile": 0.4}),
     "batch": ("--scale_rewards batch", {"scale_rewards": "batch"}),
     "drifted": ("--off_policy_sequence_mask_delta 0.01", {"off_policy_mask_threshold": 0.01}),
@@ -146,6 +163,17 @@ def test_losses_and_estimators(name, model_folder):
         same = "epsilon epsilon_high num_iterations max_steps learning_rate per_device_train_batch_size"
         config = config | {name: getattr(options, name) for name in [*same.split(), "gradient_accumulation_steps"]}
         assert_same_steps(seen.steps, record(stock("grpo", model_folder(), True, sampled, **config)))
+
+
+@pytest.mark.parametrize("kind", ["fipo", "real"])
+def test_a_second_step_in_bfloat16_is_near_the_formula_in_float32(kind, model_folder):
+    seen = observe("grpo", model_folder(), f"{TWICE} --loss_type {kind} --torch_dtype bfloat16")
+    policy = seen.policy(1)
+    (loss := expected_loss(seen, policy)).backward()
+    got = torch.cat([gradient.flatten() for gradient in seen.steps.gradients[1].values()])
+    expected = torch.cat([policy.get_parameter(name).grad.flatten() for name in seen.steps.gradients[1]])
+    assert seen.steps.losses[1] == pytest.approx(loss.item(), abs=0.02)
+    assert (got - expected).norm() < 0.15 * expected.norm()
 
 
 def test_rloo_has_the_advantages_of_trls_trainer(model_folder):

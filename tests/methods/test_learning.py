@@ -31,6 +31,8 @@ def test_margins_grow(method, model_folder):
     "flags",
     [
         "--loss_type dapo --dynamic_sample true",
+        "--loss_type real",
+        "--loss_type fipo --num_iterations 2",
         "--importance_sampling_level sequence --advantage_estimator rloo --beta 0.001",
     ],
 )

@@ -32,8 +32,8 @@ def exo(logits):
     return chance * (chance / (1 - DOUBT)).log() + (1 - chance) * ((1 - chance) / DOUBT).log()
 
 
-def discopop(logits):
-    return (1 - sigmoid(logits / 0.05)) * -logsigmoid(logits) + sigmoid(logits / 0.05) * torch.exp(-logits)
+def discopop(logits, tau=0.05):
+    return (1 - sigmoid(logits / tau)) * -logsigmoid(logits) + sigmoid(logits / tau) * torch.exp(-logits)
 
 
 def nll(model, pairs):
@@ -92,6 +92,13 @@ def test_dpo_losses(weights, model_folder):
     if "sigmoid" not in weights:  # TRL's ignores smoothing
         config = {"loss_type": list(weights), "loss_weights": list(weights.values()), "label_smoothing": DOUBT}
         assert_same_steps(seen.steps, record(stock("dpo", model_folder(), True, beta=BETA, **config)))
+
+
+def test_discopops_temperature(model_folder):
+    seen = observe("dpo", model_folder(), f"--loss_type discopop --discopop_tau 2 --beta {BETA}")
+    policy = seen.policy()
+    good, bad = BETA * (totals(policy, PAIRS) - totals(load(model_folder()), PAIRS).detach()).T
+    seen.check(discopop(good - bad, tau=2).mean(), {"": policy})
 
 
 def test_rpo_and_length_desensitising(model_folder):

@@ -56,6 +56,7 @@ def accuracy(flags):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "llama"])  # the latter's head is tied
+@pytest.mark.slow
 def test_a_base_model_learns_to_stop_on_every_route(family, capsys):
     save_base_model(family)
     write_rows("")
@@ -91,6 +92,7 @@ def test_a_base_model_learns_to_stop_on_every_route(family, capsys):
         ("llama", "--adapters first/checkpoint-1"),
     ],
 )
+@pytest.mark.slow
 def test_new_tokens_are_learnt(family, flags):
     save_model(family, tiny.tokenizer())
     write_rows("<glad>", "<glum>")
@@ -108,6 +110,7 @@ def test_only_untrained_rows_of_an_instruct_model_train():
 
 
 @pytest.mark.parametrize("template", ["donor", "donor/chat_template.jinja"])
+@pytest.mark.slow
 def test_a_borrowed_template_brings_its_tokens(template):
     save_model("qwen2", tiny.tokenizer(None, ("</s>", "<s>"), "</s>"))
     tiny.tokenizer().save_pretrained("donor")

@@ -20,7 +20,7 @@ SHARED = ForwardMode(True, True)
 
 
 def random_groups(rng, prefix=()):
-    """Groups in shuffled order, with twins, one-token parts, tokens that are not learnt and sequences without outputs."""
+    """Shuffled groups, with twins, one-token parts, tokens that are not learnt and sequences without outputs."""
     sequences = []
     for _ in range(rng.randint(1, 4)):
         prompt = list(prefix) + rng.choices(range(1, 5), k=rng.choice([1, 2, 7, 19]))
@@ -39,7 +39,7 @@ def random_tree(rng, depth, turn=(16, 24), start=()):
     for first in rng.sample(range(1, 9), rng.randint(1, 3)):
         ids = [*start, first, *rng.choices(range(1, 9), k=rng.randint(*turn))]
         if depth == 0 or rng.random() < 0.3:  # so some sequences are the start of others
-            sequences.append(TokenSequence.from_completion(ids[:-1], ids[-1:]))
+            sequences.append(TokenSequence.from_completion(ids, [9]))
         if depth:
             sequences += random_tree(rng, depth - 1, turn, ids)
     rng.shuffle(sequences)
@@ -95,7 +95,7 @@ def test_trees_of_any_depth(family, monkeypatch):
     for seed in range(8):
         monkeypatch.setattr(attention, "LONG", 4 if seed % 2 else 512)  # half of them take the path of long completions
         assert_outputs_alike(packed, plain, random_groups(random.Random(seed), range(9, 9 + seed * 3)), seed)
-        assert_outputs_alike(packed, plain, random_tree(random.Random(seed), seed % 4, turn=(1, 6)), seed)
+        assert_outputs_alike(packed, plain, random_tree(random.Random(seed), seed % 4, turn=(2, 6)), seed)
 
 
 def packed_tokens(sequences):

@@ -133,6 +133,7 @@ def test_what_would_fit_does(flags, kinds, configs, capsys):
         assert plan(f"--gpus {count}x{card} {host}" if card else suggestion)["fits"], suggestion
 
 
+@pytest.mark.slow
 def test_auto_parallel_sets_only_what_was_left_and_learns_the_same(model_folder, rows):
     line = f"sft --model {model_folder()} --dataset {rows} --max_steps 2 --lora_dropout 0 --report_to none".split()
     line += ["--add_version", "false", "--logging_steps", "1", "--use_cpu", "true"]

@@ -56,7 +56,7 @@ def test_signatures_extras_and_special_tokens(workers, model_folder, monkeypatch
     file, data = package(), tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "cat", "solution": "2"}] * 2)
     names = " ".join(f"{file}:{name}" for name in ("brevity", "compute_score", "score_all"))
     flags = f"--reward_funcs {names} --max_steps 1 --per_device_train_batch_size 8 --add_version false {workers}"
-    assert main(argv("grpo", model_folder(), data, f"{flags} --log_completions true")) == 0
+    assert main(argv("grpo", model_folder(), data, f"{flags} --log_completions true --reward_timeout 1800")) == 0
     (log,) = tiny.read_jsonl(Path("out/completions.jsonl"))
     texts = [text.replace("<|im_start|>", "") for text in log["completion"]]
     sizes = list(map(len, texts))

@@ -185,7 +185,7 @@ def line(model_folder, tmp_path):
     def line(source, flags=""):
         Path("mine.py").write_text(HEAD + "from zlib import crc32\n" + textwrap.dedent(source))
         data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(30))
-        own = "--external_plugins mine.py --reward_funcs mine --per_device_train_batch_size 12"
+        own = "--external_plugins mine.py --reward_funcs mine --reward_timeout 1800 --per_device_train_batch_size 12"
         return argv("grpo", model_folder(), data, f"{SIX_STEPS} {own} {flags}")
 
     return line

@@ -15,7 +15,9 @@ def test_each_receives_a_runs_losses(model_folder):
     data = tiny.write_jsonl(Path("rows.jsonl"), tiny.rows(8))
     flags = "--max_steps 3 --add_version false --report_to tensorboard wandb swanlab --swanlab_project mine"
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(Path.cwd())}
-    done = swiftrl(argv("sft", model_folder(), data, f"{flags} --swanlab_mode offline"), **offline)
+    done = swiftrl(
+        argv("sft", model_folder(), data, f"{flags} --swanlab_workspace team --swanlab_mode offline"), **offline
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     losses = logged(Path("out"), "loss")
     assert len(losses) == 3
@@ -31,7 +33,7 @@ def test_each_receives_a_runs_losses(model_folder):
 
     sent = stored(DataStoreReader(), "swanlog/*/*.swanlab", SwanlabRecord)
     assert [record.scalar.value.number for record in sent if record.scalar.key == "train/loss"] == pytest.approx(losses)
-    assert sent[0].start.project == "mine"
+    assert (sent[0].start.project, sent[0].start.workspace) == ("mine", "team")
     sent = stored(WBDataStoreReader(), "wandb/offline-*/*.wandb", WandbRecord)
     items = [item for record in sent for item in record.history.item if "train/loss" in (item.key, *item.nested_key)]
     assert [json.loads(item.value_json) for item in items] == pytest.approx(losses)

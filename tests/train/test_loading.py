@@ -32,9 +32,9 @@ def random_run(rng, has_rewards):
     options = SimpleNamespace(
         has_rewards=has_rewards, streaming=rng.random() < 0.3, per_device_train_batch_size=size, num_generations=group,
         gradient_accumulation_steps=rng.randint(1, 5), steps_per_generation=steps_per_generation, group_by_length=False,
-        generation_batch_size=world * size * steps_per_generation, num_iterations=rng.randint(1, 2), seed=3, data_seed=7,
+        generation_batch_size=world * size * steps_per_generation, num_iterations=rng.randint(1, 2), seed=3,
         train_dataloader_shuffle=shuffle, dataset_shuffle=shuffle, dataloader_drop_last=rng.random() < 0.3,
-        async_generate=True, dataloader_num_workers=0, dataloader_prefetch_factor=None,
+        data_seed=7, async_generate=True, dataloader_num_workers=0, dataloader_prefetch_factor=None,
     )  # fmt: skip
     return rng.randint(24, 40), Mesh(rng.randrange(world), world), options
 
