@@ -31,7 +31,6 @@ from swiftrl.model.score_head import add_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import train_token_rows
 from swiftrl.model.tuner import freeze, lora_config, skeleton
-from swiftrl.options.method_table import METHOD_TABLE
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
 from swiftrl.rewards.pool import Pool
@@ -123,7 +122,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         resources = Resources(
             folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_rows and ptx_rows.dataset
         )
-        method_class = resolve_name(METHOD_TABLE[options.method].path)
+        method_class = resolve_name(options.spec.path)
         trainer = (ReferenceTrainer if options.has_reference else PolicyTrainer)(
             options, source, vision, Timing(options, peak_memory), lambda runner: method_class(runner, resources),
             model=policy, args=config, peft_config=peft_config, processing_class=source.tokenizer,
@@ -152,7 +151,7 @@ def _load_base(
         text_config.vocab_size = max(text_config.vocab_size, len(source.tokenizer))
     base = load_base(options, weights)
     base.config._name_or_path = base.name_or_path = source.path  # from where TRL loads the reference
-    if options.method == "rm":
+    if options.spec.has_score_head:
         add_score_head(base, options, weights, spread=0.02)
     tokens = tokens_to_train(options, source, base, rows)
     if peft_config:
@@ -191,7 +190,7 @@ def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
         notice(
             f"--max_tokens_per_micro_batch does not split training micro-batches: {term} is defined over a micro-batch."
         )
-    return lora_config(options, source, model, scores=options.method == "rm")
+    return lora_config(options, source, model, scores=options.spec.has_score_head)
 
 
 def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:

@@ -79,10 +79,10 @@ def open_aux_models(options: Options, policy: ModelSource, has_media: bool) -> A
     reference = teacher = critic = None
     if options.names_reference:
         reference = open_checked("--ref_model", options.ref_model or options.model, options.ref_adapters)
-    if options.method == "gkd":
+    if options.spec.has_teacher:
         teacher = open_checked("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
         _check_end_token(teacher, policy)
-    if options.method == "ppo":
+    if options.spec.has_critic:
         named = open_checked("--critic_model", options.critic_model, []) if options.critic_model else None
         itself = AuxModel("--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config)))
         critic = (named or _reward_model_as_critic(options, reward_models, policy, has_media) or itself).as_critic()

@@ -10,7 +10,7 @@ from pathlib import Path
 from swiftrl.console import printable, quoted, say
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.data.media.sources import with_found_paths
-from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, Row
+from swiftrl.data.rows import MEDIA, Row
 from swiftrl.data.splits import Selection, Splits, read_splits
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
@@ -50,7 +50,7 @@ def _describe(selection: Selection, options: Options) -> None:
     files = f" from {len(tally.read)} files" if len(tally.read) > 1 else ""
     say(f"  rows     {tally.read.total():,} read{files}, {tally.kept:,} usable")
     if tally.unused:
-        fate = "for the rewards" if options.row_kind in SAMPLING_METHODS else "not trained on"
+        fate = "for the rewards" if options.row_kind == "prompts" else "not trained on"
         say(f"  columns  {printable(', '.join(sorted(tally.unused)[:20]))}: {fate}")
     if kinds := [name for name in MEDIA if name in tally.traits]:
         say(f"  media    {', '.join(kinds)}{'' if options.model else '; add --model to open and measure them'}")
@@ -98,7 +98,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
     unit = "row" if "weights" in train.dataset.column_names else "pair"
-    if options.row_kind in SAMPLING_METHODS:
+    if options.row_kind == "prompts":
         unit = "prompt"
     spread = f"least {sizes.min()}, median {numpy.median(sizes):.0f}, most {sizes.max()}"
     say(f"\nTokens a {unit}: {spread}; {sizes.sum():,} in all")
@@ -108,7 +108,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
         low = sizes.min() + index * width
         say(f"  {low:>6}-{low + width - 1:<6} {'#' * -(-count * BAR // counts.max()):<{BAR}} {count:,}")
     for row in islice(_rows(splits, options), options.samples):
-        _show_example(row, encoder.encode(row, options.row_kind)[0], source.readable)
+        _show_example(row, encoder.encode(row, options.data_method)[0], source.readable)
 
 
 def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]) -> None:

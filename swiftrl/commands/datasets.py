@@ -22,7 +22,7 @@ def training_sets(
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
     notice_overlap(train, validation)
     options.trained_on_reasoning = train.thinks
-    options.packing = options.packing and not (options.has_rewards or options.method == "gkd")
+    options.packing = options.packing and not options.spec.has_sampler
     if options.packing:
         options.packing_length = options.packing_length or options.max_length
         require(options.packing_length, "--packing needs a size, and the model states none. Add --max_length.")
@@ -31,7 +31,7 @@ def training_sets(
         train_set = streamed(splits, encoder, options, capacity)
     else:
         train_set = packed(train, capacity, options.data_seed) if capacity else train.dataset
-    if options.method == "kto":
+    if "desirable_weight" in options.spec.flags:
         _notice_imbalance(options, list(train.dataset["label"]))
     _check_size(options, len(train.dataset if options.streaming else train_set))
     summary = data_line(options, train, train_set, validation, splits.skipped, encoder.max_length)
@@ -40,7 +40,7 @@ def training_sets(
 
 def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Tokenised | None:
     """Tokenise and shuffle --ptx_dataset, if it is used. Its skipped rows are added to `splits.skipped`."""
-    if options.method != "ppo" or not (options.ptx_dataset and options.ptx_coef):
+    if "ptx_dataset" not in options.spec.flags or not (options.ptx_dataset and options.ptx_coef):
         return None
     own = replace(
         options, command="sft", given=frozenset(), dataset=options.ptx_dataset, val_dataset=[], split_dataset_ratio=0,

@@ -5,7 +5,7 @@ import transformers
 
 from swiftrl.console import notice
 from swiftrl.data.encode import Encoder, check_media
-from swiftrl.data.rows import MEDIA, SAMPLING_METHODS
+from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, tally_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model
 from swiftrl.options.no_effect import notice_unused_media_settings
@@ -31,7 +31,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[ModelSource, Encoder
         if options.engine and options.vllm_max_model_len:
             context = min(context, options.vllm_max_model_len)
         # When training, reserve room in the context for the completion, but never more than half of it.
-        keeps_room = options.trains and options.row_kind in SAMPLING_METHODS
+        keeps_room = options.trains and options.row_kind == "prompts"
         limit = min(limit, context - (min(options.max_completion_length, context // 2) if keeps_room else 1))
     return source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,

@@ -2,7 +2,6 @@
 
 from datasets import Dataset
 
-from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.errors import require
 from swiftrl.model.source import ModelSource
 from swiftrl.options.no_effect import OFFLOAD_FLAGS, notice_no_effect, switched_on
@@ -54,7 +53,7 @@ def context_needed(options: Options, source: ModelSource, datasets: list[Dataset
         return options.vllm_max_model_len
     if options.streaming:
         return min(source.context_size, (options.max_length or source.context_size) + options.max_completion_length)
-    column = "prompt" if options.row_kind in SAMPLING_METHODS else "input_ids"  # GKD's rows start with the prompt
+    column = "prompt" if options.row_kind == "prompts" else "input_ids"  # GKD's rows start with the prompt
     batches = (batch for rows in datasets if rows for batch in rows.select_columns(column).iter(1000))
     longest = max(len(prompt) for batch in batches for prompt in batch[column])
     return min(source.context_size, longest + options.max_completion_length)

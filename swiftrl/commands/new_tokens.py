@@ -25,7 +25,7 @@ def tokens_to_train(options: Options, source: ModelSource, model: PreTrainedMode
             "Name both with --trainable_parameters.",
         )
         return []
-    if options.has_rewards or options.method in ("rm", "gkd"):
+    if options.spec.has_sampler or options.spec.has_score_head:
         return []
     tokens = untrained_tokens(model, source, rows.token_ids())
     if options.resume_from_checkpoint:  # the optimizer's state is for what the checkpoint trained

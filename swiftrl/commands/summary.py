@@ -5,7 +5,6 @@ from collections.abc import Sized
 from transformers import PreTrainedModel
 
 from swiftrl.console import notice, say
-from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.data.skipped import Skipped
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.model import shards
@@ -49,7 +48,7 @@ def print_plan(options: Options, model: PreTrainedModel, packing: ForwardMode, p
     mixed = "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype
     precision = options.torch_dtype if mixed == options.torch_dtype else f"{options.torch_dtype} mixed with {mixed}"
     batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
-    unit = "pairs" if options.method in PAIR_METHODS else "rows"
+    unit = "pairs" if options.row_kind == "pairs" else "rows"
     if options.has_rewards:
         unit = f"completions in groups of {options.num_generations}" if options.num_generations > 1 else "completions"
         if options.num_iterations > 1 or options.generation_batch_size != batch:

@@ -12,12 +12,13 @@ from swiftrl.data import thinking
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import kinds_in
-from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Message, Row, Unfit, is_document, prompt_of
+from swiftrl.data.rows import MEDIA, BadRow, Message, Row, Unfit, is_document, prompt_of
 from swiftrl.data.tools import for_template
 from swiftrl.data.truncate import Tokens, fit, split, text_room, within_limit
 from swiftrl.data.turns import Rendering, Turn, token_ends
 from swiftrl.data.weights import parse_loss_scale, weighted_spans
 from swiftrl.errors import UserError
+from swiftrl.options.method_table import METHOD_TABLE
 
 if TYPE_CHECKING:  # these import torch
     from transformers import PreTrainedTokenizerBase
@@ -67,16 +68,17 @@ class Encoder:
             check_media(location if "audios" in media else None, location, bool(self.multimodal))
         row = within_limit(with_found_paths(row), self.max_length, self.truncation, self._count_tokens)
         specs = self.multimodal.specs(row) if self.multimodal else {}
-        if method in SAMPLING_METHODS:
+        method_spec = METHOD_TABLE[method]
+        if method_spec.rows == "prompts":
             return [self._prompt(row, specs)]
-        if method == "rm":
+        if method_spec.has_score_head:
             return [self._pair(row, specs, whole=True) | {"margin": row.fields.get("margin", 0.0)}]
-        if method in PAIR_METHODS:
+        if method_spec.rows == "pairs":
             return [self._pair(row, specs)]
         examples = self._supervised(row, specs)
         if method != "sft" and examples[0]["weights"]:
             raise BadRow("a message has a `loss_scale`, which is for sft")
-        return [examples[0] | {"label": row.fields["label"]}] if method == "kto" else examples
+        return [examples[0] | {"label": row.fields["label"]}] if method_spec.rows == "labelled" else examples
 
     def for_reward_model(self, row: Row) -> Example:
         """Encode a conversation for a reward model to score. If it is too long, its end is kept."""

@@ -15,7 +15,7 @@ from swiftrl.data.cache import digest, file_digest, stored
 from swiftrl.data.columns import ALIASES, renamed, tidied
 from swiftrl.data.formats import response_of, to_row
 from swiftrl.data.readers.text import Entry, check_surrogates, parse_record
-from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, BadRow, Message, Row, for_method, is_document, with_system
+from swiftrl.data.rows import MEDIA, BadRow, Message, Row, for_method, is_document, with_system
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.sources import Part, Source
 from swiftrl.data.work import in_chunks, length_of
@@ -23,7 +23,7 @@ from swiftrl.errors import located
 from swiftrl.options.options import Options
 
 # The flags that affect how a record is converted, and so are part of the cache key.
-SETTINGS = "row_kind columns disable_auto_column_mapping dataset_encoding system model_name model_author"
+SETTINGS = "data_method columns disable_auto_column_mapping dataset_encoding system model_name model_author"
 # In ms-swift's spelling and LLaMA-Factory's, with the flag that fills each.
 PLACEHOLDERS = {
     "{{NAME}}": "model_name", "{{name}}": "model_name", "{{AUTHOR}}": "model_author", "{{author}}": "model_author",
@@ -139,10 +139,10 @@ def _rows(part: Part, line: int, entry: dict[str, Any] | str | BadRow, options: 
             raise
         except Exception as error:
             raise BadRow(f"its preprocessor raised {' '.join(located(error).split())}") from None
-    method, use_aliases = options.row_kind, not options.disable_auto_column_mapping
+    method, use_aliases = options.data_method, not options.disable_auto_column_mapping
     rows = []
     for record in records:
-        row = for_method(to_row(part.label, line, record, method in SAMPLING_METHODS, use_aliases), method)
+        row = for_method(to_row(part.label, line, record, options.row_kind == "prompts", use_aliases), method)
         if method == "infer":
             row = replace(row, columns={"labels": response_of(record, use_aliases)} | row.columns)
         # A column that was renamed still reaches the rewards under its old name.
@@ -180,6 +180,6 @@ def _postprocess(row: Row, source: Source, options: Options, tally: Tally) -> Ro
     tally.columns.update(row.columns, row.fields)
     unused = {name: value for name, value in row.columns.items() if name not in row.consumed}
     tally.unused.update(unused)
-    if options.row_kind in SAMPLING_METHODS:
+    if options.row_kind == "prompts":
         return replace(row, messages=messages, dataset=source.name)
     return Row(row.file, row.line, unused, messages, rejected, row.fields)  # no reward will ask for the rest

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from swiftrl.options.method_table import METHOD_TABLE
+
 Message = dict[str, Any]  # a role (system, user, assistant, tool_call or tool_response) and text content
 
 RESPONSE_ROLES = ("assistant", "tool_call")
-SAMPLING_METHODS = ("grpo", "ppo", "infer")
-PAIR_METHODS = ("dpo", "orpo", "simpo", "cpo", "rm")
 SEEN = ("images", "videos")
 MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos")
 
@@ -82,27 +82,27 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 
 def for_method(row: Row, method: str) -> Row:
     """Check that the row suits `method`, and return it in the form that the method takes."""
-    messages = row.messages
+    spec, messages = METHOD_TABLE[method], row.messages
     asked = [message["content"] for message in messages if message["role"] not in RESPONSE_ROLES]
     if asked and not "".join(asked).strip() and not row.fields.keys() & MEDIA:
         raise BadRow("the prompt is empty")
-    if method in SAMPLING_METHODS:
+    if spec.rows == "prompts":
         while messages and messages[-1]["role"] in RESPONSE_ROLES:
             messages = messages[:-1]
         if not prompt_of(messages):
             raise BadRow("there is no user message to answer")
         return replace(row, messages=messages, rejected=None)
     if not any(message["role"] in RESPONSE_ROLES for message in messages):
-        users = "--lmbda 1" if method == "gkd" else "--rlhf_type grpo"
+        users = "--lmbda 1" if spec.has_teacher else "--rlhf_type grpo"
         raise BadRow(f"there is no assistant message (rows of prompts alone are for {users})")
-    if method == "kto" and not isinstance(row.fields.get("label"), bool):
+    if spec.rows == "labelled" and not isinstance(row.fields.get("label"), bool):
         hint = " (pairs are for --rlhf_type dpo)" if row.rejected else ""
         raise BadRow(f"there is no true or false `label`{hint}")
-    if method in PAIR_METHODS:
+    if spec.rows == "pairs":
         _check_pair(row)
-    if _has_empty_response(messages) and not (method == "kto" and row.fields["label"] is False):
+    if _has_empty_response(messages) and not (spec.rows == "labelled" and row.fields["label"] is False):
         raise Unfit("the answer is empty")
-    return _with_margin(row) if method == "rm" else row
+    return _with_margin(row) if spec.has_score_head else row
 
 
 def _has_empty_response(messages: list[Message]) -> bool:

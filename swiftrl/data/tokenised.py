@@ -23,11 +23,12 @@ from swiftrl.data.cache import Stored, stored
 from swiftrl.data.encode import Encoder, Example
 from swiftrl.data.media import downloads
 from swiftrl.data.media.sources import URL, versions, with_found_paths
-from swiftrl.data.rows import MEDIA, PAIR_METHODS, SAMPLING_METHODS, BadRow, Row
+from swiftrl.data.rows import MEDIA, BadRow, Row
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.splits import Selection, Splits
 from swiftrl.data.work import CHUNK, in_chunks, length_of
 from swiftrl.errors import UserError
+from swiftrl.options.method_table import METHOD_TABLE
 from swiftrl.options.options import Options
 
 IDS = pyarrow.list_(pyarrow.int32())
@@ -38,17 +39,21 @@ FACTS = [(name, "int64") for name in ("row", "tokens", "checksum", "target", "co
 
 
 def _schema(method: str, with_media: bool) -> pyarrow.Schema:
-    if method in SAMPLING_METHODS:
+    spec = METHOD_TABLE[method]
+    if spec.rows == "prompts":
         own = {"prompt": IDS, "row": pyarrow.large_binary()}
         own |= dict.fromkeys(["prefix", "empty_thinking"], pyarrow.string())
-    elif method in PAIR_METHODS:
+    elif spec.rows == "pairs":
         own = dict.fromkeys(["input_ids", "labels", "rejected_ids", "rejected_labels"], IDS)
     else:
         own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
-    own |= {"kto": {"label": pyarrow.bool_()}, "rm": {"margin": pyarrow.float32()}}.get(method, {})
+    if spec.rows == "labelled":
+        own["label"] = pyarrow.bool_()
+    if spec.has_score_head:
+        own["margin"] = pyarrow.float32()
     own["place"] = pyarrow.string()
     if with_media:
-        names = ["media", "rejected_media"] if method in PAIR_METHODS else ["media"]
+        names = ["media", "rejected_media"] if spec.rows == "pairs" else ["media"]
         own |= dict.fromkeys(names, pyarrow.large_binary())
     return pyarrow.schema(own)
 
@@ -136,7 +141,7 @@ def _agreed(indices: numpy.ndarray, rows: numpy.ndarray, skips: list[Skip]) -> t
 
 
 def _stored(selection: Selection, encoder: Encoder, options: Options) -> Stored[Summary]:
-    schema = _schema(options.row_kind, bool(encoder.multimodal))
+    schema = _schema(options.data_method, bool(encoder.multimodal))
     size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
     total = min(len(selection.indices), selection.file.tally.kept)
 
@@ -213,7 +218,7 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
 
 def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -> list[Example]:
     try:
-        return [e | {"place": f"{row.file}:{row.line}"} for e in encoder.encode(row, options.row_kind)]
+        return [e | {"place": f"{row.file}:{row.line}"} for e in encoder.encode(row, options.data_method)]
     except BadRow as problem:
         skips.append(Skip.of(row.file, row.line, problem))
         return []

@@ -3,7 +3,6 @@
 import codecs
 import re
 
-from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.data.weights import parse_loss_scale
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
@@ -64,7 +63,7 @@ def _check_data(options: Options) -> None:
         "--truncation_strategy split is for pt and sft. Use delete or left.",
     )
     require(
-        options.row_kind not in SAMPLING_METHODS or options.truncation_strategy in ("left", "delete"),
+        options.row_kind != "prompts" or options.truncation_strategy in ("left", "delete"),
         f"--truncation_strategy {options.truncation_strategy} would cut the end off a prompt. Use left or delete.",
     )
 

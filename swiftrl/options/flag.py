@@ -29,7 +29,6 @@ class Spec:
     choices: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     synonyms: dict[str, str] = dataclasses.field(default_factory=dict)  # other spellings of values
-    unbuilt: tuple[str, ...] = ()  # choices that resolve, and stop a real run
     least: float | None = None
     above: float | None = None
     most: float | None = None
@@ -76,11 +75,11 @@ class Flag:
             return self._number(text)
         if self.kind is dict:
             return json_object(self.name, text)
-        text, choices = self.spec.synonyms.get(text.lower(), text), self.spec.choices + self.spec.unbuilt
+        text, choices = self.spec.synonyms.get(text.lower(), text), self.spec.choices
         if choices and text not in choices:
             raise UserError(
                 f"--{self.name} {text} is not supported.{did_you_mean(text, choices)} "
-                f"Choose from: {', '.join(self.spec.choices)}."
+                f"Choose from: {', '.join(choices)}."
             )
         return text
 

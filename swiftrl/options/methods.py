@@ -1,12 +1,13 @@
 """Checks across the flags of `swiftrl rlhf`."""
 
+import math
+
 from swiftrl.errors import UserError, require
-from swiftrl.options.groups.rlhf import LOSSES
 from swiftrl.options.options import Options
 
 
 def check_method(options: Options) -> None:
-    method = options.method
+    method, spec = options.method, options.spec
     _check_loss(options)
     _check_reference(options)
     for name in ("enable_dft_loss", "label_smoothing_factor", "neftune_noise_alpha", "new_special_tokens"):
@@ -14,21 +15,27 @@ def check_method(options: Options) -> None:
     for name in ("ref_adapters", "teacher_adapters"):
         require(len(getattr(options, name)) <= 1, f"--{name} takes one folder. Give one.")
     require(
-        not (options.router_aux_loss_coef and method in ("rm", "gkd")),
+        not (options.router_aux_loss_coef and (spec.has_score_head or spec.has_teacher)),
         f"--router_aux_loss_coef is not applied in {method}. Leave it out.",
     )
     if options.has_sampler:
         require(options.temperature > 0, "at --temperature 0 nothing is explored. Use a value above 0.")
     if options.has_rewards:
         _check_rewards(options)
-    if own := {"kto": _check_kto, "grpo": _check_grpo, "ppo": _check_ppo, "gkd": _check_gkd}.get(method):
-        own(options)
+    if spec.has_critic:
+        _check_ppo(options)
+    elif spec.has_rewards:
+        _check_grpo(options)
+    if spec.has_teacher:
+        _check_gkd(options)
+    if method == "kto":
+        _check_kto(options)
 
 
 def _check_loss(options: Options) -> None:
-    method, losses, chosen = options.method, LOSSES.get(options.method, ()), options.loss_type
+    method, losses, chosen = options.method, options.spec.losses, options.loss_type
     require(
-        set(chosen) <= set(losses) and (method == "dpo" or len(chosen) <= 1),
+        set(chosen) <= set(losses) and ("loss_weights" in options.spec.flags or len(chosen) <= 1),
         f"--loss_type {' '.join(chosen)} is not a loss of {method}. "
         + (f"Use one of: {', '.join(losses)}." if losses else "Leave it out."),
     )
@@ -37,12 +44,12 @@ def _check_loss(options: Options) -> None:
         "--loss_weights needs one value for each --loss_type.",
     )
     require(
-        method not in ("dpo", "kto", "cpo", "simpo") or options.beta > 0,
+        not options.spec.needs_beta or options.beta > 0,
         f"{method.upper()} learns no preference with --beta 0. Use a value above 0, such as 0.1.",
     )
     require(options.label_smoothing < 0.5, "--label_smoothing 0.5 or more erases the preferences. Use less.")
     require(
-        not (method == "dpo" and options.rpo_alpha and "sft" in chosen),
+        not (options.rpo_alpha and "sft" in chosen),
         "--rpo_alpha and --loss_type sft add the same term. Keep one.",
     )
 
@@ -50,7 +57,7 @@ def _check_loss(options: Options) -> None:
 def _check_reference(options: Options) -> None:
     method = options.method
     if not options.has_reference:
-        why = f"with --{'kl_coef' if method == 'ppo' else 'beta'} 0" if options.has_rewards else f"in {method}"
+        why = f"with --{'kl_coef' if options.spec.has_critic else 'beta'} 0" if options.has_rewards else f"in {method}"
         for name in ("ref_model", "sync_ref_model", "ref_adapters"):
             repeats_policy = name == "ref_adapters" and options.ref_adapters == options.adapters
             if getattr(options, name) and not repeats_policy:
@@ -66,7 +73,7 @@ def _check_reference(options: Options) -> None:
         not options.sync_ref_model or (options.tuner_type == "full" and not options.ref_adapters),
         "--sync_ref_model moves whole weights. Use --tuner_type full without --ref_adapters, or leave it out.",
     )
-    if options.precompute_ref_log_probs and method == "dpo":
+    if options.precomputes_reference:
         for name in ("sync_ref_model", "streaming"):
             require(not getattr(options, name), f"--precompute_ref_log_probs does not work with --{name}. Keep one.")
 
@@ -78,8 +85,9 @@ def _check_rewards(options: Options) -> None:
         f"{options.method.upper()} needs a reward. Add --reward_model, or --reward_funcs such as `accuracy`.",
     )
     check_reward_flags(options)
+    ignores_delta = {"cispo", "sapo", "real"} & set(options.loss_type)
     require(
-        options.delta is None or options.delta > 1 + options.epsilon_high or {"cispo", "sapo"} & {*options.loss_type},
+        options.delta is None or options.delta > 1 + options.epsilon_high or ignores_delta,
         f"--delta must be above 1 + --epsilon_high, {1 + options.epsilon_high:g}, or it would cap every update.",
     )
 
@@ -126,6 +134,22 @@ def _check_grpo(options: Options) -> None:
             not (options.dynamic_sample and getattr(options, name)),
             f"--dynamic_sample draws further prompts on demand, which --{name} rules out. Keep one.",
         )
+    if "real" in options.loss_type:
+        _check_real(options)
+
+
+def _check_real(options: Options) -> None:
+    batch, group = options.per_device_train_batch_size, options.num_generations
+    require(
+        batch % group == 0,
+        f"--loss_type real needs whole groups in each micro-batch, and --per_device_train_batch_size {batch} is not a "
+        f"multiple of --num_generations {group}. Use {math.ceil(batch / group) * group}, or leave it out.",
+    )
+    for name, is_on in (
+        ("top_entropy_quantile", options.top_entropy_quantile < 1),
+        ("off_policy_sequence_mask_delta", options.off_policy_sequence_mask_delta is not None),
+    ):
+        require(not is_on, f"--{name} masks tokens' losses, and --loss_type real has one loss a group. Keep one.")
 
 
 def _check_ppo(options: Options) -> None:

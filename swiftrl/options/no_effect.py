@@ -4,10 +4,10 @@ from functools import partial
 
 from swiftrl.console import notice
 from swiftrl.options import environment
-from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags
 from swiftrl.options.groups.rlhf import PoolFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, VllmFlags
 from swiftrl.options.groups.vision import VisionFlags
+from swiftrl.options.method_table import METHOD_TABLE, MethodSpec
 from swiftrl.options.options import Options, flags_in
 from swiftrl.options.zero import zero_stage
 
@@ -56,8 +56,8 @@ def notice_unused_flags(options: Options) -> None:
     notice_model_flags(options, template_owner="tokenizer")
     no_effect(method != "sft", "acc_strategy", "outside sft")
     no_effect(not options.has_sampler, "response_prefix", "without sampling")
-    no_effect(method == "gkd" and 0 < options.lmbda < 1, "response_prefix", "unless --lmbda is 1")
-    unpacked = options.has_rewards or method == "gkd"
+    no_effect(options.spec.has_teacher and 0 < options.lmbda < 1, "response_prefix", "unless --lmbda is 1")
+    unpacked = options.spec.has_sampler
     no_effect(unpacked, "packing packing_length", f"in {method.upper()}, whose batches count completions")
     no_effect(options.has_rewards and not options.dataloader_drop_last, "dataloader_drop_last", f"in {method.upper()}")
     no_effect(not options.packing and not unpacked, "packing_length", "without --packing")
@@ -86,7 +86,7 @@ def notice_unused_flags(options: Options) -> None:
 
 def _notice_method_flags(options: Options) -> None:
     method, losses = options.method, set(options.loss_type)
-    unused = [name for name, methods in _methods_by_flag().items() if method not in methods.split()]
+    unused = _other_methods_flags(options.spec)
     notice_no_effect(options, True, " ".join(unused), f"in {method.upper()}")
     smoothed = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "simpo"}
     sampling = [name for name in flags_in(SamplingFlags, VllmFlags, EngineFlags) if name != "temperature"]
@@ -97,8 +97,10 @@ def _notice_method_flags(options: Options) -> None:
         ("discopop" not in losses, "discopop_tau", "unless --loss_type is discopop"),
         ("sapo" not in losses, "tau_pos tau_neg", "unless --loss_type is sapo"),
         ("fipo" not in losses, FIPO, "unless --loss_type is fipo"),
-        (losses & {"cispo", "sapo"}, "epsilon delta", "with this --loss_type"),
-        ("sapo" in losses, "epsilon_high", "with this --loss_type"),
+        ("real" not in losses, "real_tau", "unless --loss_type is real"),
+        (losses & {"cispo", "sapo", "real"}, "epsilon delta", "with this --loss_type"),
+        (losses & {"sapo", "real"}, "epsilon_high", "with this --loss_type"),
+        ("real" in losses, "importance_sampling_level", "with this --loss_type"),
         (not options.dynamic_sample, "max_resample_times", "without --dynamic_sample"),
         (not options.sync_ref_model, "ref_model_sync_steps ref_model_mixup_alpha", "without --sync_ref_model"),
         (not (options.has_reference and own_reference), "offload_ref_model", "without a separate reference model"),
@@ -113,26 +115,15 @@ def _notice_method_flags(options: Options) -> None:
         notice_no_effect(options, condition, " ".join(name for name in names.split() if name not in unused), reason)
 
 
-def _methods_by_flag() -> dict[str, str]:
-    """Map each method-specific flag to the methods that read it."""
-    groups_by_method = {
-        "grpo ppo gkd": (SamplingFlags, VllmFlags, EngineFlags),
-        "grpo ppo": (RolloutFlags, RewardFlags, PoolFlags, CorrectionFlags),
-        "grpo": (GrpoFlags,),
-        "ppo": (PpoFlags,),
-        "gkd": (GkdFlags,),
-    }
-    flags = {
-        "dpo": "loss_weights rpo_alpha ld_alpha discopop_tau precompute_ref_log_probs",
-        "dpo cpo simpo": "label_smoothing",
-        "cpo simpo": "cpo_alpha simpo_gamma",
-        "kto": "desirable_weight undesirable_weight",
-        "rm": "center_rewards_coefficient",
-        "grpo ppo": "offload_ref_model",
-        "dpo kto orpo simpo cpo grpo gkd": "beta",
-    }
-    users = {name: methods for methods, groups in groups_by_method.items() for name in flags_in(*groups)}
-    return users | {name: methods for methods, names in flags.items() for name in names.split()}
+def _other_methods_flags(spec: MethodSpec) -> list[str]:
+    """The flags that some method reads, and this one does not."""
+    names: list[str] = []
+    if not spec.has_sampler:
+        names += flags_in(SamplingFlags, VllmFlags, EngineFlags)
+    if not spec.has_rewards:
+        names += flags_in(RolloutFlags, RewardFlags, PoolFlags, CorrectionFlags)
+    names += [name for other in METHOD_TABLE.values() for name in other.flags if name not in spec.flags]
+    return list(dict.fromkeys(names))
 
 
 def _notice_scale_flags(options: Options) -> None:

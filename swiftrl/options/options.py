@@ -22,6 +22,7 @@ from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, ServerFla
 from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
 from swiftrl.options.groups.unbuilt import FurtherMethodFlags
 from swiftrl.options.groups.vision import VisionFlags
+from swiftrl.options.method_table import METHOD_TABLE, MethodSpec, RowKind
 from swiftrl.redact import redacted_flag
 
 COMMON = (
@@ -112,16 +113,25 @@ class Options(
         return self.rlhf_type if self.command == "rlhf" or "rlhf_type" in self.given else "sft"
 
     @property
+    def spec(self) -> MethodSpec:
+        return METHOD_TABLE[self.method]
+
+    @property
     def has_rewards(self) -> bool:
-        return self.method in ("grpo", "ppo")
+        return self.spec.has_rewards
 
     @property
     def has_sampler(self) -> bool:
-        return self.method in ("grpo", "ppo", "infer") or (self.method == "gkd" and self.lmbda > 0)
+        return self.lmbda > 0 if self.spec.has_teacher else self.spec.has_sampler
 
     @property
     def has_reference(self) -> bool:
-        return self.method in ("dpo", "kto") or (self.has_rewards and self.kl_weight > 0)
+        """With rewards, the reference is only for the KL term, which may be off."""
+        return self.spec.has_reference and (not self.has_rewards or self.kl_weight > 0)
+
+    @property
+    def precomputes_reference(self) -> bool:
+        return self.precompute_ref_log_probs and "precompute_ref_log_probs" in self.spec.flags
 
     @property
     def names_reference(self) -> bool:
@@ -135,31 +145,35 @@ class Options(
 
     @property
     def kl_weight(self) -> float:
-        return self.kl_coef if self.method == "ppo" else self.beta
+        return self.kl_coef if self.spec.has_critic else self.beta
 
     @property
-    def row_kind(self) -> str:
+    def data_method(self) -> str:
         """The method whose row format the data must have. Fully on-policy GKD needs only prompts, as GRPO does."""
-        return "grpo" if self.method == "gkd" and self.lmbda == 1 else self.method
+        return "grpo" if self.spec.has_teacher and self.lmbda == 1 else self.method
+
+    @property
+    def row_kind(self) -> RowKind:
+        return METHOD_TABLE[self.data_method].rows
 
     @property
     def micro_batch_term(self) -> str | None:
         """The name of a loss term that is computed per micro-batch, if any. It forbids resizing the micro-batches."""
-        method, losses = self.method, set(self.loss_type)
+        if self.spec.micro_batch_term:
+            return self.spec.micro_batch_term
+        flags, losses = self.spec.flags, set(self.loss_type)
+        has_nll_weight = any(getattr(self, name) for name in ("cpo_alpha", "rpo_alpha") if name in flags)
         terms = {
-            "KTO's KL": method == "kto",
-            "the NLL term": method == "orpo"
-            or (method in ("cpo", "simpo") and self.cpo_alpha)
-            or (method == "dpo" and (self.rpo_alpha or "sft" in losses)),
-            "the loss": losses & {"aot", "aot_unpaired", "bnpo"},
-            "--top_entropy_quantile": method == "grpo" and self.top_entropy_quantile < 1,
+            "the NLL term": has_nll_weight or "sft" in losses,
+            "the loss": losses & {"aot", "aot_unpaired", "bnpo", "real"},
+            "--top_entropy_quantile": "top_entropy_quantile" in flags and self.top_entropy_quantile < 1,
             "load balancing": self.router_aux_loss_coef and not self.packing,
         }
         return next((name for name, present in terms.items() if present), None)
 
     @property
     def has_token_budget(self) -> bool:
-        """Whether swiftrl may size micro-batches in tokens. Label smoothing needs the logits of a padded batch."""
+        """Whether swiftrl may size micro-batches in tokens. Not with label smoothing, which builds full logits."""
         return not (self.micro_batch_term or self.router_aux_loss_coef or self.label_smoothing_factor)
 
     @property

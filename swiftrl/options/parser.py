@@ -129,8 +129,6 @@ def describe(flag: Flag) -> str:
     text = flag.spec.help
     if flag.spec.choices:
         text += f" One of: {', '.join(flag.spec.choices)}."
-    if flag.spec.unbuilt:
-        text += f" Not built: {', '.join(flag.spec.unbuilt)}."
     if flag.default not in (DERIVED, None, [], {}):
         text += f" Default: {' '.join(map(str, flag.default)) if flag.is_list else str(flag.default).lower()}."
     return text

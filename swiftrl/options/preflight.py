@@ -3,19 +3,17 @@
 import os
 from importlib.util import find_spec
 
-from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.errors import UserError, require
 from swiftrl.options.groups.unbuilt import FurtherMethodFlags
-from swiftrl.options.options import TOPICS, Options, flags_in
+from swiftrl.options.options import Options, flags_in
 from swiftrl.options.stored import adapter_config
 from swiftrl.options.zero import zero_config
 
 
 def check_ready(options: Options) -> None:
-    if unbuilt := _unbuilt(options):
-        raise UserError("\n".join(unbuilt))
+    _check_built(options)
     require(
-        not (options.packing and options.method in (*PAIR_METHODS, "kto") and options.world_size > 1),
+        not (options.packing and options.row_kind in ("pairs", "labelled") and options.world_size > 1),
         f"--packing in {options.method.upper()} on several processes is not built. Leave it out: padding is not "
         "computed in any case.",
     )
@@ -41,8 +39,9 @@ def check_ready(options: Options) -> None:
     for name in ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters"):
         for folder in getattr(options, name):
             adapter_config(folder, f"--{name}")
+    task_types = [adapter_config(folder).get("task_type") for folder in options.adapters]
     require(
-        options.method == "rm" or all(adapter_config(f).get("task_type") != "SEQ_CLS" for f in options.adapters),
+        options.spec.has_score_head or "SEQ_CLS" not in task_types,
         "--adapters holds a reward model. Pass it as --reward_model, or continue it with --rlhf_type rm.",
     )
 
@@ -51,20 +50,11 @@ def require_package(package: str, needed_by: str) -> None:
     require(find_spec(package), f"{needed_by} needs the package {package}. Run `pip install {package}`.")
 
 
-def _unbuilt(options: Options) -> list[str]:
-    lines = []
-    for flag in flags_in(*TOPICS[options.command]).values():
-        value = getattr(options, flag.name)
-        if flag.spec.unbuilt and flag.name in options.given:
-            suggestion = f"Choose from: {', '.join(flag.spec.choices)}."
-            for item in value if flag.is_list else [value]:
-                if item in flag.spec.unbuilt:
-                    lines.append(f"--{flag.name} {item} is not built yet. {suggestion}")
+def _check_built(options: Options) -> None:
     defaults = {name: flag.default for name, flag in flags_in(FurtherMethodFlags).items()}
     defaults["teacher_deepspeed"] = options.deepspeed
     if moved := [f"--{n}" for n, default in defaults.items() if n in options.given and getattr(options, n) != default]:
-        lines.append(
+        raise UserError(
             f"{', '.join(moved)}: not built yet. Without that, a teacher is loaded here, sharded as the student is, "
             "and compared on every token."
         )
-    return lines

@@ -9,7 +9,6 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
 from swiftrl.options.flag import BOOLEANS, DERIVED
-from swiftrl.options.groups.rlhf import LOSSES
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
 
@@ -130,18 +129,18 @@ def resolve_mixed_precision(options: Options) -> None:
 
 
 def _resolve_method(options: Options) -> None:
-    method = options.method
-    if method == "ppo":
+    spec = options.spec
+    if spec.has_critic:
         _fold_ppo_names(options)
     _default(
         options,
-        lora_dropout=0.05 if method == "sft" else 0.0,
-        truncation_strategy="left" if method == "grpo" else "delete",
+        lora_dropout=spec.lora_dropout,
+        truncation_strategy=spec.truncation_strategy,
         use_chat_template=options.command != "pt",
-        loss_scale="all" if options.command == "pt" else "default" if method in ("sft", "orpo") else "last_round",
-        beta={"grpo": 0.04, "simpo": 2.0, "gkd": 0.5}.get(method, 0.1),
-        loss_type=list(LOSSES.get(method, ())[:1]),
-        num_generations=1 if method == "ppo" else 8,
+        loss_scale="all" if options.command == "pt" else spec.loss_scale,
+        beta=spec.beta,
+        loss_type=list(spec.losses[:1]),
+        num_generations=spec.num_generations,
         scale_rewards={"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}[options.advantage_estimator],
         kl_in_reward=options.advantage_estimator != "grpo",
         cosine_max_len=options.max_completion_length,
@@ -165,19 +164,21 @@ def _fold_ppo_names(options: Options) -> None:
 
 
 def _resolve_batches(options: Options) -> None:
-    grpo = options.method == "grpo"
+    if "real" in options.loss_type and "per_device_train_batch_size" not in options.given:
+        options.per_device_train_batch_size = options.num_generations  # the loss needs whole groups
+    compares_groups = options.has_rewards and not options.spec.has_critic
     micro_batch = options.per_device_train_batch_size * options.world_size
     sizes_rollout = options.generation_batch_size is not DERIVED or options.steps_per_generation is not DERIVED
     for_whole_groups = 1 if sizes_rollout else math.lcm(micro_batch, options.num_generations) // micro_batch
     _default(
         options,
         dataloader_drop_last=options.has_rewards,
-        gradient_accumulation_steps=for_whole_groups if grpo else math.ceil(GLOBAL_BATCH / micro_batch),
+        gradient_accumulation_steps=for_whole_groups if compares_groups else math.ceil(GLOBAL_BATCH / micro_batch),
         num_generations_eval=options.num_generations,
     )
     if options.generation_batch_size is not DERIVED:
         _default(options, steps_per_generation=max(1, options.generation_batch_size // micro_batch))
-    updates = options.num_mini_batches if options.method == "ppo" else 1
+    updates = options.num_mini_batches if options.spec.has_critic else 1
     _default(options, steps_per_generation=updates * options.gradient_accumulation_steps)
     _default(
         options,
@@ -193,12 +194,14 @@ def _resolve_evaluation(options: Options) -> None:
         options.eval_strategy = "no"
     if "eval_steps" in options.given or options.save_strategy == "no":
         _default(options, eval_strategy="steps")  # evaluate even if no checkpoints are saved
-    needs_best = options.load_best_model_at_end or options.early_stop_interval
+    metric: str | None = "reward" if options.has_rewards else "loss"
+    if options.spec.has_critic and not (options.load_best_model_at_end or options.early_stop_interval):
+        metric = None
     _default(
         options,
         eval_strategy=options.save_strategy,
         eval_steps=options.save_steps,
-        metric_for_best_model={"grpo": "reward", "ppo": "reward" if needs_best else None}.get(options.method, "loss"),
+        metric_for_best_model=metric,
     )
 
 

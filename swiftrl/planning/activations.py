@@ -49,7 +49,7 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
     # The embedding's gradient is held in full until it is added to a tied head's, an earlier one or a ZeRO shard.
     zero = zero_of(job, layout.deepspeed)
     unsummed = policy.tied + (passes > 1 or bool(zero and zero.stage > 1))
-    tiles = TILES_DIVERGENCE if job.options.method == "gkd" else TILES_BACKWARD
+    tiles = TILES_DIVERGENCE if job.options.spec.has_teacher else TILES_BACKWARD
     logits = _logits(job, policy, micro_batch, cpu, tiles, backward=True) + 4 * micro_batch.scored * policy.hidden
     return [
         {"activations": kept + _last_states(job, policy, micro_batch), "logits": logits, "gradients": first + 4 * head,
@@ -157,5 +157,5 @@ def _logits(job: Job, sizes: Sizes, micro_batch: Pass, cpu: bool, tiles: float, 
         tile = min(micro_batch.scored, TOKENS) * min(sizes.vocabulary, WORDS)
         return 4 * (3 * tile + 2 * micro_batch.scored * sizes.hidden)
     rows = min(micro_batch.scored, TOKEN_CHUNK_SIZE)
-    buffers = rows * VOCAB_CHUNK_SIZE * (8 if job.options.method == "gkd" else job.itemsize) * bool(sizes.vocabulary)
+    buffers = rows * VOCAB_CHUNK_SIZE * (8 if job.options.spec.has_teacher else job.itemsize) * bool(sizes.vocabulary)
     return buffers + cpu * rows * min(sizes.vocabulary, VOCAB_CHUNK_SIZE) * 4 * tiles

@@ -12,13 +12,13 @@ from swiftrl.planning.sizes import measure
 
 def build_job(options: Options, source: ModelSource) -> Job:
     """Build a job whose rows are as long as the flags allow. ZeRO-3 must not be set up yet."""
-    policy = measure(options, source, scores=options.method == "rm")
+    policy = measure(options, source, scores=options.spec.has_score_head)
     batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
     aux_models: dict[str, AuxModel] = {}
     if options.names_reference or (options.has_reference and options.tuner_type == "full"):
         reference = options.ref_model or options.model
         aux_models["reference"] = _aux_model("--ref_model", reference, options.ref_adapters, options)
-    if options.method == "gkd":
+    if options.spec.has_teacher:
         teacher = options.teacher_model or options.model
         aux_models["teacher"] = _aux_model("--teacher_model", teacher, options.teacher_adapters, options)
     if options.has_rewards:
@@ -31,7 +31,7 @@ def build_job(options: Options, source: ModelSource) -> Job:
         for name, aux in aux_models.items()
     }
     job = Job(options, policy, at_limits(options, policy), batch, frozen=frozen)
-    if options.method != "ppo":
+    if not options.spec.has_critic:
         return job
     critic = _critic(options, source, aux_models)
     tuning = replace(critic.options, tuner_type="lora") if critic.options.adapters else critic.options

@@ -93,5 +93,5 @@ def as_run(job: Job, layout: Layout, sizes: Sizes) -> Sizes:
 
 
 def has_tuned_head(job: Job, sizes: Sizes, cpu: bool, backward: bool) -> bool:
-    suits = not sizes.caps_logits and not (backward and sizes.head_trains) and job.options.method != "gkd"
+    suits = not sizes.caps_logits and not (backward and sizes.head_trains) and not job.options.spec.has_teacher
     return cpu and suits and job.options.tuned_layers and job.packing.packed

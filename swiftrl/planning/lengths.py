@@ -8,7 +8,6 @@ import numpy
 from datasets import Dataset
 
 from swiftrl.data.encode import IGNORED, Example
-from swiftrl.data.rows import PAIR_METHODS
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.planning.sizes import Sizes
@@ -59,13 +58,13 @@ def at_limits(options: Options, sizes: Sizes) -> Lengths:
     """Assume rows at the flags' limits: all response for the memory estimate, half prompt for the time estimate."""
     limit = min(options.max_length or ASSUMED, sizes.context)
     origin = "as --max_length allows" if options.max_length else "assumed, without --max_length"
-    if options.has_rewards or options.row_kind == "grpo":
+    if options.row_kind == "prompts":
         context = min(sizes.context, (options.engine and options.vllm_max_model_len) or sizes.context)
         prompt = min(limit, max(context - options.max_completion_length, context // 2))
         row = Row(prompt, (), 0, _images(options, sizes, prompt))
         return Lengths((row,), row, origin)
     images = _images(options, sizes, limit // 2)
-    sides = 2 if options.method in PAIR_METHODS else 1
+    sides = 2 if options.row_kind == "pairs" else 1
     rows = [Row(p, (limit - p,) * sides, (limit - p) * sides, images) for p in (limit // 2, max(1, images))]
     return Lengths((rows[0],), rows[1], origin)
 

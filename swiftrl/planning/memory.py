@@ -78,7 +78,7 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
         is_offloaded = getattr(layout, OFFLOAD_FLAG_OF[role.split()[0]]) and not cpu
         always[role] = 0 if is_offloaded else on_device[role]
         host += away + (on_device[role] if is_offloaded else 0)
-    if options.method == "dpo" and options.precompute_ref_log_probs and "reference" in always:
+    if options.precomputes_reference and "reference" in always:
         always["reference"] = 0
 
     phases: dict[str, ByteCounts] = {}

@@ -153,7 +153,7 @@ def _shardings(job: Job, ranks: int, cluster: Cluster, choices: Callable[..., li
 
 
 def _offload_choices(job: Job, cluster: Cluster, role: str) -> list[bool]:
-    can = any(name.startswith(role) for name in job.frozen) and job.options.method in ("grpo", "ppo", "gkd")
+    can = any(name.startswith(role) for name in job.frozen) and job.options.spec.has_sampler
     return [False, True] if can and not cluster.is_cpu else [False]
 
 

@@ -43,7 +43,7 @@ def kept_whole(job: Job, layout: Layout) -> int:
     """
     options, zero = job.options, zero_of(job, layout.deepspeed)
     on_shards = options.has_sampler and not (layout.ds3_gather_for_generation or layout.use_vllm)
-    beside = options.method == "kto" or (options.method == "dpo" and not options.precompute_ref_log_probs)
+    beside = options.has_reference and not options.has_rewards and not options.precomputes_reference
     return zero.kept if zero and not on_shards and not (beside and "reference" not in job.frozen) else 0
 
 

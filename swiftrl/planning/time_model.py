@@ -49,7 +49,7 @@ def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) ->
     micro_batch, passes = mean_pass(job, layout)
     # What is done once a rollout, or once for each completion, is spread over the steps that use it.
     uses = options.num_iterations if options.has_rewards else 1
-    rollouts = options.lmbda if options.method == "gkd" else job.batch / (job.rollout * uses)
+    rollouts = options.lmbda if options.spec.has_teacher else job.batch / (job.rollout * uses)
     phases = {}
     if options.has_sampler and layout.use_vllm:
         phases["sync"] = rollouts * _weight_sync(job, layout, machine)
@@ -79,9 +79,8 @@ def _machine(job: Job, layout: Layout, cluster: Cluster) -> Machine:
 def _scorers(job: Job) -> list[Sizes]:
     """List the model of each forward pass without gradients that a micro-batch needs."""
     options = job.options
-    once = options.method == "dpo" and options.precompute_ref_log_probs
     models = [sizes for role, sizes in job.frozen.items() if role != "reference"]
-    if options.has_reference and not once:
+    if options.has_reference and not options.precomputes_reference:
         models.append(job.frozen.get("reference", job.policy))
     moves = options.has_rewards and (job.rollout * options.num_iterations > job.batch or options.kl_in_reward)
     if options.method == "kto":

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from swiftrl.console import printable
+from swiftrl.options.method_table import METHOD_TABLE
 from swiftrl.report import facts
 from swiftrl.report.curves import COLOURS, Curve
 from swiftrl.report.logs import Logged
@@ -42,7 +43,7 @@ def _view(run: Logged) -> dict[str, Any]:
         "memory": memory,
         "parts": list(dict.fromkeys(name for bar in memory for name, _ in bar.parts if name)),
         "skipped": facts.skipped(run),
-        "has_rewards": method in ("grpo", "ppo"),
+        "has_rewards": method in METHOD_TABLE and METHOD_TABLE[method].has_rewards,
         "moments": moments(run.folder),
     }
 

@@ -85,7 +85,7 @@ def check_resumable(options: Options) -> None:
         sharded == bool(options.deepspeed),
         f"{subject} was saved {'with' if sharded else 'without'} --deepspeed. Resume it in the same way, {afresh}",
     )
-    for name, is_needed in (("critic", options.method == "ppo"), ("reference", options.sync_ref_model)):
+    for name, is_needed in (("critic", options.spec.has_critic), ("reference", options.sync_ref_model)):
         require(
             not is_needed or (folder / name / "weights.safetensors").is_file(),
             f"{subject} holds no {name}. Resume it with the flags that made it, {afresh}",

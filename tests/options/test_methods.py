@@ -139,3 +139,40 @@ def test_pairs_that_truncation_spoils_are_counted(method, model_folder, capsys):
     assert main(argv(method, model_folder(), data, "--max_length 30 --truncation_strategy right --max_steps 1")) == 0
     printed = capsys.readouterr().out
     assert "1 x truncation makes the two responses equal" in printed and "1 x truncation leaves nothing" in printed
+
+
+REAL = "rlhf --rlhf_type grpo --model m --dataset d --reward_funcs format --loss_type real"
+
+
+def test_real_defaults_to_one_group_a_micro_batch():
+    real = parse(f"{REAL} --num_generations 6".split())
+    assert (real.per_device_train_batch_size, real.gradient_accumulation_steps, real.generation_batch_size) == (6, 1, 6)
+    assert real.micro_batch_term and not real.has_token_budget
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--per_device_train_batch_size 12", "not a multiple of --num_generations 8. Use 16"),
+        ("--top_entropy_quantile 0.2", "--top_entropy_quantile masks"),
+        ("--off_policy_sequence_mask_delta 0", "--off_policy_sequence_mask_delta masks"),
+    ],
+)
+def test_real_refuses_what_would_break_up_a_group(flags, message):
+    with pytest.raises(UserError, match=message):
+        parse(f"{REAL} {flags}".split())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--epsilon 0.1", "--epsilon_high 0.3", "--delta 1", "--importance_sampling_level sequence"],
+)
+def test_real_has_no_ratio_to_clip(flags, capsys):
+    parse(f"{REAL} {flags} --real_tau 1".split())
+    notices = capsys.readouterr().err
+    assert f"{flags.split()[0]}: no effect with this --loss_type" in notices and "real_tau" not in notices
+
+
+def test_real_tau_is_for_real(capsys):
+    options("grpo --real_tau 1")
+    assert "--real_tau: no effect unless --loss_type is real" in capsys.readouterr().err

@@ -47,6 +47,7 @@ class GrpoFlags:
     fipo_safety_threshold: float | None = flag(
         4, "fipo: above this ratio, a token with a negative advantage gets a weight from 0.8 to 1.", above=0
     )
+    real_tau: float = flag(0.5, "real: the temperature.", above=0)
 
 
 @flag_group

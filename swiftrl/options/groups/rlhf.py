@@ -1,29 +1,14 @@
 """The flags that only `swiftrl rlhf` has."""
 
 from swiftrl.options.flag import DERIVED, flag, flag_group
-
-DPO_LOSSES = (
-    "sigmoid", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired",
-    "apo_zero", "apo_down", "discopop", "sft",
-)  # fmt: skip
-# Each method's losses, its default first.
-LOSSES = {
-    "dpo": DPO_LOSSES,
-    "grpo": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real"),
-    "cpo": ("sigmoid", "hinge", "ipo", "simpo"),
-    "simpo": ("simpo",),
-    "kto": ("kto",),
-}
-UNBUILT_LOSSES = ("real",)
-BUILT_LOSSES = tuple(dict.fromkeys(loss for losses in LOSSES.values() for loss in losses if loss not in UNBUILT_LOSSES))
-METHODS = ("dpo", "kto", "orpo", "simpo", "cpo", "rm", "grpo", "ppo", "gkd")
+from swiftrl.options.method_table import LOSS_TYPES, RLHF_TYPES
 
 
 @flag_group
 class MethodFlags:
     """Method"""
 
-    rlhf_type: str = flag("dpo", "The method; docs/methods.md compares them.", choices=METHODS)
+    rlhf_type: str = flag("dpo", "The method; docs/methods.md compares them.", choices=RLHF_TYPES)
     beta: float = flag(
         DERIVED,
         "Strength of the pull toward the reference; ORPO: weight of the odds ratio; GKD: 0 is the forward KL, 1 the "
@@ -33,8 +18,7 @@ class MethodFlags:
     loss_type: list[str] = flag(
         DERIVED,
         "The loss; DPO sums several. Default: sigmoid for DPO and CPO, else the method's name.",
-        choices=BUILT_LOSSES,
-        unbuilt=UNBUILT_LOSSES,
+        choices=LOSS_TYPES,
     )
 
 

@@ -15,7 +15,9 @@ SCHEDULES = (
 class TrainingFlags:
     """Training"""
 
-    per_device_train_batch_size: int = flag(1, "Rows, pairs or completions in a device's micro-batch.", least=1)
+    per_device_train_batch_size: int = flag(
+        1, "Rows, pairs or completions in a device's micro-batch. With the loss real, one group unless set.", least=1
+    )
     gradient_accumulation_steps: int = flag(
         DERIVED,
         "Batches in an optimizer step. "
@@ -42,7 +44,7 @@ class TrainingFlags:
     neftune_noise_alpha: float | None = flag(None, "NEFTune: add this much noise to embeddings.", least=0)
     enable_dft_loss: bool = flag(False, "SFT: weight each token's loss by its probability (dynamic fine-tuning).")
     label_smoothing_factor: float = flag(
-        0.0, "SFT: label smoothing. It builds the full logits of padded batches.", least=0, below=1
+        0.0, "SFT: label smoothing. It builds the full logits of the learnt tokens.", least=0, below=1
     )
     train_dataloader_shuffle: bool = flag(True, "Visit the rows in a new order each epoch.")
     group_by_length: bool = flag(False, "SFT: put rows of similar length in one step.")
