@@ -50,7 +50,7 @@ def assembled(words):
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
     unset_hf_deepspeed_config()
     options = parse(words)
-    return assemble(options, prepare(options))
+    return assemble(*prepare(options))
 
 
 @dataclass

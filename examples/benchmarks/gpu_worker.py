@@ -50,11 +50,11 @@ class Parts:
     def parity(self, model: str) -> dict[str, Any]:
         """The start-up checks in bfloat16, with adapters that are not zero."""
         from peft import LoraConfig, get_peft_model
+        from swiftrl.packing.hooks import ForwardMode, Packer
         from trl.trainer.utils import add_fused_lm_head
 
         from swiftrl.model.kernels import NO_HUB_KERNELS
         from swiftrl.packing.attention import has_varlen
-        from swiftrl.packing.hooks import ForwardMode, Packer
         from swiftrl.packing.long_probe import LongProbe
         from swiftrl.packing.parity_check import select_mode
         from swiftrl.rollout.sampler import Sampler
@@ -95,15 +95,15 @@ class Parts:
             words += ["--external_plugins", str(Path(__file__).with_name("reward.py"))]
         words += ["--model", str(self.folder / model), "--output_dir", str(self.folder / "runs")]
         options = parse([*words, "--dataset", str(write_rows(scale, model, method, self.folder))])
-        run = assemble(options, prepare(options))
+        run = assemble(*prepare(options))
         run.train()
         rows = read(run.folder.path / "logging.jsonl")
         steps = [row for row in rows if "step_time" in row]
         figures = self._figures(model, method, [row["step_time"] for row in steps], steps[0]["loss"]) | {
             "planned_gib": rows[-1]["planned_memory"],
             "planned_step_s": run.forecast and run.forecast.given.seconds,
-            "max_tokens_per_micro_batch": options.max_tokens_per_micro_batch,
-            "gradient_checkpointing": options.gradient_checkpointing,
+            "max_tokens_per_micro_batch": run.trainer.runner.max_tokens,
+            "gradient_checkpointing": run.trainer.runner.checkpointing,
             "path": str(run.trainer.runner.mode),
         }
         return figures if run.trainer.runner.mode.share_prefix else figures | {"error": "it left the fast path"}

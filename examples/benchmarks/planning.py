@@ -97,7 +97,7 @@ def run_rank(words: list[str], variables: dict[str, str], threads: int) -> None:
     quieten_libraries()
     torch.set_num_threads(threads)
     options = parse(words)
-    run, tracker = assemble(options, prepare(options)), TensorBytes()
+    run, tracker = assemble(*prepare(options)), TensorBytes()
     run.trainer.add_callback(Tracking(tracker))
     tracker.__enter__()
     run.trainer.train()

@@ -9,9 +9,9 @@ from peft import LoraConfig
 from transformers import EarlyStoppingCallback, PreTrainedModel, PrinterCallback, TrainerCallback
 
 from swiftrl.commands.aux_models import AuxModels, open_aux_models
-from swiftrl.commands.datasets import pretraining_rows, training_sets
+from swiftrl.commands.datasets import pretraining_rows, settle_packing, training_sets
 from swiftrl.commands.encoding import open_encoder
-from swiftrl.commands.engine import check_engine, context_needed
+from swiftrl.commands.engine import check_engine, context_needed, with_server_limits
 from swiftrl.commands.folders import run_folder
 from swiftrl.commands.memory_estimate import MemoryEstimate, checked_job, explaining_memory
 from swiftrl.commands.micro_batching import MicroBatching
@@ -25,7 +25,7 @@ from swiftrl.data.splits import Splits, tally_of
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
 from swiftrl.model.device import choose_device
-from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.load import causal_lm, load_base, with_adapter, with_adapter_shape
 from swiftrl.model.parts import Parts
 from swiftrl.model.score_head import add_score_head
 from swiftrl.model.source import ModelSource
@@ -72,10 +72,16 @@ class _Start(TrainerCallback):
 
 def assemble(options: Options, splits: Splits) -> Run:
     servers = connect(options) if options.engine == "server" else {}
-    source, encoder = open_encoder(options, splits)
-    choose_device(options, source.config.dtype)
+    if servers:
+        options = with_server_limits(options, servers)
+    options, source, encoder = open_encoder(options, splits)
+    options = choose_device(options, source.config.dtype)
     check_engine(options, source, servers)
+    options = _settle_router_loss(options, source)
+    options = settle_packing(options)
     peft_config = _check_tuning(options, source)
+    if peft_config:  # adapters on bare weights take no dropout
+        options = replace(options, lora_dropout=peft_config.lora_dropout)
     image = _probe(options, source, splits)
     pool = Pool.of(options, source.tokenizer, _columns(splits)) if options.has_rewards else None
     aux = open_aux_models(options, source, has_media=bool(image))
@@ -84,11 +90,9 @@ def assemble(options: Options, splits: Splits) -> Run:
     ptx_rows = pretraining_rows(options, splits, encoder)
     train_set, eval_set, checked, counts = training_sets(options, splits, encoder)
     if options.engine == "colocate":
-        options.vllm_max_model_len = context_needed(options, source, [train_set, eval_set])
+        options = replace(options, vllm_max_model_len=context_needed(options, source, [train_set, eval_set]))
+    options = _with_data_facts(options, checked, ptx_rows)
 
-    options.data_fingerprint, options.target_fingerprint = checked.fingerprint, checked.target_fingerprint
-    if ptx_rows:
-        options.target_fingerprint += f"; --ptx_dataset {ptx_rows.fingerprint}"
     folder = run_folder(options, splits)
     config.output_dir = str(folder.path)
     say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *aux.lines(options)]))
@@ -96,12 +100,12 @@ def assemble(options: Options, splits: Splits) -> Run:
         say(f"System   as in the checkpoint: {quoted(options.system, 200) if options.system else 'none'}")
     if options.resume_from_checkpoint:
         say(f"Resume   from {options.resume_from_checkpoint}")
-    estimate = MemoryEstimate.of(job, source, checked) if job else None
+    estimate = MemoryEstimate.of(replace(job, options=options), source, checked) if job else None
     peak_memory = PeakMemory(config.device, beside_vllm=options.engine == "colocate")
     batching = MicroBatching(options, estimate, checked, folder, peak_memory)
     if estimate:
         estimate.announce()
-        options.planned_share = estimate.given.memory.share or options.planned_share
+        options = replace(options, planned_share=estimate.given.memory.share or options.planned_share)
 
     callbacks = _callbacks(options, folder, peak_memory) + own_trackers(options, config)
     vision = None
@@ -118,18 +122,21 @@ def assemble(options: Options, splits: Splits) -> Run:
         teacher = aux.teacher.frozen() if aux.teacher else None
         critic = aux.load_critic(options, base)
         policy = with_adapter(base, options, tokens=trained_tokens)
+        if options.adapters:
+            options = with_adapter_shape(options, policy)
         rewards = _rewards(options, pool, aux, splits, folder, config.device) if pool else None
         resources = Resources(
             folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_rows and ptx_rows.dataset
         )
         method_class = resolve_name(options.spec.path)
-        trainer = (ReferenceTrainer if options.has_reference else PolicyTrainer)(
-            options, source, vision, Timing(options, peak_memory), lambda runner: method_class(runner, resources),
+        timing = Timing(lambda: trainer.runner.current_options(), peak_memory)
+        trainer: StepMixin = (ReferenceTrainer if options.has_reference else PolicyTrainer)(
+            options, source, vision, timing, lambda runner: method_class(runner, resources),
             model=policy, args=config, peft_config=peft_config, processing_class=source.tokenizer,
             train_dataset=train_set, eval_dataset=eval_set, callbacks=callbacks, **reference,
         )  # fmt: skip
         trainer.remove_callback(PrinterCallback)
-        folder.write_args(options)
+        batching.attach(trainer.runner)
         start = _Start(trainer, batching)
         if options.deepspeed:
             trainer.callback_handler.callbacks.insert(0, start)
@@ -175,14 +182,28 @@ def _rewards(
     )
 
 
-def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
-    """Try the tuning flags on a model without weights, and return the adapters' config."""
+def _settle_router_loss(options: Options, source: ModelSource) -> Options:
     if options.router_aux_loss_coef and not hasattr(source.config.get_text_config(), "output_router_logits"):
         notice("--router_aux_loss_coef: no effect, since the model is no mixture of experts.")
-        options.router_aux_loss_coef = 0.0
+        return replace(options, router_aux_loss_coef=0.0)
     if options.router_aux_loss_coef and options.padding_free:
         notice("--router_aux_loss_coef counts each row's tokens in its own micro-batch, so batches stay padded.")
-        options.padding_free = options.share_prefix = False
+        return replace(options, padding_free=False, share_prefix=False)
+    return options
+
+
+def _with_data_facts(options: Options, rows: Tokenised, ptx_rows: Tokenised | None) -> Options:
+    """Add what args.json records of the data."""
+    targets = rows.target_fingerprint
+    if ptx_rows:
+        targets += f"; --ptx_dataset {ptx_rows.fingerprint}"
+    return replace(
+        options, data_fingerprint=rows.fingerprint, target_fingerprint=targets, trained_on_reasoning=rows.thinks
+    )
+
+
+def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
+    """Try the tuning flags on a model without weights, and return the adapters' config."""
     model = skeleton(options, source)
     if options.tuner_type == "full":
         freeze(options, source, model)

@@ -84,7 +84,7 @@ def open_aux_models(options: Options, policy: ModelSource, has_media: bool) -> A
         _check_end_token(teacher, policy)
     if options.spec.has_critic:
         named = open_checked("--critic_model", options.critic_model, []) if options.critic_model else None
-        itself = AuxModel("--critic_model", replace(options), replace(policy, config=copy.deepcopy(policy.config)))
+        itself = AuxModel("--critic_model", options, replace(policy, config=copy.deepcopy(policy.config)))
         critic = (named or _reward_model_as_critic(options, reward_models, policy, has_media) or itself).as_critic()
     return AuxModels(reward_models, reference, teacher, critic)
 

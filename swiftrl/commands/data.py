@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def preview(options: Options) -> int:
     require(
         not options.output or not os.path.lexists(options.output), f"--output {options.output} exists. Give a new file."
     )
-    options.needs_weights = False
+    options = replace(options, needs_weights=False)
     load_plugins(options.external_plugins)
     splits = read_splits(options)
     for selection in splits.train + splits.validation if options.val_dataset else splits.train:
@@ -91,7 +92,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     from swiftrl.commands.summary import notice_overlap
     from swiftrl.data.tokenised import tokenise
 
-    source, encoder = open_encoder(options, splits)
+    options, source, encoder = open_encoder(options, splits)
     train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
     if splits.validation:
         notice_overlap(train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))

@@ -14,6 +14,15 @@ from swiftrl.errors import require
 from swiftrl.options.options import Options
 
 
+def settle_packing(options: Options) -> Options:
+    """Call it once --max_length is known. The methods that sample do not pack, since they count completions."""
+    if not options.packing or options.spec.has_sampler:
+        return replace(options, packing=False)
+    length = options.packing_length or options.max_length
+    require(length, "--packing needs a size, and the model states none. Add --max_length.")
+    return replace(options, packing_length=length)
+
+
 def training_sets(
     options: Options, splits: Splits, encoder: Encoder
 ) -> tuple[Dataset | IterableDataset, Dataset | None, Tokenised, str]:
@@ -21,11 +30,6 @@ def training_sets(
     train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
     notice_overlap(train, validation)
-    options.trained_on_reasoning = train.thinks
-    options.packing = options.packing and not options.spec.has_sampler
-    if options.packing:
-        options.packing_length = options.packing_length or options.max_length
-        require(options.packing_length, "--packing needs a size, and the model states none. Add --max_length.")
     capacity = options.packing_length if options.packing else None
     if options.streaming:
         train_set = streamed(splits, encoder, options, capacity)

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,7 +27,8 @@ FOLDER_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 def deploy(options: Options) -> int:
     key = servers.api_key(options)
-    options.served_model_name = name = options.served_model_name or Path(options.model).resolve().name
+    name = options.served_model_name or Path(options.model).resolve().name
+    options = replace(options, served_model_name=name)
     _check(options, key, name)
 
     from swiftrl.commands.encoding import open_trained
@@ -34,7 +36,7 @@ def deploy(options: Options) -> int:
     from swiftrl.export.served import write_served
     from swiftrl.model.score_head import is_scorer
 
-    source = open_trained(options)
+    options, source = open_trained(options)
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
     require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
@@ -45,12 +47,12 @@ def deploy(options: Options) -> int:
             folder.mkdir(parents=True)
             write_served(options, source, folder)
         gc.collect()  # free the merged weights
-        options.model_revision = None
+        options = replace(options, model_revision=None)
         host = f"[{options.host}]" if ":" in options.host else options.host
         say(f"Starting {options.infer_backend} on http://{host}:{options.port}/v1, with the model name {name}.")
         if options.use_vllm:
             if options.torch_dtype == "bfloat16" and "torch_dtype" not in options.given:
-                options.torch_dtype = None  # vLLM then takes float16 on a GPU that has no bfloat16
+                options = replace(options, torch_dtype=None)  # vLLM then takes float16 on a GPU that has no bfloat16
             return supervised(servers.vllm_command(options, str(folder), key))
         return supervised(_transformers_command(options, name), cwd=scratch)
 

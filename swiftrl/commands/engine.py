@@ -1,5 +1,7 @@
 """Checks on vLLM that need the model's config and the device, and that run before any weights load."""
 
+from dataclasses import replace
+
 from datasets import Dataset
 
 from swiftrl.errors import require
@@ -9,6 +11,14 @@ from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads
 from swiftrl.rollout.vllm.remote import Servers, check_servers
 from swiftrl.rollout.vllm.settings import is_cpu_build
+
+
+def with_server_limits(options: Options, servers: Servers) -> Options:
+    """The smallest of the servers' context sizes becomes the run's. Adapters are sent apart if all can take them."""
+    options = replace(options, vllm_max_model_len=min(info["max_model_len"] for info in servers.values()))
+    if "vllm_enable_lora" not in options.given and options.tuner_type == "lora" and not options.use_dora:
+        options = replace(options, vllm_enable_lora=all(info["max_lora_rank"] for info in servers.values()))
+    return options
 
 
 def check_engine(options: Options, source: ModelSource, servers: Servers) -> None:

@@ -31,7 +31,7 @@ def export(options: Options) -> int:
     from swiftrl.export.model_card import is_generated, model_card
     from swiftrl.model.score_head import is_scorer
 
-    source = open_trained(options)
+    options, source = open_trained(options)
     repository = hub.claim(options) if options.push_to_hub else None
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
     if options.quant_method:

@@ -35,16 +35,19 @@ CHAT_CONTEXT = 8192  # vLLM's context in a chat; its KV cache must hold all of i
 
 
 def answer(options: Options, splits: Splits, results: Results | None) -> None:
-    source, encoder = open_encoder(options, splits)
+    options, source, encoder = open_encoder(options, splits)
     require(not is_scorer(options, source), "that is a reward model, which writes no text. Pass it as --reward_model.")
-    _settle(options, source)
+    options = _settle(options, source)
     tally = tally_of(splits.validation)
     rows = tokenise(splits.validation, encoder, options, splits.skipped, False).dataset if splits.validation else None
     if options.use_vllm:
-        options.generation_batch_size = MOST_AT_ONCE if rows else 1
-        options.planned_share = 0.7 if options.reward_model else 0.9  # reward models share the GPU
         for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
-        options.vllm_max_model_len = context_needed(options, source, [rows]) if rows else for_chat
+        options = replace(
+            options,
+            generation_batch_size=MOST_AT_ONCE if rows else 1,
+            planned_share=0.7 if options.reward_model else 0.9,  # reward models share the GPU
+            vllm_max_model_len=context_needed(options, source, [rows]) if rows else for_chat,
+        )
     _announce(options, len(rows) if rows else 0, splits)
     image = None
     load: LoadRows = without_media
@@ -73,16 +76,18 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
     outcome.tell(folder=results.path.parent, metrics=scores.metrics())
 
 
-def _settle(options: Options, source: ModelSource) -> None:
+def _settle(options: Options, source: ModelSource) -> Options:
     """Choose the device, dtype and decoding. A dtype restored from args.json yields to what the device supports."""
-    options.use_cpu = options.use_cpu or not torch.cuda.is_available()
+    options = replace(options, use_cpu=options.use_cpu or not torch.cuda.is_available())
     if not options.use_cpu:
         avoid_cudnn_attention()
     stored = options.torch_dtype or source.config.dtype
-    options.torch_dtype = options.torch_dtype if "torch_dtype" in options.given else None
-    choose_precision(options, stored, computes_bfloat16(options.use_cpu))
-    choose_decoding(options, source)
+    if "torch_dtype" not in options.given:
+        options = replace(options, torch_dtype=None)
+    options = choose_precision(options, stored, computes_bfloat16(options.use_cpu))
+    options = choose_decoding(options, source)
     check_engine(options, source, {})
+    return options
 
 
 def _announce(options: Options, rows: int, splits: Splits) -> None:

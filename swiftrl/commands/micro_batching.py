@@ -63,6 +63,11 @@ class MicroBatching:
     def __str__(self) -> str:
         return f"{self._describe(self.setting)}, {self.reason}"
 
+    def attach(self, runner: ModelRunner) -> None:
+        """Hand the setting to the runner, and store it. The models start to checkpoint only after the parity check."""
+        runner.max_tokens, runner.checkpointing = self.setting.max_tokens, self.setting.checkpointing
+        self.folder.write_args(runner.current_options())
+
     def try_out(self, method: Method[Inputs]) -> None:
         """Lower the setting until the largest micro-batch fits. Every rank must call it, once vLLM has started."""
         runner = method.runner
@@ -94,13 +99,10 @@ class MicroBatching:
     def _step_down(self, runner: ModelRunner) -> None:
         self._use(self._fallbacks.pop(0))
         runner.use_checkpointing(self.setting.checkpointing)
-        self.folder.write_args(self.options)
+        self.attach(runner)
 
     def _use(self, setting: MicroBatchSetting) -> None:
-        """The options are what the trainer reads, and what each checkpoint's args.json stores."""
         self.setting = setting
-        self.options.max_tokens_per_micro_batch = setting.max_tokens
-        self.options.gradient_checkpointing = setting.checkpointing
         if self.estimate:
             self.estimate.given = self.estimate.chooser.estimate(setting)
             self.peak_memory.planned_gib = round(self.estimate.given.memory.peak / GIB, 2)

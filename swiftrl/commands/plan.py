@@ -55,7 +55,7 @@ def plan(words: list[str]) -> int:
 def auto_parallel(options: Options) -> str:
     """Return, as flags, the fastest values that fit for the layout flags that the user left unset."""
     cluster = this_machine(options)
-    job, source = job_on(cluster, replace(options), None)
+    job, source = job_on(cluster, options, None)
     given = Layout.of(options)
     free = adjustable(options) - options.given
     best, *others = ranked(job, given, cluster, free)
@@ -92,11 +92,10 @@ def options_on(cluster: Cluster, words: list[str]) -> Options:
 
 
 def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[Job, ModelSource]:
-    options.needs_weights = False
+    options = replace(options, needs_weights=False, use_cpu=cluster.is_cpu)
     source = open_config(options)
-    options.use_cpu = cluster.is_cpu
     has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.gpu.capability >= 8
-    choose_precision(options, source.config.dtype, has_bfloat16)
+    options = choose_precision(options, source.config.dtype, has_bfloat16)
     job = build_job(options, source)
     try:
         return replace(job, lengths=_lengths(job, most_rows)), source
@@ -116,10 +115,10 @@ def _lengths(job: Job, most_rows: int | None) -> Lengths:
     if most_rows:
         for spec in options.dataset:
             require(is_local(spec, options), f"{spec} is not on this machine.")
-    options.max_samples = min(filter(None, [options.max_samples, most_rows]), default=None)
+    options = replace(options, max_samples=min(filter(None, [options.max_samples, most_rows]), default=None))
     with redirect_stderr(io.StringIO()):  # the run gives the notices about its data
         splits = read_splits(options)
-        source, encoder = open_encoder(options, splits)
+        options, source, encoder = open_encoder(options, splits)
         rows = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
     lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
     unread = options.streaming or any(part.file.tally.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)

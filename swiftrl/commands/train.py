@@ -30,10 +30,10 @@ def run(options: Options) -> int:
         options = _with_layout(options)
     # DeepSpeed and a colocated vLLM need a process group even for one rank.
     if (options.world_size > 1 or options.deepspeed or options.engine == "colocate") and not environment.is_launched():
-        _check(options)
+        _checked(options)
         os.environ[environment.STARTED] = environment.start_time()
         return relaunch(list(options.words))
-    splits = prepare(options)
+    options, splits = prepare(options)
 
     import_and_freeze_gc("swiftrl.commands.assemble")
     from swiftrl.commands.assemble import assemble
@@ -42,26 +42,26 @@ def run(options: Options) -> int:
     return 0
 
 
-def prepare(options: Options) -> Splits:
+def prepare(options: Options) -> tuple[Options, Splits]:
     """Run the checks, load the plugins and read the data: all that can be done without torch."""
-    _check(options)
+    options = _checked(options)
     load_plugins(options.external_plugins)
     if options.has_rewards:
         check_names(options)
     splits = read_splits(options)
     check_media(tally_of(splits.train + splits.validation).first_with("audios"), None, True)
-    return splits
+    return options, splits
 
 
-def _check(options: Options) -> None:
+def _checked(options: Options) -> Options:
+    """Check that the run can start, and add what it resumes from and that checkpoint's template settings."""
     check_ready(options)
     environment.check_slurm()
-    options.template_time = environment.start_time()
-    find_resumption(options)
+    options = find_resumption(replace(options, template_time=environment.start_time()))
     if is_first_rank():
         check_folder(options)
     check_resumable(options)
-    restore_resumed(options)
+    return restore_resumed(options)
 
 
 def _with_layout(options: Options) -> Options:
@@ -70,7 +70,7 @@ def _with_layout(options: Options) -> Options:
         return replace(options, chosen=os.environ.get(environment.CHOSEN, ""))
     check_ready(options)
     with redirect_stderr(io.StringIO()):
-        find_resumption(resumed := replace(options))
+        resumed = find_resumption(options)
     stored = read_record(Path(resumed.resume_from_checkpoint, "args.json")) if resumed.resume_from_checkpoint else {}
     pairs = re.findall(r"--(\w+) ([\w.]+)", str(stored.get("auto_parallel_flags")))
     if pairs and stored.get("world_size") == options.world_size and not options.resume_only_model:

@@ -62,17 +62,20 @@ class Generator:
         show(prompt["prefix"] + text_of(self.source, ids))
 
 
-def choose_decoding(options: Options, source: ModelSource) -> None:
+def choose_decoding(options: Options, source: ModelSource) -> Options:
     """What the flags leave open is the model's own. A group of greedy replies would be one reply."""
     own = generation_config(source.path, options.model_revision, source.config)
     if options.temperature is None and options.num_generations == 1 and not own.do_sample:
-        options.temperature = 0.0
+        options = replace(options, temperature=0.0)
     wants_variety = options.num_generations > 1 or options.temperature
+    chosen: dict[str, Any] = {}
     for name, neutral in NEUTRAL.items():
         if getattr(options, name) is None:
             value = getattr(own, name, None) or neutral
-            setattr(options, name, neutral if wants_variety and value <= AS_GREEDY.get(name, 0) else value)
+            chosen[name] = neutral if wants_variety and value <= AS_GREEDY.get(name, 0) else value
+    options = replace(options, **chosen)
     notice_no_effect(options, not options.temperature, "top_k top_p min_p", "on greedy replies: add --temperature")
+    return options
 
 
 def open_generator(options: Options, source: ModelSource, image: Prompt | None) -> Generator:
@@ -87,7 +90,7 @@ def open_generator(options: Options, source: ModelSource, image: Prompt | None) 
 def _built_in(options: Options, source: ModelSource, image: Prompt | None) -> Sampler:
     model: Any
     if is_quantised(options, source) and len(options.adapters) <= 1:  # merging would give up the memory that it saves
-        model = causal_lm(with_adapter(load_base(options, source), replace(options))).eval().requires_grad_(False)
+        model = causal_lm(with_adapter(load_base(options, source), options)).eval().requires_grad_(False)
     else:
         model = load_merged(options, source)
     if model.device.type != (device := "cpu" if options.use_cpu else "cuda"):

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -179,11 +180,20 @@ def with_adapter(
     if hasattr(model, "score") and "score" not in (config.modules_to_save or ()):
         config.modules_to_save = [*(config.modules_to_save or ()), "score"]
         set_additional_trainable_modules(model.get_base_model(), config, model.config, "default")
-    # args.json should describe the adapter that is trained.
-    options.lora_rank, options.lora_alpha, options.lora_dropout = config.r, config.lora_alpha, config.lora_dropout
-    targets = config.target_modules
-    options.target_modules = [targets] if isinstance(targets, str) else sorted(targets or [])
     return model
+
+
+def with_adapter_shape(options: Options, model: PeftModel) -> Options:
+    """The options with the LoRA flags of a loaded adapter, so that args.json describes the adapter that is trained."""
+    config = model.peft_config["default"]
+    targets = config.target_modules
+    return replace(
+        options,
+        lora_rank=config.r,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        target_modules=[targets] if isinstance(targets, str) else sorted(targets or []),
+    )
 
 
 def causal_lm(model: Any) -> PreTrainedModel:

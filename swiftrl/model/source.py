@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
@@ -153,23 +153,26 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
     if template and options.agent_template:
         check_agent_template(options.agent_template, template.source)
     if template:
-        _settle_thinking(options, template)
         foreign.notice_template(options)
     stop_ids = template.stop_ids if template else stop_ids
     return ModelSource(path, config, tokenizer, template, stop_ids, multimodal, tuple(range(known, len(tokenizer))))
 
 
-def _settle_thinking(options: Options, template: ChatTemplate) -> None:
+def settle_thinking(options: Options, template: ChatTemplate | None) -> Options:
+    """Fill in the thinking flags that the template or the checkpoint decides."""
+    if not template:
+        return options
     if not template.has_thinking_switch:
         is_default = options.enable_thinking and options.dataset_dir  # `swiftrl train` passes LLaMA-Factory's default
         if "enable_thinking" in options.given and options.enable_thinking is not None and not is_default:
             notice("--enable_thinking: no effect, since this chat template has no such switch.")
     elif options.enable_thinking is None and options.template_decides_thinking:
-        options.enable_thinking = template.thinks_by_default
+        options = replace(options, enable_thinking=template.thinks_by_default)
     elif options.enable_thinking is None and options.trained_on_reasoning:
-        options.enable_thinking = True
+        options = replace(options, enable_thinking=True)
     if options.resume_from_checkpoint and options.template_decides_thinking and options.preserve_thinking is None:
-        options.preserve_thinking = template.keeps_earlier_reasoning
+        options = replace(options, preserve_thinking=template.keeps_earlier_reasoning)
+    return options
 
 
 def _tokens_for_template(options: Options, lacking: list[str]) -> list[str]:

@@ -76,7 +76,7 @@ def lora_config(
             "lora_dropout" not in options.given,
             "adapters on experts and on --target_parameters take no dropout. Use --lora_dropout 0.",
         )
-        config.lora_dropout = options.lora_dropout = 0.0
+        config.lora_dropout = 0.0
     return config
 
 

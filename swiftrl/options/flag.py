@@ -42,10 +42,10 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@typing.dataclass_transform()
+@typing.dataclass_transform(frozen_default=True)
 def flag_group(group: type[Group]) -> type[Group]:
     """Declare a dataclass of flags. Only Options is instantiated, and generating methods would slow --help."""
-    return dataclass(init=False, repr=False, eq=False)(group)
+    return dataclass(init=False, repr=False, eq=False, frozen=True)(group)
 
 
 def subset(title: str, groups: tuple[type, ...], only: str = "", without: str = "") -> type:

@@ -78,14 +78,17 @@ def flags_in(*groups: type) -> dict[str, Flag]:
     return {flag.name: flag for group in groups for flag in flags_of(group)}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
     OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
     AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
 ):  # fmt: skip
-    """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`."""
+    """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`.
+
+    A function that resolves a flag, or learns something of the model, device or data, returns a new record.
+    """
 
     command: str = "sft"
     given: frozenset[str] = frozenset()  # the flags that the user set

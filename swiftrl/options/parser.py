@@ -65,7 +65,7 @@ def parse(argv: list[str], planning: bool = False) -> Options:
     own = flags_in(*(group for group in TOPICS[command] if not issubclass(Options, group)))
     settings = {name: flag.default for name, flag in own.items()} | values
     options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **settings)
-    resolve(options)
+    options = resolve(options)
     check(options, planning)
     return options
 

@@ -2,8 +2,10 @@
 
 import math
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import HUB_ID, download
@@ -16,30 +18,28 @@ GLOBAL_BATCH = 16
 MOST_NEW_TOKENS = 2048
 
 
-def resolve(options: Options) -> None:
+def resolve(options: Options) -> Options:
     """Replace every DERIVED value."""
     environment.export({name.upper(): value for name, value in options.model_kwargs.items()}, "--model_kwargs", True)
-    options.system = _system_prompt(options)
-    _default(options, use_hf=BOOLEANS.get(os.environ.get("USE_HF", "").lower(), True))
+    options = replace(options, system=_system_prompt(options))
+    options = _default(options, use_hf=BOOLEANS.get(os.environ.get("USE_HF", "").lower(), True))
     _export_token(options)
     if options.command == "deploy":
-        _split_served_name(options)
-    _find_adapters(options)
+        options = _split_served_name(options)
+    options = _find_adapters(options)
     if not options.trains:
-        _resolve_use(options)
-    _fold_synonyms(options)
-    _resolve_model(options)
-    _resolve_method(options)
+        options = _resolve_use(options)
+    options = _fold_synonyms(options)
+    options = _resolve_model(options)
+    options = _resolve_method(options)
     if options.trains:
-        inherit(options)
-    _resolve_batches(options)
-    _resolve_evaluation(options)
+        options = inherit(options)
+    options = _resolve_batches(options)
+    return _resolve_evaluation(options)
 
 
-def _default(options: Options, **values: object) -> None:
-    for name, value in values.items():
-        if getattr(options, name) is DERIVED:
-            setattr(options, name, value)
+def _default(options: Options, **values: Any) -> Options:
+    return replace(options, **{name: value for name, value in values.items() if getattr(options, name) is DERIVED})
 
 
 def _export_token(options: Options) -> None:
@@ -48,8 +48,9 @@ def _export_token(options: Options) -> None:
         environment.export({variable: options.hub_token}, "--hub_token", overwrite=True)
 
 
-def _find_adapters(options: Options) -> None:
+def _find_adapters(options: Options) -> Options:
     """Download each adapter that is given as a hub id, and replace the id with its folder."""
+    downloaded = {}
 
     def folder(name: str) -> str:
         site, _, bare = name.rpartition("::")
@@ -57,60 +58,64 @@ def _find_adapters(options: Options) -> None:
         if is_path or options.print_config:
             return os.path.expanduser(name)
         path = download(bare, site == "hf" or (options.use_hf and site != "ms"))
-        options.downloaded[path] = bare
+        downloaded[path] = bare
         return path
 
-    for flag in ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters"):
-        setattr(options, flag, list(map(folder, getattr(options, flag))))
+    flags = ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters")
+    folders: dict[str, Any] = {flag: list(map(folder, getattr(options, flag))) for flag in flags}
+    return replace(options, downloaded=downloaded, **folders)
 
 
-def _split_served_name(options: Options) -> None:
-    if any("=" in name and not os.path.exists(name) for name in options.adapters):
-        require(len(options.adapters) == 1, "a server has one model. Start one for each NAME=FOLDER in --adapters.")
-        name, _, options.adapters[0] = options.adapters[0].partition("=")
-        options.served_model_name = options.served_model_name or name
+def _split_served_name(options: Options) -> Options:
+    if not any("=" in name and not os.path.exists(name) for name in options.adapters):
+        return options
+    require(len(options.adapters) == 1, "a server has one model. Start one for each NAME=FOLDER in --adapters.")
+    name, _, folder = options.adapters[0].partition("=")
+    return replace(options, adapters=[folder], served_model_name=options.served_model_name or name)
 
 
-def _resolve_use(options: Options) -> None:
+def _resolve_use(options: Options) -> Options:
     """Resolve the defaults of infer, export and deploy."""
     can_read_adapter = options.adapters and (os.path.exists(options.adapters[0]) or not options.print_config)
     if options.model is DERIVED and can_read_adapter:
-        options.model = recorded_base(options.adapters[0]) or DERIVED
-    restore(options)
-    restore_data(options)
+        options = replace(options, model=recorded_base(options.adapters[0]) or DERIVED)
+    options = restore_data(restore(options))
     if options.command == "infer":
-        options.max_new_tokens = options.max_new_tokens or MOST_NEW_TOKENS
+        options = replace(options, max_new_tokens=options.max_new_tokens or MOST_NEW_TOKENS)
     if options.command == "export":
         last = str((options.adapters or [options.model])[-1])
         trained = own_checkpoint(options) or f"output/{Path(options.downloaded.get(last, last)).name}"
-        _default(options, output_dir=f"{trained}-merged")
-    _default(options, infer_backend="vllm" if options.command == "deploy" and find_spec("vllm") else "transformers")
-    options.use_vllm = options.infer_backend == "vllm"
+        options = _default(options, output_dir=f"{trained}-merged")
+    backend = "vllm" if options.command == "deploy" and find_spec("vllm") else "transformers"
+    options = _default(options, infer_backend=backend)
+    return replace(options, use_vllm=options.infer_backend == "vllm")
 
 
-def _fold_synonyms(options: Options) -> None:
-    options.dataset = options.dataset + options.cached_dataset
-    options.val_dataset = options.val_dataset + options.cached_val_dataset
-    options.external_plugins = options.external_plugins + options.custom_register_path
-    options.max_completion_length = options.response_length or options.max_new_tokens or options.max_completion_length
-    if options.response_prefix:
-        options.response_prefix = options.response_prefix.replace("\\n", "\n")
+def _fold_synonyms(options: Options) -> Options:
     if (options.save_total_limit or 0) <= 0:
-        options.save_total_limit = None
+        options = replace(options, save_total_limit=None)
     if options.gradient_checkpointing_kwargs and options.gradient_checkpointing is None:
-        options.gradient_checkpointing = True
+        options = replace(options, gradient_checkpointing=True)
     if options.quant_bits and not options.quant_method:
-        options.quant_method = "bnb"
+        options = replace(options, quant_method="bnb")
+    return replace(
+        options,
+        dataset=options.dataset + options.cached_dataset,
+        val_dataset=options.val_dataset + options.cached_val_dataset,
+        external_plugins=options.external_plugins + options.custom_register_path,
+        max_completion_length=options.response_length or options.max_new_tokens or options.max_completion_length,
+        response_prefix=options.response_prefix and options.response_prefix.replace("\\n", "\n"),
+    )
 
 
-def _resolve_model(options: Options) -> None:
+def _resolve_model(options: Options) -> Options:
     if options.model is DERIVED and options.adapters and not options.print_config:
-        options.model = adapter_config(options.adapters[0]).get("base_model_name_or_path") or DERIVED
+        options = replace(options, model=adapter_config(options.adapters[0]).get("base_model_name_or_path") or DERIVED)
     if options.model is DERIVED and options.command != "data" and not (options.adapters and options.print_config):
         raise UserError("--model is missing. Give a Hugging Face id or a folder.")
-    _default(options, model=None)
+    options = _default(options, model=None)
     _export_token(options)  # again, since a checkpoint may have named the other hub
-    _default(
+    options = _default(
         options,
         output_dir=f"output/{Path(options.model or '').name}",
         learning_rate=1e-5 if options.tuner_type == "full" else 1e-4,
@@ -118,21 +123,23 @@ def _resolve_model(options: Options) -> None:
         infer_backend="transformers",
     )
     if options.torch_dtype and options.trains:  # otherwise the checkpoint and the device decide
-        resolve_mixed_precision(options)
+        options = resolve_mixed_precision(options)
+    return options
 
 
-def resolve_mixed_precision(options: Options) -> None:
+def resolve_mixed_precision(options: Options) -> Options:
     if options.fp16 is None:
-        options.fp16 = options.torch_dtype == "float16" and not options.bf16
+        options = replace(options, fp16=options.torch_dtype == "float16" and not options.bf16)
     if options.bf16 is None:
-        options.bf16 = options.torch_dtype == "bfloat16" and not options.fp16
+        options = replace(options, bf16=options.torch_dtype == "bfloat16" and not options.fp16)
+    return options
 
 
-def _resolve_method(options: Options) -> None:
+def _resolve_method(options: Options) -> Options:
     spec = options.spec
     if spec.has_critic:
-        _fold_ppo_names(options)
-    _default(
+        options = _fold_ppo_names(options)
+    options = _default(
         options,
         lora_dropout=spec.lora_dropout,
         truncation_strategy=spec.truncation_strategy,
@@ -146,58 +153,59 @@ def _resolve_method(options: Options) -> None:
         cosine_max_len=options.max_completion_length,
         soft_max_length=options.max_completion_length,
     )
-    options.reward_weights = options.reward_weights or [1.0] * len(options.reward_funcs + options.reward_model)
-    _default(options, epsilon_high=5.0 if "cispo" in options.loss_type else options.epsilon)
-    if "exo_pair" in options.loss_type:
-        options.label_smoothing = options.label_smoothing or 1e-3  # the loss takes its logarithm
+    if not options.reward_weights:
+        options = replace(options, reward_weights=[1.0] * len(options.reward_funcs + options.reward_model))
+    options = _default(options, epsilon_high=5.0 if "cispo" in options.loss_type else options.epsilon)
+    if "exo_pair" in options.loss_type and not options.label_smoothing:
+        options = replace(options, label_smoothing=1e-3)  # the loss takes its logarithm
     if "vllm_mode" not in options.given and (options.vllm_server_host or options.vllm_server_base_url):
-        options.vllm_mode = "server"
-    _default(options, rollout_importance_sampling_mode="token_truncate" if options.async_generate else None)
+        options = replace(options, vllm_mode="server")
+    return _default(options, rollout_importance_sampling_mode="token_truncate" if options.async_generate else None)
 
 
-def _fold_ppo_names(options: Options) -> None:
+def _fold_ppo_names(options: Options) -> Options:
     for ppo, grpo in (("num_ppo_epochs", "num_iterations"), ("cliprange", "epsilon")):
         values = {getattr(options, name) for name in options.given & {ppo, grpo}} or {getattr(options, ppo)}
         require(len(values) == 1, f"--{ppo} and --{grpo} are one setting in PPO, and differ. Keep --{ppo}.")
-        for name in (ppo, grpo):
-            setattr(options, name, *values)
+        options = replace(options, **dict.fromkeys((ppo, grpo), values.pop()))
+    return options
 
 
-def _resolve_batches(options: Options) -> None:
+def _resolve_batches(options: Options) -> Options:
     if "real" in options.loss_type and "per_device_train_batch_size" not in options.given:
-        options.per_device_train_batch_size = options.num_generations  # the loss needs whole groups
+        options = replace(options, per_device_train_batch_size=options.num_generations)  # the loss needs whole groups
     compares_groups = options.has_rewards and not options.spec.has_critic
     micro_batch = options.per_device_train_batch_size * options.world_size
     sizes_rollout = options.generation_batch_size is not DERIVED or options.steps_per_generation is not DERIVED
     for_whole_groups = 1 if sizes_rollout else math.lcm(micro_batch, options.num_generations) // micro_batch
-    _default(
+    options = _default(
         options,
         dataloader_drop_last=options.has_rewards,
         gradient_accumulation_steps=for_whole_groups if compares_groups else math.ceil(GLOBAL_BATCH / micro_batch),
         num_generations_eval=options.num_generations,
     )
     if options.generation_batch_size is not DERIVED:
-        _default(options, steps_per_generation=max(1, options.generation_batch_size // micro_batch))
+        options = _default(options, steps_per_generation=max(1, options.generation_batch_size // micro_batch))
     updates = options.num_mini_batches if options.spec.has_critic else 1
-    _default(options, steps_per_generation=updates * options.gradient_accumulation_steps)
-    _default(
+    options = _default(options, steps_per_generation=updates * options.gradient_accumulation_steps)
+    return _default(
         options,
         generation_batch_size=micro_batch * options.steps_per_generation,
         per_device_eval_batch_size=options.num_generations_eval if options.has_rewards else 1,
     )
 
 
-def _resolve_evaluation(options: Options) -> None:
+def _resolve_evaluation(options: Options) -> Options:
     if options.val_dataset or options.eval_strategy == "no":
-        options.split_dataset_ratio, options.val_size = 0.0, 0
+        options = replace(options, split_dataset_ratio=0.0, val_size=0)
     if not options.has_validation:
-        options.eval_strategy = "no"
+        options = replace(options, eval_strategy="no")
     if "eval_steps" in options.given or options.save_strategy == "no":
-        _default(options, eval_strategy="steps")  # evaluate even if no checkpoints are saved
+        options = _default(options, eval_strategy="steps")  # evaluate even if no checkpoints are saved
     metric: str | None = "reward" if options.has_rewards else "loss"
     if options.spec.has_critic and not (options.load_best_model_at_end or options.early_stop_interval):
         metric = None
-    _default(
+    return _default(
         options,
         eval_strategy=options.save_strategy,
         eval_steps=options.save_steps,

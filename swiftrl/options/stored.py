@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -69,61 +70,66 @@ def require_whole(folder: str) -> None:
     require(not reason, f"{folder} is not whole: {reason}. Copy it again, or give another checkpoint.")
 
 
-def restore(options: Options) -> None:
+def restore(options: Options) -> Options:
     if not options.load_args:
-        return
+        return options
     args = stored_args(checkpoint_of(options))
-    _take(options, args, f"torch_dtype {PROMPTING}")
-    _take_thinking(options, args)
+    options = _take(options, args, f"torch_dtype {PROMPTING}")
+    options = _take_thinking(options, args)
     if isinstance(variables := args.get("env"), dict):
         media = {name: variables[name] for name in environment.MEDIA.split() if name in variables}
         environment.export(media, "args.json", overwrite=False)
     if not options.adapters:
-        return
+        return options
     first = stored_args(Path(options.adapters[0]))
     if first.get("quant_method") != "bnb" or options.given & {"quant_method", "quant_bits"}:
         first = {name: value for name, value in first.items() if not name.startswith("quant_")}
     if "model" in options.given and options.model != first.get("model"):
         first.pop("model_revision", None)
-    _take(options, first, BASE)
+    options = _take(options, first, BASE)
     if "swiftrl_version" in first:  # ms-swift defaults to ModelScope, which says little about where the model is
-        _take(options, first, "use_hf")
-    _take_swift_tokens(options, args)
+        options = _take(options, first, "use_hf")
+    return _take_swift_tokens(options, args)
 
 
-def _take_swift_tokens(options: Options, args: dict[str, Any]) -> None:
+def _take_swift_tokens(options: Options, args: dict[str, Any]) -> Options:
     """Restore `new_special_tokens` from ms-swift's args.json, since it saves no tokenizer with an adapter."""
     tokens = args.get("new_special_tokens")
     if options.adapters and "swiftrl_version" not in args and isinstance(tokens, list):
         stored = [str(token) for token in tokens if not str(token).endswith(".txt")]
-        options.new_special_tokens = list(dict.fromkeys([*stored, *options.new_special_tokens]))
+        return replace(options, new_special_tokens=list(dict.fromkeys([*stored, *options.new_special_tokens])))
+    return options
 
 
-def inherit(options: Options) -> None:
+def inherit(options: Options) -> Options:
     """When training starts from a checkpoint, restore the prompt settings that it was trained with."""
     folder = checkpoint_of(options)
     args = read_record(folder / "args.json") if folder else {}
-    _take(options, args, "system norm_bbox")
-    _take_swift_tokens(options, args)
+    options = _take(options, args, "system norm_bbox")
+    options = _take_swift_tokens(options, args)
     if options.has_sampler:
-        _take(options, args, "enable_thinking")
-        _take_thinking(options, args)
+        options = _take(options, args, "enable_thinking")
+        options = _take_thinking(options, args)
+    return options
 
 
-def restore_resumed(options: Options) -> None:
+def restore_resumed(options: Options) -> Options:
     """Restore a resumed run's template settings, so that it renders rows as before even if defaults changed."""
     start = options.resume_from_checkpoint or options.continued_run
     args = read_record(Path(start, "args.json")) if start else {}
     if "swiftrl_version" not in args:
-        return
-    options.template_time = _template_time(args) or options.template_time
-    for name in {"system", "norm_bbox", "enable_thinking", "preserve_thinking"} - options.given:
-        setattr(options, name, None)
-    _take(options, args, "system norm_bbox enable_thinking preserve_thinking add_non_thinking_prefix")
-    options.template_decides_thinking = _has_template_defaults(args)
-    if options.template_decides_thinking:
-        options.add_non_thinking_prefix &= "add_non_thinking_prefix" in options.given
-        options.system = options.system or None
+        return options
+    unset: dict[str, Any] = dict.fromkeys(
+        {"system", "norm_bbox", "enable_thinking", "preserve_thinking"} - options.given
+    )
+    options = replace(options, template_time=_template_time(args) or options.template_time, **unset)
+    options = _take(options, args, "system norm_bbox enable_thinking preserve_thinking add_non_thinking_prefix")
+    if not _has_template_defaults(args):
+        return replace(options, template_decides_thinking=False)
+    adds_prefix = options.add_non_thinking_prefix and "add_non_thinking_prefix" in options.given
+    return replace(
+        options, template_decides_thinking=True, add_non_thinking_prefix=adds_prefix, system=options.system or None
+    )
 
 
 def _template_time(args: dict[str, Any]) -> str | None:
@@ -139,25 +145,26 @@ def _has_template_defaults(args: dict[str, Any]) -> bool:
     return "swiftrl_version" in args and "preserve_thinking" not in args
 
 
-def _take_thinking(options: Options, args: dict[str, Any]) -> None:
-    options.template_decides_thinking = _has_template_defaults(args)
-    options.trained_on_reasoning = args.get("trained_on_reasoning") is True
+def _take_thinking(options: Options, args: dict[str, Any]) -> Options:
+    reasons = args.get("trained_on_reasoning") is True
+    return replace(options, template_decides_thinking=_has_template_defaults(args), trained_on_reasoning=reasons)
 
 
-def restore_data(options: Options) -> None:
+def restore_data(options: Options) -> Options:
     """For --load_data_args, use the run's saved validation rows. A new split could include rows it trained on."""
     folder = checkpoint_of(options)
     if not options.load_data_args or options.val_dataset or not folder:
-        return
+        return options
     if (args := stored_args(folder)).get("val_dataset"):
-        _take(options, args, DATA)
+        options = _take(options, args, DATA)
     if not options.val_dataset:
         files = [folder / "val_dataset.jsonl", folder.parent / "val_dataset.jsonl"]
-        options.val_dataset = [str(file) for file in files if file.is_file()][:1]
+        options = replace(options, val_dataset=[str(file) for file in files if file.is_file()][:1])
+    return options
 
 
-def _take(options: Options, args: dict[str, Any], names: str) -> None:
-    flags = flags_in(*COMMON)
+def _take(options: Options, args: dict[str, Any], names: str) -> Options:
+    flags, taken = flags_in(*COMMON), {}
     for name in names.split():
         value = args.get(name)
         is_no_system_turn = (name, value) == ("system", "") and not _has_template_defaults(args)
@@ -167,7 +174,8 @@ def _take(options: Options, args: dict[str, Any], names: str) -> None:
             with suppress(UserError) if "dtype" in name else _explained(name):  # ms-swift also writes "auto"
                 require(flag.kind is not dict or isinstance(value, dict), "it is no JSON object.")
                 texts = list(map(as_text, value)) if isinstance(value, list) else [text]
-                setattr(options, name, flag.read(texts if flag.is_list else text))
+                taken[name] = flag.read(texts if flag.is_list else text)
+    return replace(options, **taken)
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def last_resorts(options: Options) -> list[MicroBatchSetting]:
 
 
 class Chooser:
-    """Ranks micro-batch settings. Create it before the run fills in the token budget and checkpointing options."""
+    """Ranks micro-batch settings."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
         options = job.options

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from swiftrl.console import notice
@@ -19,15 +20,16 @@ LEFT_OUT = ("resume_from_checkpoint", "resume_only_model", "hub_token")  # of th
 LAUNCH = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
-def find_resumption(options: Options) -> None:
+def find_resumption(options: Options) -> Options:
     """Replace `auto` with the checkpoint that it stands for, or with None."""
-    if options.resume_from_checkpoint == AUTO:
-        run, checkpoint, passed = _newest(options)
-        options.continued_run = str(run) if run else None
-        options.resume_from_checkpoint = str(checkpoint) if checkpoint else None
-        if environment.RELAUNCHED not in os.environ:
-            for path in passed:
-                notice(f"passing over {path}: {flaw(path)}.")
+    if options.resume_from_checkpoint != AUTO:
+        return options
+    run, checkpoint, passed = _newest(options)
+    if environment.RELAUNCHED not in os.environ:
+        for path in passed:
+            notice(f"passing over {path}: {flaw(path)}.")
+    options = replace(options, continued_run=str(run) if run else None)
+    return replace(options, resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
 
 def has_finished(options: Options) -> bool:

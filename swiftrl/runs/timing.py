@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -40,8 +41,8 @@ class Tally:
 class Timing(TrainerCallback):
     """Evaluation and saving fall between steps, and are left out."""
 
-    def __init__(self, options: Options, peak_memory: PeakMemory) -> None:
-        self.options, self.peak_memory, self.device = options, peak_memory, peak_memory.device
+    def __init__(self, current_options: Callable[[], Options], peak_memory: PeakMemory) -> None:
+        self.current_options, self.peak_memory, self.device = current_options, peak_memory, peak_memory.device
         self.clock = PhaseClock(self._now)
         self.tokens = 0  # of the step that is running, on all ranks
         self._since_log, self._run = Tally(), Tally()
@@ -93,7 +94,7 @@ class Timing(TrainerCallback):
             self._advise()
 
     def _advise(self) -> None:
-        say(f"Speed    {advice(self._run.mean_step(), self.options)}")
+        say(f"Speed    {advice(self._run.mean_step(), self.current_options())}")
 
     def _now(self) -> float:
         if self.device.type == "cuda":

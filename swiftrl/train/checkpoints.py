@@ -123,7 +123,8 @@ class Checkpointer:
         state = self.context.trainer_state()
         _require_weights(draft, self.method.runner.models.trained)
         state.save_to_json(str(draft / "trainer_state.json"))  # again, now that it names the best one's final path
-        (draft / "args.json").write_text(self.folder.args_text(self.options), encoding="utf-8")
+        args = self.folder.args_text(self.method.runner.current_options())
+        (draft / "args.json").write_text(args, encoding="utf-8")
         manifest = {"swiftrl_version": __version__, "step": state.global_step, "final": is_final}
         checkpoints.publish(draft, manifest | _lineage(self.options))
         self.folder.link("last-checkpoint", final)

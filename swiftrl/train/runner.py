@@ -1,7 +1,7 @@
 """The models of a run, and running units through them in micro-batches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from swiftrl.model.head import Head
 from swiftrl.model.load import causal_lm
 from swiftrl.model.oom import is_oom, release_memory
 from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
 from swiftrl.packing.batch import PackedBatch, pack
 from swiftrl.packing.forward import ModelCall, Outputs, forward
 from swiftrl.packing.micro_batches import UnitSize, grouped_order, split_micro_batches
@@ -58,8 +59,17 @@ class ModelRunner:
         self.offloader = CpuOffloader(context.device, context.clock)
         self.aux_checkpoints: list[AuxCheckpoint] = []
         self.mode = PADDED  # until the parity check has chosen
+        # The micro-batch setting, which is lowered after an OOM.
+        self.max_tokens = self.options.max_tokens_per_micro_batch
+        self.checkpointing = bool(self.options.gradient_checkpointing)
         self.optimizer: Callable[[], torch.optim.Optimizer | None] = lambda: None  # it is built as training begins
         self.lower_memory: Callable[[], bool] = lambda: False  # called after an OOM; false if nothing is left to try
+
+    def current_options(self) -> Options:
+        """The options with the micro-batch setting that is now in use, as args.json stores them."""
+        return replace(
+            self.options, max_tokens_per_micro_batch=self.max_tokens, gradient_checkpointing=self.checkpointing
+        )
 
     def report_skips(self, rows: list[LoadedRow]) -> None:
         """Tell the user of the rows whose media could not be read when these were loaded."""
@@ -86,9 +96,9 @@ class ModelRunner:
 
     def token_budget(self, training: bool) -> int | None:
         options = self.options
-        if options.packing and training and not options.max_tokens_per_micro_batch:
+        if options.packing and training and not self.max_tokens:
             return options.per_device_train_batch_size * (options.packing_length or 0) or None
-        return options.max_tokens_per_micro_batch
+        return self.max_tokens
 
     def run_without_gradients(self, model: ModelCall, units: list[Unit[object]], head: Head, name: str) -> list[Tensor]:
         """The head's output `name` for each sequence of the units, on the device. Every rank must call it."""
@@ -122,6 +132,7 @@ class ModelRunner:
             release_memory()
 
     def use_checkpointing(self, on: bool) -> None:
+        self.checkpointing = on
         for model in (self.models.policy, self.models.critic):
             if model is not None:
                 set_checkpointing(model, on, self.options.gradient_checkpointing_kwargs)

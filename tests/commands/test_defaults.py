@@ -85,7 +85,7 @@ def test_the_next_stage_inherits_the_system_prompt(model_folder, tuner, flag):
 
 def served_prompt(flags, messages):
     options = parse(shlex.split(f"deploy --infer_backend transformers {flags}"))
-    source = open_trained(options)
+    options, source = open_trained(options)
     template = _with_defaults(options, source)
     return source.tokenizer.apply_chat_template(
         messages, chat_template=template, tokenize=False, add_generation_prompt=True

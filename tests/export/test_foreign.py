@@ -141,7 +141,7 @@ def test_modelscope_is_asked_for_no_more_weights_than_are_used(model_folder, row
 def test_a_developer_message_replaces_the_runs_system_prompt(model_folder):
     options = parse(["deploy", "--model", model_folder(), "--system", "Brief"])
     Path("served").mkdir()
-    write_served(options, open_trained(options), Path("served"))
+    write_served(*open_trained(options), Path("served"))
     messages = [{"role": "developer", "content": "Long"}, *tiny.chat("q")]
     text = AutoTokenizer.from_pretrained("served").apply_chat_template(messages, tokenize=False)
     assert text.startswith("<|im_start|>system\nLong<|im_end|>") and "Brief" not in text

@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import FrozenInstanceError
 
 import pytest
 
@@ -165,3 +166,10 @@ def test_help_explains_every_flag_without_heavy_imports():
         for flag in flags_of(topic):
             assert f"  --{flag.name} " in done.stdout
             assert "".join(flag.spec.help.split()) in "".join(done.stdout.split())
+
+
+def test_options_are_frozen():
+    options = parse(["sft", "--model", "m", "--dataset", "d"])
+    for name in ("learning_rate", "command", "no_such_flag"):
+        with pytest.raises(FrozenInstanceError):
+            setattr(options, name, 1)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from swiftrl.trainers.lookahead import Lookahead
 
 from swiftrl.errors import UserError
 from swiftrl.losses import correction
-from swiftrl.trainers.lookahead import Lookahead
 from tests import tiny
 from tests.running import argv, assert_close, build, record
 
@@ -63,7 +63,7 @@ def test_with_stale_samples_the_capped_weight_takes_the_ratios_place(trainer):
     run = misreporting(
         trainer("--max_steps 1 --beta 0 --epsilon 9 --rollout_importance_sampling_mode token_truncate"), 1
     )
-    run.options.async_generate = True  # with one step, nothing is sampled ahead
+    object.__setattr__(run.options, "async_generate", True)  # with one step, nothing is sampled ahead
     for name, gradient in record(run).gradients[0].items():
         assert_close(gradient, 2 * plain.gradients[0][name], name)
 

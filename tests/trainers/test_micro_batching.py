@@ -53,7 +53,7 @@ def oom_above(tokens, with_gradients=True):
 
 
 def setting(trainer):
-    return trainer.options.max_tokens_per_micro_batch, trainer.options.gradient_checkpointing
+    return trainer.runner.max_tokens, trainer.runner.checkpointing
 
 
 @pytest.mark.parametrize("method", COMMANDS)

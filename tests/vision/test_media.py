@@ -46,7 +46,7 @@ def load(vision_folder, data, tmp_path):
             argv(method, vision_folder(family), file, f"--per_device_train_batch_size 4 --strict false {flags}")
         )
         splits = read_splits(options)
-        source, encoder = open_encoder(options, splits)
+        options, source, encoder = open_encoder(options, splits)
         examples = tokenise(splits.train, encoder, options, splits.skipped, False).dataset
         return (
             MediaLoader(source.multimodal.processing, examples)(list(examples)),

@@ -28,13 +28,9 @@ Servers = dict[Client, dict[str, Any]]  # each server, with its `info`
 
 
 def connect(options: Options) -> Servers:
-    """Connect to the servers before any weights load. The smallest of their context sizes becomes the run's."""
+    """Connect to the servers before any weights load."""
     clients = [Client(url, options.vllm_server_timeout) for url in server_urls(options)]
-    servers = {client: client.connect() for client in clients}
-    options.vllm_max_model_len = min(info["max_model_len"] for info in servers.values())
-    if "vllm_enable_lora" not in options.given and options.tuner_type == "lora" and not options.use_dora:
-        options.vllm_enable_lora = all(info["max_lora_rank"] for info in servers.values())
-    return servers
+    return {client: client.connect() for client in clients}
 
 
 def check_servers(servers: Servers, config: PretrainedConfig, tied: bool | None = None, adapter_rank: int = 0) -> None:
