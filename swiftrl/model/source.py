@@ -110,7 +110,8 @@ def locate(name: str, options: Options, revision: str | None = None) -> str:
 def open_config(options: Options, flag: str = "--model", scores: bool = False) -> ModelSource:
     """Open only the model's config. With `scores`, it need not be a causal language model."""
     if Path(options.model, "adapter_config.json").is_file():
-        raise UserError(f"--model {options.model} holds a LoRA adapter. Pass it as --adapters.")
+        fix = "Pass it as --adapters." if flag == "--model" else "Give the model that it was trained on."
+        raise UserError(f"{flag} {options.model} holds a LoRA adapter. {fix}")
     with opening(flag, options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))

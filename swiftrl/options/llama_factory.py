@@ -15,8 +15,7 @@ from swiftrl.options.flag import BOOLEANS
 from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.llama_factory_defaults import SAMPLING, is_default
 from swiftrl.options.options import TOPICS, flags_in
-from swiftrl.runs.checkpoints import checkpoints_in
-from swiftrl.runs.resume import resume_flaw
+from swiftrl.runs.resume import newest_intact, resume_flaw
 
 DEFAULTS = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "weight_decay": 0, "adam_beta2": 0.999,
@@ -260,12 +259,5 @@ def _resolve_files(flags: dict[str, Any]) -> None:
     if resume is not None:
         # Unless told to overwrite, LLaMA-Factory resumes from the folder's last checkpoint.
         wanted = resume or not BOOLEANS.get(str(flags.get("overwrite_output_dir")).lower())
-        flags["resume_from_checkpoint"] = _last_resumable(Path(str(flags["output_dir"]))) if wanted else None
-
-
-def _last_resumable(folder: Path) -> Path | None:
-    for checkpoint in reversed(checkpoints_in(folder)):
-        if not (problem := resume_flaw(checkpoint)):
-            return checkpoint
-        notice(f"passing over {checkpoint}: {problem}.")
-    return None
+        folder = Path(str(flags["output_dir"]))
+        flags["resume_from_checkpoint"] = newest_intact(folder, resume_flaw, notice) if wanted else None

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,8 +27,8 @@ def find_resumption(options: Options) -> Options:
         return options
     run, checkpoint, passed = _newest(options)
     if environment.RELAUNCHED not in os.environ:
-        for path in passed:
-            notice(f"passing over {path}: {flaw(path)}.")
+        for text in passed:
+            notice(text)
     options = replace(options, continued_run=str(run) if run else None)
     return replace(options, resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
@@ -36,19 +37,25 @@ def has_finished(options: Options) -> bool:
     return bool(options.continued_run and Path(options.continued_run, FINISHED).exists())
 
 
-def _newest(options: Options) -> tuple[Path | None, Path | None, list[Path]]:
-    """Return the newest run, its newest intact checkpoint, and the newer checkpoints that are damaged."""
+def _newest(options: Options) -> tuple[Path | None, Path | None, list[str]]:
+    """Return the newest run, its newest intact checkpoint, and a notice for each newer one that is damaged."""
     root = Path(options.output_dir).expanduser().resolve()
-    passed: list[Path] = []
+    passed: list[str] = []
     numbered = [(int(found[1]), path) for path in root.glob("v*") if (found := re.match(r"v(\d+)-", path.name))]
     for run in [path for _, path in sorted(numbered, reverse=True)] if options.add_version else [root]:
-        for checkpoint in reversed(checkpoints_in(run)):
-            if not flaw(checkpoint):
-                return run, checkpoint, passed
-            passed.append(checkpoint)
-        if (run / FINISHED).exists():
-            return run, None, passed
+        checkpoint = newest_intact(run, flaw, passed.append)
+        if checkpoint or (run / FINISHED).exists():
+            return run, checkpoint, passed
     return None, None, passed
+
+
+def newest_intact(run: Path, flaw_of: Callable[[Path], str | None], report: Callable[[str], None]) -> Path | None:
+    """Return the run's newest checkpoint that has no flaw, and report each newer one."""
+    for checkpoint in reversed(checkpoints_in(run)):
+        if not (problem := flaw_of(checkpoint)):
+            return checkpoint
+        report(f"passing over {checkpoint}: {problem}.")
+    return None
 
 
 def resume_flaw(checkpoint: Path) -> str | None:

@@ -8,6 +8,7 @@ from transformers import AutoModel
 
 from swiftrl.cli import main
 from swiftrl.errors import UserError
+from swiftrl.model.aux_model import AuxModel
 from swiftrl.options.parser import parse
 from tests import tiny
 from tests.running import argv
@@ -176,3 +177,10 @@ def test_real_has_no_ratio_to_clip(flags, capsys):
 def test_real_tau_is_for_real(capsys):
     options("grpo --real_tau 1")
     assert "--real_tau: no effect unless --loss_type is real" in capsys.readouterr().err
+
+
+def test_an_adapter_in_place_of_a_model_is_blamed_on_its_own_flag():
+    Path("adapter").mkdir()
+    Path("adapter", "adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match=r"^--teacher_model adapter holds a LoRA adapter"):
+        AuxModel.open("--teacher_model", "adapter", [], options("gkd"))
