@@ -4,13 +4,14 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 
 from swiftrl.console import printable, quoted, say
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.data.media.sources import with_found_paths
-from swiftrl.data.rows import MEDIA, SAMPLING_METHODS, Row
+from swiftrl.data.rows import MEDIA, Row
 from swiftrl.data.splits import Selection, Splits, read_splits
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
@@ -25,7 +26,7 @@ def preview(options: Options) -> int:
     require(
         not options.output or not os.path.lexists(options.output), f"--output {options.output} exists. Give a new file."
     )
-    options.needs_weights = False
+    options = replace(options, needs_weights=False)
     load_plugins(options.external_plugins)
     splits = read_splits(options)
     for selection in splits.train + splits.validation if options.val_dataset else splits.train:
@@ -50,7 +51,7 @@ def _describe(selection: Selection, options: Options) -> None:
     files = f" from {len(tally.read)} files" if len(tally.read) > 1 else ""
     say(f"  rows     {tally.read.total():,} read{files}, {tally.kept:,} usable")
     if tally.unused:
-        fate = "for the rewards" if options.row_kind in SAMPLING_METHODS else "not trained on"
+        fate = "for the rewards" if options.row_kind == "prompts" else "not trained on"
         say(f"  columns  {printable(', '.join(sorted(tally.unused)[:20]))}: {fate}")
     if kinds := [name for name in MEDIA if name in tally.traits]:
         say(f"  media    {', '.join(kinds)}{'' if options.model else '; add --model to open and measure them'}")
@@ -91,14 +92,14 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     from swiftrl.commands.summary import notice_overlap
     from swiftrl.data.tokenised import tokenise
 
-    source, encoder = open_encoder(options, splits)
+    options, source, encoder = open_encoder(options, splits)
     train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
     if splits.validation:
         notice_overlap(train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
     unit = "row" if "weights" in train.dataset.column_names else "pair"
-    if options.row_kind in SAMPLING_METHODS:
+    if options.row_kind == "prompts":
         unit = "prompt"
     spread = f"least {sizes.min()}, median {numpy.median(sizes):.0f}, most {sizes.max()}"
     say(f"\nTokens a {unit}: {spread}; {sizes.sum():,} in all")
@@ -108,7 +109,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
         low = sizes.min() + index * width
         say(f"  {low:>6}-{low + width - 1:<6} {'#' * -(-count * BAR // counts.max()):<{BAR}} {count:,}")
     for row in islice(_rows(splits, options), options.samples):
-        _show_example(row, encoder.encode(row, options.row_kind)[0], source.readable)
+        _show_example(row, encoder.encode(row, options.data_method)[0], source.readable)
 
 
 def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]) -> None:

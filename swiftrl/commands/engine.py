@@ -1,8 +1,9 @@
 """Checks on vLLM that need the model's config and the device, and that run before any weights load."""
 
+from dataclasses import replace
+
 from datasets import Dataset
 
-from swiftrl.data.rows import SAMPLING_METHODS
 from swiftrl.errors import require
 from swiftrl.model.source import ModelSource
 from swiftrl.options.no_effect import OFFLOAD_FLAGS, notice_no_effect, switched_on
@@ -10,6 +11,14 @@ from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads
 from swiftrl.rollout.vllm.remote import Servers, check_servers
 from swiftrl.rollout.vllm.settings import is_cpu_build
+
+
+def with_server_limits(options: Options, servers: Servers) -> Options:
+    """The smallest of the servers' context sizes becomes the run's. Adapters are sent apart if all can take them."""
+    options = replace(options, vllm_max_model_len=min(info["max_model_len"] for info in servers.values()))
+    if "vllm_enable_lora" not in options.given and options.tuner_type == "lora" and not options.use_dora:
+        options = replace(options, vllm_enable_lora=all(info["max_lora_rank"] for info in servers.values()))
+    return options
 
 
 def check_engine(options: Options, source: ModelSource, servers: Servers) -> None:
@@ -54,7 +63,7 @@ def context_needed(options: Options, source: ModelSource, datasets: list[Dataset
         return options.vllm_max_model_len
     if options.streaming:
         return min(source.context_size, (options.max_length or source.context_size) + options.max_completion_length)
-    column = "prompt" if options.row_kind in SAMPLING_METHODS else "input_ids"  # GKD's rows start with the prompt
+    column = "prompt" if options.row_kind == "prompts" else "input_ids"  # GKD's rows start with the prompt
     batches = (batch for rows in datasets if rows for batch in rows.select_columns(column).iter(1000))
     longest = max(len(prompt) for batch in batches for prompt in batch[column])
     return min(source.context_size, longest + options.max_completion_length)

@@ -65,7 +65,7 @@ def parse(argv: list[str], planning: bool = False) -> Options:
     own = flags_in(*(group for group in TOPICS[command] if not issubclass(Options, group)))
     settings = {name: flag.default for name, flag in own.items()} | values
     options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **settings)
-    resolve(options)
+    options = resolve(options)
     check(options, planning)
     return options
 
@@ -129,8 +129,6 @@ def describe(flag: Flag) -> str:
     text = flag.spec.help
     if flag.spec.choices:
         text += f" One of: {', '.join(flag.spec.choices)}."
-    if flag.spec.unbuilt:
-        text += f" Not built: {', '.join(flag.spec.unbuilt)}."
     if flag.default not in (DERIVED, None, [], {}):
         text += f" Default: {' '.join(map(str, flag.default)) if flag.is_list else str(flag.default).lower()}."
     return text

@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from swiftrl.console import notice
@@ -19,34 +21,41 @@ LEFT_OUT = ("resume_from_checkpoint", "resume_only_model", "hub_token")  # of th
 LAUNCH = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
-def find_resumption(options: Options) -> None:
+def find_resumption(options: Options) -> Options:
     """Replace `auto` with the checkpoint that it stands for, or with None."""
-    if options.resume_from_checkpoint == AUTO:
-        run, checkpoint, passed = _newest(options)
-        options.continued_run = str(run) if run else None
-        options.resume_from_checkpoint = str(checkpoint) if checkpoint else None
-        if environment.RELAUNCHED not in os.environ:
-            for path in passed:
-                notice(f"passing over {path}: {flaw(path)}.")
+    if options.resume_from_checkpoint != AUTO:
+        return options
+    run, checkpoint, passed = _newest(options)
+    if environment.RELAUNCHED not in os.environ:
+        for text in passed:
+            notice(text)
+    options = replace(options, continued_run=str(run) if run else None)
+    return replace(options, resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
 
 def has_finished(options: Options) -> bool:
     return bool(options.continued_run and Path(options.continued_run, FINISHED).exists())
 
 
-def _newest(options: Options) -> tuple[Path | None, Path | None, list[Path]]:
-    """Return the newest run, its newest intact checkpoint, and the newer checkpoints that are damaged."""
+def _newest(options: Options) -> tuple[Path | None, Path | None, list[str]]:
+    """Return the newest run, its newest intact checkpoint, and a notice for each newer one that is damaged."""
     root = Path(options.output_dir).expanduser().resolve()
-    passed: list[Path] = []
+    passed: list[str] = []
     numbered = [(int(found[1]), path) for path in root.glob("v*") if (found := re.match(r"v(\d+)-", path.name))]
     for run in [path for _, path in sorted(numbered, reverse=True)] if options.add_version else [root]:
-        for checkpoint in reversed(checkpoints_in(run)):
-            if not flaw(checkpoint):
-                return run, checkpoint, passed
-            passed.append(checkpoint)
-        if (run / FINISHED).exists():
-            return run, None, passed
+        checkpoint = newest_intact(run, flaw, passed.append)
+        if checkpoint or (run / FINISHED).exists():
+            return run, checkpoint, passed
     return None, None, passed
+
+
+def newest_intact(run: Path, flaw_of: Callable[[Path], str | None], report: Callable[[str], None]) -> Path | None:
+    """Return the run's newest checkpoint that has no flaw, and report each newer one."""
+    for checkpoint in reversed(checkpoints_in(run)):
+        if not (problem := flaw_of(checkpoint)):
+            return checkpoint
+        report(f"passing over {checkpoint}: {problem}.")
+    return None
 
 
 def resume_flaw(checkpoint: Path) -> str | None:
@@ -85,7 +94,7 @@ def check_resumable(options: Options) -> None:
         sharded == bool(options.deepspeed),
         f"{subject} was saved {'with' if sharded else 'without'} --deepspeed. Resume it in the same way, {afresh}",
     )
-    for name, is_needed in (("critic", options.method == "ppo"), ("reference", options.sync_ref_model)):
+    for name, is_needed in (("critic", options.spec.has_critic), ("reference", options.sync_ref_model)):
         require(
             not is_needed or (folder / name / "weights.safetensors").is_file(),
             f"{subject} holds no {name}. Resume it with the flags that made it, {afresh}",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 import transformers as hf
 from peft import PeftModel
 
@@ -190,14 +191,16 @@ def test_tokens_are_cached_and_workers_change_nothing(trainer, monkeypatch):
 def test_load_balancing_is_added_over_each_micro_batch(trainer):
     built = trainer("sft", "--router_aux_loss_coef 0.5 --tuner_type full --learning_rate 0", "moe")
     steps = record(built)
-    batch = built.collate(built.train_dataset.select(range(4)).to_list())
+    rows = built.train_dataset[:4]
+    labels = pad_sequence(list(map(torch.tensor, rows["labels"])), batch_first=True, padding_value=-100)
+    batch = {**built.processing_class.pad({"input_ids": rows["input_ids"]}, return_tensors="pt"), "labels": labels}
     plain = built.model(**batch, output_router_logits=True)
     assert_close(steps.losses[0], (built.model(**batch).loss + 0.5 * plain.aux_loss).item())
 
 
 def test_attn_impl_governs_padded_batches(trainer):
     assert trainer("sft", "--attn_impl eager --padding_free false").model.config._attn_implementation == "eager"
-    assert trainer("sft", "--attn_impl flash_attn --use_liger_kernel").packing.packed
+    assert trainer("sft", "--attn_impl flash_attn --use_liger_kernel").runner.mode.packed
     assert trainer("sft", "--experts_impl eager", "moe").model.config._experts_implementation == "eager"
 
 

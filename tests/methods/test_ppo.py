@@ -161,7 +161,7 @@ def test_the_critic_is_saved_and_resumed(flags, model_folder):
     checkpoint = f"{whole.args.output_dir}/checkpoint-2"
     resumed = build(argv("ppo", model_folder(), "rows.jsonl", f"{BATCH} {flags} --resume_from_checkpoint {checkpoint}"))
     resumed.train(resume_from_checkpoint=checkpoint)
-    assert all(map(torch.equal, resumed.pair.parameters(), whole.pair.parameters()))
+    assert all(map(torch.equal, *(each.runner.models.trained.parameters() for each in (resumed, whole))))
     assert not any("critic" in name or "score" in name for name in weights(Path(checkpoint)))
     assert min(row["time/offload"] for row in whole.state.log_history if "critic/value" in row) > 0
 

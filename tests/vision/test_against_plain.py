@@ -76,8 +76,8 @@ def test_the_shared_path(family, method, tower, vision_folder, data, capsys):
     [
         ("llava", "", "no padding, each prompt once, SDPA"),
         ("internvl", "", "no padding, each prompt once, SDPA"),
-        ("gemma3", "", "padded batches, each picture encoded once"),
-        ("qwen3_5", "", "padded batches, each picture encoded once"),
+        ("gemma3", "", "padded batches, each image encoded once"),
+        ("qwen3_5", "", "padded batches, each image encoded once"),
         ("qwen2_5_vl", "--padding_free false", "padded batches"),
         ("idefics3", "--padding_free false", "padded batches"),
         ("qwen3_vl", "--share_prefix false", "no padding, prompts not shared, SDPA"),

@@ -227,7 +227,7 @@ def test_rewards_and_logs_get_the_pictures(vision_folder, tmp_path):
     ("flags", "message"),
     [
         ("--dataset audio.jsonl", "audio.jsonl:1 has audio"),
-        ("--dataset text.jsonl --freeze_llm true --freeze_vit false", "the data has no pictures"),
+        ("--dataset text.jsonl --freeze_llm true --freeze_vit false", "the data has no images"),
         ("""--processor_kwargs '{"do_resise": false}'""", "Did you mean do_resize?"),
         ("--dataset missing.jsonl", "missing.jsonl:1, absent.png"),
         ("""--model_kwargs '{"max_pixels": "many"}'""", "MAX_PIXELS=many is not a number"),
@@ -246,7 +246,7 @@ def test_media_settings_say_when_they_are_idle(model_folder, vision_folder, data
     text = tiny.write_jsonl(tmp_path / "text.jsonl", [ROWS[2]])
     build(argv("sft", model_folder(), text, "--freeze_vit false"))
     assert "VIDEO_MIN_TOKEN_NUM, --freeze_vit: no effect, since the model takes only text" in capsys.readouterr().err
-    assert build(argv("sft", vision_folder("gemma3"), text, "--vit_lr 1")).packing.share_prefix
+    assert build(argv("sft", vision_folder("gemma3"), text, "--vit_lr 1")).runner.mode.share_prefix
     printed = capsys.readouterr().err
     assert "VIDEO_MIN_TOKEN_NUM: no effect" in printed
     assert "--vit_lr: no effect" in printed
