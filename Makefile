@@ -60,6 +60,7 @@ lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy swiftrl
+	$(VENV)/bin/lint-imports --no-cache
 
 docs: install
 	$(VENV)/bin/python -m swiftrl.options.reference > docs/flags.md

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from transformers import TrainerCallback
 
+from swiftrl.distributed import shards
 from swiftrl.errors import Stopped
-from swiftrl.model import shards
 from tests.running import assembled
 
 

@@ -15,7 +15,7 @@ from swiftrl.data.rows import MEDIA, Row
 from swiftrl.data.splits import Selection, Splits, read_splits
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
-from swiftrl.plugins.loader import load_plugins
+from swiftrl.rewards.plugins import load_plugins
 from swiftrl.runs.folder import json_line
 
 BAR = 40  # characters

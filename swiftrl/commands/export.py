@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 from swiftrl import outcome
+from swiftrl.checkpoints import MANIFEST, read_record
 from swiftrl.console import notice, say
 from swiftrl.errors import require
 from swiftrl.export.lineage import check_lineage
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config
-from swiftrl.runs.checkpoints import MANIFEST, read_record
 from swiftrl.runs.model_files import files_in, replace_model, require_replaceable
 from swiftrl.runs.signals import unwinding
 from swiftrl.scratch import Scratch, draft_folder

@@ -8,13 +8,13 @@ from typing import Any
 from accelerate.utils import broadcast_object_list, gather_object
 
 from swiftrl import outcome
+from swiftrl.checkpoints import read_record
 from swiftrl.console import is_first_rank, notice
 from swiftrl.data.media.sources import with_found_paths, with_local_copies
 from swiftrl.data.splits import Splits
 from swiftrl.distributed import collectives
 from swiftrl.errors import Stopped, UserError
 from swiftrl.options.options import Options
-from swiftrl.runs.checkpoints import read_record
 from swiftrl.runs.differences import HARMLESS_AMONG_RANKS, differences
 from swiftrl.runs.folder import RunFolder, claim_run_path
 from swiftrl.runs.resume import has_finished

@@ -13,8 +13,8 @@ from swiftrl.inference.results import Results
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.preflight import require_package
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
+from swiftrl.rewards.plugins import load_plugins
 
 
 def infer(options: Options) -> int:

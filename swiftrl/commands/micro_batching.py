@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy
 
+from swiftrl.checkpoints import read_record
 from swiftrl.commands.memory_estimate import MemoryEstimate
 from swiftrl.console import notice
 from swiftrl.data.tokenised import Tokenised
@@ -21,7 +22,6 @@ from swiftrl.planning.micro_batches import FLAGS, SPARE, MicroBatchSetting, last
 from swiftrl.planning.plan import measures
 from swiftrl.planning.states import gathered, passing_gradients, trained_states
 from swiftrl.rollout.offload import optimizer_tensors
-from swiftrl.runs.checkpoints import read_record
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.memory import PeakMemory
 from swiftrl.train import memory_trial

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from swiftrl.checkpoints import read_record
 from swiftrl.console import printable, say
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
 from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import untrained_tokens
 from swiftrl.options.options import Options
-from swiftrl.runs.checkpoints import read_record
 
 MOST_NAMED = 8
 

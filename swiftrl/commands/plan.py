@@ -31,7 +31,7 @@ from swiftrl.planning.plan import make_plan, runners_up
 from swiftrl.planning.report import report
 from swiftrl.planning.search import ranked
 from swiftrl.planning.suggestions import suggestions
-from swiftrl.plugins.loader import load_plugins
+from swiftrl.rewards.plugins import load_plugins
 
 MOST_ROWS = 10_000  # the rows of each data set that `plan` reads
 

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from swiftrl.console import notice, say
 from swiftrl.data.skipped import Skipped
 from swiftrl.data.tokenised import Tokenised
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.model.device import device_name
 from swiftrl.model.parts import TITLES, Parts
 from swiftrl.options.engines import server_urls

@@ -7,6 +7,7 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
+from swiftrl.checkpoints import read_record
 from swiftrl.commands.launch import relaunch
 from swiftrl.console import is_first_rank
 from swiftrl.data.encode import check_media
@@ -18,9 +19,8 @@ from swiftrl.options.parser import parse
 from swiftrl.options.preflight import check_ready
 from swiftrl.options.stored import restore_resumed
 from swiftrl.planning.layout import KNOBS
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import check_names
-from swiftrl.runs.checkpoints import read_record
+from swiftrl.rewards.plugins import load_plugins
 from swiftrl.runs.folder import check_folder
 from swiftrl.runs.resume import check_resumable, find_resumption
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from swiftrl.data import thinking
+from swiftrl import thinking
 from swiftrl.data.media.tags import ANY_MARK, KINDS, as_blocks
 from swiftrl.data.rows import BadRow, Message
 from swiftrl.data.tools import for_template

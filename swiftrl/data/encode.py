@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from swiftrl.data import thinking
+from swiftrl import thinking
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import kinds_in
@@ -16,8 +16,8 @@ from swiftrl.data.rows import MEDIA, BadRow, Message, Row, Unfit, is_document, p
 from swiftrl.data.tools import for_template
 from swiftrl.data.truncate import Tokens, fit, split, text_room, within_limit
 from swiftrl.data.turns import Rendering, Turn, token_ends
-from swiftrl.data.weights import parse_loss_scale, weighted_spans
 from swiftrl.errors import UserError
+from swiftrl.options.loss_scale import parse_loss_scale, weighted_spans
 from swiftrl.options.method_table import METHOD_TABLE
 
 if TYPE_CHECKING:  # these import torch

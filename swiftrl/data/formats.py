@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from swiftrl.data import thinking
+from swiftrl import thinking
 from swiftrl.data.cells import structured
 from swiftrl.data.columns import ALIASES, KNOWN, Columns, renamed
 from swiftrl.data.messages import ROLES, text_of, tidy_keys, to_messages

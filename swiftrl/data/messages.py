@@ -6,7 +6,7 @@ import re
 from itertools import pairwise
 from typing import Any
 
-from swiftrl.data import thinking
+from swiftrl import thinking
 from swiftrl.data.cells import structured
 from swiftrl.data.rows import BadRow, ClassLabel, Message
 

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from swiftrl.data import thinking
+from swiftrl import thinking
 from swiftrl.data.chat import CLOSE, OPEN, ChatTemplate, Settings
 from swiftrl.data.media.tags import ANY_MARK, text_span
 from swiftrl.data.rows import BadRow, Message, prompt_of

@@ -11,9 +11,9 @@ from filelock import FileLock
 from torch import Tensor, nn
 from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
 
+from swiftrl.distributed import shards
 from swiftrl.distributed.backend import Backend
 from swiftrl.errors import UserError, first_line, require
-from swiftrl.model import shards
 from swiftrl.options.options import Options
 from swiftrl.options.zero import check_zero, zero_config
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from swiftrl.checkpoints import MANIFEST, read_record
 from swiftrl.console import notice
 from swiftrl.data.cache import file_digest
 from swiftrl.errors import require
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, recorded_base, require_whole
-from swiftrl.runs.checkpoints import MANIFEST, read_record
 
 
 def check_lineage(options: Options) -> list[str]:

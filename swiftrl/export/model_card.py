@@ -6,11 +6,11 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from swiftrl.checkpoints import read_record
 from swiftrl.hubs import HUB_ID
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.stored import checkpoint_of
-from swiftrl.runs.checkpoints import read_record
 
 # A model's folder in the cache of Hugging Face or ModelScope, which writes `___` for a dot.
 CACHED = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/|modelscope/hub/(?:models/)?([^/]+)/([^/]+)/?$")

@@ -9,7 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.model.merged import is_plain_lora
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from swiftrl.data.loaded import LoadedRow
+from swiftrl.distributed import shards
 from swiftrl.losses.output import LossOutput, means
 from swiftrl.methods.rollout_correction import GAP, RolloutCorrection
-from swiftrl.model import shards
 from swiftrl.model.head import LmHead, LogProbHead, hidden_state_head
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs

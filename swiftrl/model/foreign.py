@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
+from swiftrl.checkpoints import read_record
 from swiftrl.console import notice
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
-from swiftrl.runs.checkpoints import read_record
 
 
 def _swift_args(options: Options) -> dict[str, Any]:

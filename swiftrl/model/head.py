@@ -10,7 +10,7 @@ from trl.kernels import ChunkedLogProbFunction
 from trl.kernels.chunked_divergence import VOCAB_CHUNK_SIZE, ChunkedDivergenceFunction
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 
 # It takes the model, the states [outputs, hidden size] and the tokens that they predict [outputs].
 Head = Callable[[PreTrainedModel, Tensor, Tensor], dict[str, Tensor]]

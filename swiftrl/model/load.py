@@ -15,9 +15,10 @@ from safetensors import SafetensorError, safe_open
 from transformers import BitsAndBytesConfig, GenerationConfig, PretrainedConfig, PreTrainedModel, set_seed
 from trl.trainer.utils import disable_dropout_in_model
 
+from swiftrl.checkpoints import read_record
 from swiftrl.console import notice
+from swiftrl.distributed import shards
 from swiftrl.errors import UserError, first_line, require
-from swiftrl.model import shards
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource, hub_arguments, opening
@@ -25,7 +26,6 @@ from swiftrl.model.token_rows import expose_head_bias, load_with_new_rows, train
 from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
-from swiftrl.runs.checkpoints import read_record
 
 
 class _UnvalidatedGenerationConfig(GenerationConfig):

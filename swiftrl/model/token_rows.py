@@ -13,7 +13,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.source import ModelSource
 

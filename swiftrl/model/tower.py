@@ -18,8 +18,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from swiftrl.data.media.inputs import MediaTensors
-from swiftrl.distributed import collectives
-from swiftrl.model import shards
+from swiftrl.distributed import collectives, shards
 from swiftrl.model.parts import INNER_ALIGNER, Parts, layers_in
 
 KEYWORD = "swiftrl_items"  # of a model's call: the images and videos, in the order of their placeholders

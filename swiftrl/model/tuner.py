@@ -11,12 +11,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel
 
+from swiftrl.checkpoints import read_record
+from swiftrl.distributed import shards
 from swiftrl.errors import UserError, did_you_mean, require
-from swiftrl.model import shards
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
-from swiftrl.runs.checkpoints import read_record
 
 
 def skeleton(options: Options, source: ModelSource) -> PreTrainedModel:

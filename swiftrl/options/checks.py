@@ -3,12 +3,12 @@
 import codecs
 import re
 
-from swiftrl.data.weights import parse_loss_scale
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
 from swiftrl.options.batches import check_groups
 from swiftrl.options.checks_infer import check_use
 from swiftrl.options.engines import check_engine
+from swiftrl.options.loss_scale import parse_loss_scale
 from swiftrl.options.methods import check_method
 from swiftrl.options.no_effect import notice_unused_flags
 from swiftrl.options.options import Options

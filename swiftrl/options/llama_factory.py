@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from swiftrl.checkpoints import newest_intact, resume_flaw
 from swiftrl.console import notice
 from swiftrl.errors import UserError, did_you_mean, require
 from swiftrl.options import llama_factory_defaults, unsupported
@@ -15,7 +16,6 @@ from swiftrl.options.flag import BOOLEANS
 from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.llama_factory_defaults import SAMPLING, is_default
 from swiftrl.options.options import TOPICS, flags_in
-from swiftrl.runs.resume import newest_intact, resume_flaw
 
 DEFAULTS = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "weight_decay": 0, "adam_beta2": 0.999,

@@ -13,11 +13,6 @@ from swiftrl.options.zero import zero_config
 def check_ready(options: Options) -> None:
     _check_built(options)
     require(
-        not (options.packing and options.row_kind in ("pairs", "labelled") and options.world_size > 1),
-        f"--packing in {options.method.upper()} on several processes is not built. Leave it out: padding is not "
-        "computed in any case.",
-    )
-    require(
         not (options.method == "grpo" and options.teacher_model),
         "GRPO with --teacher_model is not built yet. To learn from a teacher, use --rlhf_type gkd.",
     )

@@ -12,11 +12,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from swiftrl.checkpoints import MANIFEST, missing_file, read_record
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.config_file import as_text
 from swiftrl.options.options import COMMON, Options, flags_in
-from swiftrl.runs.checkpoints import MANIFEST, missing_file, read_record
 
 PROMPTING = "system use_chat_template enable_thinking response_prefix max_pixels processor_kwargs norm_bbox"
 BASE = "model_revision quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype"

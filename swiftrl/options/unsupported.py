@@ -25,7 +25,7 @@ NO_EFFECT = {
     "extra columns never reach the model, and always reach the rewards": "remove_unused_columns label_names",
     "loss weights are always applied as they are": "is_binary_loss_scale",
     "the LM head only ever sees scored tokens": "use_logits_to_keep",
-    "padding is not computed": "padding_side",
+    "rows are packed, or else padded on the right": "padding_side",
     "--max_tokens_per_micro_batch splits the backward pass": "mini_batch_size",
     "where vLLM runs follows from --vllm_mode": "num_infer_workers vllm_device",
     "a server's engine is always the asynchronous one": "vllm_use_async_engine use_async_engine",

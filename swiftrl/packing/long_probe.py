@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from swiftrl.console import notice
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.model.head import LogProbHead
 from swiftrl.model.oom import is_oom
 from swiftrl.model.parts import layers_in, text_part

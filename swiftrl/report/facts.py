@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import product
 from statistics import fmean
 
+from swiftrl.checkpoints import read_record
 from swiftrl.options.options import TOPICS, Options, flags_in
 from swiftrl.report.curves import TITLES
 from swiftrl.report.logs import Logged, numbers, records
 from swiftrl.runs import advice
-from swiftrl.runs.checkpoints import read_record
 
 HEADLINES = ("reward", "rewards/accuracies", "token_acc", "seq_acc", "rewards/margins", "loss")
 MAX_REASONS = 12

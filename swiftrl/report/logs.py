@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from swiftrl.checkpoints import read_record
 from swiftrl.errors import UserError, require
-from swiftrl.runs.checkpoints import read_record
 
 Record = dict[str, Any]
 LOG = "logging.jsonl"

@@ -4,12 +4,13 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from swiftrl.errors import UserError, did_you_mean, located
 from swiftrl.options.options import Options
-from swiftrl.plugins.loader import load_plugin
 from swiftrl.rewards import signature
+from swiftrl.rewards.plugins import load_plugin
 from swiftrl.rewards.registry import orms
 from swiftrl.rewards.rm_plugin import rm_plugins
 from swiftrl.rewards.styles import MS_SWIFT, Style, style_of
@@ -84,10 +85,11 @@ def _instantiate(
         raise UserError(f"orms[{key!r}] is a {type(entry).__name__}. Register a class, or a function with @reward.")
     parameters = inspect.signature(entry).parameters
     if isinstance(entry, type) or (inspect.isfunction(entry) and "completions" not in parameters):
-        offered = vars(options) | {"args": options, "tokenizer": tokenizer}
+        args = SimpleNamespace(**vars(options), world_size=options.world_size)  # a copy, which a plugin may change
+        offered = vars(options) | {"args": args, "tokenizer": tokenizer}
         arguments = {n: offered[n] for n, p in parameters.items() if n in offered and p.kind in signature.NAMED}
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments["args"] = options
+            arguments["args"] = args
         try:
             return entry(**arguments)
         except UserError:

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 from swiftrl.console import outlast_output, quieten_libraries
 from swiftrl.errors import UserError
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import build_rewards
 from swiftrl.rewards.extras import Extras
+from swiftrl.rewards.plugins import load_plugins
 from swiftrl.rewards.scorer import Scorer
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.model.shards import require_finite
+from swiftrl.distributed.shards import require_finite
 from swiftrl.model.source import ModelSource
 from swiftrl.rollout.completions import max_new_tokens
 from swiftrl.rollout.engine import Completion, Engine, Request, Sampling

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.runs.clock import PhaseClock
 
 

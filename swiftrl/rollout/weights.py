@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.model.merged import is_plain_lora, merged_weight
 from swiftrl.model.parts import Parts
 

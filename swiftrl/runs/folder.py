@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from swiftrl import __version__
+from swiftrl.checkpoints import set_aside
 from swiftrl.console import is_first_rank, notice
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 from swiftrl.redact import redacted_settings
 from swiftrl.runs import lock
-from swiftrl.runs.checkpoints import set_aside
 from swiftrl.runs.model_files import MODEL_FILE, has_weights, require_replaceable
 
 FORMAT_VERSION = 1

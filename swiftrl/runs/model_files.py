@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from swiftrl.checkpoints import read_record
 from swiftrl.errors import require
-from swiftrl.runs.checkpoints import read_record
 
 WEIGHTS = re.compile(
     r"((model|consolidated)(\.safetensors)?(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from swiftrl.runs.checkpoints import checkpoints_in, step_of
+from swiftrl.checkpoints import checkpoints_in, step_of
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.memory import PeakMemory
 

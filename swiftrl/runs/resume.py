@@ -3,17 +3,23 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from swiftrl.checkpoints import (
+    FORMAT_VERSION,
+    MANIFEST,
+    flaw,
+    newest_intact,
+    read_record,
+    resume_flaw,
+)
 from swiftrl.console import notice
 from swiftrl.errors import require
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
 from swiftrl.redact import redacted_flag
-from swiftrl.runs.checkpoints import FORMAT_VERSION, MANIFEST, checkpoints_in, damaged_record, flaw, read_record
 from swiftrl.runs.folder import FINISHED
 
 AUTO = "auto"
@@ -47,20 +53,6 @@ def _newest(options: Options) -> tuple[Path | None, Path | None, list[str]]:
         if checkpoint or (run / FINISHED).exists():
             return run, checkpoint, passed
     return None, None, passed
-
-
-def newest_intact(run: Path, flaw_of: Callable[[Path], str | None], report: Callable[[str], None]) -> Path | None:
-    """Return the run's newest checkpoint that has no flaw, and report each newer one."""
-    for checkpoint in reversed(checkpoints_in(run)):
-        if not (problem := flaw_of(checkpoint)):
-            return checkpoint
-        report(f"passing over {checkpoint}: {problem}.")
-    return None
-
-
-def resume_flaw(checkpoint: Path) -> str | None:
-    """Like `flaw`, for a checkpoint that the user named. It may be another tool's, with no manifest."""
-    return flaw(checkpoint) if (checkpoint / MANIFEST).exists() else damaged_record(checkpoint)
 
 
 def check_resumable(options: Options) -> None:

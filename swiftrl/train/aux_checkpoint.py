@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from swiftrl.console import notice
+from swiftrl.distributed import shards
 from swiftrl.errors import require
-from swiftrl.model import shards
 from swiftrl.rollout.offload import CpuOffloader
 
 FILE = "weights.safetensors"  # in a folder of its own, where nothing takes it for the policy's weights or an adapter

@@ -8,13 +8,12 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from swiftrl import __version__
+from swiftrl import __version__, checkpoints
 from swiftrl.console import is_first_rank
 from swiftrl.distributed import collectives
+from swiftrl.distributed.shards import require_finite, size
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.shards import require_finite, size
 from swiftrl.options.options import Options
-from swiftrl.runs import checkpoints
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.model_files import replace_model
 from swiftrl.runs.resume import resume_command

@@ -11,8 +11,8 @@ from transformers import TrainerCallback
 from trl.trainer.callbacks import SyncRefModelCallback
 from trl.trainer.utils import use_adapter
 
+from swiftrl.distributed import shards
 from swiftrl.errors import UserError, first_line
-from swiftrl.model import shards
 from swiftrl.model.load import causal_lm
 from swiftrl.model.rounding import round_stochastically
 from swiftrl.model.token_rows import expose_head_bias

@@ -28,6 +28,7 @@ from transformers import (
 )
 from trl import DPOTrainer, SFTTrainer
 
+from swiftrl import checkpoints
 from swiftrl.data.encode import Example
 from swiftrl.data.loaded import LoadedRow, without_media
 from swiftrl.distributed import collectives
@@ -40,7 +41,6 @@ from swiftrl.model.score_head import save_as_classifier
 from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import expose_head_bias
 from swiftrl.options.options import Options
-from swiftrl.runs import checkpoints
 from swiftrl.runs.context import RunContext, StopTraining
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.signals import StopRequest

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pad_sequence
 import transformers as hf
 from peft import PeftModel
+from torch.nn.utils.rnn import pad_sequence
 
 from swiftrl.cli import main
 from swiftrl.data.encode import Encoder

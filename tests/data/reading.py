@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from swiftrl.data.splits import read_splits
 from swiftrl.options.parser import parse
-from swiftrl.plugins.loader import load_plugins
+from swiftrl.rewards.plugins import load_plugins
 
 KINDS = ["jsonl", "json", "csv", "tsv", "parquet", "jsonl.gz", "csv.gz"]
 

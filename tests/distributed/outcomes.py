@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.model.load import causal_lm
 from tests import tiny
 from tests.running import assert_close, build, reward_models, weights

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from swiftrl.trainers.lookahead import Lookahead
 
 from swiftrl.errors import UserError
 from swiftrl.losses import correction

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards import orms
+from swiftrl.rewards.plugins import load_plugins
 from tests.conftest import ROOT
 
 # A solution, answers that equal it, and answers that do not.

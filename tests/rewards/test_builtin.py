@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from swiftrl.errors import UserError
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards import orms
+from swiftrl.rewards.plugins import load_plugins
 from tests.conftest import ROOT
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from swiftrl.cli import main
-from swiftrl.data.weights import weighted_spans
+from swiftrl.options.loss_scale import weighted_spans
 from swiftrl.options.parser import parse
-from swiftrl.plugins.loader import load_plugin
 from swiftrl.rewards import CosineReward, ReactORM, RepetitionPenalty
+from swiftrl.rewards.plugins import load_plugin
 from swiftrl.rollout.sampler import Sampler
 from tests import tiny
 from tests.running import argv, logged

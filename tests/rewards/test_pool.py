@@ -14,7 +14,7 @@ from swiftrl.cli import main
 from swiftrl.data.rows import Row
 from swiftrl.errors import UserError
 from swiftrl.options.parser import parse
-from swiftrl.plugins.loader import load_plugins
+from swiftrl.rewards.plugins import load_plugins
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.styles import Sample
 from tests import tiny

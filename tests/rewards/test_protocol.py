@@ -10,8 +10,8 @@ import pytest
 from swiftrl.data.rows import Row
 from swiftrl.errors import UserError
 from swiftrl.options.parser import parse
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import build_rewards, check_names
+from swiftrl.rewards.plugins import load_plugins
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.styles import Sample
 from tests import tiny
@@ -49,6 +49,18 @@ def test_every_import_name_reaches_one_registry(module, scorer):
     """)
     assert built.score(SAMPLES) == [[16, 8, 0]]
     assert built.rewards[0].label == "Length"
+
+
+def test_a_plugin_may_change_its_own_args(scorer):
+    built = scorer("""
+        from swift.rewards import ORM, orms
+        class Length(ORM):
+            def __call__(self, completions, **kwargs):
+                self.args.num_generations = self.args.world_size + 2
+                return [len(text) * self.args.num_generations for text in completions]
+        orms["mine"] = Length
+    """)
+    assert built.score(SAMPLES) == [[6, 3, 0]]
 
 
 def test_constructors_of_both_generations(scorer):

@@ -12,8 +12,8 @@ import pytest
 from swiftrl.data.rows import Row
 from swiftrl.errors import UserError
 from swiftrl.options.parser import parse
-from swiftrl.plugins.loader import load_plugins
 from swiftrl.rewards.build import build_rewards
+from swiftrl.rewards.plugins import load_plugins
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.styles import Sample
 from tests import tiny

@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 from transformers import AutoModelForCausalLM
 
+from swiftrl import checkpoints
 from swiftrl.cli import main
 from swiftrl.options.parser import parse
-from swiftrl.runs import checkpoints
 from swiftrl.runs.resume import resume_command
 from tests import tiny, tiny_vision
 from tests.resume_helpers import ran, steps, tensors

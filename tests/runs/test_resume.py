@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from swiftrl import checkpoints
 from swiftrl.cli import main
-from swiftrl.runs import checkpoints
 from swiftrl.train.trainer import StepMixin
 from tests import tiny, tiny_vision
 from tests.resume_helpers import SIX_STEPS, assert_resumes_exactly, ran, steps, tensors

@@ -87,10 +87,11 @@ def test_absolute_positions_survive_left_padding(run):
 
 
 def test_two_ranks_give_one_ranks_update(run, model_folder, tmp_path):
-    """In one launch: uneven pieces, a group that straddles the ranks, a rank with only dead groups, evaluation."""
+    """Unequal numbers of rows, a group that straddles the ranks, a rank without gradients, and evaluation."""
     cases = [
         ("sft", 3, "--max_tokens_per_micro_batch 70 --tuner_type full"),
         ("sft", 1, "--packing true --max_length 120 --max_tokens_per_micro_batch 50 --acc_strategy seq"),
+        ("dpo", 1, "--packing true --max_length 200 --max_tokens_per_micro_batch 100"),
         ("dpo", 3, f"--max_tokens_per_micro_batch 120 --val_dataset {run.data}#5 --eval_steps 1"),
         ("grpo", 3, f"--max_tokens_per_micro_batch 60 --log_completions true --val_dataset {run.data}#3"),
         ("grpo", 2, "--beta 0 --reward_funcs half_dead --max_tokens_per_micro_batch 50"),

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from swiftrl.model import shards
+from swiftrl.distributed import shards
 from swiftrl.train import engines
 from tests.running import argv, build
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from swiftrl.checkpoints import read_record
 from swiftrl.data.readers.files import KINDS, kind_of
 from swiftrl.errors import UserError, first_line, require
-from swiftrl.runs.checkpoints import read_record
 
 RECORDS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # not data
 UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".7z", ".tar", ".tgz", ".pkl", ".avro", ".orc")

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from swiftrl.data.thinking import EMPTY_THINKING
 from swiftrl.errors import UserError, did_you_mean
+from swiftrl.thinking import EMPTY_THINKING
 
 BASES = ("default", "last_round", "all")
 # With no budget for thinking, Seed-OSS says so in a fixed sentence.

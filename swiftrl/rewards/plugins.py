@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from swiftrl.errors import UserError, located, require
-from swiftrl.plugins.aliases import install_aliases
+from swiftrl.rewards.aliases import install_aliases
 
 
 def load_plugins(files: list[str]) -> None:

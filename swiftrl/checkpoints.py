@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import zlib
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,20 @@ def flaw(checkpoint: Path) -> str | None:
             if not any(file.read(8)) or (isinstance(recorded, dict) and recorded.get(name) != found[name]):
                 return f"its {name} is damaged"
     return None
+
+
+def newest_intact(run: Path, flaw_of: Callable[[Path], str | None], report: Callable[[str], None]) -> Path | None:
+    """Return the run's newest checkpoint that has no flaw, and report each newer one."""
+    for checkpoint in reversed(checkpoints_in(run)):
+        if not (problem := flaw_of(checkpoint)):
+            return checkpoint
+        report(f"passing over {checkpoint}: {problem}.")
+    return None
+
+
+def resume_flaw(checkpoint: Path) -> str | None:
+    """Like `flaw`, for a checkpoint that the user named. It may be another tool's, with no manifest."""
+    return flaw(checkpoint) if (checkpoint / MANIFEST).exists() else damaged_record(checkpoint)
 
 
 def missing_file(checkpoint: Path, pattern: str = "*") -> str | None:
