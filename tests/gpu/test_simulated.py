@@ -21,7 +21,7 @@ pytestmark = pytest.mark.simulated
 MIB, GIB = 2**20, 2**30
 # For a step of one micro-batch: a few more than each makes now. The sampler has a budget of its own.
 SYNC_BUDGETS = {
-    "sft": 42, "dpo": 70, "kto": 72, "orpo": 38, "simpo": 38, "cpo": 38, "rm": 35, "grpo": 135, "ppo": 212, "gkd": 62,
+    "sft": 16, "dpo": 18, "kto": 18, "orpo": 16, "simpo": 16, "cpo": 16, "rm": 17, "grpo": 26, "ppo": 33, "gkd": 21,
 }  # fmt: skip
 SAMPLER_BUDGET = 2 * 10 + 40  # two for each of ten tokens; the rest for the prefill, and for rows that finish
 
