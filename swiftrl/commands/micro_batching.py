@@ -25,7 +25,7 @@ from swiftrl.rollout.offload import optimizer_tensors
 from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.memory import PeakMemory
 from swiftrl.train import memory_trial
-from swiftrl.train.method import Inputs, Method
+from swiftrl.train.method import LossInputs, Method
 from swiftrl.train.runner import ModelRunner
 
 # A trial that would take longer than this is left out, if the run is planned to need under a third of the free memory.
@@ -68,7 +68,7 @@ class MicroBatching:
         runner.max_tokens, runner.checkpointing = self.setting.max_tokens, self.setting.checkpointing
         self.folder.write_args(runner.current_options())
 
-    def try_out(self, method: Method[Inputs]) -> None:
+    def try_out(self, method: Method[LossInputs]) -> None:
         """Lower the setting until the largest micro-batch fits. Every rank must call it, once vLLM has started."""
         runner = method.runner
         runner.lower_memory = lambda: self._step_down_in_training(runner)
@@ -117,7 +117,7 @@ class MicroBatching:
         is_ample = AMPLE * estimate.given.memory.peak < estimate.cluster.free
         return collectives.on_any_rank(not is_ample or estimate.micro_batch_seconds < SLOW_TRIAL_SECONDS)
 
-    def _fits(self, method: Method[Inputs], order: Iterable[int]) -> bool:
+    def _fits(self, method: Method[LossInputs], order: Iterable[int]) -> bool:
         """Whether it fits on every rank. If a rank cannot run a pass alone, it allocates the planned memory instead."""
         if memory_trial.can_run_alone(method.runner):
             units = memory_trial.largest_micro_batch(method.runner, (self.rows.dataset[int(index)] for index in order))
@@ -127,7 +127,7 @@ class MicroBatching:
             return True
         return self._runs(method, units, self._later_bytes(method.runner, has_pass=bool(units)))
 
-    def _runs(self, method: Method[Inputs], units: list[Unit[None]], reserved_bytes: float) -> bool:
+    def _runs(self, method: Method[LossInputs], units: list[Unit[None]], reserved_bytes: float) -> bool:
         failed = False
         try:
             with raising_on_host_oom(environment.ranks_a_node()) if self.options.use_cpu else nullcontext():
@@ -160,7 +160,7 @@ class MicroBatching:
             return size + SPARE / 2 * activations
         return size + (1 + SPARE) * activations + gathered(job, layout, job.policy, trains=True)
 
-    def _require_one_row(self, method: Method[Inputs], longest: int, shortest: int) -> None:
+    def _require_one_row(self, method: Method[LossInputs], longest: int, shortest: int) -> None:
         """Called if the worst case does not fit. It stops the run only for a row that the run is sure to meet."""
         options = self.options
         rows_a_step = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size

@@ -40,7 +40,8 @@ class ClassLabel(int):
 class Row:
     file: str
     line: int
-    columns: dict[str, Any]  # every column but `messages`, exactly as written
+    # The record's columns other than `messages`, after renaming and preprocessing. Only a prompt keeps the `consumed`.
+    columns: dict[str, Any]
     messages: list[Message]  # for GRPO, the prompt alone
     rejected: list[Message] | None = None  # the whole rejected conversation
     fields: dict[str, Any] = field(default_factory=dict)  # tools, media, objects, label, margin, chat_template_kwargs

@@ -39,7 +39,8 @@ def deepspeed_settings(options: Options) -> dict[str, object]:
     except (ValueError, AssertionError) as error:
         details = " ".join(line.strip() for line in str(error).splitlines()[1:3]) or first_line(error)
         raise UserError(f"DeepSpeed refuses `zero_optimization` in --deepspeed. Fix it.\n  {details[:300]}") from None
-    # The user's batch sizes agree with the flags. DeepSpeed is told the Trainer's, in which a step is one batch.
+    # `check_zero` has matched the config's batch sizes to the flags. With "auto", DeepSpeed gets the Trainer's: a
+    # whole step as one batch, with no accumulation.
     return zero_config(options) | dict.fromkeys(BATCH_KEYS, "auto")
 
 

@@ -21,7 +21,7 @@ def zero_variance(rewards: Tensor, group_size: int) -> Tensor:
     return (highest <= lowest).repeat_interleave(group_size)
 
 
-def without_signal(scores: Tensor, weights: Tensor, group_size: int, scale: str) -> Tensor:
+def gives_no_advantage(scores: Tensor, weights: Tensor, group_size: int, scale: str) -> Tensor:
     """True for the completions whose group gives no advantage. In GDPO, any one reward that varies gives some."""
     if scale != "gdpo":
         return zero_variance(total_rewards(scores, weights), group_size)
@@ -35,11 +35,11 @@ def group_advantages(scores: Tensor, weights: Tensor, group_size: int, estimator
     grouped = rewards.view(-1, group_size)
     advantages = (grouped - grouped.nanmean(dim=1, keepdim=True)).flatten()
     # Equal rewards can differ from their mean by a rounding error, which the division would magnify.
-    no_signal = without_signal(scores, weights, group_size, scale)
-    advantages = advantages.masked_fill(no_signal & ~rewards.isnan(), 0.0)
+    has_equal_rewards = gives_no_advantage(scores, weights, group_size, scale)
+    advantages = advantages.masked_fill(has_equal_rewards & ~rewards.isnan(), 0.0)
 
     if scale == "gdpo":
-        advantages = _gdpo(scores, weights, group_size).masked_fill(no_signal, 0.0)
+        advantages = _gdpo(scores, weights, group_size).masked_fill(has_equal_rewards, 0.0)
     elif scale == "group":
         advantages = advantages / (nanstd(grouped, dim=1).repeat_interleave(group_size) + EPSILON)
     elif scale == "batch":

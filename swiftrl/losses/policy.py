@@ -115,13 +115,13 @@ class PolicyLoss:
     # rollout, --max_completion_length, or nothing.
     length: Literal["own", "micro_batch", "rollout", "limit", "none"]
 
-    def total(self, values: Tensor, mask: Tensor, rollout_length: float, limit: int) -> Tensor:
+    def total(self, values: Tensor, mask: Tensor, mean_loss_tokens: float, limit: int) -> Tensor:
         """The sum over the completions."""
         if self.length == "own":
             return row_mean(values, mask).sum()
         if self.length == "micro_batch":
             return masked_mean(values, mask) * len(mask)
-        return (values * mask).sum() / {"rollout": rollout_length, "limit": limit, "none": 1}[self.length]
+        return (values * mask).sum() / {"rollout": mean_loss_tokens, "limit": limit, "none": 1}[self.length]
 
 
 POLICY_LOSSES = {

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.losses.advantages import group_advantages, total_rewards, without_signal
+from swiftrl.losses.advantages import gives_no_advantage, group_advantages, total_rewards
 from swiftrl.losses.policy import POLICY_LOSSES
 from swiftrl.methods.on_policy import OnPolicyMethod
 from swiftrl.methods.policy_objective import PolicyObjective
@@ -36,19 +36,21 @@ class Grpo(OnPolicyMethod):
         self._has_run_short = False
 
     def compute_advantages(self, episodes: list[Episode], scores: Tensor, own: slice) -> None:
-        options, lacks_signal = self.options, self._without_signal(scores)
+        """It also masks the episodes that give no gradient, and adds the old policy's log-probs if they are needed."""
+        options, is_zero_variance = self.options, self._zero_variance(scores)
         if self.context.training:
-            self._monitor.update(scores, lacks_signal)
+            self._monitor.update(scores, is_zero_variance)
         filtered = [options.overlong_filter and episode.truncated for episode in episodes]
-        # A zero-variance group needs no forward pass, unless the loss has another term, or a mean that it counts in.
+        # A zero-variance group needs no forward pass, unless there is a KL, router or per-micro-batch term.
         has_other_terms = options.beta > 0 or options.router_aux_loss_coef or options.micro_batch_term
         masked = [
-            is_filtered or (no_signal and not has_other_terms)
-            for is_filtered, no_signal in zip(filtered, lacks_signal[own].tolist(), strict=True)
+            is_filtered or (has_equal_rewards and not has_other_terms)
+            for is_filtered, has_equal_rewards in zip(filtered, is_zero_variance[own].tolist(), strict=True)
         ]
+        # With the KL in the reward, every completion needs log-probs, so the masks are set only at the end.
         for episode, is_masked in zip(episodes, masked, strict=True):
-            episode.is_masked = is_masked and not self._kl_in_reward  # every completion's KL counts in its group
-        self.add_old_log_probs(episodes, needed_now=self._kl_in_reward)
+            episode.is_masked = is_masked and not self._kl_in_reward
+        self.add_old_log_probs(episodes, for_advantages=self._kl_in_reward)
 
         weights = self.reward_weights
         if self._kl_in_reward:  # as one more reward, with a negative weight
@@ -59,21 +61,21 @@ class Grpo(OnPolicyMethod):
         )
 
         tokens = sum(len(e.completion) for e, is_filtered in zip(episodes, filtered, strict=True) if not is_filtered)
-        rollout_length = sum(self.context.mesh.gather(tokens)) / len(scores)
+        mean_loss_tokens = sum(self.context.mesh.gather(tokens)) / len(scores)
         for episode, advantage, is_masked in zip(episodes, advantages[own], masked, strict=True):
             episode.advantages = advantage.reshape(1).clone()
             episode.is_masked = is_masked
-            episode.rollout_length = rollout_length
+            episode.mean_loss_tokens = mean_loss_tokens
 
-    def _without_signal(self, scores: Tensor) -> Tensor:
-        return without_signal(scores, self.reward_weights, self.collector.group_size, self.options.scale_rewards)
+    def _zero_variance(self, scores: Tensor) -> Tensor:
+        return gives_no_advantage(scores, self.reward_weights, self.collector.group_size, self.options.scale_rewards)
 
     def _kl_scores(self, episodes: list[Episode], scores: Tensor) -> Tensor:
         """Each completion's log-ratio to the reference, for all ranks. One that no reward scored gets NaN."""
-        own = [episode.ref_log_ratio.sum().item() for episode in episodes]
+        sums = [episode.ref_log_ratio.sum().item() for episode in episodes]
         tokens = sum(len(episode.completion) for episode in episodes)
-        self.context.meter.add({"kl": sum(own) / max(1, tokens)}, tokens)
-        return torch.tensor(self.context.mesh.concatenate(own)[0]).masked_fill(scores.isnan().all(dim=1), torch.nan)
+        self.context.meter.add({"kl": sum(sums) / max(1, tokens)}, tokens)
+        return torch.tensor(self.context.mesh.concatenate(sums)[0]).masked_fill(scores.isnan().all(dim=1), torch.nan)
 
     def collect(self, prompts: list[LoadedRow], next_prompts: list[LoadedRow]) -> list[ScoredEpisode]:
         """With --dynamic_sample, further rollouts replace the groups whose rewards are all equal."""
@@ -81,8 +83,8 @@ class Grpo(OnPolicyMethod):
             return super().collect(prompts, next_prompts)
 
         def draw(attempt: int) -> list[ScoredEpisode]:
-            own = self._other_prompts(len(prompts), attempt) if attempt else prompts
-            return self.collector.collect(own, [], meanwhile=lambda episodes: None, attempt=attempt)
+            rows = self._other_prompts(len(prompts), attempt) if attempt else prompts
+            return self.collector.collect(rows, [], meanwhile=lambda episodes: None, attempt=attempt)
 
         def scores(rollout: list[ScoredEpisode]) -> Tensor:
             return self.collector.gather_scores([scored.episode for scored in rollout])[0]
@@ -92,7 +94,7 @@ class Grpo(OnPolicyMethod):
         filled, rounds = resample(
             first,
             draw,
-            lambda rollout: self._without_signal(scores(rollout)),
+            lambda rollout: self._zero_variance(scores(rollout)),
             self.options.max_resample_times,
             self.context.mesh,
         )
@@ -101,7 +103,7 @@ class Grpo(OnPolicyMethod):
             self._has_run_short = True
             notice(
                 f"--dynamic_sample found too few groups with unequal rewards in {rounds} further rollouts, so this "
-                "step trains on the first, as later such steps will. Raise --max_resample_times."
+                "step trains on the first rollout. Later steps that run short will too. Raise --max_resample_times."
             )
         rollout = filled or first
         self.add_ref_log_probs([scored.episode for scored in rollout])  # only now, for those that were kept

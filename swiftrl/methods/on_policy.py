@@ -42,11 +42,11 @@ class OnPolicyMethod(Method[Episode]):
         self.callbacks += filter(None, (self.rewards.completion_log, self.reference))
         for plugin in self.rewards.sharded_plugins:
             plugin.shard(runner.backend)
-        self._rollout_length = 1.0  # the mean length of a completion in the rollouts that this step trains on
+        self._mean_loss_tokens = 1.0  # the mean of that field over this step's episodes
 
     @abstractmethod
     def compute_advantages(self, episodes: list[Episode], scores: Tensor, own: slice) -> None:
-        """Fill in the episodes' advantages. `scores` is [completions of all ranks, rewards], and has them at `own`."""
+        """Fill in the advantages. `scores` is [completions of all ranks, rewards], and `scores[own]` is theirs."""
 
     def setup(self) -> None:
         runner, options = self.runner, self.options
@@ -66,16 +66,18 @@ class OnPolicyMethod(Method[Episode]):
 
     def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[Episode]]]:
         micro_batches = self._training_episodes(step) if self.context.training else self._held_out_episodes(step)
-        self._rollout_length = fmean([episode.rollout_length for episode in chain(*micro_batches)] or [0]) or 1.0
+        tokens = [episode.mean_loss_tokens for episode in chain(*micro_batches)]
+        self._mean_loss_tokens = fmean(tokens) if any(tokens) else 1.0  # without tokens the loss is 0 in any case
         return [list(map(self.unit, episodes)) for episodes in micro_batches]
 
     def unit(self, episode: Episode) -> Unit[Episode]:
         return Unit([episode.sequence], episode, location=episode.location)
 
     def loss(self, outputs: Outputs, units: list[Unit[Episode]]) -> LossOutput:
-        return self.objective.loss(outputs, [unit.inputs for unit in units], self.correction, self._rollout_length)
+        return self.objective.loss(outputs, [unit.inputs for unit in units], self.correction, self._mean_loss_tokens)
 
     def _training_episodes(self, step: Step[LoadedRow]) -> list[list[Episode]]:
+        """For each micro-batch, the step has the prompts of the whole rollout that it belongs to."""
         buffer = self.buffer
         at_start = buffer.micro_step, buffer.episodes, buffer.next_completions
         micro_batches = []
@@ -108,22 +110,22 @@ class OnPolicyMethod(Method[Episode]):
         return self.collector.collect(prompts, next_prompts, meanwhile=self.add_ref_log_probs)
 
     def add_ref_log_probs(self, episodes: list[Episode]) -> None:
+        """It also masks the episodes that --overlong_filter leaves out, which need no log-probs."""
         if not self.reference:
             return
-        # The rewards may not be known yet, so only truncated completions can skip the reference's forward pass.
         for episode in episodes:
             episode.is_masked = self.options.overlong_filter and episode.truncated and not self.options.kl_in_reward
         with self.reference.model() as model:
             for episode, log_probs in zip(episodes, self.per_token(model, episodes), strict=True):
                 episode.ref_log_probs = log_probs
 
-    def add_old_log_probs(self, episodes: list[Episode], needed_now: bool) -> None:
-        """They are needed for the loss only if the rollout serves more than one optimizer step."""
+    def add_old_log_probs(self, episodes: list[Episode], for_advantages: bool) -> None:
+        """Add the old policy's log-probs, if the advantages need them or the weights change while they are in use."""
         options, training = self.options, self.context.training
         if options.async_generate and training:  # the policy that sampled them is gone
             for episode in episodes:
                 episode.old_log_probs = episode.sampler_log_probs
-        elif needed_now or (training and options.gradient_accumulation_steps % self.buffer.period):
+        elif for_advantages or (training and options.gradient_accumulation_steps % self.buffer.period):
             for episode, log_probs in zip(episodes, self.per_token(self.runner.models.trained, episodes), strict=True):
                 episode.old_log_probs = log_probs
 
@@ -139,8 +141,8 @@ class OnPolicyMethod(Method[Episode]):
         ]
 
     def postprocess_logs(self, logs: dict[str, float]) -> None:
-        if "eval_runtime" in logs:
-            logs.setdefault("eval_reward", torch.nan)  # no row was scored, and the best checkpoint is chosen by it
+        if "eval_runtime" in logs:  # the key picks the best checkpoint, so it must exist even if no row was scored
+            logs.setdefault("eval_reward", torch.nan)
         self.correction.postprocess_logs(logs)
 
     def state_dict(self) -> dict[str, object]:

@@ -25,7 +25,7 @@ class PolicyObjective:
     entropy_share: float = 1.0  # only this share of the tokens is learnt, those with the highest entropy
 
     def loss(
-        self, outputs: Outputs, episodes: list[Episode], correction: RolloutCorrection, rollout_length: float
+        self, outputs: Outputs, episodes: list[Episode], correction: RolloutCorrection, mean_loss_tokens: float
     ) -> LossOutput:
         options, training = self.context.options, self.context.training
         batch, mask = outputs.batch, outputs.batch.mask
@@ -51,7 +51,7 @@ class PolicyObjective:
         metrics |= means(per_token, mask)
         if "clip_ratio/low_mean" in per_token and episodes:
             metrics |= _clip_extremes(per_token, mask)
-        return LossOutput(self.kind.total(values, mask, rollout_length, options.max_completion_length), metrics)
+        return LossOutput(self.kind.total(values, mask, mean_loss_tokens, options.max_completion_length), metrics)
 
     def _entropy_threshold(self, entropies: Tensor) -> Tensor | float:
         """In training, a micro-batch spans all ranks."""

@@ -53,7 +53,7 @@ class Ppo(OnPolicyMethod):
         final_rewards = total_rewards(scores, self.reward_weights)[own]
         for episode, is_unscored in zip(episodes, final_rewards.isnan().tolist(), strict=True):
             episode.is_masked = is_unscored or (options.overlong_filter and episode.truncated)
-        self.add_old_log_probs(episodes, needed_now=options.has_reference)
+        self.add_old_log_probs(episodes, for_advantages=options.has_reference)
         values = self.per_token(partial(self.runner.models.trained, "critic"), episodes, score_head, "scores")
         for episode, own_values in zip(episodes, values, strict=True):
             episode.old_values = episode.returns = own_values

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from swiftrl.packing.tree import Segment, ancestors
+from swiftrl.packing.tree import Segment, path_from_root
 
 NAME = "swiftrl"  # transformers treats names that contain "flash" or "sdpa" specially
 KEYWORD = "swiftrl_attention"
@@ -94,7 +94,7 @@ class SegmentAttention:
         outputs = []
         with sdpa_kernel(BACKENDS):
             for index, (q, skipped) in enumerate(zip(queries, unread, strict=True)):
-                seen = ancestors(self.segments, index)
+                seen = path_from_root(self.segments, index)
                 k, v = (_joined([parts[i] for i in seen], dim=2) for parts in (keys, values))
                 output = self._attend(q[:, :, skipped:] if skipped else q, k, v, scale, window, dropout)
                 outputs.append(pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output)
@@ -148,7 +148,7 @@ class SegmentAttention:
         """The kernel wants each segment's keys side by side, so a prompt's are gathered once for each completion."""
         query_counts = [segment.length for segment in self.segments]
         own = torch.arange(sum(query_counts)).split(query_counts)
-        seen = [torch.cat([own[i] for i in ancestors(self.segments, index)]) for index in range(len(own))]
+        seen = [torch.cat([own[i] for i in path_from_root(self.segments, index)]) for index in range(len(own))]
         key_counts = [len(keys) for keys in seen]
         query_edges, key_edges = (
             torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(device, non_blocking=True)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from swiftrl.data.encode import IGNORED
 from swiftrl.data.media.inputs import Media
 
-Inputs = TypeVar("Inputs", covariant=True)
+LossInputs = TypeVar("LossInputs", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class TokenSequence:
 
 
 @dataclass(frozen=True)
-class Unit(Generic[Inputs]):
+class Unit(Generic[LossInputs]):
     """A row, a preference pair or an episode. It is never split between micro-batches."""
 
     sequences: list[TokenSequence]
-    inputs: Inputs  # what the loss needs beside the model's outputs, such as an advantage
+    inputs: LossInputs  # what the loss needs beside the model's outputs, such as an advantage
     count: int = 1  # its share of the loss's denominator: 1 in a mean over units, its tokens in a mean over tokens
     location: str = ""  # the row's file and line
 
 
-def sequences_of(units: list[Unit[Inputs]]) -> list[TokenSequence]:
+def sequences_of(units: list[Unit[LossInputs]]) -> list[TokenSequence]:
     return [sequence for unit in units for sequence in unit.sequences]

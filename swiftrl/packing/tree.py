@@ -5,7 +5,7 @@
     S S P P b
     S S Q c c            Each segment attends to its ancestors and to itself: `b` to `S S`, `P P` and `b`.
 
-Equal prompts are always shared. Any other common prefix is shared if it is long enough, at any depth.
+Equal prompts are always shared. So is any other common run of tokens after a shared prefix, if it is long enough.
 """
 
 from collections import Counter
@@ -18,14 +18,14 @@ MIN_SHARED_TOKENS = 16  # a shorter segment saves less than attention spends on 
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of tokens in the packed row."""
+    """A run of tokens in the packed row: what attention needs to know of a `Node`."""
 
     length: int
     parent: int | None = None  # the index of the segment that this one continues
 
 
-def ancestors(segments: list[Segment], index: int) -> list[int]:
-    """The path from the root to a segment, which includes that segment."""
+def path_from_root(segments: list[Segment], index: int) -> list[int]:
+    """The indices of a segment's ancestors, from the root on, and then its own."""
     path = [index]
     while (parent := segments[path[-1]].parent) is not None:
         path.append(parent)
@@ -68,23 +68,23 @@ def _children(sequences: list[TokenSequence], branches: list[list[int]], start: 
     children = []
     pending = [(members, start) for members in branches if members]  # each with the length that is known to be equal
     while pending:
-        members, equal = pending.pop()
-        own = [sequences[index] for index in members]
-        if len(own) == 1:
-            children.append(Node(members, start, own[0].computed_length, parent))
+        members, common_length = pending.pop()
+        branch = [sequences[index] for index in members]
+        if len(branch) == 1:
+            children.append(Node(members, start, branch[0].computed_length, parent))
             continue
-        shortest = min(sequence.computed_length for sequence in own)
-        equal += _common_length([sequence.ids[equal:shortest] for sequence in own])
-        if end := _shared_end(own, start, equal):
+        shortest = min(sequence.computed_length for sequence in branch)
+        common_length += _common_length([sequence.ids[common_length:shortest] for sequence in branch])
+        if end := _shared_end(branch, start, common_length):
             children.append(Node(members, start, end, parent))
             continue
         by_next_token: dict[int, list[int]] = {}
-        for index, sequence in zip(members, own, strict=True):
-            if sequence.computed_length == equal:
-                children.append(Node([index], start, equal, parent))
+        for index, sequence in zip(members, branch, strict=True):
+            if sequence.computed_length == common_length:
+                children.append(Node([index], start, common_length, parent))
             else:
-                by_next_token.setdefault(sequence.ids[equal], []).append(index)
-        pending += [(part, equal) for part in by_next_token.values()]
+                by_next_token.setdefault(sequence.ids[common_length], []).append(index)
+        pending += [(part, common_length) for part in by_next_token.values()]
     return sorted(children, key=lambda node: node.members[0])
 
 
@@ -94,10 +94,15 @@ def _common_length(rows: list[list[int]]) -> int:
     return next((index for index, token in enumerate(first) if token != last[index]), len(first))
 
 
-def _shared_end(sequences: list[TokenSequence], start: int, equal: int) -> int | None:
-    """Where a segment ends that these sequences share, given that their first `equal` tokens are the same."""
+def _shared_end(sequences: list[TokenSequence], start: int, common_length: int) -> int | None:
+    """Where a segment from `start` ends that all these sequences share, or None if none is worth sharing.
+
+    It ends where two of them end their prompts, or else at `common_length` if it is long enough.
+    """
     earliest = max(start + 1, *(sequence.media_end for sequence in sequences))  # one segment holds all their media
     lengths = Counter(sequence.prompt_length for sequence in sequences)
-    if prompt_ends := [length for length, count in lengths.items() if count > 1 and earliest <= length <= equal]:
+    if prompt_ends := [
+        length for length, count in lengths.items() if count > 1 and earliest <= length <= common_length
+    ]:
         return min(prompt_ends)
-    return equal if equal >= max(earliest, start + MIN_SHARED_TOKENS) else None
+    return common_length if common_length >= max(earliest, start + MIN_SHARED_TOKENS) else None

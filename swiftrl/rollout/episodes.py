@@ -26,7 +26,7 @@ class Episode:
     advantages: Tensor | None = None  # in GRPO a single value
     old_values: Tensor | None = None  # PPO: the critic's when it was sampled
     returns: Tensor | None = None
-    rollout_length: float = 0.0  # the mean number of tokens that its rollout's completions add to the loss
+    mean_loss_tokens: float = 0.0  # over its rollout's completions, with 0 for a filtered one; dapo divides by it
 
     @property
     def sequence(self) -> TokenSequence:

@@ -16,16 +16,16 @@ Item = TypeVar("Item")
 def resample(
     first: list[Item],
     draw: Callable[[int], list[Item]],
-    lacks_signal: Callable[[list[Item]], Tensor],
+    is_zero_variance: Callable[[list[Item]], Tensor],
     max_rounds: int,
     mesh: Mesh,
 ) -> tuple[list[Item] | None, int]:
     """DAPO's dynamic sampling: replace the zero-variance groups of the `first` rollout by groups of further ones.
 
-    `draw` samples a whole further rollout, and `lacks_signal` marks the completions of all ranks. The result is this
-    rank's part, or None if too few groups were found, and the number of further rollouts.
+    `draw` samples a whole further rollout, and `is_zero_variance` marks the completions of all ranks. The result is
+    this rank's part, or None if too few groups were found, and the number of further rollouts.
     """
-    size, flags = len(first), lacks_signal(first).tolist()
+    size, flags = len(first), is_zero_variance(first).tolist()
     origins = [divmod(index, size) for index in range(len(flags))]  # for each slot: a rank, and an index in its pool
     open_slots = [index for index, flag in enumerate(flags) if flag]
     pool = list(first)
@@ -33,7 +33,7 @@ def resample(
     while open_slots and rounds < max_rounds:
         rounds += 1
         pool += (further := draw(rounds))
-        useful = [index for index, flag in enumerate(lacks_signal(further).tolist()) if not flag]
+        useful = [index for index, flag in enumerate(is_zero_variance(further).tolist()) if not flag]
         for slot, index in zip(open_slots, useful, strict=False):
             origins[slot] = (index // size, rounds * size + index % size)
         open_slots = open_slots[len(useful) :]
@@ -52,13 +52,13 @@ class ZeroVarianceMonitor:
         self._streak = 0
         self._has_warned = False
 
-    def update(self, scores: Tensor, lacks_signal: Tensor) -> None:
+    def update(self, scores: Tensor, is_zero_variance: Tensor) -> None:
         """`scores` is [completions, rewards]."""
-        self._streak = self._streak + 1 if lacks_signal.float().mean() > 0.5 else 0
+        self._streak = self._streak + 1 if is_zero_variance.float().mean() > 0.5 else 0
         if self._streak < PATIENCE or self._has_warned:
             return
         self._has_warned = True
-        columns = zip(self.names, self.weights, scores[lacks_signal].T, strict=True)
+        columns = zip(self.names, self.weights, scores[is_zero_variance].T, strict=True)
         causes = [self._cause(name, column.contiguous()) for name, weight, column in columns if weight]
         notice(
             f"for {PATIENCE} rollouts most groups have had equal rewards, and so taught nothing. In those of the last, "

@@ -39,7 +39,7 @@ class Tally:
 
 
 class Timing(TrainerCallback):
-    """Evaluation and saving fall between steps, and are left out."""
+    """Times each step by phase. Evaluation and saving fall between steps, and are not counted."""
 
     def __init__(self, current_options: Callable[[], Options], peak_memory: PeakMemory) -> None:
         self.current_options, self.peak_memory, self.device = current_options, peak_memory, peak_memory.device

@@ -18,7 +18,7 @@ from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.model_files import replace_model
 from swiftrl.runs.resume import resume_command
 from swiftrl.train import method_state
-from swiftrl.train.method import Inputs, Method
+from swiftrl.train.method import LossInputs, Method
 
 WRITE_ERRORS = ("PytorchStreamWriter", "unexpected pos", "iostream error", "cannot be opened")  # torch.save's
 
@@ -26,7 +26,7 @@ WRITE_ERRORS = ("PytorchStreamWriter", "unexpected pos", "iostream error", "cann
 class Checkpointer:
     """Files are written into a hidden draft folder, and moved into place once they are all there."""
 
-    def __init__(self, folder: RunFolder, method: Method[Inputs], writes: bool) -> None:
+    def __init__(self, folder: RunFolder, method: Method[LossInputs], writes: bool) -> None:
         self.folder = folder
         self.method = method
         self.context = method.context

@@ -18,7 +18,7 @@ from swiftrl.packing.micro_batches import UnitSize, batch_budget, token_count
 from swiftrl.packing.probes import keeping_random_state, probe_tokens
 from swiftrl.packing.sequence import TokenSequence, Unit, sequences_of
 from swiftrl.rollout.completions import max_new_tokens
-from swiftrl.train.method import Inputs, Method
+from swiftrl.train.method import LossInputs, Method
 from swiftrl.train.rows import as_prompt, conversation, pair
 from swiftrl.train.runner import ModelRunner
 
@@ -40,7 +40,7 @@ def can_run_alone(runner: ModelRunner) -> bool:
     return not (runner.backend.shards_weights or trains_vision or is_reentrant)
 
 
-def run_trial(method: Method[Inputs], units: list[Unit[None]]) -> None:
+def run_trial(method: Method[LossInputs], units: list[Unit[None]]) -> None:
     """It leaves the gradients and the random state as they were."""
     runner, models = method.runner, method.runner.models
     batch = runner.pack(sequences_of(units))

@@ -21,12 +21,12 @@ from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.train.loading import Step
 from swiftrl.train.runner import ModelRunner
 
-Inputs = TypeVar("Inputs")
+LossInputs = TypeVar("LossInputs")
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What the flags name beside the policy and its reference. A method takes the parts that it needs."""
+    """The run's folder, data, servers, rewards and further models. A method takes the parts that it needs."""
 
     folder: Path  # the run's
     train_rows: Dataset
@@ -38,11 +38,12 @@ class Resources:
     ptx_rows: Dataset | None = None
 
 
-class Method(ABC, Generic[Inputs]):
-    """A way of learning from rows. `Inputs` is what its loss needs to know of each unit."""
+class Method(ABC, Generic[LossInputs]):
+    """A way of learning from rows. `LossInputs` is what its loss needs to know of each unit."""
 
     head: Head
-    auxiliary: Sequence["Method[Any]"] = ()  # their losses are added in training, each with its own denominator
+    # Further losses that training adds, each with its own denominator. Only their `prepare`, `forward` and `loss` run.
+    auxiliary: Sequence["Method[Any]"] = ()
     is_auxiliary = False
 
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
@@ -53,19 +54,22 @@ class Method(ABC, Generic[Inputs]):
         self.callbacks: list[TrainerCallback] = []  # the trainer adds them to its own
 
     @abstractmethod
-    def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[Inputs]]]:
+    def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[LossInputs]]]:
         """This rank's units for a step, with one list for each of the user's micro-batches."""
 
     @abstractmethod
-    def loss(self, outputs: Outputs, units: list[Unit[Inputs]]) -> LossOutput:
-        """The summed loss of a micro-batch, which is empty on a rank that has fewer units than another."""
+    def loss(self, outputs: Outputs, units: list[Unit[LossInputs]]) -> LossOutput:
+        """The micro-batch's summed loss. It must support a backward pass even if this rank has no `units` in it."""
 
-    def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[Inputs]]) -> Outputs:
+    def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[LossInputs]]) -> Outputs:
         """The pass with gradients. The memory trial calls it too, with a full batch and no units."""
         return self.runner.forward(model, batch, self.head, with_router_loss=True)
 
-    def after_balancing(self, micro_batches: list[list[Unit[Inputs]]]) -> list[list[Unit[Inputs]]]:
-        """The units are now on the rank that trains them, so what is added here may stay on the GPU."""
+    def after_balancing(self, micro_batches: list[list[Unit[LossInputs]]]) -> list[list[Unit[LossInputs]]]:
+        """Called when each unit is on the rank that will run it, so what is added to it here may stay on the GPU.
+
+        If ranks have swapped units, all of this rank's are in one list.
+        """
         return micro_batches
 
     def setup(self) -> None:

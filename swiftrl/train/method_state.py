@@ -64,7 +64,7 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, object]:
             "advantages": each["advantages"],
             "old_values": each.get("old_values"),
             "returns": each.get("returns"),
-            "rollout_length": each.get("rollout_tokens", 0) / completions,
+            "mean_loss_tokens": each.get("rollout_tokens", 0) / completions,
         }
         for each in old["rollout"]
     ]

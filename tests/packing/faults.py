@@ -49,14 +49,14 @@ def tiled(query, states):
 
 
 def a_completion_sees_its_sibling(monkeypatch):
-    ancestors = attention.ancestors
+    path_from_root = attention.path_from_root
 
     def with_siblings(segments, index):
         parent = segments[index].parent
         siblings = [i for i in range(index) if parent is not None and segments[i].parent == parent]
-        return sorted({*ancestors(segments, index), *siblings})
+        return sorted({*path_from_root(segments, index), *siblings})
 
-    monkeypatch.setattr(attention, "ancestors", with_siblings)
+    monkeypatch.setattr(attention, "path_from_root", with_siblings)
 
 
 def completion_positions_off_by_one(row, positions):

@@ -112,7 +112,7 @@ def test_each_token_of_a_tree_is_computed_once():
         sequences = random_tree(random.Random(seed), seed % 5)
         assert packed_tokens(sequences) == trie_size(sequences)
         segments = tree.prefix_tree(sequences, share_prefix=True)
-        depths |= {len(tree.ancestors(segments, index)) for index in range(len(segments))}
+        depths |= {len(tree.path_from_root(segments, index)) for index in range(len(segments))}
     assert max(depths) >= 5
 
 
