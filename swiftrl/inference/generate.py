@@ -21,7 +21,7 @@ from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.parity_check import select_mode
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.completions import max_new_tokens, sample_of, sampling_of, text_of
-from swiftrl.rollout.engine import Engine, Request
+from swiftrl.rollout.engine import Engine, Output, Request
 from swiftrl.rollout.sampler import Sampler
 from swiftrl.rollout.vllm.colocated import Colocated
 from swiftrl.rollout.vllm.weight_version import WeightVersion
@@ -46,20 +46,19 @@ class Generator:
         options, source, requests = self.options, self.source, []
         for place, prompt in enumerate(prompts, first):
             seed = seeded((options.seed, place)).getrandbits(31)
-            room, growing = max_new_tokens(prompt, options, source), partial(self._show, show, prompt) if show else None
-            requests.append(
-                Request(prompt["prompt"], options.num_generations, room, seed, prompt.get("media"), None, growing)
-            )
-        completions = self.engine.generate(requests, sampling_of(options, source))
+            limit, media = max_new_tokens(prompt, options, source), prompt.get("media")
+            requests.append(Request(prompt["prompt"], options.num_generations, limit, seed, media, stream=bool(show)))
+
+        def show_text(output: Output) -> None:
+            if show:
+                show(prompts[output.request_id]["prefix"] + text_of(source, output.completions[0].token_ids))
+
+        completions = self.engine.generate(requests, sampling_of(options, source), show_text)
         owners = [prompt for prompt in prompts for _ in range(options.num_generations)]
         return list(map(partial(sample_of, source), owners, completions))
 
     def close(self) -> None:
-        if isinstance(self.engine, Colocated):
-            self.engine.close()
-
-    def _show(self, show: Callable[[str], None], prompt: LoadedRow, ids: list[int]) -> None:
-        show(prompt["prefix"] + text_of(self.source, ids))
+        self.engine.close()
 
 
 def choose_decoding(options: Options, source: ModelSource) -> None:

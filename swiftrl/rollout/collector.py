@@ -1,7 +1,7 @@
 """Collecting a rollout: its prompts are sampled, and the completions are scored by the rewards and logged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from statistics import fmean
@@ -17,7 +17,7 @@ from swiftrl.rewards.sharded import ShardedPlugin
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.buffer import RolloutBuffer
 from swiftrl.rollout.completions import sample_of
-from swiftrl.rollout.engine import Completion, Request
+from swiftrl.rollout.engine import Completion, Output, OutputCallback, Request
 from swiftrl.rollout.episodes import Episode
 from swiftrl.rollout.generation import Generation
 from swiftrl.rollout.offload import CpuOffloader
@@ -112,12 +112,16 @@ class RolloutCollector:
                 key = self.options.seed, context.mesh.rank, context.split, self.buffer.micro_step, *seed_key
                 self.rewards.scoring.start(first, samples[first], context.trainer_state(), *key)
 
+        def score_group(output: Output) -> None:
+            start_scoring(edges[output.request_id], list(map(self.generation.without_placeholders, output.completions)))
+
         requests = self._requests(prompts, context.global_step, *seed_key)
-        edges = [0, len(prompts)] if prompts else []
         if self.options.reward_num_workers:
             edges = list(accumulate((request.count for request in requests), initial=0))
-            requests = [replace(r, finished=partial(start_scoring, at)) for r, at in zip(requests, edges, strict=False)]
-        completions = self._generate(requests, next_prompts)
+            completions = self._generate(requests, next_prompts, score_group)
+        else:
+            edges = [0, len(prompts)] if prompts else []
+            completions = self._generate(requests, next_prompts)
         for first, end in pairwise(edges):
             if first not in samples:
                 start_scoring(first, completions[first:end])
@@ -128,17 +132,19 @@ class RolloutCollector:
         first = self.context.mesh.rank * len(prompts)
         return self.generation.requests(enumerate(prompts, first), self.group_size, *seed_key)
 
-    def _generate(self, requests: list[Request], next_prompts: list[LoadedRow]) -> list[Completion]:
+    def _generate(
+        self, requests: list[Request], next_prompts: list[LoadedRow], *callbacks: OutputCallback
+    ) -> list[Completion]:
         """With --async_generate, take what was sampled during the last rollout's steps, and start on the next."""
         generation, buffer, context = self.generation, self.buffer, self.context
         if not (self.options.async_generate and context.training):
-            return generation.generate(requests)
+            return generation.generate(requests, *callbacks)
         if buffer.next_completions:
             with context.clock.phase("generate"):
                 completions = list(map(generation.without_placeholders, buffer.next_completions.result()))
             buffer.next_completions = None
         else:  # the first rollout of an epoch
-            completions = generation.generate(requests)
+            completions = generation.generate(requests, *callbacks)
         next_micro_step = (buffer.micro_step // buffer.period + 1) * buffer.period
         step = next_micro_step // self.options.gradient_accumulation_steps
         if next_prompts and step < context.trainer_state().max_steps and isinstance(generation.engine, Remote):

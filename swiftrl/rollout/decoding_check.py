@@ -48,7 +48,8 @@ def decoding_problem(sampler: "Sampler", image: Prompt | None, strict: bool) -> 
                 noise = _gap(torch.stack(list(map(plain_logits, OWNERS, completions))), expected)
             limit = min(limit, NOISE_FACTOR * noise)
     try:
-        with sampler.decoder(len(OWNERS)) as decoder:
+        with sampler.decoding_weights(len(OWNERS)):
+            decoder = sampler.new_decoder()
             logits = [decoder.start(prompts, text.new_tensor(OWNERS)), *map(decoder.step, completions.T)]
     except Exception as error:  # the caller falls back or reports it, whatever a model or kernel raises
         return f"it failed with {first_line(error)}"

@@ -11,7 +11,7 @@ from swiftrl.data.loaded import LoadedRow
 from swiftrl.model.shards import require_finite
 from swiftrl.model.source import ModelSource
 from swiftrl.rollout.completions import max_new_tokens
-from swiftrl.rollout.engine import Completion, Engine, Request, Sampling
+from swiftrl.rollout.engine import Completion, Engine, OutputCallback, Request, Sampling
 from swiftrl.runs.context import RunContext
 from swiftrl.seeds import seeded
 
@@ -39,10 +39,10 @@ class Generation:
             requests.append(Request(row["prompt"], 1 + len(others), limit, seed, media))
         return requests
 
-    def generate(self, requests: list[Request]) -> list[Completion]:
+    def generate(self, requests: list[Request], *callbacks: OutputCallback) -> list[Completion]:
         self.require_finite_weights()
         with self.context.clock.phase("generate"), self.context.autocast():
-            completions = self.engine.generate(requests, self.sampling)
+            completions = self.engine.generate(requests, self.sampling, *callbacks)
         self.context.wait_for_ranks()
         return list(map(self.without_placeholders, completions))
 

@@ -1,11 +1,9 @@
 """The built-in engine: it samples from the trainer's own model, so there are no weights to send."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from swiftrl.data.media.inputs import Prompt
@@ -13,14 +11,14 @@ from swiftrl.errors import UserError
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.probes import evaluating
-from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder, left_padded
+from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder
 from swiftrl.rollout.decoding_check import decoding_problem
-from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.engine import Engine, Output, Sampling, Session
 from swiftrl.rollout.merge_lora import merged_weights
-from swiftrl.rollout.sample_tokens import sample_tokens
+from swiftrl.rollout.running_batch import RunningBatch
 
 
-class Sampler:
+class Sampler(Engine):
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, packing: ForwardMode, merge: bool = True
     ) -> None:
@@ -35,53 +33,10 @@ class Sampler:
         # The vision modules run once per prompt, so a merged copy of them would not pay off.
         self._vision = set(Parts(model).vision_modules().values()) if placeholder_ids(model.config) else set()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        if not requests:
-            return []
-        device = self.model.device
-        prompts = [torch.tensor(request.prompt_ids, device=device) for request in requests]
-        owners = [index for index, request in enumerate(requests) for _ in range(request.count)]
-        limits = [requests[owner].max_tokens for owner in owners]
-        draws = torch.stack([_draws(r.seed + i, max(limits)) for r in requests for i in range(r.count)]).to(device)
-        # For the repetition penalty. A row is padded with its own first token, which it has seen in any case.
-        first_tokens = torch.stack([prompt[:1] for prompt in prompts])
-        history = (left_padded([prompt - prompt[0] for prompt in prompts]) + first_tokens)[owners]
-
-        ids: list[list[int]] = [[] for _ in owners]
-        log_probs: list[list[float]] = [[] for _ in owners]
-        stopped = [False] * len(owners)
-        live = list(range(len(owners)))
-
-        def completion(row: int) -> Completion:
-            return Completion(ids[row], log_probs[row], not stopped[row])
-
-        with self.decoder(len(owners)) as decoder:
-            logits = decoder.start(
-                [Prompt(ids, request.media) for ids, request in zip(prompts, requests, strict=True)],
-                torch.tensor(owners, device=device),
-            )
-            for step in range(max(limits)):
-                tokens, scores = sample_tokens(logits, history, draws[:, step], sampling)
-                history = torch.cat([history, tokens[:, None]], dim=1)
-                for row, token, score in zip(live, tokens.tolist(), scores.tolist(), strict=True):
-                    ids[row].append(token)
-                    log_probs[row].append(score)
-                    stopped[row] = self._stops(ids[row], sampling)
-                    if growing := requests[owners[row]].growing:
-                        growing(ids[row])
-                order = _without_holes([not stopped[row] and step + 1 < limits[row] for row in live])
-                if len(order) < len(live):
-                    for owner in sorted({owners[row] for row in live} - {owners[live[index]] for index in order}):
-                        if finished := requests[owner].finished:
-                            finished([completion(row) for row in range(len(owners)) if owners[row] == owner])
-                if not order:
-                    break
-                if len(order) < len(live):
-                    live, rows = [live[index] for index in order], torch.tensor(order, device=device)
-                    tokens, history, draws = tokens[rows], history[rows], draws[rows]
-                    decoder.keep(rows)
-                logits = decoder.step(tokens)
-        return list(map(completion, range(len(owners))))
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
+        with ExitStack() as exit_stack:
+            yield SamplerSession(self, sampling, exit_stack)
 
     def self_check(self, image: Prompt | None = None) -> str | None:
         """Check decoding against the plain model. If that turns off the shared KV cache, return the reason."""
@@ -95,31 +50,41 @@ class Sampler:
         return reason
 
     @contextmanager
-    def decoder(self, rows: int) -> Iterator[Decoder]:
+    def decoding_weights(self, rows: int) -> Iterator[None]:
+        """Put the model in evaluation mode, with its weights merged and laid out for batches of about `rows`."""
         # oneDNN's packed weights cannot be read as tensors, which some architectures that need CacheDecoder do.
         repack = rows if self.shared else None
         weights = merged_weights(self.model, repack, self._vision) if self.merge else nullcontext()
         with evaluating(self.model), weights:
-            if self.shared:
-                yield SharedDecoder(self.model, self.call, self.varlen)
-            else:
-                yield CacheDecoder(self.model, self.call, self.features)
+            yield
 
-    def _stops(self, ids: list[int], sampling: Sampling) -> bool:
-        if ids[-1] in sampling.stop_ids or not sampling.stop_words:
-            return ids[-1] in sampling.stop_ids
-        # A token is at least a byte long. One more is decoded, since tokenizers drop a text's leading space.
-        window = max(len(word.encode()) for word in sampling.stop_words) + 1
-        tail = self.tokenizer.decode(ids[-window:])
-        return any(word in tail for word in sampling.stop_words)
+    def new_decoder(self) -> Decoder:
+        if self.shared:
+            return SharedDecoder(self.model, self.call, self.varlen)
+        return CacheDecoder(self.model, self.call, self.features)
 
 
-def _draws(seed: int, count: int) -> Tensor:
-    return torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+class SamplerSession(Session):
+    def __init__(self, sampler: Sampler, sampling: Sampling, exit_stack: ExitStack) -> None:
+        super().__init__()
+        self.sampler, self.sampling, self.exit_stack = sampler, sampling, exit_stack
+        self.batches: list[RunningBatch] = []
+        self._has_weights = False
 
+    def step(self) -> list[Output]:
+        if self.waiting:
+            self._start_batch()
+        # Each batch has a forward pass of its own. Merging them into one needs a KV cache with a length for each row.
+        outputs = [output for batch in self.batches for output in batch.step(self.sampling, self.sampler.tokenizer)]
+        self.batches = [batch for batch in self.batches if batch.rows]
+        return outputs
 
-def _without_holes(alive: list[bool]) -> list[int]:
-    """Return the unfinished rows' indices. The last ones fill the gaps, so that few KV cache rows are copied."""
-    count = sum(alive)
-    spare = [index for index in range(count, len(alive)) if alive[index]]
-    return [index if alive[index] else spare.pop() for index in range(count)]
+    def has_unfinished(self) -> bool:
+        return bool(self.waiting or self.batches)
+
+    def _start_batch(self) -> None:
+        batch = RunningBatch(self.take_waiting(), self.sampler.new_decoder(), self.sampler.model.device)
+        if not self._has_weights:  # their layout follows the first batch's size, so they are not merged earlier
+            self.exit_stack.enter_context(self.sampler.decoding_weights(len(batch.rows)))
+            self._has_weights = True
+        self.batches.append(batch)

@@ -1,18 +1,18 @@
 """The built-in sampler under ZeRO-3."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import nn
 
 from swiftrl.distributed import collectives
 from swiftrl.packing.probes import evaluating, probe_tokens
-from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.engine import Engine, Sampling, Session
 from swiftrl.rollout.sampler import Sampler
 
 
-class GatheredSampler:
+class GatheredSampler(Engine):
     """Each rank samples from the full weights, which it holds for the length of a rollout."""
 
     def __init__(self, sampler: Sampler, gather_full_params: Callable[[], AbstractContextManager[None]]) -> None:
@@ -21,12 +21,13 @@ class GatheredSampler:
         # This skips the one hook that DeepSpeed leaves on the outermost module, which would wait for all ranks.
         sampler.call = sampler.model.forward
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        with self.gather_full_params():
-            return self.sampler.generate(requests, sampling)
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
+        with self.gather_full_params(), self.sampler.session(sampling) as session:
+            yield session
 
 
-class LockstepSampler:
+class LockstepSampler(Engine):
     """Weights stay sharded, and each layer is gathered for each token. A rank that has finished runs dummy passes."""
 
     def __init__(self, sampler: Sampler, engine: nn.Module) -> None:
@@ -35,12 +36,13 @@ class LockstepSampler:
         sampler.call = self._call
         sampler.merge = False
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        completions = self.sampler.generate(requests, sampling)
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
+        with self.sampler.session(sampling) as session:
+            yield session
         ids = probe_tokens(self.sampler.model, 1)[None]
         with evaluating(self.sampler.model):
             collectives.run_dummy_forwards(lambda: self._dummy_forward(ids))
-        return completions
 
     def _call(self, **inputs: object) -> object:
         collectives.announce_forward()

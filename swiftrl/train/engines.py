@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from swiftrl.console import notice
-from swiftrl.distributed import collectives
 from swiftrl.distributed.zero import ZeroBackend
 from swiftrl.model.load import causal_lm
 from swiftrl.rollout.engine import Engine, Sampling
@@ -25,9 +24,7 @@ def start_generation(runner: ModelRunner, resources: Resources, sampling: Sampli
 
 
 def stop_generation(generation: Generation) -> None:
-    if isinstance(generation.engine, Colocated):
-        collectives.barrier()
-        generation.engine.close()
+    generation.engine.close()
 
 
 def build_engine(runner: ModelRunner, resources: Resources) -> Engine:

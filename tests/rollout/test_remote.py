@@ -4,15 +4,18 @@ import random
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 import torch
 
 from swiftrl.cli import main
 from swiftrl.errors import UserError
-from swiftrl.rollout.engine import Sampling
+from swiftrl.rollout.engine import Completion, Output, Request, Sampling
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.client import Client
+from swiftrl.rollout.vllm.remote import Remote
+from swiftrl.runs.clock import PhaseClock
 from tests import tiny
 from tests.running import argv, free_port
 
@@ -38,6 +41,43 @@ def test_only_the_parts_of_one_group_are_joined():
     work = [jobs.VllmJob([1], 2, 9, 10, []), jobs.VllmJob([1], 2, 9, 12, []), jobs.VllmJob([1], 2, 9, 50, [])]
     work.append(jobs.VllmJob([2], 2, 9, 52, []))
     assert [(job.seed, job.count) for job in jobs.joined(work)] == [(10, 4), (50, 2), (52, 2)]
+
+
+class EchoServer:
+    """Its completions repeat the prompt. It holds back a call with the prompt [0] until it is released."""
+
+    def __init__(self):
+        self.calls, self.released = [], threading.Event()
+
+    def call(self, route, asked, body):
+        work, _ = jobs.from_bytes(body)
+        self.calls.append([job.ids for job in work])
+        if work[0].ids == [0]:
+            assert self.released.wait(30)
+        return [[vars(Completion(job.ids, [0.0], False))] * job.count for job in work]
+
+
+def test_a_slow_request_holds_back_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("swiftrl.rollout.vllm.remote.check_servers", mock.Mock())
+    first, second = servers = EchoServer(), EchoServer()
+    weights, version = mock.Mock(model=tiny.model("llama")), mock.Mock(current=True)
+    remote = Remote(None, dict.fromkeys(servers), weights, version, tmp_path, PhaseClock())
+    requests = [Request([token], 2, 9, 0) for token in range(3)]
+    groups = [[Completion([token], [0.0], False)] * 2 for token in range(3)]
+    with remote.session(Sampling()) as session:
+        session.add_request(requests[0])
+        for index in (1, 2):
+            session.add_request(requests[index])
+            assert session.step() == [Output(index, groups[index], True)]
+        first.released.set()
+        assert session.has_unfinished() and session.step() == [Output(0, groups[0], True)]
+        assert not session.has_unfinished()
+    assert (sorted(first.calls), second.calls) == ([[[0]], [[2]]], [[[1]]])
+    expected = [completion for group in groups for completion in group]
+    assert remote.generate(requests, Sampling()) == expected and first.calls[-1] == [[0], [2]]
+    outputs = []
+    assert remote.generate(requests, Sampling(), outputs.append) == expected and len(outputs) == 3
+    assert remote.generate([], Sampling()) == remote.generate([], Sampling(), outputs.append) == []
 
 
 def test_an_unreachable_server_is_named_before_anything_is_made(model_folder, tmp_path, capsys):

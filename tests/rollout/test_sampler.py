@@ -5,16 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers as hf
-from trl.trainer.utils import add_fused_lm_head
 
+from swiftrl.model.head import LogProbHead
 from swiftrl.model.load import causal_lm
 from swiftrl.packing.attention import has_varlen
-from swiftrl.packing.hooks import PADDED, ForwardMode, Packer
+from swiftrl.packing.batch import pack
+from swiftrl.packing.forward import forward, use_mode
+from swiftrl.packing.mode import PADDED, ForwardMode
+from swiftrl.packing.sequence import TokenSequence
 from swiftrl.rollout import decoders
 from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.sample_tokens import sample_tokens
 from swiftrl.rollout.sampler import Sampler
 from tests import tiny
+from tests.rollout.sessions import assert_same_when_added_later, assert_streams
 from tests.running import assert_close
 
 SHARED = ForwardMode(True, True)
@@ -25,8 +29,7 @@ PATHS += [(family, PADDED) for family in ("llama", "mistral", "gemma2", "hybrid"
 
 def sampler(model, packing=SHARED, merge=True):
     base = causal_lm(model)
-    add_fused_lm_head(base, temperature=0.8)
-    Packer(base).use(packing)
+    use_mode(base, packing)
     built = Sampler(base, tiny.tokenizer(), packing, merge)
     assert built.self_check() is None
     return built
@@ -76,8 +79,8 @@ def test_log_probs_are_the_trainers_whatever_the_filters(family, packing):
         ids = torch.tensor([prompt + completion.token_ids])
         logits = plain(input_ids=ids).logits[0, len(prompt) - 1 : -1]
         assert_close(completion.log_probs, (logits / 0.8).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
-        trainers = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, fused_lm_head=True).log_probs
-        assert_close(completion.log_probs, trainers[0, len(prompt) - 1 :])
+        packed = pack([TokenSequence.from_completion(prompt, completion.token_ids, None)], packing, causal_lm(model))
+        assert_close(completion.log_probs, forward(model, packed, LogProbHead(0.8)).values["log_probs"])
 
 
 @pytest.mark.parametrize("packing", [SHARED, PADDED])
@@ -108,6 +111,30 @@ def test_a_sample_depends_on_its_seed_alone():
     assert together == [engine.generate([request], sampling)[0].token_ids for request in alone]
     assert len(set(map(tuple, together))) == len(together)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(("family", "packing"), [("mistral", SHARED), ("mistral", PADDED), ("hybrid", PADDED)])
+def test_a_sample_does_not_depend_on_when_it_was_added(family, packing):
+    engine = sampler(tiny.model(family, lora=True), packing)
+    for seed in range(3):
+        assert_same_when_added_later(engine, requests(seed), Sampling(repetition_penalty=1.2, stop_ids=STOPS), seed)
+
+
+def test_a_step_advances_every_batch_and_reports_a_request_as_it_finishes():
+    with sampler(tiny.model("llama")).session(Sampling()) as session:
+        long = session.add_request(Request([5, 6], 2, 4, 0))
+        assert session.step() == []
+        short = session.add_request(Request([7], 3, 2, 0))
+        assert [[output.request_id for output in session.step()] for _ in range(3)] == [[], [short], [long]]
+        assert not session.has_unfinished()
+
+
+def test_a_request_that_streams_is_reported_at_every_token():
+    assert_streams(sampler(tiny.model("llama")), Request([5, 6], 1, 5, 0, stream=True), Sampling())
+
+
+def test_no_requests_give_no_completions():
+    assert sampler(tiny.model("llama")).generate([], Sampling()) == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

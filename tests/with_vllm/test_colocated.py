@@ -3,15 +3,19 @@
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
+from swiftrl.train import engines
 from tests import tiny, tiny_vision
 from tests.options.test_switching import VISION_GRPO
+from tests.rollout.sessions import assert_same_when_added_later, assert_streams
 from tests.running import build, logged, on_ranks, recipe, swiftrl, weights
 from tests.scale.test_zero import ZERO3
 from tests.trainers.test_half_precision import share_kept
@@ -29,8 +33,8 @@ def rows(tmp_path):
 
 @pytest.fixture
 def launch(tmp_path):
-    def launch(cases, ranks):
-        results, _ = on_ranks(watched, list(cases.values()), tmp_path, ranks)
+    def launch(cases, ranks, run=watched):
+        results, _ = on_ranks(run, list(cases.values()), tmp_path, ranks)
         for name, seen in zip(cases, results[0], strict=True):
             assert_engine_follows(seen, name, 2 if "resumed" in name else 0)
         return dict(zip(cases, results[0], strict=True))
@@ -94,6 +98,25 @@ def test_vllm_and_the_trainer_keep_their_own_precision(model_folder, rows, tmp_p
     assert seen.logged("sampler/log_prob_gap")[0] < 0.05
 
 
+def watched_after_sessions(words):
+    """Before training, each rank adds its own requests at its own steps. Then the second rank has none."""
+    build_engine = engines.build_engine
+
+    def build_and_check(*arguments):
+        engine, rank, greedy = build_engine(*arguments), torch.distributed.get_rank(), Sampling(temperature=0)
+        requests = [Request([5 + rank, *range(9, 10 + index)], 1, 9 - index, 0) for index in range(3 + rank)]
+        assert_same_when_added_later(engine, requests, greedy, seed=rank)
+        if rank == 0:
+            assert_streams(engine, Request([5, 6], 1, 5, 0, stream=True), greedy)
+        else:
+            assert engine.generate([], greedy) == []
+        engine.weight_version.discard()  # so that training still begins with a full sync
+        return engine
+
+    with mock.patch("swiftrl.train.engines.build_engine", build_and_check):
+        return watched(words)
+
+
 def test_two_ranks(launch, rows, tmp_path):
     config = tiny.widened(tiny.CONFIGS["qwen2"]())
     config.num_hidden_layers, config.layer_types = 6, ["full_attention"] * 6
@@ -113,6 +136,7 @@ def test_two_ranks(launch, rows, tmp_path):
             "split apart": words(deep, rows, f"{split} {APART} --sleep_level 2"),
         },
         ranks=2,
+        run=watched_after_sessions,
     )
     layer = sum(parameter.nbytes for parameter in model.model.layers[0].parameters())
     assert (runs["by layer"].peak_gathered, runs["in 2"].peak_gathered) == (layer, 3 * layer)

@@ -1,17 +1,19 @@
 """vLLM inside each rank, sharing its GPU with the trainer."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count, islice
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from swiftrl.distributed import collectives
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
-from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.engine import Engine, Output, Request, Sampling, Session
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.isolation import EngineStream, keeping_trainer_settings
 from swiftrl.rollout.vllm.model_folder import model_folder
@@ -21,9 +23,10 @@ from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
 Offloader = Callable[[str], AbstractContextManager[None]]  # offloads the "optimizer" or the "model" while it is open
+Value = TypeVar("Value")
 
 
-class Colocated:
+class Colocated(Engine):
     def __init__(
         self,
         options: Options,
@@ -36,7 +39,8 @@ class Colocated:
         self.weights, self.weight_version, self.offload, self.clock = weights, weight_version, offload, clock
         self.sleep_level = options.sleep_level
         self.width = options.vllm_tensor_parallel_size if options.trains else 1
-        self.group = dist.new_subgroups(self.width)[0] if self.width > 1 else None
+        # These ranks exchange their new requests at every step. Over NCCL, each exchange would wait for the GPU.
+        self.group = dist.new_subgroups(self.width, backend="gloo")[0] if self.width > 1 else None
         self.device = "cpu" if options.use_cpu else "cuda"
         self.engine_stream = EngineStream(on_gpu=not options.use_cpu)
         folder = model_folder(source, weights)
@@ -44,7 +48,8 @@ class Colocated:
             self.llm = _start(options, str(folder), weights)
             self._sleep(2)  # discard the dummy weights
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
         # vLLM was profiled and compiled without the trainer's autocast.
         with torch.autocast(self.device, enabled=False), self.offload("optimizer"), self.engine_stream():
             self._wake("weights")
@@ -53,12 +58,15 @@ class Colocated:
                     self._sync()
             with self.offload("model"):
                 self._wake("kv_cache")
-                completions = self._sample(requests, sampling)
+                self.llm.collective_rpc("swiftrl_set_temperature", args=(sampling.temperature,))
+                session = ColocatedSession(self, sampling)
+                yield session
+                self.llm.llm_engine.abort_request(list(session.running))  # the caller may have left early
                 self._sleep(self.sleep_level)
-        return completions
 
     def close(self) -> None:
         """Shut vLLM down. That destroys the process group too, and fails at exit if the group is already gone."""
+        collectives.barrier()
         self.llm.llm_engine.engine_core.shutdown()
 
     def _sync(self) -> None:
@@ -78,32 +86,6 @@ class Colocated:
         self.llm.llm_engine.reset_encoder_cache()
         self.weight_version.received(missing)
 
-    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Sample this rank's requests. The ranks of a tensor-parallel engine must all submit the same work."""
-        shares = [[jobs.VllmJob.of(request, self.weights.model) for request in requests]] * self.width
-        if self.group:
-            dist.all_gather_object(shares, shares[0], group=self.group)
-        self.llm.collective_rpc("swiftrl_set_temperature", args=(sampling.temperature,))
-        engine = self.llm.llm_engine
-        adapter = jobs.adapter_request() if self.weights.adapter_rank else None
-        work = jobs.joined([job for share in shares for job in share])
-        own = dict(enumerate(requests)) if not self.group and len(work) == len(requests) else {}
-        for index, job in enumerate(work):
-            settings = jobs.parameters(job, sampling, streams=index in own and bool(own[index].growing))
-            engine.add_request(str(index), jobs.engine_input(job, self.llm.renderer), settings, lora_request=adapter)
-        outputs: dict[str, Any] = {}
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                outputs[output.request_id] = output
-                request = own.get(int(output.request_id))
-                if request and request.growing:
-                    request.growing(list(output.outputs[0].token_ids))
-                if request and request.finished and output.finished:
-                    request.finished(jobs.completions(output))
-        completions = [each for index in range(len(work)) for each in jobs.completions(outputs[str(index)])]
-        first = sum(job.count for share in shares[: dist.get_rank(self.group) if self.group else 0] for job in share)
-        return completions[first : first + sum(request.count for request in requests)]
-
     def _sleep(self, level: int) -> None:
         if self.sleep_level:
             with self.clock.phase("sleep"):
@@ -116,6 +98,58 @@ class Colocated:
             with self.clock.phase("sleep"):
                 torch.cuda.empty_cache()  # vLLM's allocator cannot use what torch's has cached
                 self.llm.wake_up([what])
+
+
+class ColocatedSession(Session):
+    """The ranks of a tensor-parallel engine all add the same work and step together. Each reports its own requests."""
+
+    def __init__(self, colocated: Colocated, sampling: Sampling) -> None:
+        super().__init__()
+        self.llm, self.weights, self.group = colocated.llm, colocated.weights, colocated.group
+        self.sampling = sampling
+        # For each of vLLM's requests, the request id of each of its completions. None marks another rank's.
+        self.running: dict[str, list[int | None]] = {}
+        self._names = map(str, count())
+
+    def step(self) -> list[Output]:
+        self._start_requests(self.take_waiting())
+        outputs = []
+        for output in self.llm.llm_engine.step():
+            owners = self.running.pop(output.request_id) if output.finished else self.running[output.request_id]
+            completions = jobs.completions(output)
+            for request_id in sorted({owner for owner in owners if owner is not None}):
+                own = [each for each, owner in zip(completions, owners, strict=True) if owner == request_id]
+                outputs.append(Output(request_id, own, output.finished))
+        return outputs
+
+    def has_unfinished(self) -> bool:
+        return bool(self.running) or any(self._gather(bool(self.waiting)))
+
+    def _start_requests(self, requests: dict[int, Request]) -> None:
+        own = [(request_id, jobs.VllmJob.of(request, self.weights.model)) for request_id, request in requests.items()]
+        shares = self._gather(own)
+        rank = dist.get_rank(self.group) if self.group else 0
+        all_owners = (
+            request_id if source == rank else None
+            for source, share in enumerate(shares)
+            for request_id, job in share
+            for _ in range(job.count)
+        )
+        for job in jobs.joined([job for share in shares for _, job in share]):
+            name, owners = next(self._names), list(islice(all_owners, job.count))
+            streams = job.count == 1 and owners[0] is not None and requests[owners[0]].stream
+            prompt, settings = jobs.engine_input(job, self.llm.renderer), jobs.parameters(job, self.sampling, streams)
+            adapter = jobs.adapter_request() if self.weights.adapter_rank else None
+            self.llm.llm_engine.add_request(name, prompt, settings, lora_request=adapter)
+            self.running[name] = owners
+
+    def _gather(self, value: Value) -> list[Value]:
+        """The value from each rank of this engine."""
+        if not self.group:
+            return [value]
+        values = [value] * self.group.size()
+        dist.all_gather_object(values, value, group=self.group)
+        return values
 
 
 def _start(options: Options, folder: str, weights: Weights) -> Any:

@@ -2,8 +2,9 @@
 
 import json
 import uuid
-from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from swiftrl.console import is_first_rank, notice
 from swiftrl.distributed import collectives
 from swiftrl.options.engines import server_urls
 from swiftrl.options.options import Options
-from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.engine import Completion, Engine, Output, OutputCallback, Request, Sampling, Session
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.client import Client, identity, in_background
 from swiftrl.rollout.vllm.transport import OverNccl, ThroughFolder
@@ -58,7 +59,7 @@ def check_servers(servers: Servers, config: PretrainedConfig, tied: bool | None 
             )
 
 
-class Remote:
+class Remote(Engine):
     def __init__(
         self,
         options: Options,
@@ -75,22 +76,33 @@ class Remote:
         self._transport: OverNccl | ThroughFolder | None = None
         self._pending: list[Future[list[Completion]]] = []
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        return self.submit(requests, sampling).result()
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
+        self._update_weights(sampling.temperature)
+        yield RemoteSession(self, sampling)
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Future[list[Completion]]:
-        """Start sampling from the policy as it is now. All ranks must call it together."""
-        if not self.weight_version.current:
-            wait(self._pending)  # a completion is sampled by one policy from start to end
-            with self.clock.phase("wait"):
-                collectives.barrier()
-            with self.clock.phase("sync"):
-                self._sync(sampling.temperature)
-                collectives.barrier()
-            self._pending = []
+    def generate(self, requests: Sequence[Request], sampling: Sampling, *callbacks: OutputCallback) -> list[Completion]:
+        if callbacks:
+            return super().generate(requests, sampling, *callbacks)
+        return self.submit(requests, sampling).result()  # nobody needs a request early, so each server gets one call
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling, offset: int = 0) -> Future[list[Completion]]:
+        """Start sampling from the policy as it is now. Outside a session, all ranks must call it together."""
+        self._update_weights(sampling.temperature)
         work = [jobs.VllmJob.of(request, self.weights.model) for request in requests]
-        self._pending.append(in_background(self._sample, work, sampling))
+        self._pending.append(in_background(self._sample, work, sampling, offset))
         return self._pending[-1]
+
+    def _update_weights(self, temperature: float) -> None:
+        if self.weight_version.current:
+            return
+        wait(self._pending)  # a completion is sampled by one policy from start to end
+        with self.clock.phase("wait"):
+            collectives.barrier()
+        with self.clock.phase("sync"):
+            self._sync(temperature)
+            collectives.barrier()
+        self._pending = []
 
     def _sync(self, temperature: float) -> None:
         whole = self.weight_version.needs_full_sync
@@ -116,14 +128,33 @@ class Remote:
     def _tell(self, server: Client, route: str, body: object) -> Any:
         return server.call(route, {"trainer": self.trainer, "version": self.weight_version.policy_version()}, body)
 
-    def _sample(self, work: list[jobs.VllmJob], sampling: Sampling) -> list[Completion]:
-        """Deal the groups to the servers round-robin. Each rank starts where the previous rank ended."""
+    def _sample(self, work: list[jobs.VllmJob], sampling: Sampling, offset: int) -> list[Completion]:
+        """Deal the groups to the servers round-robin. Each rank starts `offset` after where the previous rank ended."""
         servers = list(self.servers)
         asked = {"trainer": self.trainer, "version": self.weight_version.version}
-        homes = [servers[(PartialState().process_index * len(work) + i) % len(servers)] for i in range(len(work))]
+        first = PartialState().process_index * len(work) + offset
+        homes = [servers[(first + i) % len(servers)] for i in range(len(work))]
         shares = {home: [job for job, its in zip(work, homes, strict=True) if its is home] for home in homes}
         calls = {
             s: in_background(s.call, "generate", asked, jobs.to_bytes(share, sampling)) for s, share in shares.items()
         }
         answers = {server: iter(call.result()) for server, call in calls.items()}
         return [Completion(**fields) for home in homes for fields in next(answers[home])]
+
+
+class RemoteSession(Session):
+    """A server answers a call only when all of it has finished, so each request is a call of its own. None streams."""
+
+    def __init__(self, remote: Remote, sampling: Sampling) -> None:
+        super().__init__()
+        self.remote, self.sampling = remote, sampling
+        self.running: dict[Future[list[Completion]], int] = {}  # each call's request id
+
+    def step(self) -> list[Output]:
+        for request_id, request in self.take_waiting().items():
+            self.running[self.remote.submit([request], self.sampling, offset=request_id)] = request_id
+        done, _ = wait(self.running, return_when=FIRST_COMPLETED)
+        return [Output(self.running.pop(call), call.result(), finished=True) for call in done]
+
+    def has_unfinished(self) -> bool:
+        return bool(self.waiting or self.running)
