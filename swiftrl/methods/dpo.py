@@ -16,7 +16,8 @@ from swiftrl.model.head import STATISTICS, LogProbHead
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import Outputs
 from swiftrl.packing.sequence import Unit, sequences_of
-from swiftrl.train.loading import Step, load_step
+from swiftrl.train.data_order import Step
+from swiftrl.train.loading import load_step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.reference import Reference
 from swiftrl.train.runner import ModelRunner

@@ -17,8 +17,8 @@ from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import TokenSequence, Unit
 from swiftrl.rollout.completions import sampling_of
 from swiftrl.seeds import seeded
+from swiftrl.train.data_order import Step
 from swiftrl.train.engines import start_generation, stop_generation
-from swiftrl.train.loading import Step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.rows import as_prompt, conversation
 from swiftrl.train.runner import ModelRunner

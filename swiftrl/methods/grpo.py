@@ -13,7 +13,8 @@ from swiftrl.rollout.collector import ScoredEpisode
 from swiftrl.rollout.episodes import Episode
 from swiftrl.rollout.zero_variance import ZeroVarianceMonitor, resample
 from swiftrl.seeds import seeded
-from swiftrl.train.loading import Step, StoredRows, load_step
+from swiftrl.train.data_order import Step
+from swiftrl.train.loading import StoredRows, load_step
 from swiftrl.train.method import Resources
 from swiftrl.train.runner import ModelRunner
 

@@ -18,7 +18,7 @@ from swiftrl.model.head import LogProbHead
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import TokenSequence, Unit
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.reference import Reference
 from swiftrl.train.rows import conversation, response_start

@@ -20,8 +20,8 @@ from swiftrl.rollout.collector import RolloutCollector, ScoredEpisode
 from swiftrl.rollout.completions import sampling_of
 from swiftrl.rollout.episodes import Episode
 from swiftrl.runs.context import StopTraining
+from swiftrl.train.data_order import Step
 from swiftrl.train.engines import start_generation, stop_generation
-from swiftrl.train.loading import Step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.reference import Reference
 from swiftrl.train.runner import ModelRunner, to_host

@@ -5,7 +5,7 @@ from torch import Tensor
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.losses.output import Mean, means
 from swiftrl.packing.sequence import Unit
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.rows import pair
 
 

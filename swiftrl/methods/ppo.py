@@ -22,7 +22,7 @@ from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.episodes import Episode
 from swiftrl.train.aux_checkpoint import AuxCheckpoint
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.runner import ModelRunner
 

@@ -10,7 +10,7 @@ from swiftrl.methods.pairs import pair_units, reward_metrics, sides
 from swiftrl.model.head import LogProbHead
 from swiftrl.packing.forward import Outputs
 from swiftrl.packing.sequence import Unit
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.method import Method
 
 LENGTH_NORMALISED = ("orpo", "simpo", "ipo")  # these losses take a response's mean log-prob, not its sum

@@ -12,7 +12,7 @@ from swiftrl.model.head import score_head
 from swiftrl.model.score_head import last_tokens
 from swiftrl.packing.forward import Outputs
 from swiftrl.packing.sequence import TokenSequence, Unit
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.rows import pair
 from swiftrl.train.runner import ModelRunner

@@ -8,7 +8,7 @@ from swiftrl.losses.output import LossOutput, means
 from swiftrl.model.head import LogProbHead, full_logits_head
 from swiftrl.packing.forward import Outputs
 from swiftrl.packing.sequence import Unit
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.method import Method, Resources
 from swiftrl.train.rows import conversation
 from swiftrl.train.runner import ModelRunner

@@ -44,6 +44,8 @@ def _tokens(load: list[Group]) -> int:
 def _swap(heavy: list[Group], light: list[Group]) -> bool:
     """Make the one swap that lowers the heavier of the two loads most. False if none is worth making."""
     gap = _tokens(heavy) - _tokens(light)
+    if gap <= EVEN_ENOUGH * _tokens(heavy):
+        return False
     gains = (
         (min(moved := given.tokens - taken.tokens, gap - moved), here, there)
         for here, given in enumerate(heavy)
@@ -51,7 +53,7 @@ def _swap(heavy: list[Group], light: list[Group]) -> bool:
         if len(given.origins) == len(taken.origins)
     )
     gain, here, there = max(gains, default=(0, 0, 0))
-    if gain <= 0 or gap <= EVEN_ENOUGH * _tokens(heavy):
+    if gain <= 0:
         return False
     heavy[here], light[there] = light[there], heavy[here]
     return True

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from swiftrl.packing.sequence import TokenSequence
 
-MIN_SHARED_TOKENS = 16  # a shorter segment saves less than attention spends on copying its keys
+# Attention copies the keys of a segment's ancestors, so a segment is shared only if it saves more than that costs.
+MIN_SHARED_TOKENS = 16
+KEYS_PER_SAVED_TOKEN = 8  # a token's activations take at least this many times the memory of its key and value
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def _common_length(rows: list[list[int]]) -> int:
 def _shared_end(sequences: list[TokenSequence], start: int, common_length: int) -> int | None:
     """Where a segment from `start` ends that all these sequences share, or None if none is worth sharing.
 
-    It ends where two of them end their prompts, or else at `common_length` if it is long enough.
+    It ends where two of them end their prompts, or else at `common_length` if that saves enough.
     """
     earliest = max(start + 1, *(sequence.media_end for sequence in sequences))  # one segment holds all their media
     lengths = Counter(sequence.prompt_length for sequence in sequences)
@@ -105,4 +107,6 @@ def _shared_end(sequences: list[TokenSequence], start: int, common_length: int) 
         length for length, count in lengths.items() if count > 1 and earliest <= length <= common_length
     ]:
         return min(prompt_ends)
-    return common_length if common_length >= max(earliest, start + MIN_SHARED_TOKENS) else None
+    saved = (common_length - start) * (len(sequences) - 1)
+    is_long_enough = common_length >= max(earliest, start + MIN_SHARED_TOKENS)
+    return common_length if is_long_enough and KEYS_PER_SAVED_TOKEN * saved >= start else None

@@ -18,7 +18,7 @@ from swiftrl.options.options import Options
 SAME_NAME = """
     num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs weight_decay adam_beta1 adam_beta2
     adam_epsilon max_grad_norm optim optim_args seed data_seed bf16 fp16 tf32 use_cpu full_determinism trust_remote_code
-    per_device_eval_batch_size neftune_noise_alpha ignore_data_skip torch_empty_cache_steps ddp_timeout
+    per_device_eval_batch_size neftune_noise_alpha ignore_data_skip ddp_timeout
     ddp_bucket_cap_mb ddp_find_unused_parameters logging_strategy logging_steps logging_first_step run_name
     save_strategy save_steps save_only_model save_on_each_node eval_strategy eval_steps eval_delay greater_is_better
     load_best_model_at_end

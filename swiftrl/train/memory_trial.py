@@ -6,6 +6,7 @@ It makes no collective call, so one rank can run out of memory without leaving t
 import math
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -72,8 +73,13 @@ def largest_micro_batch(runner: ModelRunner, longest_first: Iterable[Example]) -
     by_count = options.micro_batch_term or (budget is None and not mode.packed)
     chosen: list[Unit[None]] = []
     sizes: list[UnitSize] = []
+    first_tokens = probe_tokens(causal_lm(runner.models.policy), 512).unique().tolist()
+    groups: dict[int, int] = {}
     for unit in _units(runner, longest_first, completion_tokens=None):
         size = UnitSize.of(unit)
+        # The longest rows may share a system prompt that the others lack, so here different prompts share nothing.
+        group = groups.setdefault(size.group, len(groups))
+        unit = _starting_with(first_tokens[group % len(first_tokens)], unit)
         budget = budget or batch_budget([size], batch_size)
         if chosen and not by_count and token_count([*sizes, size], mode) > budget:
             room = min(budget - token_count(sizes, mode), size.longest_sequence)
@@ -89,6 +95,11 @@ def largest_micro_batch(runner: ModelRunner, longest_first: Iterable[Example]) -
         if by_count and options.packing and token_count(sizes, mode) >= budget:
             break
     return chosen
+
+
+def _starting_with(token: int, unit: Unit[None]) -> Unit[None]:
+    """A sequence with media is left as it is, since its first token may belong to an image."""
+    return Unit([each if each.media else replace(each, ids=[token, *each.ids[1:]]) for each in unit.sequences], None)
 
 
 def smallest_unit(runner: ModelRunner, row: Example) -> Unit[None]:

@@ -18,7 +18,7 @@ from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.collector import Rewards
 from swiftrl.rollout.vllm.remote import Servers
-from swiftrl.train.loading import Step
+from swiftrl.train.data_order import Step
 from swiftrl.train.runner import ModelRunner
 
 LossInputs = TypeVar("LossInputs")

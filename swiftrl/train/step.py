@@ -17,8 +17,8 @@ from swiftrl.packing.balance import balance
 from swiftrl.packing.micro_batches import UnitSize
 from swiftrl.packing.sequence import Unit, sequences_of
 from swiftrl.runs.meter import Meter
+from swiftrl.train.data_order import Step
 from swiftrl.train.guard import NonFiniteGuard
-from swiftrl.train.loading import Step
 from swiftrl.train.method import Method
 
 LossInputs = TypeVar("LossInputs")

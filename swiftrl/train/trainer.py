@@ -8,7 +8,6 @@ import copy
 import signal
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -48,9 +47,9 @@ from swiftrl.runs.timing import Timing
 from swiftrl.seeds import seeded
 from swiftrl.train import loading, rates
 from swiftrl.train.checkpoints import Checkpointer
+from swiftrl.train.data_order import Step
 from swiftrl.train.guard import NonFiniteGuard
 from swiftrl.train.half_precision import keep_small_updates
-from swiftrl.train.loading import Step
 from swiftrl.train.method import Method
 from swiftrl.train.runner import ModelRunner, Models
 from swiftrl.train.setup import choose_forward_mode
@@ -104,7 +103,8 @@ class StepMixin(Trainer):
         self.checkpointer = Checkpointer(self.folder, self.method, self.args.should_save)
         self.guard = NonFiniteGuard(self.folder, self.context.mesh)
         self.stop_request = StopRequest()
-        for callback in (Seeds(), timing, *self.method.callbacks):
+        self.loader = loading.TrainingLoader(self.train_dataset, self.runner.load_rows, options, self.context.mesh)
+        for callback in (Seeds(), timing, self.loader.order, *self.method.callbacks):
             self.add_callback(callback)
         self._has_ended = False  # true if the checkpoint that it resumes from is the end of its run
         self._group_settings: list[rates.GroupSettings] = []  # empty if DeepSpeed builds the optimizer from its config
@@ -124,15 +124,10 @@ class StepMixin(Trainer):
     # The step
 
     def get_train_dataloader(self) -> DataLoader[Step[Example]]:
-        loader, epochs = loading.training_loader(
-            self.train_dataset, self.runner.load_rows, self.options, self.context.mesh
-        )
-        self.pop_callback(type(epochs))
-        self.add_callback(epochs)
-        return loader
+        return self.loader.steps
 
     def get_batch_samples(
-        self, steps: Iterator[Step[LoadedRow]], count: int, device: torch.device
+        self, epoch: Iterator[Step[object]], count: int, device: torch.device
     ) -> tuple[list[Step[LoadedRow]], None]:
         """This runs between two steps, where a run can stop and be resumed exactly."""
         if reason := self.guard.reason_to_stop:
@@ -144,10 +139,15 @@ class StepMixin(Trainer):
             self._stop(128 + number, f"stopped by {signal.Signals(number).name} after step {self.state.global_step}.")
         self.timing.begin_step()
         with self.context.clock.phase("data"):
-            return list(islice(steps, count)), None
+            step = self.loader.next_step(epoch)
+        return [step] if step else [], None
 
     def training_step(self, model: nn.Module, step: Step[LoadedRow], num_items_in_batch: None = None) -> Tensor:
         model.train()
+        if hasattr(self.optimizer, "train"):  # a schedule-free optimizer has other weights for evaluation
+            self.optimizer.train()
+        if (every := self.options.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            torch.cuda.empty_cache()
         self.runner.report_skips(step.rows)
         try:
             result = train_step(self.method, model, step, self.guard)

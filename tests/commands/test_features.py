@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -196,6 +197,27 @@ def test_load_balancing_is_added_over_each_micro_batch(trainer):
     batch = {**built.processing_class.pad({"input_ids": rows["input_ids"]}, return_tensors="pt"), "labels": labels}
     plain = built.model(**batch, output_router_logits=True)
     assert_close(steps.losses[0], (built.model(**batch).loss + 0.5 * plain.aux_loss).item())
+
+
+def test_neftunes_noise_follows_the_length_of_a_row_and_not_of_a_micro_batch(trainer):
+    built, seen = trainer("sft", "--neftune_noise_alpha 5"), []
+    embeddings = built.model.get_input_embeddings()
+
+    def note(module, args, kwargs):
+        rows = built.train_dataset[:4]["input_ids"]
+        seen.append((args[0].size(1), max(map(len, rows))))
+
+    embeddings.register_forward_pre_hook(note, with_kwargs=True)
+    record(built)
+    assert seen[0][0] == seen[0][1]  # transformers divides the noise by the root of that length
+
+
+def test_the_cache_is_emptied_as_often_as_asked(trainer):
+    built = trainer("sft", "--torch_empty_cache_steps 2 --max_steps 4")
+    steps = []
+    with patch.object(torch.cuda, "empty_cache", lambda: steps.append(built.state.global_step)):
+        record(built)
+    assert steps == [0, 2]
 
 
 def test_attn_impl_governs_padded_batches(trainer):

@@ -116,6 +116,14 @@ def test_each_token_of_a_tree_is_computed_once():
     assert max(depths) >= 5
 
 
+def test_a_common_opening_is_shared_only_if_it_saves_more_than_the_prompts_keys_cost():
+    def segments(opening):
+        pair = [TokenSequence.from_completion([1] * 4000, [2] * opening + [end] * 9) for end in (3, 4)]
+        return len(tree.prefix_tree(pair, share_prefix=True))
+
+    assert (segments(20), segments(499), segments(500)) == (3, 3, 4)
+
+
 @pytest.mark.parametrize("prefix", [0, 15, 30])
 def test_the_row_holds_each_prompt_once_and_nothing_unneeded(prefix):
     for seed in range(200):

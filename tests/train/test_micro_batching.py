@@ -75,6 +75,15 @@ def test_the_trial_is_as_large_as_any_micro_batch_of_the_run(method, words):
     assert tried[0].inputs["input_ids"].numel() >= 0.9 * max(record(trainer).trained_tokens)
 
 
+def test_the_trial_is_as_large_when_only_the_longest_rows_share_a_prefix(words):
+    long = [{"messages": tiny.chat("the cat sat " * 12 + str(number), "a dog")} for number in range(8)]
+    data = tiny.write_jsonl(Path("mixed.jsonl"), long + tiny.rows(16))
+    with patch.object(memory_trial, "run_trial", wraps=memory_trial.run_trial) as trial:
+        trainer = build(words("sft", f"--dataset {data} --max_tokens_per_micro_batch 300"))
+    batch = trainer.runner.pack([sequence for unit in trial.call_args.args[1] for sequence in unit.sequences])
+    assert batch.inputs["input_ids"].numel() >= 0.9 * 300
+
+
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "ppo"])
 @pytest.mark.parametrize("moment", ["trial", "training"])
 def test_an_oom_lowers_the_setting_and_changes_no_number(method, moment, words, capsys):

@@ -54,6 +54,18 @@ def test_a_placeholder_that_slips_through_ends_its_reply(place, tmp_path):
     assert (log["completions/max_length"], log["completions/clipped_ratio"]) == (place or 1, 1)
 
 
+def test_a_group_that_is_scored_early_is_cut_at_a_placeholder_first(trainer):
+    Path("mine.py").write_text("def mine(completion_ids): return [len(ids) for ids in completion_ids]")
+    run = trainer("grpo", "--reward_funcs mine.py:mine --reward_num_workers 1 --reward_timeout 60")
+    generation = run.method.generation
+    generate, sampling = generation.engine.generate, generation.sampling
+    generation.engine.generate = lambda requests, _, *callbacks: generate(requests, sampling, *callbacks)
+    run.method.collector.generation = replace(generation, sampling=replace(sampling, banned_ids=tuple(range(20, 60))))
+    (log,) = record(run).logs
+    run.close()
+    assert log["completions/clipped_ratio"] > 0.5 and log["reward"] == log["completions/mean_length"]
+
+
 def test_a_loaded_adapter_on_the_head_is_refused(trainer):
     get_peft_model(tiny.model("qwen2"), LoraConfig(target_modules=["lm_head"])).save_pretrained(
         "adapter", save_embedding_layers=False

@@ -41,7 +41,7 @@ class TrainingFlags:
     seed: int = flag(42, "Seed for new weights, dropout and sampling.", least=0, below=2**32)
     full_determinism: bool = flag(False, "Use only kernels that repeat their results exactly.")
     tf32: bool | None = flag(None, "Let a GPU round float32 products to TF32.")
-    neftune_noise_alpha: float | None = flag(None, "NEFTune: add this much noise to embeddings.", least=0)
+    neftune_noise_alpha: float | None = flag(None, "NEFTune: the embeddings' noise. Batches stay padded.", least=0)
     enable_dft_loss: bool = flag(False, "SFT: weight each token's loss by its probability (dynamic fine-tuning).")
     label_smoothing_factor: float = flag(
         0.0, "SFT: label smoothing. It builds the full logits of the learnt tokens.", least=0, below=1
