@@ -25,7 +25,7 @@ from tests import tiny
 from tests.conftest import ROOT
 
 PLUGIN = ROOT / "tests" / "rewards_plugin.py"
-SAMPLING = "--max_completion_length 10 --stop_words e t"  # the stop words make replies of uneven lengths
+SAMPLING = "--max_completion_length 10 --stop_words e t"  # the stop words make completions of uneven lengths
 # Without a time limit the rewards run in the trainer, which saves starting a worker. tests/rewards has the workers.
 REWARDED = f"--external_plugins {PLUGIN} --reward_funcs checksum --reward_timeout 0 {SAMPLING}"
 COMMANDS = {

@@ -29,7 +29,7 @@ BLOCKS_ONLY = (
     "{% for c in m.content %}{{ '<image>' if c.type == 'image' else c.text }}{% endfor %}<|im_end|>{{ '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-# Like LLaVA's: it moves a message's pictures before its text.
+# Like LLaVA's: it moves a message's images before its text.
 PICTURES_FIRST = (
     "{% for m in messages %}{{ m.role | upper }}: "
     "{% for c in m.content | selectattr('type', 'equalto', 'image') %}<image>{{ '\n' }}{% endfor %}"
@@ -156,7 +156,7 @@ def write_clip(path, frames, rate, codec="ffv1", pixels="bgr0"):
 IMAGES = {"a.png": noise(16, 16, 1), "b.png": noise(16, 16, 2), "wide.png": noise(40, 24, 3)}
 LONG = [noise(16, 16, 10 + index) for index in range(13)]  # at 4 a second; 6 are sampled
 SHORT = {f"frame{index}.png": noise(24, 16, 30 + index) for index in range(4)}
-# The first two differ in their pictures alone.
+# The first two differ in their images alone.
 ROWS = [
     {"messages": tiny.chat("<image>how is the cat", "red"), "images": ["a.png"], "rejected_response": "blue no"},
     {"messages": tiny.chat("<image>how is the cat", "a dog"), "images": ["b.png"], "rejected_images": ["wide.png"]},

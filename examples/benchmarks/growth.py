@@ -38,7 +38,7 @@ def run(load: Workload, flags: str, folder: Path) -> tuple[Figures, float]:
     figures = measure([sys.executable, "-m", "swiftrl", *load.words(folder), *flags.split()], log)
     if figures is None:
         sys.exit(f"A run failed. Its output is in {log}.")
-    return figures, needed_flops(load, folder, figures.reply_tokens)
+    return figures, needed_flops(load, folder, figures.completion_tokens)
 
 
 if __name__ == "__main__":

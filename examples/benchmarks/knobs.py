@@ -63,7 +63,7 @@ def server(model: str, wanted: bool) -> Iterator[list[str]]:
 
 
 def measure(model: str, steps: int, processes: int, flags: list[str]) -> list[dict]:
-    """Two prompts a step and four replies to each. They ask for more than fits, so every case does the same work."""
+    """Two prompts a step and four completions to each. They ask for more than fits, so all cases work alike."""
     with tempfile.TemporaryDirectory() as folder, server(model, "server" in flags) as address:
         prompts = [{"query": f"Write a long story about {count} red foxes."} for count in range(2, 2 + 2 * steps)]
         Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in prompts))

@@ -32,7 +32,7 @@ def _product_rate() -> float:
 
 
 def needed_flops(load: Workload, folder: Path, sampled_tokens: float) -> float:
-    """Of a step's products, with each prompt and picture once, no padding and nothing computed again.
+    """Of a step's products, with each prompt and image once, no padding and nothing computed again.
 
     A system prompt counts with each prompt, though swiftrl computes it once a pass.
     """
@@ -45,32 +45,34 @@ def needed_flops(load: Workload, folder: Path, sampled_tokens: float) -> float:
     for row in rows:
         turns = [len(tokenizer(turn["content"]).input_ids) for turn in row["messages"]]
         if load.method == "grpo":
-            replies = [sampled_tokens] * load.generations
+            completions = [sampled_tokens] * load.generations
         else:
             rejected = [len(tokenizer(row["rejected_response"]).input_ids)] if load.method == "dpo" else []
-            replies = [turns.pop() + 1, *(length + 1 for length in rejected)]
+            completions = [turns.pop() + 1, *(length + 1 for length in rejected)]
         prompt = sum(turns) + 5 * len(turns) + 3 + patches // whole.get("scale_factor", 1) ** 2  # with the chat's marks
-        total += group_flops(whole.get("text_config", whole), load.method, prompt, replies)
+        total += group_flops(whole.get("text_config", whole), load.method, prompt, completions)
         if tower:
             width, inner = tower["hidden_size"], tower["intermediate_size"]
             total += tower["num_hidden_layers"] * patches * 4 * width * (2 * width + inner + patches)
     return total / len(rows) * load.batch * load.accumulate / (load.generations if load.method == "grpo" else 1)
 
 
-def group_flops(config: dict, method: str, prompt: int, replies: list[float]) -> float:
+def group_flops(config: dict, method: str, prompt: int, completions: list[float]) -> float:
     """Backward costs as much as forward where the weights are frozen, and twice as much in attention."""
-    products, attention = _forward(config, prompt, replies)
+    products, attention = _forward(config, prompt, completions)
     others = {"sft": 0, "dpo": 1, "grpo": 2}[method]  # the reference's pass, and sampling
     return products * (2 + others) + attention * (3 + others)
 
 
-def _forward(config: dict, prompt: int, replies: list[float]) -> tuple[float, float]:
+def _forward(config: dict, prompt: int, completions: list[float]) -> tuple[float, float]:
     """Of the last layer, a token that is not scored needs only its keys and values."""
     width, inner, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
-    keys, scored = width // config["num_attention_heads"] * config["num_key_value_heads"], sum(replies)
+    keys, scored = width // config["num_attention_heads"] * config["num_key_value_heads"], sum(completions)
     layer = 2 * width * (width + keys) + 3 * width * inner + LORA_RANK * (9 * width + 2 * keys + 3 * inner)
     weights = prompt * ((layers - 1) * layer + 2 * width * keys) + scored * (
         layers * layer + width * config["vocab_size"]
     )
-    pairs = (layers - 1) * prompt**2 / 2 + layers * sum(reply * (prompt + reply / 2) for reply in replies)
+    pairs = (layers - 1) * prompt**2 / 2 + layers * sum(
+        completion * (prompt + completion / 2) for completion in completions
+    )
     return 2 * weights, 4 * width * pairs

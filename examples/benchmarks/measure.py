@@ -25,7 +25,7 @@ class Figures:
     step_s: float  # the trainer's `train_runtime` over its steps, the first included
     outside_s: float  # the rest of the process's life
     peak_gib: float  # the process's resident memory, or what the GPU has in use, read ten times a second
-    reply_tokens: float
+    completion_tokens: float
     passes_s: float  # forward and backward in a step, which only swiftrl logs
     stolen: float = 0  # the share of the cores' time that a virtual machine's host gave to others
 

@@ -44,7 +44,7 @@ FULL, KEEP, ZERO = "--tuner_type full", "--gradient_checkpointing false", "--dee
 ONE_BY_ONE = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4 --max_tokens_per_micro_batch 1"
 LOCKSTEP = f"{ZERO}3 --ds3_gather_for_generation false"
 IMAGES = '--per_device_train_batch_size 1 --processor_kwargs {"size":{"longest_edge":%d}}'
-# A job is a method, a model, the words of a prompt and of a reply, the ranks and flags; then its layouts.
+# A job is a method, a model, the words of a prompt and of a completion, the ranks and flags; then its layouts.
 FITTED = [
     (("sft", "llama", 400, 20, 1, ""), ["", KEEP]),
     (("sft", "qwen3", 20, 100, 1, FULL), [KEEP]),
@@ -108,11 +108,11 @@ def run_rank(words: list[str], variables: dict[str, str], threads: int) -> None:
     os._exit(0)
 
 
-def write_rows(method: str, model: str, prompt: int, reply: int) -> None:
+def write_rows(method: str, model: str, prompt: int, completion: int) -> None:
     draws, rows = random.Random(0), []
     Image.new("RGB", (512, 512), "red").save("picture.png")
     for index in range(40):
-        query, response, other = (" ".join(draws.choices(WORDS, k=count)) for count in (prompt, reply, reply))
+        query, response, other = (" ".join(draws.choices(WORDS, k=count)) for count in (prompt, completion, completion))
         own = {"rejected_response": other} if method in ("dpo", "rm", "simpo") else {}
         own |= {"label": index % 2 == 0} if method == "kto" else {"images": ["picture.png"]} if model == SEEING else {}
         rows.append({"query": query} | ({} if method in ("grpo", "ppo") else {"response": response}) | own)
@@ -120,11 +120,11 @@ def write_rows(method: str, model: str, prompt: int, reply: int) -> None:
 
 
 def measure(job: tuple, layout: str) -> list[float]:
-    method, model, prompt, reply, ranks, flags = job
-    write_rows(method, model, prompt, reply)
+    method, model, prompt, completion, ranks, flags = job
+    write_rows(method, model, prompt, completion)
     command = "sft" if method == "sft" else f"rlhf --rlhf_type {method}"
     if method in ("grpo", "ppo"):
-        command += f" --reward_funcs checksum --max_completion_length {reply} --num_generations 4"
+        command += f" --reward_funcs checksum --max_completion_length {completion} --num_generations 4"
     words = f"""{command} --model {model} --dataset rows.jsonl --max_steps {TRACKED + TIMED} --use_cpu true
         --per_device_train_batch_size 4 --gradient_accumulation_steps 1 --torch_dtype float32 --logging_steps 1
         --gradient_checkpointing true --max_tokens_per_micro_batch 65536
@@ -153,8 +153,8 @@ def main(only: list[str]) -> None:
     verdicts = []
     for group, jobs in (("fitted", FITTED), ("held out", HELD_OUT)):
         for job, layouts in jobs:
-            method, model, prompt, reply, ranks, flags = job
-            title = f"{method}, {Path(model).name}, {'full' if FULL in flags else 'LoRA'}, {prompt}+{reply}"
+            method, model, prompt, completion, ranks, flags = job
+            title = f"{method}, {Path(model).name}, {'full' if FULL in flags else 'LoRA'}, {prompt}+{completion}"
             title, times = title + f", {ranks} ranks" * (ranks > 1), []
             for layout in layouts if any(word in f"{group} {title}" for word in only) else ():
                 held, planned, seconds, estimated = measure(job, layout)

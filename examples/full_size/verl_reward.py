@@ -1,4 +1,4 @@
-"""A reward in verl's style: 1 if the last number of the reply is the answer."""
+"""A reward in verl's style: 1 if the last number of the completion is the answer."""
 
 import re
 

@@ -21,7 +21,7 @@ from swiftrl.commands.summary import print_plan
 from swiftrl.console import notice, quoted, say
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.rows import MEDIA
-from swiftrl.data.splits import Splits, tally_of
+from swiftrl.data.splits import Splits, stats_of
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
 from swiftrl.model.device import choose_device
@@ -37,7 +37,7 @@ from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.scoring import Scoring
 from swiftrl.rewards.sharded import ShardedPlugin
-from swiftrl.rewards.worker import InTrainer
+from swiftrl.rewards.worker import InProcessWorker
 from swiftrl.rollout.collector import Rewards
 from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
@@ -174,7 +174,7 @@ def _rewards(
     # Under ZeRO-3 every rank must call a reward model equally often, so a call that fails is not tried again.
     retry_seconds = 0 if zero_stage(options) == 3 else math.inf
     return Rewards(
-        Scoring(functions, Pool([InTrainer(Scorer(rewards, columns))], functions.skips, retry_seconds)),
+        Scoring(functions, Pool([InProcessWorker(Scorer(rewards, columns))], functions.skips, retry_seconds)),
         models,
         [reward.function for reward in rewards if isinstance(reward.function, ShardedPlugin)],
         CompletionLog(folder) if options.log_completions else None,
@@ -220,19 +220,19 @@ def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
 
 def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:
     """An image for the parity checks, if the data has any, or is a stream that may have."""
-    tally = tally_of(splits.train + splits.validation)
-    if not source.multimodal or not (options.streaming or tally.first_with(*MEDIA)):
+    stats = stats_of(splits.train + splits.validation)
+    if not source.multimodal or not (options.streaming or stats.first_with(*MEDIA)):
         require(
             not (source.multimodal and options.freeze_llm),
             "--freeze_llm true leaves only the vision parts to train, and the data has no images. Leave it out.",
         )
         return None
-    return source.multimodal.probe(with_clip=options.streaming or "videos" in tally.traits)
+    return source.multimodal.probe(with_video=options.streaming or "videos" in stats.traits)
 
 
 def _columns(splits: Splits) -> dict[str, set[str]]:
     named = {"--dataset": splits.train, "the validation data": splits.validation}
-    return {name: tally_of(selections).columns for name, selections in named.items() if selections}
+    return {name: stats_of(selections).columns for name, selections in named.items() if selections}
 
 
 def _callbacks(options: Options, folder: RunFolder, peak_memory: PeakMemory) -> list[TrainerCallback]:

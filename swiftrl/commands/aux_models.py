@@ -67,7 +67,7 @@ def open_aux_models(options: Options, policy: ModelSource, has_media: bool) -> A
         reason = model.mismatch(policy, has_media)
         require(not reason, f"{flag} {model.name} {reason} than --model. Give a model of the same family.")
         require(
-            flag == "--critic_model" or not model.is_scorer,
+            flag == "--critic_model" or not model.has_score_head,
             f"{flag} {model.name} is a reward model. Give a language model.",
         )
         return model
@@ -114,4 +114,4 @@ def _reward_model_as_critic(
         model = AuxModel.open("--critic_model", reward_models[0].base, reward_models[0].adapters, options)
     except UserError:  # it is not a language model
         return None
-    return model if model.is_scorer and not model.mismatch(policy, has_media) else None
+    return model if model.has_score_head and not model.mismatch(policy, has_media) else None

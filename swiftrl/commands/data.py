@@ -19,7 +19,7 @@ from swiftrl.rewards.plugins import load_plugins
 from swiftrl.runs.folder import json_line
 
 BAR = 40  # characters
-MOST_SHOWN = 600  # characters of one span or message
+MAX_SHOWN = 600  # characters of one span or message
 
 
 def preview(options: Options) -> int:
@@ -43,17 +43,17 @@ def preview(options: Options) -> int:
 
 
 def _describe(selection: Selection, options: Options) -> None:
-    tally = selection.file.tally
+    stats = selection.file.stats
     formats = [
-        name if len(tally.formats) == 1 else f"{name} ({count:,})" for name, count in tally.formats.most_common()
+        name if len(stats.formats) == 1 else f"{name} ({count:,})" for name, count in stats.formats.most_common()
     ]
     say(f"{selection.file.source.spec}\n  format   {', '.join(formats)}")
-    files = f" from {len(tally.read)} files" if len(tally.read) > 1 else ""
-    say(f"  rows     {tally.read.total():,} read{files}, {tally.kept:,} usable")
-    if tally.unused:
+    files = f" from {len(stats.read)} files" if len(stats.read) > 1 else ""
+    say(f"  rows     {stats.read.total():,} read{files}, {stats.kept:,} usable")
+    if stats.unused:
         fate = "for the rewards" if options.row_kind == "prompts" else "not trained on"
-        say(f"  columns  {printable(', '.join(sorted(tally.unused)[:20]))}: {fate}")
-    if kinds := [name for name in MEDIA if name in tally.traits]:
+        say(f"  columns  {printable(', '.join(sorted(stats.unused)[:20]))}: {fate}")
+    if kinds := [name for name in MEDIA if name in stats.traits]:
         say(f"  media    {', '.join(kinds)}{'' if options.model else '; add --model to open and measure them'}")
 
 
@@ -80,7 +80,7 @@ def _show_row(row: Row) -> None:
     record = row.as_record()
     say(f"\n{row.file}:{row.line}")
     for message in record.pop("messages"):
-        say(f"  {message['role']:<9} {quoted(message['content'], MOST_SHOWN)}")
+        say(f"  {message['role']:<9} {quoted(message['content'], MAX_SHOWN)}")
     for name, value in record.items():
         say(printable(f"  {name}: {_shortened(json.dumps(value, ensure_ascii=False, default=repr))}"))
 
@@ -127,8 +127,8 @@ def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]
 
 
 def _shortened(text: str) -> str:
-    half = MOST_SHOWN // 2
-    return text if len(text) <= MOST_SHOWN else f"{text[:half]} ... {text[-half:]}"
+    half = MAX_SHOWN // 2
+    return text if len(text) <= MAX_SHOWN else f"{text[:half]} ... {text[-half:]}"
 
 
 def _write(path: Path, rows: Iterator[Row]) -> None:

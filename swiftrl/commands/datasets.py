@@ -8,7 +8,7 @@ from swiftrl.commands.summary import data_line, notice_overlap
 from swiftrl.console import notice
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import MEDIA
-from swiftrl.data.splits import Splits, read_splits, tally_of
+from swiftrl.data.splits import Splits, read_splits, stats_of
 from swiftrl.data.tokenised import Tokenised, packed, streamed, tokenise
 from swiftrl.errors import require
 from swiftrl.options.options import Options
@@ -51,7 +51,7 @@ def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Toke
         val_size=0, streaming=False, columns={}, system=None, max_samples=None, model_name=[], model_author=[],
     )  # fmt: skip
     read = read_splits(own)
-    location = tally_of(read.train).first_with(*MEDIA)
+    location = stats_of(read.train).first_with(*MEDIA)
     require(not location, f"{location} has media, and --ptx_dataset takes only text. Leave out such rows.")
     rows = tokenise(read.train, replace(encoder, loss_scale="default", truncation="split"), own, read.skipped, True)
     splits.skipped.rows_read |= read.skipped.rows_read

@@ -34,10 +34,10 @@ def deploy(options: Options) -> int:
     from swiftrl.commands.encoding import open_trained
     from swiftrl.export.files import writing
     from swiftrl.export.served import write_served
-    from swiftrl.model.score_head import is_scorer
+    from swiftrl.model.score_head import has_score_head
 
     options, source = open_trained(options)
-    require(not is_scorer(options, source), "that is a reward model, which writes no text. Give a language model.")
+    require(not has_score_head(options, source), "that is a reward model, which writes no text. Give a language model.")
     require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
     with unwinding(), Scratch() as scratch:

@@ -8,7 +8,7 @@ import transformers
 from swiftrl.console import notice
 from swiftrl.data.encode import Encoder, check_media
 from swiftrl.data.rows import MEDIA
-from swiftrl.data.splits import Splits, tally_of
+from swiftrl.data.splits import Splits, stats_of
 from swiftrl.model.source import UNLIMITED, ModelSource, open_model, settle_thinking
 from swiftrl.options.no_effect import notice_unused_media_settings
 from swiftrl.options.options import Options
@@ -17,14 +17,14 @@ from swiftrl.options.options import Options
 def open_encoder(options: Options, splits: Splits) -> tuple[Options, ModelSource, Encoder]:
     """Open the model without its weights. The options that it returns have --max_length and thinking settled."""
     _hide_library_bars()
-    tally = tally_of(splits.train + splits.validation)
-    conversations = "chat" in tally.traits or options.streaming or not options.trains
+    stats = stats_of(splits.train + splits.validation)
+    conversations = "chat" in stats.traits or options.streaming or not options.trains
     source = open_model(options, needs_template=options.use_chat_template and conversations)
     options = settle_thinking(options, source.template)
-    check_media(tally.first_with("audios"), tally.first_with(*MEDIA), bool(source.multimodal))
+    check_media(stats.first_with("audios"), stats.first_with(*MEDIA), bool(source.multimodal))
     notice_unused_media_settings(options, source.config.model_type if source.multimodal else None)
     for kind in ("image", "video"):
-        if source.multimodal and (row := tally.first_with(f"<{kind}>")):
+        if source.multimodal and (row := stats.first_with(f"<{kind}>")):
             notice(f"{row} has more <{kind}> tags than `{kind}s`. If that column has another name, add --columns.")
     context = source.context_size
     if options.max_length and options.max_length > context:

@@ -29,14 +29,14 @@ def export(options: Options) -> int:
     from swiftrl.export import hub
     from swiftrl.export.files import write_model, write_settings, writing
     from swiftrl.export.model_card import is_generated, model_card
-    from swiftrl.model.score_head import is_scorer
+    from swiftrl.model.score_head import has_score_head
 
     options, source = open_trained(options)
     repository = hub.claim(options) if options.push_to_hub else None
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
     if options.quant_method:
         notice(f"the adapter was trained on {options.quant_bits}-bit linear layers, so it is merged into their values.")
-    auto_class = "AutoModelForSequenceClassification" if is_scorer(options, source) else source.auto_class.__name__
+    auto_class = "AutoModelForSequenceClassification" if has_score_head(options, source) else source.auto_class.__name__
     card = target / "README.md"
     with unwinding(), writing(target, ADVICE), draft_folder(target if target.is_dir() else target.parent) as draft:
         write_model(options, source, draft)

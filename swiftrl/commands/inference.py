@@ -13,55 +13,57 @@ from swiftrl.commands.engine import check_engine, context_needed
 from swiftrl.console import quoted, say
 from swiftrl.data.loaded import LoadRows, without_media
 from swiftrl.data.rows import MEDIA
-from swiftrl.data.splits import Splits, tally_of
+from swiftrl.data.splits import Splits, stats_of
 from swiftrl.data.tokenised import tokenise
 from swiftrl.errors import require
-from swiftrl.inference.batch import Batch
+from swiftrl.inference.batch import BatchInference
 from swiftrl.inference.chat import Chat
 from swiftrl.inference.generate import choose_decoding, open_generator
 from swiftrl.inference.results import Results
 from swiftrl.model.device import avoid_cudnn_attention, choose_precision, computes_bfloat16, device_name
-from swiftrl.model.score_head import is_scorer
+from swiftrl.model.score_head import has_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.reward_models import open_reward_models
 from swiftrl.rewards.scorer import Scorer
 from swiftrl.rewards.scoring import Scoring
-from swiftrl.rewards.worker import InTrainer
+from swiftrl.rewards.worker import InProcessWorker
 
-MOST_AT_ONCE = 256  # completions that vLLM decodes at once, unless --vllm_max_num_seqs is given
+MAX_NUM_SEQS = 256  # completions that vLLM decodes at once, unless --vllm_max_num_seqs is given
 CHAT_CONTEXT = 8192  # vLLM's context in a chat; its KV cache must hold all of it
 
 
 def answer(options: Options, splits: Splits, results: Results | None) -> None:
     options, source, encoder = open_encoder(options, splits)
-    require(not is_scorer(options, source), "that is a reward model, which writes no text. Pass it as --reward_model.")
+    require(
+        not has_score_head(options, source), "that is a reward model, which writes no text. Pass it as --reward_model."
+    )
     options = _settle(options, source)
-    tally = tally_of(splits.validation)
+    stats = stats_of(splits.validation)
     rows = tokenise(splits.validation, encoder, options, splits.skipped, False).dataset if splits.validation else None
     if options.use_vllm:
         for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
         options = replace(
             options,
-            generation_batch_size=MOST_AT_ONCE if rows else 1,
+            generation_batch_size=MAX_NUM_SEQS if rows else 1,
             planned_share=0.7 if options.reward_model else 0.9,  # reward models share the GPU
             vllm_max_model_len=context_needed(options, source, [rows]) if rows else for_chat,
         )
     _announce(options, len(rows) if rows else 0, splits)
     image = None
     load: LoadRows = without_media
-    if source.multimodal and (not rows or tally.first_with(*MEDIA)):
+    if source.multimodal and (not rows or stats.first_with(*MEDIA)):
         from swiftrl.data.media.loader import MediaLoader
 
-        image, load = source.multimodal.probe("videos" in tally.traits), MediaLoader(source.multimodal.processing, [])
+        image, load = source.multimodal.probe("videos" in stats.traits), MediaLoader(source.multimodal.processing, [])
     with ExitStack() as closing:
-        columns = {"--val_dataset": tally.columns}
+        columns = {"--val_dataset": stats.columns}
         pool = Pool.of(options, source.tokenizer, columns)
         closing.callback(pool.close, 5)
         aux_models = AuxModels(open_reward_models(options), None, None, None)
         rewards, _ = aux_models.rewards(options, torch.device("cpu" if options.use_cpu else "cuda"))
-        scoring = Scoring(pool, Pool([InTrainer(Scorer(rewards, columns))], pool.skips, math.inf))
+        scoring = Scoring(pool, Pool([InProcessWorker(Scorer(rewards, columns))], pool.skips, math.inf))
         generator = open_generator(options, source, image)
         closing.callback(generator.close)
         if not (rows and results):
@@ -69,7 +71,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
             limit = min(encoder.max_length, context - min(options.max_completion_length, context // 4))
             Chat(generator, replace(encoder, max_length=limit, truncation="delete"), load, results).run()
             return outcome.tell(folder=results.path.parent if results else ".", metrics={})
-        scores = Batch(generator, scoring, results, load).run(rows)
+        scores = BatchInference(generator, scoring, results, load).run(rows)
     say("\n".join([f"\nMean +/- standard error over {len(rows):,} rows:", *scores.lines()]))
     scoring.report_totals()
     say(f"Completions: {results.path}")

@@ -12,7 +12,7 @@ from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import untrained_tokens
 from swiftrl.options.options import Options
 
-MOST_NAMED = 8
+MAX_NAMED = 8
 
 
 def tokens_to_train(options: Options, source: ModelSource, model: PreTrainedModel, rows: Tokenised) -> list[int]:
@@ -34,7 +34,7 @@ def tokens_to_train(options: Options, source: ModelSource, model: PreTrainedMode
         saves_more = set(stored.get("modules_to_save") or ()) - set(options.modules_to_save)
         tokens = max(rows_by_layer.values(), key=len) if rows_by_layer else tokens if saves_more else []
     if tokens:
-        names = " ".join(source.tokenizer.convert_ids_to_tokens(tokens[:MOST_NAMED]))
-        more = f" and {len(tokens) - MOST_NAMED:,} more" if len(tokens) > MOST_NAMED else ""
+        names = " ".join(source.tokenizer.convert_ids_to_tokens(tokens[:MAX_NAMED]))
+        more = f" and {len(tokens) - MAX_NAMED:,} more" if len(tokens) > MAX_NAMED else ""
         say(printable(f"Tokens   new or untrained, so their embeddings train too: {names}{more}"))
     return tokens

@@ -33,7 +33,7 @@ from swiftrl.planning.search import ranked
 from swiftrl.planning.suggestions import suggestions
 from swiftrl.rewards.plugins import load_plugins
 
-MOST_ROWS = 10_000  # the rows of each data set that `plan` reads
+MAX_ROWS = 10_000  # the rows of each data set that `plan` reads
 
 
 def plan(words: list[str]) -> int:
@@ -45,7 +45,7 @@ def plan(words: list[str]) -> int:
     cluster = cluster_of(hardware)
     with redirect_stdout(sys.stderr):
         options = options_on(cluster, words)
-        job, source = job_on(cluster, options, MOST_ROWS)
+        job, source = job_on(cluster, options, MAX_ROWS)
     given = Layout.of(options, servers=max(1, cluster.devices - options.world_size))
     made = make_plan(job, source, given, cluster)
     print(json.dumps(made.as_dict(), indent=2) if hardware.json else printable(report(made)))
@@ -121,7 +121,7 @@ def _lengths(job: Job, most_rows: int | None) -> Lengths:
         options, source, encoder = open_encoder(options, splits)
         rows = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
     lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
-    unread = options.streaming or any(part.file.tally.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)
+    unread = options.streaming or any(part.file.stats.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)
     if unread and job.options.max_length:
         return Lengths(lengths.typical, job.lengths.longest, job.lengths.origin)
     return replace(lengths, origin="in the data's first rows") if unread else lengths

@@ -11,7 +11,7 @@ from swiftrl.checkpoints import read_record
 from swiftrl.commands.launch import relaunch
 from swiftrl.console import is_first_rank
 from swiftrl.data.encode import check_media
-from swiftrl.data.splits import Splits, read_splits, tally_of
+from swiftrl.data.splits import Splits, read_splits, stats_of
 from swiftrl.imports import import_and_freeze_gc
 from swiftrl.options import environment
 from swiftrl.options.options import Options
@@ -49,7 +49,7 @@ def prepare(options: Options) -> tuple[Options, Splits]:
     if options.has_rewards:
         check_names(options)
     splits = read_splits(options)
-    check_media(tally_of(splits.train + splits.validation).first_with("audios"), None, True)
+    check_media(stats_of(splits.train + splits.validation).first_with("audios"), None, True)
     return options, splits
 
 

@@ -294,7 +294,7 @@ class Encoder:
             start = len(text)
             if reasoning := message.get("reasoning_content"):
                 text += f"<think>\n{reasoning.strip()}\n</think>\n\n"
-            text += self.multimodal.spelt(message["content"]) if self.multimodal else message["content"]
+            text += self.multimodal.with_placeholders(message["content"]) if self.multimodal else message["content"]
             if message["role"] == "assistant":
                 if not message["content"].endswith(self.tokenizer.eos_token):
                     text += self.tokenizer.eos_token

@@ -33,7 +33,7 @@ SEVERAL_ANSWERS = "several answers"
 
 
 @dataclass
-class Tally:
+class RowStats:
     """Statistics of the rows that were read, so that the rows need not stay in memory."""
 
     kept: int = 0
@@ -47,7 +47,7 @@ class Tally:
     def first_with(self, *traits: str) -> str | None:
         return next((self.traits[trait] for trait in traits if trait in self.traits), None)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RowStats") -> None:
         self.kept += other.kept
         self.read += other.read
         self.formats += other.formats
@@ -61,7 +61,7 @@ class Tally:
 class RowFile:
     source: Source
     path: Path
-    tally: Tally
+    stats: RowStats
     digest: str  # of the rows, if they are cached
 
     def __iter__(self) -> Iterator[Row]:
@@ -73,16 +73,16 @@ class RowFile:
 def read_source(source: Source, options: Options, skipped: Skipped, limit: int | None) -> RowFile:
     """Read at most `limit` records."""
 
-    def write(stream: BinaryIO) -> Tally:
-        total = Tally()
+    def write(stream: BinaryIO) -> RowStats:
+        total = RowStats()
         for part in source.parts:
             entries = islice(part.entries(), limit and limit - total.read.total())
             job = partial(_pickled, source, part, options)
             title = printable(f"Reading {Path(part.label).name}")
-            for data, tally in in_chunks(job, entries, length_of, options.dataset_num_proc, title):
-                skipped.add(tally.skips)  # so that --strict true stops at once
+            for data, stats in in_chunks(job, entries, length_of, options.dataset_num_proc, title):
+                skipped.add(stats.skips)  # so that --strict true stops at once
                 stream.write(data)
-                total.add(tally)
+                total.add(stats)
         return total
 
     definitions = [*options.custom_dataset_info, f"{options.dataset_dir}/dataset_info.json"]
@@ -96,34 +96,34 @@ def read_source(source: Source, options: Options, skipped: Skipped, limit: int |
         file = replace(file, digest=file_digest(file.path)) if options.load_from_cache_file else file
     else:
         file = stored(key, write, options.load_from_cache_file)
-    tally = file.summary
-    skipped.add(tally.skips)
-    skipped.rows_read |= tally.read
-    return RowFile(source, file.path, tally, file.digest)
+    stats = file.summary
+    skipped.add(stats.skips)
+    skipped.rows_read |= stats.read
+    return RowFile(source, file.path, stats, file.digest)
 
 
 def stream_source(source: Source, options: Options, skipped: Skipped) -> Iterator[Row]:
     entries = ((part, entry) for part in source.parts for entry in part.entries())
     for part, entry in islice(entries, options.max_samples):
-        rows, tally = _convert(source, part, options, [entry])
-        skipped.add(tally.skips)
+        rows, stats = _convert(source, part, options, [entry])
+        skipped.add(stats.skips)
         yield from rows
 
 
-def _pickled(source: Source, part: Part, options: Options, entries: list[Entry]) -> tuple[bytes, Tally]:
-    rows, tally = _convert(source, part, options, entries)
-    return pickle.dumps(rows), tally
+def _pickled(source: Source, part: Part, options: Options, entries: list[Entry]) -> tuple[bytes, RowStats]:
+    rows, stats = _convert(source, part, options, entries)
+    return pickle.dumps(rows), stats
 
 
-def _convert(source: Source, part: Part, options: Options, entries: list[Entry]) -> tuple[list[Row], Tally]:
-    rows, tally = [], Tally(read=Counter({part.label: len(entries)}))
+def _convert(source: Source, part: Part, options: Options, entries: list[Entry]) -> tuple[list[Row], RowStats]:
+    rows, stats = [], RowStats(read=Counter({part.label: len(entries)}))
     for line, entry in entries:
         try:
-            rows += [_postprocess(row, source, options, tally) for row in _rows(part, line, entry, options)]
+            rows += [_postprocess(row, source, options, stats) for row in _rows(part, line, entry, options)]
         except BadRow as problem:
-            tally.skips.append(Skip.of(part.label, line, problem))
-    tally.kept = len(rows)
-    return rows, tally
+            stats.skips.append(Skip.of(part.label, line, problem))
+    stats.kept = len(rows)
+    return rows, stats
 
 
 def _rows(part: Part, line: int, entry: dict[str, Any] | str | BadRow, options: Options) -> list[Row]:
@@ -154,7 +154,7 @@ def _rows(part: Part, line: int, entry: dict[str, Any] | str | BadRow, options: 
     return rows
 
 
-def _postprocess(row: Row, source: Source, options: Options, tally: Tally) -> Row:
+def _postprocess(row: Row, source: Source, options: Options, stats: RowStats) -> Row:
     def filled_in(messages: list[Message]) -> list[Message]:
         for mark, flag in PLACEHOLDERS.items():
             if any(mark in message["content"] for message in messages):
@@ -175,11 +175,11 @@ def _postprocess(row: Row, source: Source, options: Options, tally: Tally) -> Ro
         traits.append(SEVERAL_ANSWERS)
     messages, rejected = filled_in(row.messages), row.rejected and filled_in(row.rejected)
     for trait in traits:
-        tally.traits.setdefault(trait, f"{row.file}:{row.line}")
-    tally.formats[row.format] += 1
-    tally.columns.update(row.columns, row.fields)
+        stats.traits.setdefault(trait, f"{row.file}:{row.line}")
+    stats.formats[row.format] += 1
+    stats.columns.update(row.columns, row.fields)
     unused = {name: value for name, value in row.columns.items() if name not in row.consumed}
-    tally.unused.update(unused)
+    stats.unused.update(unused)
     if options.row_kind == "prompts":
         return replace(row, messages=messages, dataset=source.name)
     return Row(row.file, row.line, unused, messages, rejected, row.fields)  # no reward will ask for the rest

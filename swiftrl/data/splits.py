@@ -10,7 +10,7 @@ from pathlib import Path
 
 from swiftrl.console import notice, quoted
 from swiftrl.data.hooks import with_table_hooks
-from swiftrl.data.reading import PLACEHOLDERS, SEVERAL_ANSWERS, RowFile, Tally, read_source, stream_source
+from swiftrl.data.reading import PLACEHOLDERS, SEVERAL_ANSWERS, RowFile, RowStats, read_source, stream_source
 from swiftrl.data.rows import Row
 from swiftrl.data.skipped import SEE_FORMATS, Skipped
 from swiftrl.data.sources import Source, find_source
@@ -50,10 +50,10 @@ class Splits:
             yield from islice(stream_source(source, options, self.skipped), selection.indices[0], source.count)
 
 
-def tally_of(selections: list[Selection]) -> Tally:
-    total = Tally()
+def stats_of(selections: list[Selection]) -> RowStats:
+    total = RowStats()
     for selection in selections:
-        total.add(replace(selection.file.tally, skips=[]))
+        total.add(replace(selection.file.stats, skips=[]))
     return total
 
 
@@ -83,22 +83,22 @@ def read_splits(options: Options) -> Splits:
         _notice_files(source)
         file = read_source(with_table_hooks(source, options), options, skipped, limit)
         skipped.check()
-        if not file.tally.kept:
+        if not file.stats.kept:
             lines = [f"{source.name} has no usable rows.", skipped.reasons(), SEE_FORMATS]
             raise UserError("\n".join(filter(None, lines)))
-        indices = list(range(file.tally.kept))
+        indices = list(range(file.stats.kept))
         if (options.dataset_shuffle if training else options.val_dataset_shuffle) and not options.streaming:
             rng.shuffle(indices)
         if not training and (source.count or 0) > len(indices):
             raise UserError(f"--val_dataset {source.spec}: it has only {len(indices)} rows. Ask for no more than that.")
         (train if training else validation).append(Selection(file, indices[: source.count]))
-    _notice_placeholders(options, tally_of(train or validation))
-    if location := tally_of(train + validation).first_with(SEVERAL_ANSWERS):
+    _notice_placeholders(options, stats_of(train or validation))
+    if location := stats_of(train + validation).first_with(SEVERAL_ANSWERS):
         notice(f"{location} has a list of several answers. In such rows the first one is taken.")
     for file in (selection.file for selection in train):
-        if "context" in file.tally.unused and not options.has_rewards:
+        if "context" in file.stats.unused and not options.has_rewards:
             notice(f"the `context` of {file.source.name} is no part of its prompts. To have it there, put it in them.")
-        if options.use_chat_template and "chat" not in file.tally.traits and (unused := sorted(file.tally.unused)):
+        if options.use_chat_template and "chat" not in file.stats.traits and (unused := sorted(file.stats.unused)):
             notice(
                 f"{file.source.name} is trained on as plain text, without {quoted(', '.join(unused))}. "
                 "If those are prompts or responses, name the query and the response with --columns."
@@ -153,11 +153,11 @@ def _held_out_counts(train: list[Selection], options: Options) -> list[int]:
     return [max(1, int(size * ratio)) if ratio else 0 for size in sizes]
 
 
-def _notice_placeholders(options: Options, tally: Tally) -> None:
+def _notice_placeholders(options: Options, stats: RowStats) -> None:
     for flag in dict.fromkeys(PLACEHOLDERS.values()):
         marks = [mark for mark in PLACEHOLDERS if PLACEHOLDERS[mark] == flag]
-        found = next((mark for mark in marks if mark in tally.traits), None)
+        found = next((mark for mark in marks if mark in stats.traits), None)
         if found and not getattr(options, flag):
-            notice(f"{tally.traits[found]} has {found}, and would be trained on as it stands. --{flag} fills it.")
+            notice(f"{stats.traits[found]} has {found}, and would be trained on as it stands. --{flag} fills it.")
         elif not found and getattr(options, flag):
             notice(f"--{flag}: no effect, since no row has {marks[0]}. The model to train is --model.")

@@ -142,8 +142,8 @@ def _agreed(indices: numpy.ndarray, rows: numpy.ndarray, skips: list[Skip]) -> t
 
 def _stored(selection: Selection, encoder: Encoder, options: Options) -> Stored[Summary]:
     schema = _schema(options.data_method, bool(encoder.multimodal))
-    size = MEDIA_CHUNK if selection.file.tally.first_with(*MEDIA) else CHUNK
-    total = min(len(selection.indices), selection.file.tally.kept)
+    size = MEDIA_CHUNK if selection.file.stats.first_with(*MEDIA) else CHUNK
+    total = min(len(selection.indices), selection.file.stats.kept)
 
     def job(chunk: list[tuple[int, Row]]) -> tuple[pyarrow.RecordBatch, Summary]:
         skips: list[Skip] = []

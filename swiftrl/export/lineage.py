@@ -7,17 +7,17 @@ from swiftrl.console import notice
 from swiftrl.data.cache import file_digest
 from swiftrl.errors import require
 from swiftrl.options.options import Options
-from swiftrl.options.stored import adapter_config, recorded_base, require_whole
+from swiftrl.options.stored import adapter_config, recorded_base, require_complete
 
 
 def check_lineage(options: Options) -> list[str]:
     """Return the digests of all the adapters that the result will contain. Raise if one would be applied twice."""
-    require_whole(options.model)
+    require_complete(options.model)
     recorded = read_record(Path(options.model, "args.json")).get("merged_adapters")
     held = dict.fromkeys(map(str, recorded if isinstance(recorded, list) else ()), f"--model {options.model}")
     for folder in options.adapters:
         adapter_config(folder)
-        require_whole(folder)
+        require_complete(folder)
         earlier = read_record(Path(folder, MANIFEST)).get("adapters")
         own = list(filter(None, map(_digest, [*(earlier if isinstance(earlier, list) else ()), folder])))
         for digest in own:

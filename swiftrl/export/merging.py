@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from swiftrl.errors import require
 from swiftrl.model.load import causal_lm, load_base, with_adapter
-from swiftrl.model.score_head import add_score_head, is_scorer
+from swiftrl.model.score_head import add_score_head, has_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.options.preflight import require_package
@@ -25,7 +25,7 @@ def load_merged(
     options: Options, source: ModelSource, before_merge: Callable[[PreTrainedModel], None] = lambda model: None
 ) -> PreTrainedModel:
     """Load the model and merge its adapters. `before_merge` is called on it before the last adapter is merged."""
-    scores = is_scorer(options, source)
+    scores = has_score_head(options, source)
     require(
         source.is_mergeable,
         f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",

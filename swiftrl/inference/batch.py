@@ -22,7 +22,7 @@ from swiftrl.rewards.styles import Sample
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchInference:
     generator: Generator
     scoring: Scoring
     results: Results

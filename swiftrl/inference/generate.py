@@ -42,7 +42,7 @@ class Generator:
     def answer(
         self, prompts: Sequence[LoadedRow], first: int, show: Callable[[str], None] | None = None
     ) -> list[Sample]:
-        """Each prompt's replies. Their random numbers follow from its place alone, counted from `first`."""
+        """Each prompt's responses. Their random numbers follow from its place alone, counted from `first`."""
         options, source, requests = self.options, self.source, []
         for place, prompt in enumerate(prompts, first):
             seed = seeded((options.seed, place)).getrandbits(31)
@@ -62,7 +62,7 @@ class Generator:
 
 
 def choose_decoding(options: Options, source: ModelSource) -> Options:
-    """What the flags leave open is the model's own. A group of greedy replies would be one reply."""
+    """What the flags leave open is the model's own. A group of greedy completions would be one completion."""
     own = generation_config(source.path, options.model_revision, source.config)
     if options.temperature is None and options.num_generations == 1 and not own.do_sample:
         options = replace(options, temperature=0.0)
@@ -73,7 +73,7 @@ def choose_decoding(options: Options, source: ModelSource) -> Options:
             value = getattr(own, name, None) or neutral
             chosen[name] = neutral if wants_variety and value <= AS_GREEDY.get(name, 0) else value
     options = replace(options, **chosen)
-    notice_no_effect(options, not options.temperature, "top_k top_p min_p", "on greedy replies: add --temperature")
+    notice_no_effect(options, not options.temperature, "top_k top_p min_p", "on greedy completions: add --temperature")
     return options
 
 

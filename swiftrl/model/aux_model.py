@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, set_seed
 
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import placeholder_ids
-from swiftrl.model.score_head import add_score_head, is_scorer
+from swiftrl.model.score_head import add_score_head, has_score_head
 from swiftrl.model.source import ModelSource, open_model
 from swiftrl.model.tuner import lora_config, skeleton
 from swiftrl.options.options import Options
@@ -53,8 +53,8 @@ class AuxModel:
         return next(iter(self.options.adapters), self.options.model)
 
     @property
-    def is_scorer(self) -> bool:
-        return is_scorer(self.options, self.source)
+    def has_score_head(self) -> bool:
+        return has_score_head(self.options, self.source)
 
     def mismatch(self, policy: ModelSource, has_media: bool) -> str | None:
         """Return why this model cannot read the policy's token ids and media, or None if it can."""

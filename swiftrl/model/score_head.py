@@ -39,7 +39,7 @@ def stored_head(path: str, revision: str | None = None) -> Tensor | None:
         raise UserError(f"{file} is damaged ({first_line(error)}). Copy it again.") from None
 
 
-def is_scorer(options: Options, source: ModelSource) -> bool:
+def has_score_head(options: Options, source: ModelSource) -> bool:
     heads = [stored_head(source.path, options.model_revision), *map(stored_head, options.adapters)]
     return any(head is not None for head in heads)
 

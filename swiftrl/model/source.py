@@ -250,7 +250,7 @@ def _chat_template(
         )
     now = datetime.fromisoformat(options.template_time) if options.template_time else None
     try:
-        return ChatTemplate(tokenizer, stop_ids, multimodal.spelt if multimodal else None, now)
+        return ChatTemplate(tokenizer, stop_ids, multimodal.with_placeholders if multimodal else None, now)
     except (BadRow, ValueError) as error:
         raise UserError(
             f"the chat template cannot render a plain user and assistant exchange: {error}. "

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 
-MOST_LORA_RANK = 512
+MAX_LORA_RANK = 512
 
 
 def check_engine(options: Options) -> None:
@@ -21,8 +21,8 @@ def check_engine(options: Options) -> None:
     )
     if options.engine and options.vllm_enable_lora:
         require(
-            options.tuner_type == "lora" and not options.use_dora and options.lora_rank <= MOST_LORA_RANK,
-            f"--vllm_enable_lora takes plain LoRA of rank up to {MOST_LORA_RANK}. Leave it out to send merged weights.",
+            options.tuner_type == "lora" and not options.use_dora and options.lora_rank <= MAX_LORA_RANK,
+            f"--vllm_enable_lora takes plain LoRA of rank up to {MAX_LORA_RANK}. Leave it out to send merged weights.",
         )
     if options.engine == "server":
         require(

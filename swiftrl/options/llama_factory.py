@@ -15,7 +15,7 @@ from swiftrl.options.config_file import LLAMA_FACTORY_KEYS, as_words, read_confi
 from swiftrl.options.flag import BOOLEANS
 from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.llama_factory_defaults import SAMPLING, is_default
-from swiftrl.options.options import TOPICS, flags_in
+from swiftrl.options.options import FLAG_GROUPS, flags_in
 
 DEFAULTS = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "weight_decay": 0, "adam_beta2": 0.999,
@@ -54,7 +54,7 @@ NO_EFFECT = {
     "max_length": "there it limits generation, as `max_new_tokens` does; a row's limit is `cutoff_len`",
 }
 ATTENTION = {"auto": None, "fa2": "flash_attention_2", "fa3": "flash_attention_3", "sdpa": "sdpa", "disabled": "eager"}
-FLAGS = flags_in(*TOPICS["rlhf"])
+FLAGS = flags_in(*FLAG_GROUPS["rlhf"])
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ def _precision(settings: Settings, tuner: str) -> dict[str, Any]:
 def _by_name(settings: Settings, command: str) -> dict[str, Any]:
     """Translate the remaining keys, each of which is a flag under the same name or another."""
     flags = {}
-    command_flags = flags_in(*TOPICS[command])
+    command_flags = flags_in(*FLAG_GROUPS[command])
     aliases = {alias for flag in FLAGS.values() for alias in flag.spec.aliases}
     for key, value in settings.values.items():
         name = RENAMED.get(key, key)

@@ -62,7 +62,7 @@ AFTER_TRAINING: dict[str, tuple[type, ...]] = {
         CheckingFlags,
     ),
 }  # fmt: skip
-TOPICS: dict[str, tuple[type, ...]] = {
+FLAG_GROUPS: dict[str, tuple[type, ...]] = {
     "sft": COMMON,
     "pt": COMMON,
     "rlhf": (MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
@@ -198,7 +198,7 @@ class Options(
         return {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
 
     def as_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in flags_in(*TOPICS[self.command]) if name not in UNRECORDED}
+        values = {name: getattr(self, name) for name in flags_in(*FLAG_GROUPS[self.command]) if name not in UNRECORDED}
         if "loss_type" in values and len(self.loss_type) < 2:  # as ms-swift writes it
             values["loss_type"] = next(iter(self.loss_type), None)
         if self.auto_parallel:

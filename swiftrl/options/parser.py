@@ -11,7 +11,7 @@ from swiftrl.options.config_file import with_config_file
 from swiftrl.options.flag import DERIVED, Flag, flags_of
 from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.groups.planning import PlanFlags
-from swiftrl.options.options import TOPICS, Options, flags_in
+from swiftrl.options.options import FLAG_GROUPS, Options, flags_in
 from swiftrl.options.resolve import resolve
 
 SUMMARIES = {
@@ -43,11 +43,11 @@ def parse(argv: list[str], planning: bool = False) -> Options:
     command, *words = argv or ["--help"]
     if command in ("merge-lora", "merge_lora"):
         command, words = "export", [*words, "--merge_lora", "true"]
-    if command not in TOPICS:
+    if command not in FLAG_GROUPS:
         if command.startswith("-") or command in SUMMARIES:
             build_parser().parse_args([command, *words])  # prints help or the version, and exits
         raise UserError(f"there is no command {command!r}.{did_you_mean(command, SUMMARIES)} See `swiftrl --help`.")
-    flags = flags_in(*TOPICS[command])
+    flags = flags_in(*FLAG_GROUPS[command])
     words, config_file = with_config_file(words, flags)
     namespace, extra = build_parser(command).parse_known_args([command, *map(_with_underscores, words)])
 
@@ -62,7 +62,7 @@ def parse(argv: list[str], planning: bool = False) -> Options:
     if problems:
         raise UserError("\n".join(problems))
     # A command's own flag groups may have other defaults than Options, which has those of training.
-    own = flags_in(*(group for group in TOPICS[command] if not issubclass(Options, group)))
+    own = flags_in(*(group for group in FLAG_GROUPS[command] if not issubclass(Options, group)))
     settings = {name: flag.default for name, flag in own.items()} | values
     options = Options(command=command, given=frozenset(values), config_file=config_file, words=tuple(argv), **settings)
     options = resolve(options)
@@ -72,7 +72,7 @@ def parse(argv: list[str], planning: bool = False) -> Options:
 
 def split_hardware(words: list[str]) -> tuple[Options, list[str]]:
     """Split the arguments of `swiftrl plan` into its hardware flags and the training command to plan."""
-    flags = flags_in(PlanFlags) | {"use_cpu": flags_in(*TOPICS["sft"])["use_cpu"]}
+    flags = flags_in(PlanFlags) | {"use_cpu": flags_in(*FLAG_GROUPS["sft"])["use_cpu"]}
     parser = Parser(prog="swiftrl plan", allow_abbrev=False, add_help=False)
     for name, flag in flags.items():
         alone: dict[str, Any] = {"nargs": "?", "const": "true"} if flag.kind is bool else {}
@@ -107,7 +107,7 @@ def build_parser(chosen: str | None = None) -> Parser:
             )
         elif name == chosen:
             command.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags. Flags override it.")
-            for group in TOPICS[name]:
+            for group in FLAG_GROUPS[name]:
                 _add_flags(command.add_argument_group(group.__doc__), group, name)
     return parser
 

@@ -3,7 +3,7 @@
 from swiftrl.options import unsupported
 from swiftrl.options.flag import flags_of
 from swiftrl.options.groups.planning import PlanFlags
-from swiftrl.options.options import TOPICS
+from swiftrl.options.options import FLAG_GROUPS
 from swiftrl.options.parser import describe
 
 COMMANDS = ("sft", "rlhf", "rollout", "infer", "export", "deploy")
@@ -16,9 +16,11 @@ Generated from the options by `make docs`. [Commands and config files](commands.
 
 def markdown() -> str:
     parts = [INTRODUCTION]
-    groups = (*TOPICS["data"], PlanFlags, *(group for name in COMMANDS for group in TOPICS[name]))
+    groups = (*FLAG_GROUPS["data"], PlanFlags, *(group for name in COMMANDS for group in FLAG_GROUPS[name]))
     for group in dict.fromkeys(groups):
-        commands = [name for name in COMMANDS if group in TOPICS[name]] or ["plan" if group is PlanFlags else "data"]
+        commands = [name for name in COMMANDS if group in FLAG_GROUPS[name]] or [
+            "plan" if group is PlanFlags else "data"
+        ]
         note = f"For `{'`, `'.join(commands)}`."
         flags = flags_of(group)
         if hasattr(group, "is_subset"):

@@ -15,7 +15,7 @@ from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
 
 GLOBAL_BATCH = 16
-MOST_NEW_TOKENS = 2048
+MAX_NEW_TOKENS = 2048
 
 
 def resolve(options: Options) -> Options:
@@ -81,7 +81,7 @@ def _resolve_use(options: Options) -> Options:
         options = replace(options, model=recorded_base(options.adapters[0]) or DERIVED)
     options = restore_data(restore(options))
     if options.command == "infer":
-        options = replace(options, max_new_tokens=options.max_new_tokens or MOST_NEW_TOKENS)
+        options = replace(options, max_new_tokens=options.max_new_tokens or MAX_NEW_TOKENS)
     if options.command == "export":
         last = str((options.adapters or [options.model])[-1])
         trained = own_checkpoint(options) or f"output/{Path(options.downloaded.get(last, last)).name}"

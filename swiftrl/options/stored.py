@@ -64,7 +64,7 @@ def recorded_base(adapter: str) -> str | None:
     return next(filter(os.path.isdir, known), next(iter(known), None))
 
 
-def require_whole(folder: str) -> None:
+def require_complete(folder: str) -> None:
     """Stop if the checkpoint lacks a weights file. Its optimizer state may be missing: users delete that."""
     reason = Path(folder, MANIFEST).exists() and missing_file(Path(folder), "*model*.safetensors")
     require(not reason, f"{folder} is not whole: {reason}. Copy it again, or give another checkpoint.")

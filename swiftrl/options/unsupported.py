@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from swiftrl.console import notice
 from swiftrl.errors import did_you_mean
 from swiftrl.options.flag import BOOLEANS
-from swiftrl.options.options import AFTER_TRAINING, TOPICS, flags_in
+from swiftrl.options.options import AFTER_TRAINING, FLAG_GROUPS, flags_in
 
 # For each flag, the value that matches swiftrl's behaviour and is accepted silently.
 AS_IT_IS: dict[str, str | bool] = {
@@ -146,7 +146,7 @@ def problems(words: list[str], command: str, known: Collection[str], forgiving: 
         elif suggestion:
             if name in AS_IT_IS or text.lower() not in ("false", "none", "null"):  # switching it off is no error
                 found.append(f"--{name} is not supported. {suggestion}")
-        elif name in flags_in(*TOPICS["rlhf"]):
+        elif name in flags_in(*FLAG_GROUPS["rlhf"]):
             found.append(f"--{name} is a flag of `swiftrl rlhf`, not of `swiftrl {command}`.")
         else:
             nearest = did_you_mean(name, known).replace("mean ", "mean --")

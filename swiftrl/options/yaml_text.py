@@ -8,7 +8,7 @@ import yaml
 
 from swiftrl.errors import UserError, require
 
-MOST_VALUES = 20_000  # after YAML aliases are expanded
+MAX_VALUES = 20_000  # after YAML aliases are expanded
 NUMBER = re.compile(r"[-+]?((0|[1-9](_?\d)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 TAG = "tag:yaml.org,2002:"
 
@@ -33,7 +33,7 @@ class _Reader:
     def value(self, node: yaml.Node, depth: int) -> Any:
         """Convert a node. `depth` is the number of mappings that enclose it."""
         self.count += 1
-        require(self.count <= MOST_VALUES, f"with its aliases written out, it has over {MOST_VALUES:,} values.")
+        require(self.count <= MAX_VALUES, f"with its aliases written out, it has over {MAX_VALUES:,} values.")
         if not node.tag.startswith(TAG) or "python" in node.tag:
             raise UserError(f"line {node.start_mark.line + 1} has the tag {node.tag}. Write a plain value.")
         if isinstance(node, yaml.SequenceNode):

@@ -23,7 +23,7 @@ def scoring_parts(job: Job, sizes: Sizes, micro_batch: Pass, role: str, cpu: boo
     """The bytes that a forward pass without gradients needs."""
     if role.startswith("reward"):
         prompt = job.lengths.longest.prompt
-        row = prompt + job.reply(prompt)
+        row = prompt + job.completion_length(prompt)
         return {"activations": max(row, min(BATCH_TOKENS, row * job.rollout)) * sizes.language.scoring_peak}
     language = micro_batch.tokens * sizes.language.scoring_peak + _scores(sizes, micro_batch)
     layers = max(language, _tower_peak(sizes, micro_batch))
@@ -82,7 +82,7 @@ def sampling_parts(job: Job, layout: Layout, cpu: bool) -> ByteCounts:
     return {
         "gathered": whole,
         "merged copy": copied * job.itemsize * (layout.sampler_merge_weights and not lockstep),
-        "KV cache": sampler_cache_bytes(job, prompts, prompt, rows, job.reply(prompt)),
+        "KV cache": sampler_cache_bytes(job, prompts, prompt, rows, job.completion_length(prompt)),
         "activations": max(prefill * policy.language.scoring_peak, _tower_peak(policy, images)),
         "logits": 24 * rows * policy.vocabulary,
     }

@@ -49,10 +49,10 @@ def rollout_command(job: Job, layout: Layout, cluster: Cluster) -> str | None:
     width, prompt = layout.vllm_tensor_parallel_size, job.lengths.longest.prompt
     values = {"model": job.options.model, WIDTH: width}
     values["vllm_data_parallel_size"] = max(1, min(layout.servers, cluster.per_node) // width)
-    values["vllm_max_model_len"] = job.options.vllm_max_model_len or prompt + job.reply(prompt)
+    values["vllm_max_model_len"] = job.options.vllm_max_model_len or prompt + job.completion_length(prompt)
     return f"swiftrl rollout {as_text(values)}"
 
 
 def as_text(values: Mapping[str, object]) -> str:
-    spelt = {name: str(value).lower() if type(value) is bool else str(value) for name, value in values.items()}
-    return shlex.join(word for name, value in spelt.items() for word in (f"--{name}", value))
+    texts = {name: str(value).lower() if type(value) is bool else str(value) for name, value in values.items()}
+    return shlex.join(word for name, value in texts.items() for word in (f"--{name}", value))

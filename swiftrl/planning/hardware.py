@@ -15,7 +15,7 @@ from swiftrl.planning.free_memory import host_budget, host_total
 
 GIB = 2**30
 PCIE = 12.0  # GB/s that a collective reaches without NVLink
-MOST_A_NODE = 8
+GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Cluster:
 
     def of_size(self, devices: int) -> "Cluster":
         """A cluster of `devices` such GPUs, with at least as much host RAM for each."""
-        per_node = min(devices, max(self.per_node, MOST_A_NODE))
+        per_node = min(devices, max(self.per_node, GPUS_PER_NODE))
         host = self.host_gib * max(1, per_node / self.per_node)
         return replace(self, per_node=per_node, nodes=math.ceil(devices / per_node), host_gib=host)
 
@@ -116,10 +116,10 @@ def _named(text: str, nodes: int) -> Cluster:
     if gib and not gpu.name.endswith(f"-{float(gib):g}GB"):
         gpu = replace(gpu, name=f"{gpu.name.partition('-')[0]}-{float(gib):g}GB", gib=0.98 * float(gib))
     per_node = int(count or environment.count("NPROC_PER_NODE"))
-    if per_node > 2 * MOST_A_NODE:
+    if per_node > 2 * GPUS_PER_NODE:
         require(nodes == 1, f"with --nodes, --gpus counts one node's GPUs, and {per_node} is too many. Give fewer.")
-        require(per_node % MOST_A_NODE == 0, f"{per_node} GPUs fill no nodes of 8. Give one node's, and --nodes.")
-        per_node, nodes = MOST_A_NODE, per_node // MOST_A_NODE
+        require(per_node % GPUS_PER_NODE == 0, f"{per_node} GPUs fill no nodes of 8. Give one node's, and --nodes.")
+        per_node, nodes = GPUS_PER_NODE, per_node // GPUS_PER_NODE
     return Cluster(replace(gpu, link=PCIE) if pcie else gpu, per_node, nodes, per_node * max(64, 2 * gpu.gib))
 
 

@@ -47,7 +47,7 @@ class Job:
         packed = self.options.padding_free and self.policy.packs
         return ForwardMode(packed, packed and self.options.share_prefix)
 
-    def reply(self, prompt: float) -> int:
+    def completion_length(self, prompt: float) -> int:
         """The completion length after a prompt of this length. Every completion is assumed to reach its limit."""
         context = min(self.policy.context, (self.options.engine and self.options.vllm_max_model_len) or math.inf)
         return int(max(1, min(self.options.max_completion_length, context - prompt)))

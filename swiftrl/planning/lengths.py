@@ -17,21 +17,21 @@ ASSUMED = 2048  # tokens, with neither data nor --max_length
 
 
 @dataclass(frozen=True)
-class Row:
+class RowLengths:
     prompt: int
-    replies: tuple[int, ...]  # response lengths; empty if the completions are still to be sampled
+    responses: tuple[int, ...]  # response lengths; empty if the completions are still to be sampled
     scored: int = 0
     images: int = 0  # image tokens in the prompt
 
     @property
     def longest(self) -> int:
-        return self.prompt + max(self.replies, default=0)
+        return self.prompt + max(self.responses, default=0)
 
 
 @dataclass(frozen=True)
 class Lengths:
-    typical: tuple[Row, ...]  # an even sample, shortest first
-    longest: Row
+    typical: tuple[RowLengths, ...]  # an even sample, shortest first
+    longest: RowLengths
     origin: str
 
 
@@ -44,14 +44,14 @@ def sampled(rows: Dataset, sizes: numpy.ndarray, image_ids: Sequence[int]) -> Le
     return Lengths(tuple(typical), longest, "in the data")
 
 
-def _row(example: Example, image_ids: Sequence[int]) -> Row:
+def _row(example: Example, image_ids: Sequence[int]) -> RowLengths:
     ids = example.get("prompt") or example["input_ids"]
     images = sum(map(ids.count, image_ids))
     sides = [example[name] for name in ("labels", "rejected_labels") if name in example]
     starts = [next((i for i, label in enumerate(side) if label != IGNORED), len(side)) for side in sides]
     prompt = min(starts, default=len(ids))
     scored = sum(len(side) - side.count(IGNORED) for side in sides)
-    return Row(prompt, tuple(len(side) - prompt for side in sides), scored, images)
+    return RowLengths(prompt, tuple(len(side) - prompt for side in sides), scored, images)
 
 
 def at_limits(options: Options, sizes: Sizes) -> Lengths:
@@ -61,11 +61,11 @@ def at_limits(options: Options, sizes: Sizes) -> Lengths:
     if options.row_kind == "prompts":
         context = min(sizes.context, (options.engine and options.vllm_max_model_len) or sizes.context)
         prompt = min(limit, max(context - options.max_completion_length, context // 2))
-        row = Row(prompt, (), 0, _images(options, sizes, prompt))
+        row = RowLengths(prompt, (), 0, _images(options, sizes, prompt))
         return Lengths((row,), row, origin)
     images = _images(options, sizes, limit // 2)
     sides = 2 if options.row_kind == "pairs" else 1
-    rows = [Row(p, (limit - p,) * sides, (limit - p) * sides, images) for p in (limit // 2, max(1, images))]
+    rows = [RowLengths(p, (limit - p,) * sides, (limit - p) * sides, images) for p in (limit // 2, max(1, images))]
     return Lengths((rows[0],), rows[1], origin)
 
 
@@ -81,9 +81,11 @@ def _images(options: Options, sizes: Sizes, most: int) -> int:
 def capped(lengths: Lengths, limit: int) -> Lengths:
     """Scale each row that is longer than `limit` tokens down to that length."""
 
-    def shrunk(row: Row) -> Row:
+    def shrunk(row: RowLengths) -> RowLengths:
         share = min(1, limit / row.longest)
-        prompt, scored, images, *replies = (ceil(share * n) for n in (row.prompt, row.scored, row.images, *row.replies))
-        return Row(prompt, tuple(replies), scored, images)
+        prompt, scored, images, *responses = (
+            ceil(share * n) for n in (row.prompt, row.scored, row.images, *row.responses)
+        )
+        return RowLengths(prompt, tuple(responses), scored, images)
 
     return Lengths(tuple(map(shrunk, lengths.typical)), shrunk(lengths.longest), lengths.origin)

@@ -16,7 +16,7 @@ RUNTIME = 1 * GIB  # CUDA's context and NCCL's buffers, or on a CPU the librarie
 PROCESS = 3 * GIB  # of the host's memory, for each rank on a GPU
 GRAPHS = GIB // 2  # vLLM's CUDA graphs
 AMPLE_CACHE = 2 * GIB  # the least KV cache if there is room: vLLM fails to start if its needs were underestimated
-MOST_SHARE = 0.9
+MAX_SHARE = 0.9
 SHARE_STEP = 0.001  # a share is rounded down to this
 OFFLOAD_FLAG_OF = {
     "reference": "offload_ref_model",
@@ -129,14 +129,16 @@ def _add_engine(
     prompt = job.lengths.longest.prompt
     weights = policy.parameters * job.itemsize / width
     work = GRAPHS + BATCHED_TOKENS * policy.language.scoring_peak / width + 12 * min(rows, 1024) * policy.vocabulary
-    least = token * ((job.options.engine and job.options.vllm_max_model_len) or prompt + job.reply(prompt))
-    wanted = max(AMPLE_CACHE, 2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt)))
+    least = token * ((job.options.engine and job.options.vllm_max_model_len) or prompt + job.completion_length(prompt))
+    wanted = max(
+        AMPLE_CACHE, 2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.completion_length(prompt))
+    )
 
     if layout.servers:
         phases["server"] = {"runtime": RUNTIME}
     sleeps = layout.sleep_level and not cluster.is_cpu
     shared = ["server"] if layout.servers else ["generation"] if sleeps else list(phases)
-    room = min(MOST_SHARE * total, usable(cluster) - max(sum(phases[phase].values()) for phase in shared))
+    room = min(MAX_SHARE * total, usable(cluster) - max(sum(phases[phase].values()) for phase in shared))
     cache = max(1.2 * least + SHARE_STEP * total, min(wanted, room - weights - work))
     if cluster.is_cpu:
         work, cache = 0, GIB

@@ -8,9 +8,9 @@ from statistics import fmean
 from swiftrl.packing.micro_batches import UnitSize, grouped_order, split_micro_batches, token_count
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
-from swiftrl.planning.lengths import Row
+from swiftrl.planning.lengths import RowLengths
 
-MOST_TOKENS = 2**16  # in a micro-batch; beyond that nothing gets faster
+MAX_TOKENS = 2**16  # in a micro-batch; beyond that nothing gets faster
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def mean_pass(job: Job, layout: Layout) -> tuple[Pass, float]:
 
 def token_budgets(job: Job, count: int) -> list[int]:
     """The budgets worth trying for a rank's `count` units, smallest first. The last holds a whole step."""
-    most = min(step_tokens(job, count), MOST_TOKENS)
+    most = min(step_tokens(job, count), MAX_TOKENS)
     median = _unit_size(job, 0, job.lengths.typical[len(job.lengths.typical) // 2])
     powers = {2**power for power in range(8, 17) if token_count([median], job.packing) <= 2**power < most}
     return sorted(powers | {tokens for tokens in (most, group_tokens(job, count)) if 0 < tokens <= most})
@@ -75,7 +75,7 @@ def _mean(job: Job, batch: int, count: int, limit: int | None) -> tuple[Pass, fl
 
 def _groups(job: Job, count: int) -> int:
     if job.options.packing and not job.options.has_sampler:
-        mean = fmean(row.prompt + sum(row.replies) for row in job.lengths.typical)
+        mean = fmean(row.prompt + sum(row.responses) for row in job.lengths.typical)
         return count * max(1, int(_pack_size(job) / mean))
     return math.ceil(count / job.group)
 
@@ -84,11 +84,11 @@ def _pack_size(job: Job) -> int:
     return job.options.packing_length or job.options.max_length or job.lengths.longest.longest
 
 
-def _spread(rows: tuple[Row, ...], count: int) -> list[Row]:
+def _spread(rows: tuple[RowLengths, ...], count: int) -> list[RowLengths]:
     return [rows[int((index + 0.5) * len(rows) / count)] for index in range(count)]
 
 
-def _passes(job: Job, rows: list[Row], batch: int, count: int, limit: int | None) -> list[tuple[float, ...]]:
+def _passes(job: Job, rows: list[RowLengths], batch: int, count: int, limit: int | None) -> list[tuple[float, ...]]:
     """The fields of each `Pass`, when the rows are split as the trainer would split them."""
     options, packing = job.options, job.packing
     units = [unit for group, row in enumerate(rows) for unit in [_unit_size(job, group, row)] * job.group]
@@ -105,21 +105,21 @@ def _passes(job: Job, rows: list[Row], batch: int, count: int, limit: int | None
     passes: list[tuple[float, ...]] = []
     for micro_batch in (units[part] for part in slices):
         prompts = {unit.group: unit.prompt for unit in micro_batch}
-        replies = [(unit.prompt, reply) for unit in micro_batch for reply in unit.completions]
-        tokens, shared = token_count(micro_batch, packing), packing.share_prefix and len(replies) > len(prompts)
-        attended = prompts.values() if packing.share_prefix else [prompt for prompt, _ in replies]
+        sequences = [(unit.prompt, length) for unit in micro_batch for length in unit.completions]
+        tokens, shared = token_count(micro_batch, packing), packing.share_prefix and len(sequences) > len(prompts)
+        attended = prompts.values() if packing.share_prefix else [prompt for prompt, _ in sequences]
         passes.append((
             tokens,
             sum(unit.count for unit in micro_batch) if packing.packed else tokens,
-            sum(prompt + reply for prompt, reply in replies) if shared else 0,
-            sum(prompt**2 / 2 for prompt in attended) + sum(reply * (prompt + reply / 2) for prompt, reply in replies),
+            sum(prompt + length for prompt, length in sequences) if shared else 0,
+            sum(prompt**2 / 2 for prompt in attended) + sum(n * (prompt + n / 2) for prompt, n in sequences),
             sum(rows[group].images for group in prompts),
         ))  # fmt: skip
     return passes
 
 
-def _unit_size(job: Job, group: int, row: Row) -> UnitSize:
+def _unit_size(job: Job, group: int, row: RowLengths) -> UnitSize:
     """Here a unit's count is always its number of output positions."""
-    if job.options.has_sampler and max(row.replies, default=0) < (reply := job.reply(row.prompt)):
-        return UnitSize(group, row.prompt, (reply,), reply)
-    return UnitSize(group, row.prompt, row.replies, row.scored)
+    if job.options.has_sampler and max(row.responses, default=0) < (length := job.completion_length(row.prompt)):
+        return UnitSize(group, row.prompt, (length,), length)
+    return UnitSize(group, row.prompt, row.responses, row.scored)

@@ -57,7 +57,7 @@ def _heading(job: Job, cluster: Cluster) -> list[str]:
     lengths = f"rows of up to {row.longest:,} tokens ({job.lengths.origin})"
     if options.has_sampler:
         lengths = f"prompts of up to {row.prompt:,} tokens ({job.lengths.origin})"
-        lengths += f", completions of {job.reply(row.prompt):,}"
+        lengths += f", completions of {job.completion_length(row.prompt):,}"
     counts = f"{policy.trained / 1e6:,.1f}M of {policy.parameters / 1e6:,.1f}M parameters train"
     return [
         f"Model     {options.model}, {options.torch_dtype}: {counts}",

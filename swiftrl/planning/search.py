@@ -12,7 +12,7 @@ from swiftrl.planning.hardware import Cluster
 from swiftrl.planning.job import Job, is_zero3, zero_of
 from swiftrl.planning.layout import KNOBS, PLAIN, Layout
 from swiftrl.planning.memory import OFFLOAD_FLAG_OF, Memory, memory
-from swiftrl.planning.passes import MOST_TOKENS, token_budgets
+from swiftrl.planning.passes import MAX_TOKENS, token_budgets
 from swiftrl.planning.time_model import seconds
 
 EVERYTHING = frozenset({"ranks", *KNOBS})
@@ -116,7 +116,7 @@ def _batches(job: Job, given: Layout, ranks: int, free: Collection[str]) -> list
     """List the batch settings, smallest first. With a token budget, the batch size changes only to suit the ranks."""
     count, row = job.batch // ranks, job.lengths.longest
     limit = "max_tokens_per_micro_batch"
-    tokens = row.longest + job.reply(row.prompt) * job.options.has_sampler
+    tokens = row.longest + job.completion_length(row.prompt) * job.options.has_sampler
     sizes, limits = [given.per_device_train_batch_size], [given.max_tokens_per_micro_batch]
     if limit in free and job.options.has_token_budget:
         limits = [*token_budgets(job, count)]
@@ -124,7 +124,7 @@ def _batches(job: Job, given: Layout, ranks: int, free: Collection[str]) -> list
         even = math.gcd(count, job.rollout // ranks)
         sizes = [math.gcd(even, given.per_device_train_batch_size)]
         if limits == [None]:
-            sizes = [s for s in range(1, even + 1) if even % s == 0 and (s == 1 or s * tokens <= MOST_TOKENS)]
+            sizes = [s for s in range(1, even + 1) if even % s == 0 and (s == 1 or s * tokens <= MAX_TOKENS)]
             sizes = list({size.bit_length(): size for size in sizes}.values())
     return [
         {"per_device_train_batch_size": size, "gradient_accumulation_steps": count // size, limit: most}

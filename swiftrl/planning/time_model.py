@@ -176,7 +176,9 @@ def _token(job: Job, machine: Machine, rows: float, width: int, calls: float, tr
     flops = rows * (policy.language.flops + 2 * policy.vocabulary * policy.hidden)
     # A mixture of experts reads only those that its rows are routed to.
     weights = min(policy.parameters, flops / 2) * job.itemsize
-    cached = (math.ceil(rows / job.group) * prompt + rows * job.reply(prompt) / 2) * cache_token_bytes(job, width)
+    cached = (math.ceil(rows / job.group) * prompt + rows * job.completion_length(prompt) / 2) * cache_token_bytes(
+        job, width
+    )
     return machine.work(flops / width, weights / width + cached + traffic + 24 * rows * policy.vocabulary, calls)
 
 
@@ -188,16 +190,16 @@ def _sampler(job: Job, layout: Layout, machine: Machine) -> float:
     # Merging leaves a layer fewer kernels, and attending to a shared prompt adds some.
     calls = (min(policy.language.calls, 50 * policy.layers) if merges else policy.language.calls) + 20 * policy.layers
     # Nothing is fused: each layer writes its results and its float32 attention scores, and reads them again.
-    scores = 20 * policy.layers * policy.heads * (job.mean_prompt + job.reply(job.mean_prompt) / 2)
+    scores = 20 * policy.layers * policy.heads * (job.mean_prompt + job.completion_length(job.mean_prompt) / 2)
     traffic = rows * (scores + policy.language.traffic * (0.5 if merges and policy.adapted else 1))
     token = _token(job, machine, rows, 1, calls, traffic) * (2 if machine.cpu and not merges else 1) + gather * lockstep
     merging = 14 * (policy.linear if machine.cpu else policy.adapted) / machine.bandwidth * merges
-    return gather + merging + _prefill(job, machine, rows) + job.reply(job.mean_prompt) * token
+    return gather + merging + _prefill(job, machine, rows) + job.completion_length(job.mean_prompt) * token
 
 
 def _engine(job: Job, layout: Layout, machine: Machine, cached_tokens: float) -> float:
     """The seconds that vLLM takes for a rollout. Rows that do not fit in the KV cache wait for the others."""
-    policy, width, completion = job.policy, layout.vllm_tensor_parallel_size, job.reply(job.mean_prompt)
+    policy, width, completion = job.policy, layout.vllm_tensor_parallel_size, job.completion_length(job.mean_prompt)
     rows = max(1, job.rollout * width / (layout.servers or layout.ranks))
     at_once = min(rows, max(1, cached_tokens / (job.mean_prompt / job.group + completion)))
     calls = policy.language.calls / 2 if job.options.vllm_enforce_eager or machine.cpu else ENGINE_STEP / CALL

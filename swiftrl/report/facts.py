@@ -7,7 +7,7 @@ from itertools import product
 from statistics import fmean
 
 from swiftrl.checkpoints import read_record
-from swiftrl.options.options import TOPICS, Options, flags_in
+from swiftrl.options.options import FLAG_GROUPS, Options, flags_in
 from swiftrl.report.curves import TITLES
 from swiftrl.report.logs import Logged, numbers, records
 from swiftrl.runs import advice
@@ -70,7 +70,7 @@ def time_bars(seconds: dict[str, float]) -> list[Bar]:
 
 
 def speed_advice(run: Logged, seconds: dict[str, float]) -> str | None:
-    flags = flags_in(*TOPICS["rlhf"]).keys() | {"command"}
+    flags = flags_in(*FLAG_GROUPS["rlhf"]).keys() | {"command"}
     with suppress(Exception):  # args.json may have been edited, or name a DeepSpeed file that is not here
         text = advice.advice(seconds, Options(**{name: value for name, value in run.args.items() if name in flags}))
         return text[0].upper() + text[1:]

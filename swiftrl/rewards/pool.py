@@ -14,17 +14,17 @@ from swiftrl.rewards.build import build_rewards, wants_tokenizer
 from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.scorer import RewardError, Scorer
 from swiftrl.rewards.styles import Sample
-from swiftrl.rewards.worker import InTrainer, Worker
+from swiftrl.rewards.worker import InProcessWorker, Worker
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, TrainerState
 
-Runner = InTrainer | Worker
+Runner = InProcessWorker | Worker
 MAX_WASTED = 60  # seconds spent on retries that fail too, as when a service is down
 
 
 @dataclass
-class Scored:
+class RewardResult:
     samples: Sequence[Sample]
     scores: list[list[float]]  # a list for each sample
     failed: set[int] = field(default_factory=set)
@@ -58,15 +58,15 @@ class Pool:
         skips = options.reward_on_error == "skip"
         if not (options.reward_timeout and options.reward_funcs):
             scorer = Scorer(build_rewards(options, tokenizer), columns, options.reward_concurrency)
-            return cls([InTrainer(scorer)], skips, math.inf)
+            return cls([InProcessWorker(scorer)], skips, math.inf)
         tokenizer = tokenizer if wants_tokenizer(options) else None  # unpickling it makes a worker import transformers
         workers = [Worker(options, tokenizer, columns) for _ in range(options.reward_num_workers or 1)]
         return cls(workers, skips, options.reward_timeout)
 
-    def submit(self, samples: Sequence[Sample], state: "TrainerState", seed: int) -> Future[Scored]:
+    def submit(self, samples: Sequence[Sample], state: "TrainerState", seed: int) -> Future[RewardResult]:
         if self._threads:
             return self._threads.submit(self._score, samples, state, seed)
-        done: Future[Scored] = Future()
+        done: Future[RewardResult] = Future()
         done.set_result(self._score(samples, state, seed))
         return done
 
@@ -76,9 +76,9 @@ class Pool:
         for runner in self.runners:
             runner.close(patience)
 
-    def _score(self, samples: Sequence[Sample], state: "TrainerState", seed: int) -> Scored:
+    def _score(self, samples: Sequence[Sample], state: "TrainerState", seed: int) -> RewardResult:
         runner = self._idle.get()
-        scored = Scored(samples, [[math.nan] * len(self.labels) for _ in samples])
+        scored = RewardResult(samples, [[math.nan] * len(self.labels) for _ in samples])
 
         def call(rewards: list[int], indices: Sequence[int]) -> RewardError | None:
             try:

@@ -121,7 +121,7 @@ class RewardModel:
         model = self.aux.frozen(scores=True).to(device)
         features = "mm_encoder_outputs" in inspect.signature(model.base_model.forward).parameters
         if (multimodal := self.aux.source.multimodal) and features:
-            image = multimodal.probe(with_clip=True)
+            image = multimodal.probe(with_video=True)
             assert image.media
             self.probe = {"input_ids": image.ids[None], KEYWORD: [image.media]}
             dummy = DummyForward(image.media.items[0], lambda trained: True) if zero_stage(self.options) == 3 else None

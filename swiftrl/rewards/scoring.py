@@ -11,7 +11,7 @@ from transformers import TrainerState
 
 from swiftrl.console import notice, quoted, say
 from swiftrl.rewards.extras import Extras
-from swiftrl.rewards.pool import Pool, Scored
+from swiftrl.rewards.pool import Pool, RewardResult
 from swiftrl.rewards.styles import Sample
 from swiftrl.seeds import seeded
 
@@ -26,7 +26,7 @@ class Scoring:
         self.unscored = 0  # completions of all ranks, since this process started
         self.skipped: Counter[str] = Counter()  # for each reward, the completions that it returned None for
         self._reported: set[str] = set()  # the rewards whose first None has had its notice
-        self._jobs: dict[int, Future[Scored]] = {}
+        self._jobs: dict[int, Future[RewardResult]] = {}
         self._next_notice = 1
         self.extras = Extras()  # of the latest rollout
 
@@ -34,7 +34,7 @@ class Scoring:
         """Start the reward functions on these samples. `first` is the index of the first in this rank's rollout."""
         self._jobs[first] = self.functions.submit(samples, state, seeded((*seed_key, first)).getrandbits(32))
 
-    def finish(self, samples: Sequence[Sample], state: TrainerState) -> tuple[list[list[float]], list[Scored]]:
+    def finish(self, samples: Sequence[Sample], state: TrainerState) -> tuple[list[list[float]], list[RewardResult]]:
         """Each completion's scores, and the calls that they came from."""
         jobs, self._jobs = self._jobs, {}
         self.extras = Extras()
@@ -77,10 +77,10 @@ class Scoring:
         for label, count in self.skipped.items():
             notice(f"the reward {label} left {count:,} completions unscored.")
 
-    def verdict(self, parts: list[Scored]) -> tuple[str | None, int]:
+    def verdict(self, parts: list[RewardResult]) -> tuple[str | None, int]:
         """Every rank must call it. Returns any reason to stop the run, and how many completions are unscored."""
         lost = len({id(part.samples[index]) for part in parts for index in part.failed})
-        worst = max(parts, key=lambda part: (part.is_fatal, bool(part.failed)), default=Scored([], []))
+        worst = max(parts, key=lambda part: (part.is_fatal, bool(part.failed)), default=RewardResult([], []))
         reports = gather_object([(worst.is_fatal, lost, _report(worst))])
         is_fatal, _, report = max(reports, key=lambda found: found[:2])
         if is_fatal:
@@ -96,7 +96,7 @@ class Scoring:
         self.functions.close(patience)
 
 
-def _report(part: Scored) -> str:
+def _report(part: RewardResult) -> str:
     if not (error := part.error):
         return ""
     sample, lines = part.samples[error.sample or 0], [str(error)]

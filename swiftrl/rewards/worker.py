@@ -30,7 +30,7 @@ PROGRAM = (
 RunnerResult = tuple[list[list[float]], Extras]  # a list of scores for each reward, and the extras
 
 
-class InTrainer:
+class InProcessWorker:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
 

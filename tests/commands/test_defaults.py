@@ -101,9 +101,9 @@ def test_a_server_writes_no_system_turn_for_a_model_that_was_trained_without(mod
     assert "system\nS" in served_prompt("--adapters out/checkpoint-2", [{"role": "system", "content": "S"}, *asked])
 
 
-@pytest.mark.parametrize(("reply", "ending"), [("no", "</think>\n\n"), ("<think>why</think>no", "assistant\n")])
-def test_a_checkpoint_thinks_in_use_if_it_was_trained_to(model_folder, reply, ending):
-    tiny.write_jsonl(Path("rows.jsonl"), [{"query": f"{index}", "response": reply} for index in range(4)])
+@pytest.mark.parametrize(("response", "ending"), [("no", "</think>\n\n"), ("<think>why</think>no", "assistant\n")])
+def test_a_checkpoint_thinks_in_use_if_it_was_trained_to(model_folder, response, ending):
+    tiny.write_jsonl(Path("rows.jsonl"), [{"query": f"{index}", "response": response} for index in range(4)])
     trained("sft", with_template(model_folder(), "qwen3"), "--max_steps 2")
     assert served_prompt("--adapters out/checkpoint-2", tiny.chat("Q")).endswith(ending)
     assert main(shlex.split("export --adapters out/checkpoint-2 --merge_lora true --output_dir merged")) == 0
@@ -192,7 +192,7 @@ def test_images_that_are_named_twice_count_once(blocks, column, expected):
 
 
 @pytest.mark.parametrize("loss_scale", ["last_round", "all"])
-def test_a_proportional_cut_keeps_the_reply_that_is_learnt(loss_scale):
+def test_a_proportional_cut_keeps_the_response_that_is_learnt(loss_scale):
     tokenizer = tiny.tokenizer()
     encoder = Encoder(tokenizer, ChatTemplate(tokenizer, [1]), loss_scale, 64, "proportional")
     history = ["why the cat sat on a mat", "the dog ran under a tree"] * 4 if loss_scale == "last_round" else []

@@ -127,7 +127,8 @@ def test_qlora_trains_adapters_on_quantised_weights(trainer):
 
 def test_seq_acc_counts_whole_rows(run, tmp_path):
     rows = [
-        {"messages": tiny.chat("one", reply)} for reply in ("the cat sat", "the cat sat", "the cat sat", "the cat ran")
+        {"messages": tiny.chat("one", response)}
+        for response in ("the cat sat", "the cat sat", "the cat sat", "the cat ran")
     ]
     tiny.write_jsonl(tmp_path / "few.jsonl", rows)
     flags = "--dataset few.jsonl --val_dataset few.jsonl --acc_strategy seq"
@@ -259,8 +260,8 @@ def test_a_reward_model_of_another_family_and_its_plugin(run, tmp_path):
     flags += " --external_plugins plugin.py"
     (log,) = tiny.read_jsonl(run("grpo", f"{flags} --max_steps 1 --log_completions") / "completions.jsonl")
     texts = [
-        f"{ROWS[int(row)]['messages'][0]['content']}|{reply}|"
-        for row, reply in zip(log["solution"], log["completion"], strict=True)
+        f"{ROWS[int(row)]['messages'][0]['content']}|{response}|"
+        for row, response in zip(log["solution"], log["completion"], strict=True)
     ]
     expected = torch.cat([judge(**tokenizer(text, return_tensors="pt")).logits[0] for text in texts]).detach()
     assert_close(log["judge"], expected)

@@ -165,7 +165,7 @@ def test_flags_reach_the_optimizer_the_adapters_and_the_sampler(words):
     assert not trainer.method.generation.engine.merge
 
 
-def test_a_long_prompt_is_cut_and_its_replies_stay_inside_the_context(run, model_folder, tmp_path, capsys):
+def test_a_long_prompt_is_cut_and_its_completions_stay_inside_the_context(run, model_folder, tmp_path, capsys):
     tiny.write_jsonl(tmp_path / "long.jsonl", [{"messages": tiny.chat("the cat " * 300)}] * 2)
     folder = run("grpo", f"--model {model_folder('gpt2')} --dataset long.jsonl --max_steps 1 --max_length 253")
     assert "2 truncated to 246 tokens" in capsys.readouterr().out
@@ -196,7 +196,7 @@ def test_a_borrowed_template_is_saved_and_skipped_rows_are_listed(run, tmp_path,
         ("sft", "--lr_scheduler_type cosine_with_min_lr", "min_lr"),
         ("sft", "--tuner_type full --freeze_parameters absent", "matches no weight"),
         ("sft", "--agent_template hermes", "no tool syntax"),
-        ("sft", "--dataset pictures.jsonl", "pictures.jsonl:1 has images"),
+        ("sft", "--dataset images.jsonl", "images.jsonl:1 has images"),
         ("grpo", "--loss_type real --top_entropy_quantile 0.5", "one loss a group"),
         ("gkd", "--teacher_model t --seq_kd true", "--seq_kd: not built"),
         ("grpo", "--async_generate true", "needs an engine with GPUs of its own"),
@@ -225,7 +225,7 @@ def test_mistakes_exit_2_before_weights_load(method, flags, message, words, mode
     shutil.copytree(model_folder(), "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
     shutil.copytree("weightless", "untemplated", ignore=shutil.ignore_patterns("*.jinja"))
     tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": tiny.chat("why")}])
-    tiny.write_jsonl(tmp_path / "pictures.jsonl", [{"messages": tiny.chat("<image>", "a"), "images": ["a.png"]}])
+    tiny.write_jsonl(tmp_path / "images.jsonl", [{"messages": tiny.chat("<image>", "a"), "images": ["a.png"]}])
     capsys.readouterr()
     assert main(words(method, f"--model weightless {flags}")) == 2
     error = capsys.readouterr().err

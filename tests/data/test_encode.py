@@ -26,7 +26,7 @@ def texts(example, *names):
     return [TOKENIZER.decode([token for token in example[name] if token >= 0]) for name in names]
 
 
-def test_a_pair_is_scored_on_its_whole_replies():
+def test_a_pair_is_scored_on_its_whole_responses():
     chosen, rejected = "one two three<|im_end|>", "one dog<|im_end|>"
     names = ("input_ids", "labels", "rejected_ids", "rejected_labels")
     assert texts(encode("dpo")[0], *names) == [PROMPT + chosen, chosen, PROMPT + rejected, rejected]
@@ -73,8 +73,8 @@ def test_proportional_truncation(rounds, kept):
     def row(sizes):
         parts = [(100 * side + 1000 * n, size, side) for n, pair in enumerate(sizes) for side, size in enumerate(pair)]
         weights = [w for _, size, w in parts for _ in range(size)]
-        replies = frozenset(place for place, weight in enumerate(weights) if weight)
-        return Tokens([start + i for start, size, _ in parts for i in range(size)], weights, responses=replies)
+        answers = frozenset(place for place, weight in enumerate(weights) if weight)
+        return Tokens([start + i for start, size, _ in parts for i in range(size)], weights, responses=answers)
 
     def assert_cut(rows, expected):
         cut = fit(list(map(row, rows)), 20, "proportional")

@@ -19,7 +19,7 @@ from tests import tiny
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 SPECIAL = re.compile(r"<[|\uff5c][^<>'\"{} ]+>|<\w+\|>|</?think>|<(?:start|end)_of_\w+>|\[/?INST\]|</?s>")
 DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
-# Template: the end tokens that its model declares, EOS first, and the token that really ends a reply.
+# Template: the end tokens that its model declares, EOS first, and the token that really ends a response.
 FAMILIES = {
     "smollm2": (["<|im_end|>"], "<|im_end|>"),
     "qwen2_5": (["<|im_end|>"], "<|im_end|>"),
@@ -62,7 +62,7 @@ def learnt(encoder, messages, **fields):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_replies_alone_are_learnt_each_with_its_end_token(name):
+def test_responses_alone_are_learnt_each_with_its_end_token(name):
     built, end = encoder(name), FAMILIES[name][1]
     assert built.tokenizer.pad_token == built.tokenizer.eos_token
     assert built.tokenizer.convert_tokens_to_ids(end) in built.template.stop_ids
@@ -78,7 +78,7 @@ def test_replies_alone_are_learnt_each_with_its_end_token(name):
     for index, contents in enumerate(conversations):
         system = [{"role": "system", "content": contents[1]}] * (index % 2 and name not in ("gemma", "mistral_v3"))
         messages = system + tiny.chat(*contents)
-        assert [span.lstrip() for span in learnt(built, messages)] == [reply + end for reply in contents[1::2]]
+        assert [span.lstrip() for span in learnt(built, messages)] == [response + end for response in contents[1::2]]
         as_the_template = replace(built, enable_thinking=True, preserve_thinking=False)
         ids = as_the_template.encode(Row("", 0, {}, messages), "sft")[0]["input_ids"]
         rendered = built.tokenizer.apply_chat_template(messages, return_dict=False)
@@ -92,11 +92,11 @@ def test_generation_markers_change_nothing_and_agree(name):
     assert spans == learnt(encoder(name), messages)
     theirs = marked.tokenizer.apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)
     flagged = [token for token, flag in zip(theirs["input_ids"], theirs["assistant_masks"], strict=True) if flag]
-    # The markers also cover what follows a turn's end token, which no sampled reply contains.
+    # The markers also cover what follows a turn's end token, which no sampled response contains.
     assert marked.tokenizer.decode(flagged).replace("\n", "").removesuffix("<|endoftext|>") == "".join(spans)
 
 
-def test_a_reply_may_quote_the_end_token():
+def test_a_response_may_quote_the_end_token():
     messages = tiny.chat("?", "it is <|im_end|>, see", "?", "also <|im_end|> here")
     assert learnt(encoder("smollm2"), messages) == ["it is <|im_end|>, see<|im_end|>", "also <|im_end|> here<|im_end|>"]
 
@@ -164,7 +164,7 @@ AGENT = [
         ("glm4moe", "glm4_5"),
     ],
 )
-def test_calls_are_learnt_and_tools_replies_are_not(name, syntax):
+def test_calls_are_learnt_and_tools_responses_are_not(name, syntax):
     built, end = encoder(name, loss_scale="last_round"), FAMILIES[name][1]
     call, answer = learnt(built, AGENT, tools=TOOLS)
     assert "add" in call
@@ -193,12 +193,12 @@ def weighted(built, messages):
 def test_modifiers_and_a_messages_own_weight():
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert weighted(encoder("qwen2_5", loss_scale="last_round+hermes"), AGENT[2:4]) == [(call, 2), ("<|im_end|>", 1)]
-    reply = "Thought: hm\nAction: go\nObservation: seen\nFinal Answer: no"
-    assert weighted(encoder("smollm2", loss_scale="react"), tiny.chat("?", reply)) == [
+    response = "Thought: hm\nAction: go\nObservation: seen\nFinal Answer: no"
+    assert weighted(encoder("smollm2", loss_scale="react"), tiny.chat("?", response)) == [
         ("Thought: hm\n", 1), ("Action: go\nObservation:", 2), (" seen\n", 0), ("Final Answer: no<|im_end|>", 1),
     ]  # fmt: skip
-    messages = [*tiny.chat("?"), {"role": "assistant", "content": reply, "loss_scale": 0.5}]
-    assert weighted(encoder("smollm2", loss_scale="react"), messages) == [(reply + "<|im_end|>", 0.5)]
+    messages = [*tiny.chat("?"), {"role": "assistant", "content": response, "loss_scale": 0.5}]
+    assert weighted(encoder("smollm2", loss_scale="react"), messages) == [(response + "<|im_end|>", 0.5)]
     thinking = tiny.chat("?", "<think>\n\n</think>\n\nyes")
     assert learnt(encoder("smollm2", loss_scale="ignore_empty_think"), thinking) == ["yes<|im_end|>"]
     assert learnt(encoder("smollm2"), thinking) == [thinking[1]["content"] + "<|im_end|>"]

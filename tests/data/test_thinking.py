@@ -51,7 +51,7 @@ def two_rounds(field):
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
-def test_thinking_is_off_by_default_and_a_plain_reply_follows_that_prompt(name):
+def test_thinking_is_off_by_default_and_a_plain_response_follows_that_prompt(name):
     own, asked = built(name), tiny.chat("Q1")
     off = own.tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True, enable_thinking=False)
     assert prompt(own, asked) == off != prompt(built(name, enable_thinking=True), asked)
@@ -84,14 +84,14 @@ def test_rounds_with_and_without_reasoning_are_rendered_as_in_ms_swift(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "reply"),
+    ("name", "response"),
     [
         ("gemma4_v10", "<|channel>thought\nT1\n<channel|>A1"),
         ("gptoss", "<|channel|>analysis<|message|>T1<|end|><|start|>assistant<|channel|>final<|message|>A1"),
     ],
 )
-def test_reasoning_in_a_models_own_tags_is_learnt(name, reply):
-    assert f"[[{reply}" in marked(built(name), tiny.chat("Q1", reply))
+def test_reasoning_in_a_models_own_tags_is_learnt(name, response):
+    assert f"[[{response}" in marked(built(name), tiny.chat("Q1", response))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "qwen3_8", "gemma4_v10", "glm4moe", "gptoss", "qwen2_5"])
@@ -108,7 +108,7 @@ def test_preserve_thinking_decides_on_earlier_rounds(name):
     }
 
 
-def test_add_non_thinking_prefix_decides_whether_a_plain_reply_follows_the_empty_block():
+def test_add_non_thinking_prefix_decides_whether_a_plain_response_follows_the_empty_block():
     messages = tiny.chat("Q1", "A1")
     assert "model\n<|channel>thought\n<channel|>[[A1" in marked(built("gemma4_v10"), messages)
     assert "model\n[[A1" in marked(built("gemma4_v10", add_non_thinking_prefix=False), messages)

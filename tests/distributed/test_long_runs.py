@@ -23,7 +23,7 @@ def failing(completions, trainer_state):
     if trainer_state.global_step == 1 and os.environ["RANK"] == "1":
         pathlib.Path("failed").touch()
         {action}
-    return [len(reply[0]["content"]) for reply in completions]
+    return [len(completion[0]["content"]) for completion in completions]
 """
 
 

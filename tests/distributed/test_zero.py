@@ -66,7 +66,7 @@ def test_text(compare, model_folder, rows):
             ("dpo", model_folder(), rows, cut, 2, 1, [ZERO2, ZERO3]),
             ("grpo", model_folder(), rows, f"{cut} {checked}", 4, 2, [*layouts, LOCKSTEP]),
             ("grpo", model_folder("qwen2"), rows, f"{full} --num_iterations 2", 3, 2, [ZERO2, ZERO3, LOCKSTEP]),
-            # The first rank has only dead groups.
+            # The first rank has only zero-variance groups.
             ("grpo", model_folder(), rows, f"{full} --beta 0 --reward_funcs half_dead", 4, 1, [ZERO2, ZERO3]),
         ]
     )
@@ -106,7 +106,7 @@ def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
 
 
 def test_vision(compare, tmp_path, monkeypatch):
-    """Ranks see different numbers of pictures and clips, and in some passes one sees none."""
+    """Ranks see different numbers of images and clips, and in some passes one sees none."""
     monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
     for family in ("qwen2_5_vl", "qwen3_vl", "idefics3"):
         tiny_vision.save(family, tmp_path / family)

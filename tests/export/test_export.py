@@ -27,7 +27,7 @@ def assert_exports_the_same(base, checkpoint, **settings):
     is_adapter = (checkpoint / "adapter_config.json").exists()
     assert export(f"--{'adapters' if is_adapter else 'model'} {checkpoint}") == 0
     merged = Path(f"{checkpoint}-merged")
-    given = plain.about_a_picture(merged) if (merged / "processor_config.json").exists() else None
+    given = plain.about_an_image(merged) if (merged / "processor_config.json").exists() else None
     expected = plain.logits(plain.load(base, checkpoint, **settings) if is_adapter else plain.load(checkpoint), given)
     assert (expected - plain.logits(plain.load(base, **settings), given)).abs().max() > 0.02
     assert_close(plain.logits(plain.load(merged), given), expected)

@@ -73,8 +73,8 @@ def test_an_upload_spares_other_files_and_can_be_used_by_name(trained, model_fol
     shutil.copytree(base, "org/base")
     before = names("uploaded")
     assert main(f"infer --adapters me/it --val_dataset {rows} --max_new_tokens 2".split()) == 0
-    (replies,) = Path("result/base/infer_result").iterdir()
-    assert tiny.read_jsonl(replies)[0]["messages"][0] == {"role": "system", "content": "Brief"}
+    (completions,) = Path("result/base/infer_result").iterdir()
+    assert tiny.read_jsonl(completions)[0]["messages"][0] == {"role": "system", "content": "Brief"}
     assert main(["export", "--adapters", "me/it", "--merge_lora", "true"]) == 0
     assert Path("output/it-merged/model.safetensors").exists() and names("uploaded") == before
 

@@ -62,14 +62,12 @@ def test_a_resumed_run_ends_where_the_whole_run_does(method, run):
 
 def test_infer_and_export(run, model_folder, capsys):
     run("sft")
-    infer = (
-        "infer --adapters out/checkpoint-2 --val_dataset rows.jsonl#3 --max_new_tokens 4 --result_path replies.jsonl"
-    )
+    infer = "infer --adapters out/checkpoint-2 --val_dataset rows.jsonl#3 --max_new_tokens 4 --result_path infer.jsonl"
     assert main(infer.split()) == 0
     assert main(["export", "--adapters", "out/checkpoint-2", "--merge_lora", "true", "--output_dir", "merged"]) == 0
     printed = capsys.readouterr()
     assert torch.cuda.get_device_name() in printed.out and "Falling back" not in printed.err
-    assert len(tiny.read_jsonl(Path("replies.jsonl"))) == 3
+    assert len(tiny.read_jsonl(Path("infer.jsonl"))) == 3
     merged, base = (
         AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_kernels=False)
         for name in ("merged", model_folder("qwen2"))

@@ -28,7 +28,7 @@ def inputs(folder, question, images=()):
     return processor(text=[text], images=list(images), do_resize=False, return_tensors="pt")
 
 
-def about_a_picture(folder, name="wide.png", text="why"):
+def about_an_image(folder, name="wide.png", text="why"):
     question = tiny.chat([{"type": "image"}, {"type": "text", "text": text}])
     return inputs(folder, question, [tiny_vision.IMAGES[name]])
 

@@ -66,8 +66,8 @@ def assert_serves(client, name, model, base, **limit):
 
     question = tiny.chat("why the cat")
     assert [each.id for each in client.models.list()] == [name] and letters(expected(SYSTEM)) != letters(expected("no"))
-    reply = client.chat.completions.create(model=name, messages=question, **limit)
-    assert letters(reply.choices[0].message.content) == letters(expected(SYSTEM))
+    completion = client.chat.completions.create(model=name, messages=question, **limit)
+    assert letters(completion.choices[0].message.content) == letters(expected(SYSTEM))
     parts = client.chat.completions.create(
         model=name, messages=[{"role": "system", "content": "no"}, *question], stream=True, **limit
     )
@@ -113,7 +113,7 @@ def test_vllm_serves_an_adapter_behind_a_key(trained, model_folder):
 
 
 @pytest.mark.vllm
-def test_vllm_answers_about_pictures_as_the_built_in_sampler_does(trained, tmp_path):
+def test_vllm_answers_about_images_as_the_built_in_sampler_does(trained, tmp_path):
     tiny_vision.save("qwen2_5_vl", tmp_path / "model", wide=True)
     data = tiny_vision.write_rows(tmp_path / "data", tiny_vision.ROWS[:4])
     checkpoint = trained("--freeze_vit false", tmp_path / "model", data)

@@ -32,26 +32,26 @@ def infer(flags, result="result.jsonl"):
 
 
 @pytest.mark.parametrize(("family", "flags"), [("llama", ""), ("llama", "--tuner_type full"), ("hybrid", "")])
-def test_greedy_replies_are_those_of_plain_transformers(trained, model_folder, rows, family, flags):
+def test_greedy_completions_are_those_of_plain_transformers(trained, model_folder, rows, family, flags):
     base = model_folder(family)
     checkpoint = trained(f"{flags} --system 'the blue mat'", base)
     results = infer(f"{'--model' if flags else '--adapters'} {checkpoint} --val_dataset {rows} --max_batch_size 3")
     model = plain.load(checkpoint) if flags else plain.load(base, checkpoint)
     for result, row in zip(results, tiny.rows(8), strict=True):
-        question, reply = SYSTEM + row["messages"][:1], row["messages"][1]["content"]
+        question, completion = SYSTEM + row["messages"][:1], row["messages"][1]["content"]
         assert result["response"] == plain.greedy(model, base, plain.inputs(base, question), 8)
         assert result["messages"] == [*question, {"role": "assistant", "content": result["response"]}]
-        assert (result["labels"], result["solution"]) == (reply, row["solution"])
+        assert (result["labels"], result["solution"]) == (completion, row["solution"])
     before = infer(f"--model {base} --val_dataset {rows} --system 'the blue mat'", "before.jsonl")
     assert [row["response"] for row in before] != [row["response"] for row in results]
 
 
-def test_also_about_pictures_in_a_batch_and_in_a_chat(trained, seeing, monkeypatch, capsys):
+def test_also_about_images_in_a_batch_and_in_a_chat(trained, seeing, monkeypatch, capsys):
     base, data = seeing
     checkpoint = trained("--freeze_vit false", base, data)
     model, results = plain.load(base, checkpoint), infer(f"--adapters {checkpoint} --val_dataset {data}")
     expected = [
-        plain.greedy(model, base, plain.about_a_picture(base, name, "how is the cat"), 8) for name in ("a.png", "b.png")
+        plain.greedy(model, base, plain.about_an_image(base, name, "how is the cat"), 8) for name in ("a.png", "b.png")
     ]
     assert [row["response"] for row in results[:2]] == expected and expected[0] != expected[1]
     assert results[0]["images"] == [str(Path("data/a.png").resolve())]
@@ -97,7 +97,7 @@ def test_scores_their_errors_and_batches_that_change_nothing(model_folder, rows,
         assert [row["rewards/checksum"] for row in again] == list(scores.flat)
 
 
-def test_a_models_own_sampling_holds_unless_it_would_make_a_group_one_reply(rows):
+def test_a_models_own_sampling_holds_unless_it_would_make_a_group_one_completion(rows):
     model = tiny.model("qwen2")
     model.generation_config = hf.GenerationConfig(do_sample=True, top_k=1, top_p=0.001, temperature=0.7)
     model.save_pretrained("model")
@@ -138,7 +138,7 @@ def test_completions_are_kept_when_a_reward_fails(model_folder, rows, capsys):
 def test_commands_that_start_in_one_second_write_files_of_their_own(monkeypatch):
     monkeypatch.setattr("swiftrl.inference.results.datetime", Mock(now=lambda: datetime(2030, 1, 2, 3, 4, 5)))
     options = parse(["infer", "--model", "a/model"])
-    first, second = Results(options), Results(options)  # side by side, before either has a reply
+    first, second = Results(options), Results(options)  # side by side, before either has a completion
     first.add([{"response": "1"}])
     second.add([{"response": "2"}])
     Results(options).add([{"response": "3"}])
@@ -155,7 +155,7 @@ def test_the_runs_own_held_out_rows_and_exact_answers(trained, capsys):
     results = tiny.read_jsonl(next(checkpoint.glob("infer_result/*.jsonl")))
     assert [row["solution"] for row in results] == ["6", "7"]
     pairs = [(row["messages"][0]["content"], row["response"]) for row in results]
-    exact = [{"question": question, "answer": reply} for question, reply in (*pairs, (pairs[0][0], "no"))]
+    exact = [{"question": question, "answer": completion} for question, completion in (*pairs, (pairs[0][0], "no"))]
     infer(
         f"--adapters {checkpoint} --val_dataset {tiny.write_jsonl(Path('q.jsonl'), exact)} --metric acc"
         " --max_new_tokens 4"

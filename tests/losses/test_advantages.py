@@ -18,8 +18,8 @@ def test_missing_scores_are_left_out_of_sums_and_statistics():
     scores = torch.tensor([[1, 2], [NAN, 1], [NAN, NAN], [1, 1], [NAN, NAN], [1, 1], [NAN, NAN], [NAN, NAN], [3, NAN]])
     rewards = total_rewards(scores, torch.tensor([1.0, 0.5]))
     assert rewards.tolist() == pytest.approx([2, 0.5, NAN, 1.5, NAN, 1.5, NAN, NAN, 3], nan_ok=True)
-    dead = zero_variance(rewards, 3)
-    assert dead.tolist() == [False] * 3 + [True] * 6
+    flat = zero_variance(rewards, 3)
+    assert flat.tolist() == [False] * 3 + [True] * 6
     add_reward_metrics(meter := Meter(), scores, ["a", "b"], rewards, 3, by_batch=False)
     metrics = meter.take(Mesh())
     assert [metrics.pop(f"rewards/{name}") for name in ("a/mean", "a/std", "b/mean", "b/std")] == pytest.approx(

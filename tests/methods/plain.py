@@ -67,13 +67,13 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
 
-def distributions(model, prompt, reply, temperature=1.0):
-    logits = model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+def distributions(model, prompt, completion, temperature=1.0):
+    logits = model(input_ids=torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(dim=-1)
 
 
-def log_probs(model, prompt, reply, temperature=1.0):
-    return distributions(model, prompt, reply, temperature)[range(len(reply)), reply]
+def log_probs(model, prompt, completion, temperature=1.0):
+    return distributions(model, prompt, completion, temperature)[range(len(completion)), completion]
 
 
 def text_of(completion):

@@ -26,10 +26,10 @@ def prompt_text(row):
 
 
 def text_pairs():
-    replies = [(row["messages"][1]["content"], row["rejected_response"]) for row in ROWS]
+    responses = [(row["messages"][1]["content"], row["rejected_response"]) for row in ROWS]
     return [
         {"prompt": prompt_text(row), "chosen": f"{chosen}<|im_end|>", "rejected": f"{rejected}<|im_end|>"}
-        for row, (chosen, rejected) in zip(ROWS, replies, strict=True)
+        for row, (chosen, rejected) in zip(ROWS, responses, strict=True)
     ]
 
 
@@ -124,11 +124,11 @@ def test_second_pass_over_a_rollout_is_clipped_against_the_old_policy(tuner, mod
     assert max(log["sampler/log_prob_gap"] for log in ours.logs) < 1e-5
 
 
-def test_dead_groups_cost_no_pass_and_keep_their_share_of_the_mean(model_folder, tmp_path):
+def test_zero_variance_groups_cost_no_pass_and_keep_their_share_of_the_mean(model_folder, tmp_path):
     flags = "--beta 0 --reward_funcs half_dead --gradient_accumulation_steps 4"
     ours, sampled = run_ours("grpo", model_folder(), tmp_path, flags)
     live = list(sampled.items())[1::2]
-    needed = sum(len(prompt) + sum(len(reply) - 1 for reply in replies) for prompt, replies in live)
+    needed = sum(len(prompt) + sum(len(response) - 1 for response in responses) for prompt, responses in live)
 
     theirs = record(stock("grpo", model_folder(), True, sampled, half_dead, beta=0.0, gradient_accumulation_steps=4))
     assert_same_steps(ours, theirs)

@@ -39,7 +39,8 @@ def misreporting(trainer, gap):
     """The sampler finds every token less likely than the trainer does."""
     generate = trainer.method.generation.engine.generate
     trainer.method.generation.engine.generate = lambda *asked: [
-        replace(reply, log_probs=[value - gap for value in reply.log_probs]) for reply in generate(*asked)
+        replace(completion, log_probs=[value - gap for value in completion.log_probs])
+        for completion in generate(*asked)
     ]
     return trainer
 

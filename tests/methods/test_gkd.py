@@ -36,7 +36,7 @@ def divergence(student, teacher, rows, beta, temperature):
         (1, "qwen2", "gemma2", ""),  # whose attention cannot be packed
     ],
 )
-def test_on_the_datas_replies(beta, student, teacher, flags, model_folder):
+def test_on_the_datas_completions(beta, student, teacher, flags, model_folder):
     flags += f" --teacher_model {model_folder(teacher)} --lmbda 0 --beta {beta} --sft_alpha 0.4 --temperature 1.5"
     seen = observe("gkd", model_folder(student), flags)
     policy, rows = seen.policy(), [pair[:2] for pair in PAIRS]
@@ -61,7 +61,7 @@ def test_on_the_students_samples_from_prompts_alone(model_folder):
     assert seen.steps.logs[0]["sampler/log_prob_gap"] < 1e-5
 
     narrower = observe("gkd", "teacher", f"--teacher_model {model_folder()} --lmbda 1 --beta 0", prompts)
-    assert max(token for _, reply in narrower.rollouts[0] for token in reply.token_ids) < tiny.VOCABULARY
+    assert max(token for _, response in narrower.rollouts[0] for token in response.token_ids) < tiny.VOCABULARY
     assert 0 < narrower.steps.losses[0] < 10
 
 
@@ -84,7 +84,10 @@ def test_against_trl(model_folder):
         return {"input_ids": pad(ids, 1), "attention_mask": pad(list(map(torch.ones_like, ids))), "labels": labels}
 
     flags = f"--teacher_model {model_folder('qwen2')} --lmbda 0 --temperature 1 --beta 0.3 --tuner_type full"
-    rows = [{"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply} for prompt, reply, _ in PAIRS]
+    rows = [
+        {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}
+        for prompt, completion, _ in PAIRS
+    ]
     arguments = GKDConfig(**COMMON, lmbda=0.0, beta=0.3, dataset_kwargs={"skip_prepare_dataset": True})
     theirs = GKDTrainer(
         load(model_folder()), load(model_folder("qwen2")), arguments, collate, Dataset.from_list(rows),

@@ -178,7 +178,7 @@ def test_a_second_step_in_bfloat16_is_near_the_formula_in_float32(kind, model_fo
 
 def test_rloo_has_the_advantages_of_trls_trainer(model_folder):
     seen = observe("grpo", model_folder(), "--advantage_estimator rloo --tuner_type full --beta 0.3")
-    replies = [completion.token_ids for _, completion in seen.rollouts[0]]
+    responses = [completion.token_ids for _, completion in seen.rollouts[0]]
     settings = {"num_generations": 4, "beta": 0.3, "temperature": 0.9, "normalize_advantages": False}
     theirs = trl.RLOOTrainer(
         load(model_folder()),
@@ -188,7 +188,7 @@ def test_rloo_has_the_advantages_of_trls_trainer(model_folder):
         processing_class=tiny.tokenizer(),
     )
     tiny.perturb(theirs.model).train()
-    theirs._generate_single_turn = lambda *args, **kwargs: replies
+    theirs._generate_single_turn = lambda *args, **kwargs: responses
     batch = theirs._generate_and_score_completions([{"prompt": prompt_text(row)} for row in ROWS[:2] for _ in range(4)])
     assert_close(
         torch.cat([episode.advantages for episode in seen.trainer.method.buffer.episodes]), batch["advantages"]
@@ -197,7 +197,7 @@ def test_rloo_has_the_advantages_of_trls_trainer(model_folder):
 
 @pytest.mark.parametrize("kind", ["grpo", "dr_grpo", "dapo", "cispo", "sapo"])
 def test_no_loss_depends_on_the_split(kind, model_folder):
-    """Two steps a rollout, with dead groups and filtered completions."""
+    """Two steps a rollout, with zero-variance groups and filtered completions."""
     flags = f"--loss_type {kind} --generation_batch_size 24 --max_steps 2 --overlong_filter true --beta 0"
     flags += " --reward_funcs half_dead --importance_sampling_level sequence" * (kind in ("grpo", "dapo"))
     whole, *others = (
@@ -240,7 +240,7 @@ def test_dynamic_sampling_fills_the_rollout_with_live_groups(model_folder, capsy
     assert len(hopeless.rollouts) == 6 and capsys.readouterr().err.count("found too few groups") == 1
 
 
-def test_a_warning_names_the_rewards_that_leave_groups_dead(model_folder, capsys):
+def test_a_warning_names_the_rewards_that_leave_groups_without_variance(model_folder, capsys):
     observe("grpo", model_folder(), "--reward_funcs constant checksum --reward_weights 1 0 --max_steps 7 --beta 0")
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "equal rewards" in line]
     assert "constant gave 0.1 to 100%" in warning and "checksum" not in warning

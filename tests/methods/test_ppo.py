@@ -49,9 +49,9 @@ def plain_critic(seen, folder, step):
     return seen.restored(model, step, "critic")
 
 
-def values_of(critic, prompt, reply):
+def values_of(critic, prompt, completion):
     model = critic.get_base_model() if hasattr(critic, "peft_config") else critic
-    return model.score(model.model(torch.tensor([prompt + reply])).last_hidden_state)[0, len(prompt) - 1 : -1, 0]
+    return model.score(model.model(torch.tensor([prompt + completion])).last_hidden_state)[0, len(prompt) - 1 : -1, 0]
 
 
 @pytest.mark.parametrize(
@@ -126,12 +126,12 @@ def test_where_the_critic_starts(model_folder, capsys):
         return model.score(torch.eye(32)).T.detach()
 
     rows = tiny.write_jsonl(Path("rows.jsonl"), tiny.rows(8))
-    kin, stranger = tiny.classifier("kin"), tiny.classifier("stranger", words=tiny.other_tokenizer())
+    kin, other_vocab = tiny.classifier("kin"), tiny.classifier("other_vocab", words=tiny.other_tokenizer())
     trained = AutoModelForSequenceClassification.from_pretrained(kin)
     for flags in (f"--reward_model {kin}", f"--reward_model {kin} --tuner_type full", f"--critic_model {kin}"):
         model, shared = critic(flags)
         assert model.config.model_type == "qwen2" and head(model).equal(head(trained)) and not shared
-    model, shared = critic(f"--reward_model {stranger}")
+    model, shared = critic(f"--reward_model {other_vocab}")
     assert model.config.model_type == "llama" and not head(model).any() and shared
     assert "on the policy's base" in capsys.readouterr().out
     for flags in (

@@ -41,10 +41,10 @@ def nll(model, pairs):
 
 
 def totals(model, pairs, tail=1.0):
-    """[pairs, chosen and rejected]. Tokens beyond the shorter reply count `tail` times."""
+    """[pairs, chosen and rejected]. Tokens beyond the shorter response count `tail` times."""
     rows = []
-    for prompt, *replies in pairs:
-        scores, shared = [log_probs(model, prompt, reply) for reply in replies], min(map(len, replies))
+    for prompt, *responses in pairs:
+        scores, shared = [log_probs(model, prompt, response) for response in responses], min(map(len, responses))
         rows.append(torch.stack([score[:shared].sum() + tail * score[shared:].sum() for score in scores]))
     return torch.stack(rows)
 
@@ -186,8 +186,8 @@ def test_kto(size, tuner, model_folder):
     seen = observe("kto", model_folder(), f"{flags} --ref_model {model_folder('qwen3')}")
     policy, reference, losses, kls = seen.policy(), load(model_folder("qwen3")), [], []
 
-    def log_ratio(prompt, reply):
-        return (log_probs(policy, prompt, reply) - log_probs(reference, prompt, reply).detach()).sum()
+    def log_ratio(prompt, response):
+        return (log_probs(policy, prompt, response) - log_probs(reference, prompt, response).detach()).sum()
 
     for first in range(0, 8, size):
         places = range(first, first + size)

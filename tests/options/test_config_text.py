@@ -10,7 +10,7 @@ import pytest
 from swiftrl.cli import main
 from swiftrl.errors import UserError
 from swiftrl.options import environment
-from swiftrl.options.options import TOPICS, flags_in
+from swiftrl.options.options import FLAG_GROUPS, flags_in
 from swiftrl.options.parser import parse
 
 TEXTS = {
@@ -32,7 +32,7 @@ def outcome(words, name):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_value_is_the_same_from_a_file_and_from_the_command_line(seed):
     rng, base = random.Random(seed), {"model": "m", "dataset": "d"}
-    flags = [flag for flag in flags_in(*TOPICS["rlhf"]).values() if flag.kind in TEXTS and flag.name not in base]
+    flags = [flag for flag in flags_in(*FLAG_GROUPS["rlhf"]).values() if flag.kind in TEXTS and flag.name not in base]
     for flag in rng.sample(flags, 60):
         texts = rng.choices([*TEXTS[flag.kind].split(), *flag.spec.choices], k=1 + flag.is_list)
         if ("null" in texts and not flag.optional) or flag.name == "hub_token":  # in a file, null leaves a flag out

@@ -1,4 +1,4 @@
-"""Mistakes in the flags, data and models of `swiftrl rlhf` are refused before training, with the cure."""
+"""Mistakes in the flags, data and models of `swiftrl rlhf` are refused before training, with the fix."""
 
 import shlex
 from pathlib import Path
@@ -99,9 +99,9 @@ def test_discopop_tau_gets_no_notice_if_any_loss_reads_it(capsys):
         ("ppo", "--reward_model {llama}", "no reward head"),
         ("ppo", "--reward_model adapter", "no reward head"),
         ("ppo", "--reward_model headless", "has no trained score.weight"),
-        ("ppo", "--critic_model stranger", "has another vocabulary"),
-        ("gkd", "--teacher_model stranger", "has another vocabulary"),
-        ("dpo", "--ref_model stranger", "has another vocabulary"),
+        ("ppo", "--critic_model other_vocab", "has another vocabulary"),
+        ("gkd", "--teacher_model other_vocab", "has another vocabulary"),
+        ("dpo", "--ref_model other_vocab", "has another vocabulary"),
         ("gkd", "--teacher_model kin", "is a reward model"),
         ("dpo", "--ref_model untied", "has no trained lm_head.weight"),
         ("dpo", "--ref_adapters {llama}", "Pass it as --ref_model"),
@@ -114,7 +114,7 @@ def test_wrong_data_and_models(method, flags, message, model_folder, capsys):
         tiny.write_jsonl(Path(f"{name}.jsonl"), [{k: v for k, v in row.items() if k != dropped} for row in rows])
     tiny.write_jsonl(Path("prompts.jsonl"), [{"messages": row["messages"][:1]} for row in rows])
     tiny.write_jsonl(Path("margins.jsonl"), [row | {"margin": "0,5"} for row in rows])
-    tiny.classifier("stranger", words=tiny.other_tokenizer())
+    tiny.classifier("other_vocab", words=tiny.other_tokenizer())
     tiny.classifier("kin")
     for name, family in (("headless", "llama"), ("untied", "qwen3")):
         AutoModel.from_pretrained(model_folder(family)).save_pretrained(name)

@@ -9,7 +9,7 @@ import pytest
 
 from swiftrl.errors import UserError
 from swiftrl.options.flag import DERIVED, flags_of
-from swiftrl.options.options import TOPICS
+from swiftrl.options.options import FLAG_GROUPS
 from swiftrl.options.parser import parse
 
 GRPO = "rlhf --rlhf_type grpo --reward_funcs format"
@@ -121,7 +121,7 @@ def test_every_spelling_of_a_value_reads_the_same():
         (f"{GRPO} --reward_weights 1 2", "2 values for 1 rewards"),
     ],
 )
-def test_mistakes_name_their_cure(line, message):
+def test_mistakes_name_their_fix(line, message):
     with pytest.raises(UserError, match=re.escape(message)):
         options(line)
 
@@ -161,7 +161,7 @@ def test_help_explains_every_flag_without_heavy_imports():
     )
     assert done.returncode == 0
     assert not re.search(r"\| +(torch|transformers|numpy|datasets|tqdm)$", done.stderr, re.MULTILINE)
-    for topic in TOPICS["rlhf"]:
+    for topic in FLAG_GROUPS["rlhf"]:
         assert f"\n{topic.__doc__}:\n" in done.stdout
         for flag in flags_of(topic):
             assert f"  --{flag.name} " in done.stdout

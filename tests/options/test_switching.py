@@ -14,7 +14,7 @@ import pytest
 from swiftrl.cli import main
 from swiftrl.options import unsupported
 from swiftrl.options.flag import DERIVED
-from swiftrl.options.options import TOPICS, flags_in
+from swiftrl.options.options import FLAG_GROUPS, flags_in
 from swiftrl.options.reference import markdown
 from tests.conftest import ROOT
 
@@ -217,7 +217,7 @@ def test_every_flag_resolves_alone_or_with_what_it_needs(resolves):
         "rlhf --rlhf_type grpo --model m --dataset d --val_dataset v --reward_funcs r --per_device_train_batch_size 8"
     )
     config, _ = resolves(base)
-    for name, flag in flags_in(*TOPICS["rlhf"]).items():
+    for name, flag in flags_in(*FLAG_GROUPS["rlhf"]).items():
         value = config.get(name)
         assert value is not DERIVED
         if value not in (None, [], {}):
@@ -229,7 +229,7 @@ def test_every_flag_resolves_alone_or_with_what_it_needs(resolves):
 def test_no_flag_of_training_arguments_is_taken_for_a_misspelling():
     from transformers import TrainingArguments
 
-    ours = {spelling for flag in flags_in(*TOPICS["sft"]).values() for spelling in (flag.name, *flag.spec.aliases)}
+    ours = {spelling for flag in flags_in(*FLAG_GROUPS["sft"]).values() for spelling in (flag.name, *flag.spec.aliases)}
     names = {field.name for field in fields(TrainingArguments) if field.init}
     assert {name for name in names - ours if not unsupported.is_known(name)} == set()
 

@@ -35,7 +35,7 @@ def test_dpo_on_long_rows_fits_16_gb_and_logits_do_not_grow(planned):
     assert short.fits and long.fits and short.memory.peak < long.memory.peak < 8 * GIB
 
 
-def test_four_models_get_a_number_of_cards(planned):
+def test_four_models_get_a_number_of_gpus(planned):
     line = f"{PPO} --model @GLM-4-9B --reward_model @Reward-350M --max_length 256 --max_completion_length 256"
     job, given, cluster = planned(f"{line} --gpus 1xV100-16GB --per_device_train_batch_size 32")
     assert not fastest(job, given, cluster, EVERYTHING).fits
@@ -112,7 +112,7 @@ def test_properties(seed, planned):
     assert fitted
 
 
-def test_a_large_model_on_many_cards(planned):
+def test_a_large_model_on_many_gpus(planned):
     line = "rlhf --rlhf_type grpo --model @Qwen2.5-72B --tuner_type full --reward_funcs accuracy --max_length 2048"
     job, given, cluster = planned(f"{line} --gpus 512xH100 --per_device_train_batch_size 8")
     best = fastest(job, given, cluster, EVERYTHING)

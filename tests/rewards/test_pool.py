@@ -261,8 +261,8 @@ def test_skipping_leaves_the_completion_out_and_counts_it(method, line, capsys):
     """
     flags = f"--rlhf_type {method} --gradient_accumulation_steps 1 --num_iterations 1 --reward_funcs mine format"
     folder = ran(line(source, f"{flags} --reward_on_error skip --log_completions true --max_steps 2"))
-    replies = tiny.read_jsonl(folder / "completions.jsonl")
-    lost = [row["mine"].count(None) for row in replies]
-    assert sum(lost) and [row["Format"].count(None) for row in replies] == lost
+    completions = tiny.read_jsonl(folder / "completions.jsonl")
+    lost = [row["mine"].count(None) for row in completions]
+    assert sum(lost) and [row["Format"].count(None) for row in completions] == lost
     assert logged(folder, "frac_reward_failed") == pytest.approx([count / 12 for count in lost])
     assert f"{sum(lost)} completions were left unscored" in capsys.readouterr().err

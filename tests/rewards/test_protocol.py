@@ -195,8 +195,8 @@ def test_a_trl_function_gets_messages_or_text_as_trl_would_give_them(scorer):
     """
     plain = Sample(Row("", 1, {"prompt": "2+2="}, tiny.chat("2+2=")), "4", [9], False)
     assert scorer(source, "plugin.py:mine").score([SAMPLES[0], plain]) == [[1, 2]]
-    reply = [{"role": "assistant", "content": "aa"}]
-    assert sys.modules["plugin"].calls == [([tiny.chat("first"), "2+2="], [reply, "4"], [[5, 1], [9]], [7, None])]
+    completion = [{"role": "assistant", "content": "aa"}]
+    assert sys.modules["plugin"].calls == [([tiny.chat("first"), "2+2="], [completion, "4"], [[5, 1], [9]], [7, None])]
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])

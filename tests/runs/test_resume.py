@@ -48,7 +48,7 @@ def test_three_and_three_steps_are_six(method, flags, family, rows, line):
     assert_resumes_exactly((method, line(method, flags, family, rows)))
 
 
-def test_a_rollout_with_pictures_spans_a_checkpoint(tmp_path, monkeypatch):
+def test_a_rollout_with_images_spans_a_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
     tiny_vision.save("qwen2_5_vl", tmp_path / "model")
     flags = f"{SIX_STEPS} {FULL} --freeze_vit false --per_device_train_batch_size 8 --num_iterations 2"
@@ -59,7 +59,7 @@ def test_auto_cuts_the_logs_passes_over_flaws_and_knows_the_end(line, capsys):
     words = line("grpo", "--save_steps 2 --log_completions true")
     folder = ran(words)
     logs, final = steps(folder), tensors(folder / "checkpoint-6")
-    replies = (folder / "completions.jsonl").read_text()
+    completions = (folder / "completions.jsonl").read_text()
     assert main(words) == 0 and "has finished" in capsys.readouterr().out
 
     (folder / "finished").unlink()  # as if killed after its last save
@@ -76,7 +76,7 @@ def test_auto_cuts_the_logs_passes_over_flaws_and_knows_the_end(line, capsys):
     printed, notes = capsys.readouterr()
     assert notes.count("passing over") == 2 and f"Resume   from {folder / 'checkpoint-2'}" in printed
     assert list(Path("out").iterdir()) == [folder.relative_to(Path.cwd())]
-    assert steps(folder) == logs and (folder / "completions.jsonl").read_text() == replies
+    assert steps(folder) == logs and (folder / "completions.jsonl").read_text() == completions
     assert len(logged(folder, "train_runtime")) == 1
     assert all(map(torch.equal, tensors(folder / "checkpoint-6").values(), final.values()))
 

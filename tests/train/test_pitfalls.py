@@ -44,12 +44,17 @@ def test_an_empty_adapter_is_not_published(trainer, monkeypatch):
 
 
 @pytest.mark.parametrize("place", [0, 2])
-def test_a_placeholder_that_slips_through_ends_its_reply(place, tmp_path):
+def test_a_placeholder_that_slips_through_ends_its_completion(place, tmp_path):
     tiny_vision.save("qwen2_5_vl", tmp_path / "model")
     rows = tiny_vision.write_rows(tmp_path / "data", tiny_vision.ROWS[:4])
     run = build(argv("grpo", "model", rows, f"{STEP} --stop_words never"))
     slipped = run.runner.source.config.image_token_id
-    altering(run, lambda reply: replace(reply, token_ids=[*reply.token_ids[:place], slipped, 9], log_probs=[-1.0] * 9))
+    altering(
+        run,
+        lambda completion: replace(
+            completion, token_ids=[*completion.token_ids[:place], slipped, 9], log_probs=[-1.0] * 9
+        ),
+    )
     (log,) = record(run).logs
     assert (log["completions/max_length"], log["completions/clipped_ratio"]) == (place or 1, 1)
 
@@ -83,7 +88,9 @@ def test_weights_that_the_engine_did_not_get_are_refused():
 
 @pytest.mark.parametrize(("method", "flags"), [("grpo", ""), ("grpo", "--loss_type dapo"), ("ppo", "")])
 def test_an_empty_mask_gives_zero(method, flags, trainer):
-    run = altering(trainer(method, f"--overlong_filter true {flags}"), lambda reply: replace(reply, truncated=True))
+    run = altering(
+        trainer(method, f"--overlong_filter true {flags}"), lambda completion: replace(completion, truncated=True)
+    )
     steps = record(run)
     assert steps.losses == [0] and not any(gradient.any() for gradient in steps.gradients[0].values())
 

@@ -72,7 +72,7 @@ def test_a_group_over_two_micro_batches_is_computed_once_in_every_pass(run, tmp_
     assert all(prompt <= tokens < prompt + 4 * 10 for _, tokens in steps.passes)
 
 
-def test_a_step_of_dead_groups_still_reaches_the_optimizer(run):
+def test_a_step_of_zero_variance_groups_still_reaches_the_optimizer(run):
     steps = run("grpo", f"{batch(4, 2)} --beta 0 --reward_funcs constant")
     assert steps.trained_tokens == [1, 1]
     assert steps.losses == [0, 0]

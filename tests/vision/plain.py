@@ -36,8 +36,8 @@ def inputs(processor, messages, images, videos, prompt):
     return dict(processor(text=[text], **media, return_tensors="pt"))
 
 
-def frames_as_pictures(processor, messages, images, videos, prompt):
-    """For a model that takes no video: each frame is one untiled picture."""
+def frames_as_images(processor, messages, images, videos, prompt):
+    """For a model that takes no video: each frame is one untiled image."""
     images, videos, items = iter(images), iter(videos), []
     for tag in re.findall("<image>|<video>", "".join(message["content"] for message in messages)):
         items.append([IMAGES[next(images)]] if tag == "<image>" else clip(next(videos))[0])
@@ -71,17 +71,17 @@ def frames_as_pictures(processor, messages, images, videos, prompt):
 
 def encode(processor, row, messages, images=None, prompt=False):
     videos = row.get("videos", [])
-    way = frames_as_pictures if videos and not hasattr(processor, "video_processor") else inputs
+    way = frames_as_images if videos and not hasattr(processor, "video_processor") else inputs
     return way(processor, messages, images or row.get("images", []), videos, prompt)
 
 
-def log_probs(model, encoded, start, reply=(), temperature=1.0):
-    """Of the tokens from `start` on, once `reply` is appended."""
+def log_probs(model, encoded, start, completion=(), temperature=1.0):
+    """Of the tokens from `start` on, once `completion` is appended."""
     encoded = dict(encoded)
-    for name, fill in (("input_ids", reply), ("attention_mask", [1] * len(reply))):
+    for name, fill in (("input_ids", completion), ("attention_mask", [1] * len(completion))):
         encoded[name] = torch.cat([encoded[name], torch.tensor([fill], dtype=torch.long)], dim=1)
     for name in {"mm_token_type_ids", "token_type_ids"} & encoded.keys():
-        encoded[name] = torch.nn.functional.pad(encoded[name], (0, len(reply)))
+        encoded[name] = torch.nn.functional.pad(encoded[name], (0, len(completion)))
     scores = (model(**encoded, use_cache=False).logits[0, start - 1 : -1] / temperature).log_softmax(dim=-1)
     return scores.gather(1, encoded["input_ids"][0, start:, None])[:, 0]
 
@@ -91,7 +91,8 @@ def turn_log_probs(model, processor, row, messages, images=None):
     start = encode(processor, row, messages[:-1], images, prompt=True)["input_ids"].size(1)
     whole = encode(processor, row, messages, images)
     before = encode(processor, row, messages[:-1], images, prompt=True)["input_ids"][0]
-    start -= int(whole["input_ids"][0, start - 1] != before[-1])  # a header's last space joins the reply's first word
+    # A header's last space joins the completion's first word.
+    start -= int(whole["input_ids"][0, start - 1] != before[-1])
     return log_probs(model, whole, start)
 
 
@@ -111,21 +112,21 @@ def dpo_loss(policy, reference, processor, rows):
 
     margins = []
     for row in rows:
-        *prompt, reply = row["messages"]
-        rejected = [*prompt, reply | {"content": row.get("rejected_response", reply["content"])}]
+        *prompt, completion = row["messages"]
+        rejected = [*prompt, completion | {"content": row.get("rejected_response", completion["content"])}]
         margins.append(reward(row, row["messages"]) - reward(row, rejected, row.get("rejected_images")))
     return -torch.nn.functional.logsigmoid(torch.stack(margins)).mean()
 
 
-def grpo_loss(policy, reference, processor, rows, replies, rewards):
+def grpo_loss(policy, reference, processor, rows, completions, rewards):
     losses = []
-    for row, group, scores in zip(rows, replies, rewards, strict=True):
+    for row, group, scores in zip(rows, completions, rewards, strict=True):
         prompt = encode(processor, row, row["messages"][:-1], prompt=True)
         start = prompt["input_ids"].size(1)
-        for reply, advantage in zip(group, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
-            own = log_probs(policy, prompt, start, reply, 0.9)
+        for completion, advantage in zip(group, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
+            own = log_probs(policy, prompt, start, completion, 0.9)
             with torch.no_grad():
-                anchor = log_probs(reference, prompt, start, reply, 0.9)
+                anchor = log_probs(reference, prompt, start, completion, 0.9)
             kl = (anchor - own).exp() - (anchor - own) - 1
             losses.append((-(own - own.detach()).exp() * advantage + 0.04 * kl).mean())
     return torch.stack(losses).mean()

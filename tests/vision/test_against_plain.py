@@ -1,4 +1,4 @@
-"""Loss and every gradient, on batches that mix picture sizes, two clips of different lengths, and plain text."""
+"""Loss and every gradient, on batches that mix image sizes, two clips of different lengths, and plain text."""
 
 import copy
 
@@ -27,11 +27,13 @@ class Start(TrainerCallback):
 
 def compare(method, folder, data, flags):
     batch = f"--per_device_train_batch_size {12 if method == 'grpo' else 3} --gradient_accumulation_steps 2"
-    trainer, start, replies = build(argv(method, folder, data, f"{batch} --max_steps 1 {flags}")), Start(), []
+    trainer, start, responses = build(argv(method, folder, data, f"{batch} --max_steps 1 {flags}")), Start(), []
     trainer.add_callback(start)
     if method == "grpo":
         generate = trainer.method.generation.engine.generate
-        trainer.method.generation.engine.generate = lambda *arguments: replies.extend(generate(*arguments)) or replies
+        trainer.method.generation.engine.generate = lambda *arguments: (
+            responses.extend(generate(*arguments)) or responses
+        )
     ours = record(trainer)
 
     processor = AutoProcessor.from_pretrained(folder)
@@ -41,8 +43,8 @@ def compare(method, folder, data, flags):
     policy.load_state_dict(start.weights)
     sampled = ()
     if method == "grpo":
-        ids = [completion.token_ids for completion in replies]
-        rewards = checksum([processor.tokenizer.decode(reply).removesuffix("<|im_end|>") for reply in ids])
+        ids = [completion.token_ids for completion in responses]
+        rewards = checksum([processor.tokenizer.decode(response).removesuffix("<|im_end|>") for response in ids])
         sampled = [ids[first : first + 4] for first in range(0, len(ids), 4)], torch.tensor(rewards).view(-1, 4)
         assert ours.logs[0]["sampler/log_prob_gap"] < 1e-4
     loss = getattr(plain, f"{method}_loss")(policy, reference, processor, ROWS, *sampled)

@@ -79,7 +79,7 @@ def server(monkeypatch):
         running.shutdown()
 
 
-def test_every_way_to_give_a_picture(load, server, tmp_path, monkeypatch):
+def test_every_way_to_give_an_image(load, server, tmp_path, monkeypatch):
     content = saved(IMAGES["a.png"])
     text = base64.b64encode(content).decode()
     for folder in ("root", "."):
@@ -114,7 +114,7 @@ def test_downloads_are_bounded(server, monkeypatch):
     with pytest.raises(BadRow, match=r"took over 0\.3 s"):
         source_of(f"{server}/slow.png")
     monkeypatch.delenv("SWIFT_TIMEOUT")
-    monkeypatch.setattr(downloads, "MOST_BYTES", 100)
+    monkeypatch.setattr(downloads, "MAX_BYTES", 100)
     with pytest.raises(BadRow, match="a download is over"):
         source_of(f"{server}/a.png")
 
@@ -148,7 +148,7 @@ def test_colours_are_a_viewers(content, colour):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-def test_a_turned_picture_is_upright(kind):
+def test_a_turned_image_is_upright(kind):
     stored, exif = Image.new("RGB", (64, 32)), Image.Exif()
     stored.paste("white", (0, 0, 32, 32))
     exif[274] = 6  # the left side is the top
@@ -179,7 +179,7 @@ def test_bad_media_are_skipped_before_training_with_their_paths(load):
     assert "80 million pixels" in skips[4]["reason"]
 
 
-def test_the_cache_notices_a_changed_picture(load):
+def test_the_cache_notices_a_changed_image(load):
     def length():
         return len(load([ROWS[0]], "--load_from_cache_file true")[0][0]["input_ids"])
 
@@ -205,7 +205,7 @@ def test_tags(load, capsys):
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llava"])
-def test_only_replies_are_learnt_wherever_the_pictures_stand(family, load):
+def test_only_completions_are_learnt_wherever_the_images_stand(family, load):
     places = ["<image>why", "why<image>", "<image>", "a <image> b", " <image>\nwhy "]
     rows = [
         {"messages": tiny.chat(first, "yes", second, "red cat"), "images": ["a.png", "wide.png"]}
@@ -309,7 +309,7 @@ def test_grounding(family, flags, expected, load):
     assert [skip["line"] for skip in skips] == [3, 4, 5]
 
 
-def test_a_rejected_conversation_keeps_its_own_picture(load):
+def test_a_rejected_conversation_keeps_its_own_image(load):
     def side(name):
         return tiny.chat([{"type": "image", "image": name}, {"type": "text", "text": "why"}], "no")
 

@@ -1,4 +1,4 @@
-"""Every method on pictures and clips: the packed path against padded batches, in which the model encodes them."""
+"""Every method on images and clips: the packed path against padded batches, in which the model encodes them."""
 
 from pathlib import Path
 

@@ -83,7 +83,7 @@ def test_each_part_has_its_own_rate(vision_folder, data):
     ],
 )
 def test_the_towers_work_in_a_grpo_step(family, flags, passes, vision_folder, tmp_path):
-    """Two pictures, eight replies to each."""
+    """Two images, eight completions to each."""
     data = tiny_vision.write_rows(tmp_path / "data", ROWS[:2])
     batch = "--num_generations 8 --per_device_train_batch_size 8 --gradient_accumulation_steps 2 --max_steps 1"
     tiles = """--processor_kwargs '{"do_image_splitting": false}'""" * (family == "idefics3")
@@ -128,7 +128,7 @@ def test_a_placeholder_is_never_sampled(vision_folder, data):
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-def test_a_picture_that_goes_during_training_is_a_skipped_row(method, vision_folder, data, capsys):
+def test_an_image_that_goes_during_training_is_a_skipped_row(method, vision_folder, data, capsys):
     flags = "--per_device_train_batch_size 4 --gradient_accumulation_steps 1 --num_train_epochs 3"
     trainer = build(argv(method, vision_folder(), data, flags))
 
@@ -204,7 +204,7 @@ def test_an_ms_swift_command_runs_and_its_checkpoint_is_whole(vision_folder, dat
     assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
-def test_rewards_and_logs_get_the_pictures(vision_folder, tmp_path):
+def test_rewards_and_logs_get_the_images(vision_folder, tmp_path):
     objects = {"ref": ["cat"], "bbox": [[10, 6, 30, 18]]}
     rows = [ROWS[0], {"messages": tiny.chat("<image>find <ref-object>"), "images": "wide.png", "objects": objects}]
     Path("spy.py").write_text(

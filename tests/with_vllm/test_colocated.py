@@ -147,7 +147,7 @@ def test_two_ranks(launch, rows, tmp_path):
     assert set(Path("/dev/shm").glob("*cpushm*")) == segments  # one left behind would stop the next such run
 
 
-def test_pictures_and_clips(launch, tmp_path, monkeypatch):
+def test_images_and_clips(launch, tmp_path, monkeypatch):
     monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
     data = tiny_vision.write_rows(tmp_path / "data")
     stills = tiny_vision.write_rows(tmp_path / "stills", tiny_vision.ROWS[:4])
@@ -224,7 +224,7 @@ def test_gspo_on_verls_data_and_reward(model_folder):
 
 @pytest.mark.gpu
 @pytest.mark.real_gpu
-def test_sleep_and_offload_on_a_card(model_folder, rows, tmp_path):
+def test_sleep_and_offload_on_a_gpu(model_folder, rows, tmp_path):
     knobs = "--use_cpu false --offload_model true --offload_optimizer true --vllm_enforce_eager true"
     for flags in ("--sleep_level 1", f"--sleep_level 2 {FULL} {ZERO3}"):  # vLLM allows one sleeping engine a process
         ((seen,),), _ = on_ranks(watched, [words(model_folder("qwen2", True), rows, f"{knobs} {flags}")], tmp_path, 1)

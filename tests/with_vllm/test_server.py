@@ -155,7 +155,7 @@ def test_mistakes_name_the_server(server, line, model_folder, monkeypatch, capsy
     assert "Set VLLM_API_KEY" in refused("")
 
 
-def test_pictures_and_a_server_that_dies(tmp_path, monkeypatch):
+def test_images_and_a_server_that_dies(tmp_path, monkeypatch):
     monkeypatch.setenv("VIDEO_MIN_TOKEN_NUM", "2")
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     data = tiny_vision.write_rows(tmp_path / "data")

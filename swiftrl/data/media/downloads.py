@@ -12,7 +12,7 @@ from swiftrl.data.rows import BadRow
 from swiftrl.options.environment import RELAUNCHED, media_numbers
 from swiftrl.scratch import own_folder
 
-MOST_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20
 SECONDS = 20  # for a URL, with its retries
 RETRIES = 3
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -78,8 +78,8 @@ def _download(url: str) -> bytes:
                     return
                 for block in response.iter_content(2**16):
                     content.extend(block)
-                    if len(content) > MOST_BYTES or abandoned.is_set():
-                        problems.append(f"a download is over {MOST_BYTES // 2**20} MiB")
+                    if len(content) > MAX_BYTES or abandoned.is_set():
+                        problems.append(f"a download is over {MAX_BYTES // 2**20} MiB")
                         return
         except Exception as error:  # requests lets several of urllib3's kinds through
             problems.append(f"a download failed with {type(error).__name__}")

@@ -61,11 +61,11 @@ class MultimodalEncoder:
     def fingerprint(self) -> object:
         return self.measurer, self.grounding, self.processing.processor.to_json_string()
 
-    def probe(self, with_clip: bool) -> Prompt:
+    def probe(self, with_video: bool) -> Prompt:
         """Build a prompt for the self-checks, with a small image of noise and optionally a video."""
         side = self.measurer.side or 28
         try:
-            return self.processing.probe((4 * side, 2 * side), with_clip)
+            return self.processing.probe((4 * side, 2 * side), with_video)
         except BadRow as problem:
             raise UserError(f"{problem}. Check --processor_kwargs.") from None
 
@@ -93,7 +93,7 @@ class MultimodalEncoder:
         messages = [m | {"content": m["content"].replace(MARKS["video"], slot)} for m in messages]
         return MultimodalPrompt(messages, ordered, columns)
 
-    def spelt(self, content: str) -> str:
+    def with_placeholders(self, content: str) -> str:
         """Replace media marks with the model's placeholders, for text in which no chat template writes them."""
         return ANY_MARK.sub(lambda mark: self.processing.marker(KINDS[mark[0]]), content)
 

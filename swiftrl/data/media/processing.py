@@ -72,9 +72,9 @@ class Processing:
         }
         return Media(items, row, token_types, labels, line)
 
-    def probe(self, size: tuple[int, int], with_clip: bool) -> Prompt:
+    def probe(self, size: tuple[int, int], with_video: bool) -> Prompt:
         specs = [MediaSpec((), size, size, marker=self.marker("image"))]
-        if with_clip and "video" in self.tokens:
+        if with_video and "video" in self.tokens:
             specs.append(MediaSpec((), size, size, (0, 1, 2, 3), 4, 2.0, marker=self.marker("video")))
         noise = numpy.random.default_rng(0).integers(256, size=(4, size[1], size[0], 3), dtype=numpy.uint8)
         frames = list(map(Image.fromarray, noise))
