@@ -20,7 +20,7 @@ from swiftrl.options.parser import parse
 from swiftrl.options.preflight import check_ready
 from tests import tiny, tiny_vision
 from tests.conftest import ROOT
-from tests.running import weights
+from tests.running import PLUGIN, weights
 
 RECIPES = {str(path.relative_to(ROOT / "examples")): path.read_text() for path in ROOT.glob("examples/**/*.sh")}
 FOR_A_CPU = [name for name, text in RECIPES.items() if "# Hardware: a CPU" in text]
@@ -77,6 +77,8 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
         model.config.max_position_embeddings = 1024
         model.save_pretrained("model")
         tiny.tokenizer(TOOLS).save_pretrained("model")
+        tiny.model("qwen2").save_pretrained("teacher")
+        tiny.tokenizer(TOOLS).save_pretrained("teacher")
     if name.startswith("after"):
         adapted = tiny.model("llama", lora=True)
         adapted.peft_config["default"].base_model_name_or_path = "model"
@@ -84,12 +86,12 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("a cat\n"))
     for words, variables in commands_of(name, CHECKPOINT="adapter", NPROC_PER_NODE="1"):
         os.environ.update(variables)
-        small = ["--model", "model", *["--teacher_model", "model"] * ("gkd" in words)]
+        small = ["--model", "model", *["--teacher_model", "teacher"] * ("gkd" in words)]
         small += ["--processor_kwargs", "{}"] * is_vlm
         small += ["--max_samples", "8", "--max_new_tokens", "4"] * (words[0] == "infer")
         if trains := words[0] in ("sft", "pt", "rlhf"):
             small += ["--max_samples", "20", "--max_steps", "2", "--use_cpu", "true", "--report_to", "none"]
-            small += ["--write_report", "false", "--logging_steps", "1"]
+            small += ["--write_report", "false", "--logging_steps", "1", *rewarded(parse(words))]
         assert main(words + small) == 0
         printed = capsys.readouterr().out
         if trains:
@@ -98,13 +100,20 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
             assert ("[[Tokyo" if words[0] == "data" else "Model    model") in printed
 
 
+def rewarded(options):
+    """A random model earns none of a recipe's rewards and ends no completion, so it gets one more reward."""
+    if not options.has_rewards:
+        return []
+    rewards = ["--external_plugins", *options.external_plugins, str(PLUGIN), "--reward_funcs", *options.reward_funcs]
+    return [*rewards, "checksum", "--overlong_filter", "false"]
+
+
 def assert_trained(folder):
-    """Both steps have a gradient that reached the saved weights, unless a random model earned no reward."""
+    """Both steps have a gradient, and it reached the saved weights."""
     steps = [row for row in tiny.read_jsonl(folder / "logging.jsonl") if "grad_norm" in row]
     assert len(steps) == 2 and all(math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"]) for row in steps)
     assert not (folder / "skipped_steps.jsonl").exists()
-    assert all(row["grad_norm"] > 0 or row["frac_reward_zero_std"] == 1 for row in steps)
+    assert all(row["grad_norm"] > 0 for row in steps)
     saved = weights(folder / "checkpoint-2")
     assert all(weight.isfinite().all() for weight in saved.values())
-    if steps[1]["grad_norm"] and steps[0]["grad_norm"]:
-        assert all(weight.any() for name, weight in saved.items() if "lora_B" in name)
+    assert all(weight.any() for name, weight in saved.items() if "lora_B" in name)

@@ -44,6 +44,7 @@ def start(model_folder, tmp_path):
     def start(action, flags="", launcher=(), **variables):
         Path("failing.py").write_text(FAILING.format(action=action))
         flags = f"--external_plugins failing.py --reward_funcs failing --per_device_train_batch_size 4 {flags}"
+        flags += " --reward_timeout 120"  # so that the reward runs in a worker process, as it does by default
         command = [sys.executable, *launcher, "-m", "swiftrl", *argv("grpo", model_folder(), rows, flags)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         run = subprocess.Popen(command, env=environment(**variables), start_new_session=True, **pipes)

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import save_file
-from tests.methods.test_half_precision import share_kept
+from tests.train.test_half_precision import share_kept
 
 from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
