@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -68,7 +69,7 @@ def lora_config(
         bias=options.lora_bias,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
-        init_lora_weights={"true": True, "false": False}.get(options.init_weights, options.init_weights),
+        init_lora_weights=_initialisation(options),
         revision=options.model_revision,
     )
     if config.lora_dropout and _adapts_bare_weights(model, config):
@@ -80,11 +81,22 @@ def lora_config(
     return config
 
 
+def _initialisation(options: Options) -> str | bool:
+    """PEFT repeats PiSSA's SVD whenever it loads the adapter. The fast SVD is random, so it would give another base."""
+    name = options.init_weights
+    if name.startswith("pissa_niter") and _resumed_config(options).get("init_lora_weights") != name:
+        return "pissa"
+    return {"true": True, "false": False}.get(name, name)
+
+
 def _resumes_on_experts(options: Options) -> bool:
     """Whether the checkpoint to resume has adapters on experts that no flag asked for, which it then keeps."""
+    return not set(_resumed_config(options).get("target_parameters") or ()) <= set(options.target_parameters)
+
+
+def _resumed_config(options: Options) -> dict[str, Any]:
     start = options.resume_from_checkpoint
-    stored = read_record(Path(start, "adapter_config.json")) if start else {}
-    return not set(stored.get("target_parameters") or ()) <= set(options.target_parameters)
+    return read_record(Path(start, "adapter_config.json")) if start else {}
 
 
 def _is_linear(layer: object) -> bool:

@@ -31,7 +31,7 @@ def test_margins_grow(method, model_folder):
     "flags",
     [
         "--loss_type dapo --dynamic_sample true",
-        "--loss_type real",
+        "--loss_type real --max_steps 50",
         "--loss_type fipo --num_iterations 2 --max_steps 50",
         "--importance_sampling_level sequence --advantage_estimator rloo --beta 0.001",
     ],

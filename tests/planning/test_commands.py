@@ -172,9 +172,9 @@ def test_a_run_gives_its_estimate_and_names_needless_knobs(model_folder, rows, c
 
 
 def test_running_out_of_memory_is_explained(model_folder, rows, monkeypatch, capsys):
-    from swiftrl.rollout import sampler
+    from swiftrl.rollout import running_batch
 
-    monkeypatch.setattr(sampler, "sample_tokens", lambda logits, *_: logits.new_empty(2**50))
+    monkeypatch.setattr(running_batch, "sample_tokens", lambda logits, *_: logits.new_empty(2**50))
     assert main(argv("grpo", model_folder(), rows, "--per_device_train_batch_size 8")) == 2
     error = capsys.readouterr().err
     assert "out of memory in generation, at step 1" in error and "The plan was about" in error

@@ -9,7 +9,6 @@ import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import save_file
-from tests.train.test_half_precision import share_kept
 
 from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
@@ -19,6 +18,7 @@ from tests.distributed.test_zero import ZERO3
 from tests.options.test_switching import VISION_GRPO
 from tests.rollout.sessions import assert_same_when_added_later, assert_streams
 from tests.running import build, logged, on_ranks, recipe, swiftrl, weights
+from tests.train.test_half_precision import share_kept
 from tests.with_vllm.watching import assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm

@@ -71,7 +71,7 @@ class TunerFlags:
     use_dora: bool = flag(False, "DoRA: also learn each adapted row's magnitude.")
     init_weights: str = flag(
         "true",
-        "How adapters start.",
+        "How adapters start. Every pissa uses the exact SVD: the fast one differs each time an adapter is loaded.",
         choices=("true", "false", "gaussian", "orthogonal", "pissa", "pissa_niter_4", "pissa_niter_16", "olora"),
         synonyms={"true": "true", "false": "false"},
         aliases=("init_lora_weights",),
