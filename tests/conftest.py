@@ -65,6 +65,19 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """The folder of a tiny vision-language model, by family."""
+    from tests import tiny_vision
+
+    @functools.cache
+    def folder(family="qwen2_5_vl"):
+        tiny_vision.save(family, path := tmp_path_factory.mktemp(family))
+        return str(path)
+
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def fresh_process_state(monkeypatch, tmp_path):
     """Commands run in the tests' process: undo what a plugin or accelerate leaves behind in it."""

@@ -30,6 +30,28 @@ SIZES = {
     "bos_token_id": None,
 }
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 16}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}  # fmt: skip
+DELTA_NET = {
+    "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+}  # fmt: skip
+GEMMA4 = MIXED | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 30.0}
+# As E2B has them: an embedding for each layer, and last layers that use the keys and values of earlier ones.
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 4, "layer_types": 2 * MIXED["layer_types"], "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY + 16,
+}  # fmt: skip
+# The chunks and the steps of the queries' temperature are 8,192 tokens long in the published models.
+LLAMA4 = {
+    "head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 4, "no_rope_layer_interval": 2,
+    "attention_chunk_size": 12, "floor_scale": 7, "attn_scale": 0.5,
+}  # fmt: skip
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**SIZES, tie_word_embeddings=True),
     "qwen2": lambda: hf.Qwen2Config(**SIZES),
@@ -37,16 +59,47 @@ CONFIGS = {
     "mistral": lambda: hf.MistralConfig(**SIZES, sliding_window=6),
     "gemma3": lambda: hf.Gemma3TextConfig(**SIZES, **MIXED, head_dim=8),
     "gemma2": lambda: hf.Gemma2Config(**SIZES, **MIXED, head_dim=8, attn_logit_softcapping=2.0),
-    "moe": lambda: hf.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+    "moe": lambda: hf.Qwen3MoeConfig(**SIZES, **EXPERTS),
     "glm4": lambda: hf.Glm4Config(**SIZES, head_dim=8),
     "granite": lambda: hf.GraniteConfig(**SIZES, logits_scaling=0.5),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=4, n_positions=256, initializer_range=0.2,
         bos_token_id=1, eos_token_id=1,
     ),
-    "hybrid": lambda: hf.Qwen3_5TextConfig(
-        **SIZES, head_dim=16, layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8,
-        linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4,
+    "hybrid": lambda: hf.Qwen3_5TextConfig(**SIZES, **DELTA_NET),
+    "qwen3_5_moe": lambda: hf.Qwen3_5MoeTextConfig(**SIZES, **DELTA_NET, **SHARED_EXPERT),
+    "qwen3_next": lambda: hf.Qwen3NextConfig(**SIZES, **DELTA_NET, **SHARED_EXPERT),
+    "qwen4": lambda: hf.Qwen4TextConfig(
+        **SIZES, **DELTA_NET | {"layer_types": ["linear_attention", "indexed_attention"]}, hc_count=2, hc_lowrank=8,
+        indexer_n_heads=2, indexer_head_dim=16, indexer_budget=512,
+    ),
+    "lfm2": lambda: hf.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
+    "granite_hybrid": lambda: hf.GraniteMoeHybridConfig(
+        **SIZES, layer_types=["linear_attention", "full_attention"], num_local_experts=4, shared_intermediate_size=16,
+        mamba_n_heads=8, mamba_d_state=8, mamba_chunk_size=16, attention_multiplier=0.25,
+    ),
+    "nemotron_h": lambda: hf.NemotronHConfig(
+        **{name: value for name, value in SIZES.items() if name != "num_hidden_layers"}, **ROUTED, head_dim=8,
+        layers_block_type=["linear_attention", "moe", "full_attention", "mlp"], moe_shared_expert_intermediate_size=16,
+        mamba_num_heads=4, mamba_head_dim=8, n_groups=2, ssm_state_size=8, chunk_size=16, time_step_limit=(0.01, 9.0),
+    ),
+    "gpt_oss": lambda: hf.GptOssConfig(
+        **SIZES | {"max_position_embeddings": 2**17}, **MIXED, head_dim=8, num_local_experts=4, num_experts_per_tok=2
+    ),
+    "gemma4": lambda: hf.Gemma4TextConfig(**SIZES | GEMMA4_SMALL),
+    "llama4": lambda: hf.Llama4TextConfig(**SIZES, **LLAMA4),
+    "phi3": lambda: hf.Phi3Config(**SIZES, original_max_position_embeddings=256),
+    "glm4_moe": lambda: hf.Glm4MoeConfig(**SIZES, **ROUTED, head_dim=8),
+    "glm4_moe_lite": lambda: hf.Glm4MoeLiteConfig(**SIZES | LATENT, **ROUTED),
+    "glm_moe_dsa": lambda: hf.GlmMoeDsaConfig(
+        **SIZES | LATENT, **ROUTED, first_k_dense_replace=1, index_head_dim=16, index_n_heads=2
+    ),
+    "deepseek_v3": lambda: hf.DeepseekV3Config(**SIZES | LATENT, **ROUTED, first_k_dense_replace=1),
+    "deepseek_v4": lambda: hf.DeepseekV4Config(
+        **SIZES | {"num_key_value_heads": 1}, head_dim=16, q_lora_rank=16, n_routed_experts=4, num_experts_per_tok=2,
+        layer_types=["sliding_attention", "compressed_sparse_attention"], mlp_layer_types=["moe", "moe"], hc_mult=2,
+        hc_sinkhorn_iters=2, sliding_window=8, o_groups=2, o_lora_rank=8, index_n_heads=2, index_head_dim=16,
+        partial_rotary_factor=0.5,
     ),
 }  # fmt: skip
 
@@ -72,10 +125,21 @@ def model(family, lora=False, wide=False):
     config = widened(CONFIGS[family]()) if wide else CONFIGS[family]()
     attention = "eager" if family == "gemma2" else None
     built = hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    lengthen_memory(built)
     if not lora:
         return built
     config = LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
     return perturb(get_peft_model(built, config)).eval()
+
+
+@torch.no_grad()
+def lengthen_memory(built):
+    """As initialised, sinks take next to no attention and recurrent layers forget at once, which would hide faults."""
+    for name, parameter in built.named_parameters():
+        if name.endswith(".sinks"):
+            parameter.copy_(torch.linspace(1, 4, len(parameter)))
+        elif name.endswith(".A_log"):
+            parameter.copy_(torch.linspace(-5, -1, len(parameter)))
 
 
 def classifier(folder, family="qwen2", words=None):

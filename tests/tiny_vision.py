@@ -100,11 +100,67 @@ def _gemma3():
     return config, hf.Gemma3Processor(hf.Gemma3ImageProcessor(size=SQUARE), tokenizer, chatml("<boi>", ""), 4)
 
 
+def _gemma4(name, text, with_audio=False):
+    def build():
+        names = {f"{kind}_token": f"<{kind}>" for kind in ("boi", "eoi", "audio", "boa", "eoa")}
+        names = {"image_token": "<soft>", "video_token": "<|video|>"} | names
+        tokenizer = tiny.tokenizer(None, (*SPECIAL[:2], *names.values()), extra_special_tokens=names)
+        patches = {"patch_size": 4, "pooling_kernel_size": 2}
+        tower = VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 300}
+        embedder = {"mm_embed_dim": 16, "mm_posemb_size": 128, "output_proj_dims": 16}
+        audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+        config = getattr(hf, f"{name}Config")(
+            text_config=TEXT | text, vision_config=(tower if name == "Gemma4" else embedder) | patches,
+            audio_config=audio if with_audio else None, image_token_id=2, video_token_id=3, audio_token_id=6,
+        )  # fmt: skip
+        images, clips = (getattr(hf, f"{name}{kind}Processor") for kind in ("Image", "Video"))
+        sounds = getattr(hf, f"{name}AudioFeatureExtractor")()
+        parts = sounds, images(**patches, max_soft_tokens=70), tokenizer, clips(**patches, max_soft_tokens=70)
+        return config, getattr(hf, f"{name}Processor")(*parts, chatml("<soft>", "<|video|>"))
+
+    return build
+
+
+def _llama4():
+    special = ("patch", "image", "image_start", "image_end", "tile_x_separator", "tile_y_separator")
+    tokenizer = tiny.tokenizer(None, (*SPECIAL[:2], *(f"<|{name}|>" for name in special)))
+    widths = {"intermediate_size": 64, "vision_output_dim": 24, "projector_input_dim": 24, "projector_output_dim": 24}
+    config = hf.Llama4Config(text_config=TEXT | tiny.LLAMA4, vision_config=VIT | widths, image_token_index=2)
+    images = hf.Llama4ImageProcessor(size=SQUARE, max_patches=2)
+    return config, hf.Llama4Processor(images, tokenizer, patch_size=4, chat_template=chatml("<|image|>", ""))
+
+
+def _glm4v():
+    special = ("image", "video", "begin_of_image", "end_of_image", "begin_of_video", "end_of_video")
+    tokenizer = tiny.tokenizer(None, (*SPECIAL[:2], *(f"<|{name}|>" for name in special)))
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    config = hf.Glm4vConfig(
+        text_config=TEXT | {"rope_parameters": rope},
+        vision_config=VIT | {"depth": 2, "num_heads": 2, "out_hidden_size": 32}, image_token_id=2, video_token_id=3,
+        image_start_token_id=4, image_end_token_id=5, video_start_token_id=6, video_end_token_id=7,
+    )  # fmt: skip
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
+    template = chatml(*(f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")))
+    return config, hf.Glm4vProcessor(
+        hf.Glm4vImageProcessor(**sizes), tokenizer, hf.Glm4vVideoProcessor(**sizes), template
+    )
+
+
+def _mistral3():
+    tokenizer = tiny.tokenizer(None, (*SPECIAL[:2], "[IMG]", "[IMG_BREAK]", "[IMG_END]"))
+    config = hf.Mistral3Config(
+        text_config=TEXT | {"model_type": "mistral", "head_dim": 8, "sliding_window": None},
+        vision_config=VIT | {"model_type": "pixtral", "image_size": 32, "head_dim": 8}, image_token_index=2,
+    )  # fmt: skip
+    images = hf.PixtralImageProcessor(size={"longest_edge": 32}, patch_size=4)
+    return config, hf.PixtralProcessor(images, tokenizer, 4, 2, chatml("[IMG]", ""))
+
+
 QWEN3 = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32, "num_position_embeddings": 16}
-HYBRID = {
-    "head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-}  # fmt: skip
+HYBRID = tiny.DELTA_NET | {"head_dim": 32}
+DEEPSTACK = QWEN3 | {"deepstack_visual_indexes": [0]}
+GEMMA4_LARGE = tiny.GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "qwen2_vl": _qwen("Qwen2VL", {"embed_dim": 16, "hidden_size": 32}),
     "qwen2_5_vl": _qwen(
@@ -112,12 +168,23 @@ FAMILIES = {
         {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32, "window_size": 16}
         | {"fullatt_block_indexes": [1], "tokens_per_second": 4},
     ),
-    "qwen3_vl": _qwen("Qwen3VL", QWEN3 | {"deepstack_visual_indexes": [0]}, {"head_dim": 8}, hf.Qwen3VLVideoProcessor),
+    "qwen3_vl": _qwen("Qwen3VL", DEEPSTACK, {"head_dim": 8}, hf.Qwen3VLVideoProcessor),
+    "qwen3_vl_moe": _qwen("Qwen3VLMoe", DEEPSTACK, tiny.EXPERTS | {"head_dim": 8}, hf.Qwen3VLVideoProcessor, "Qwen3VL"),
+    "qwen3_5_moe": _qwen("Qwen3_5Moe", QWEN3, HYBRID | tiny.SHARED_EXPERT, hf.Qwen3VLVideoProcessor, "Qwen3VL"),
     "qwen3_5": _qwen("Qwen3_5", QWEN3, HYBRID, hf.Qwen3VLVideoProcessor, "Qwen3VL"),
     "idefics3": _idefics3,
     "llava": _llava,
     "internvl": _internvl,
     "gemma3": _gemma3,
+    "gemma4_e2b": _gemma4("Gemma4", tiny.GEMMA4_SMALL, with_audio=True),
+    "gemma4_a4b": _gemma4(
+        "Gemma4",
+        GEMMA4_LARGE | GEMMA4_EXPERTS | {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0},
+    ),
+    "gemma4_unified": _gemma4("Gemma4Unified", GEMMA4_LARGE),
+    "llama4": _llama4,
+    "glm4v": _glm4v,
+    "mistral3": _mistral3,
 }
 
 
@@ -133,6 +200,7 @@ def save(family, folder, wide=False):
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and ("connector" in name or "projector" in name):  # some start at or near zero
             torch.nn.init.normal_(parameter, std=0.2)
+    tiny.lengthen_memory(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 

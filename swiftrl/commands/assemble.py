@@ -77,7 +77,7 @@ def assemble(options: Options, splits: Splits) -> Run:
     options, source, encoder = open_encoder(options, splits)
     options = choose_device(options, source.config.dtype)
     check_engine(options, source, servers)
-    options = _padded_where_needed(options, source)
+    options = _without_conflicts(options, source)
     options = settle_packing(options)
     peft_config = _check_tuning(options, source)
     if peft_config:  # adapters on bare weights take no dropout
@@ -182,14 +182,11 @@ def _rewards(
     )
 
 
-def _padded_where_needed(options: Options, source: ModelSource) -> Options:
-    """Turn packing off for the flags whose formulas take the shape of a padded batch."""
+def _without_conflicts(options: Options, source: ModelSource) -> Options:
+    """Turn off the router loss for a model without a router, and packing for NEFTune."""
     if options.router_aux_loss_coef and not hasattr(source.config.get_text_config(), "output_router_logits"):
         notice("--router_aux_loss_coef: no effect, since the model is no mixture of experts.")
         options = replace(options, router_aux_loss_coef=0.0)
-    if options.router_aux_loss_coef and options.padding_free:
-        notice("--router_aux_loss_coef counts each row's tokens in its own micro-batch, so batches stay padded.")
-        return replace(options, padding_free=False, share_prefix=False)
     if options.neftune_noise_alpha and options.padding_free:
         notice("--neftune_noise_alpha scales its noise by the length of a row, so batches stay padded.")
         return replace(options, padding_free=False, share_prefix=False)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from swiftrl import __version__
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.export.merging import load_merged
+from swiftrl.export.unloaded import copy_unloaded_weights
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.score_head import save_as_classifier, stored_head
 from swiftrl.model.source import ModelSource
@@ -34,7 +35,9 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> None:
     expected: list[torch.Tensor] = []
     model = load_merged(options, source, lambda adapted: expected.append(_log_probs(adapted)))
     model.save_pretrained(folder, max_shard_size=options.max_shard_size.upper())
-    if hasattr(model, "score"):
+    if not hasattr(model, "score"):
+        copy_unloaded_weights(options, source, model, folder)
+    else:
         save_as_classifier(model.config, folder)
         trained = [head for head in map(stored_head, options.adapters) if head is not None]
         require(

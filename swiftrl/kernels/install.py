@@ -12,7 +12,7 @@ from swiftrl.kernels import gated, head, lora
 from swiftrl.kernels.last_layer import LastLayer
 from swiftrl.model.head import LmHead, LogProbHead
 from swiftrl.model.parts import layers_in, text_part
-from swiftrl.packing import attention, forward
+from swiftrl.packing import attention_interface, forward
 
 
 def apply_kernels(model: PreTrainedModel) -> ExitStack:
@@ -46,7 +46,7 @@ def _use_tiled_head(model: PreTrainedModel, args: object, keywords: dict[str, ob
     if not (isinstance(request, forward.HeadRequest) and isinstance(request.head, LogProbHead)):
         return None
     lm_head, temperature = LmHead.of(model), request.head.temperature
-    if not (attention.KEYWORD in keywords and request.targets.is_cpu and head.suits(lm_head)):
+    if not (attention_interface.KEYWORD in keywords and request.targets.is_cpu and head.suits(lm_head)):
         return None
     tiled = replace(request, head=lambda _, states, targets: head.log_probs(lm_head, temperature, states, targets))
     return args, keywords | {forward.KEYWORD: tiled}

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from swiftrl.packing.attention import KEYWORD, SegmentAttention
+from swiftrl.packing.attention import SegmentAttention
+from swiftrl.packing.attention_interface import KEYWORD
 
 Call = tuple[tuple[Tensor, ...], dict[str, object]]  # a module's arguments and keywords
 

@@ -23,8 +23,7 @@ class ActorCritic(nn.Module):
         if role != "both":
             return getattr(self, role)(**inputs)
         outputs = self.actor(**inputs)
-        inputs.pop("output_router_logits", None)
-        return outputs | self.critic(**inputs | {KEYWORD: replace(inputs[KEYWORD], head=score_head)})
+        return outputs | self.critic(**inputs | {KEYWORD: replace(inputs[KEYWORD], head=score_head, repeats=None)})
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Leave out the second names of the frozen weights that both share. DeepSpeed would only drop the first."""

@@ -1,13 +1,29 @@
 """Fused kernels in a model's layers. They go in before the parity check, or not at all."""
 
+from importlib.util import find_spec
+
+import torch
 from transformers import PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 
+from swiftrl.console import notice
+from swiftrl.model.families import GPU_KERNELS, recurrent_kind
 from swiftrl.options.options import Options
 
 # For from_pretrained. By default transformers downloads kernels at the first `train()` or `eval()` on a GPU. That fails
 # without a route to the hub, and otherwise replaces layers after the parity check has passed.
 NO_HUB_KERNELS = {"use_kernels": False}
+
+
+def notice_missing_kernels(models: list[PreTrainedModel], device: torch.device) -> None:
+    """transformers warns of this too, but at a verbosity that is turned off."""
+    kinds = {recurrent_kind(module) for model in models for module in model.modules()}
+    for kind, kernels in GPU_KERNELS.items():
+        if device.type == "cuda" and kind in kinds and not find_spec(kernels.module):
+            notice(
+                f"{kernels.package} is not installed, so the {kind} layers run as plain PyTorch in float32. The results "
+                f"are the same, but those layers are much slower and need more memory. Run: {kernels.install}"
+            )
 
 
 def add_liger_kernels(models: list[PreTrainedModel], options: Options) -> None:

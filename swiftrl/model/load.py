@@ -19,6 +19,7 @@ from swiftrl.checkpoints import read_record
 from swiftrl.console import notice
 from swiftrl.distributed import shards
 from swiftrl.errors import UserError, first_line, require
+from swiftrl.model.families import needs_eager_attention
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource, hub_arguments, opening
@@ -112,8 +113,10 @@ def _attention(options: Options, config: PretrainedConfig) -> str | None:
             if not options.padding_free:
                 notice(f"--attn_impl {wanted} cannot train on this device, dtype or installation; using the default.")
             wanted = None
-    # SDPA cannot cap attention scores: depending on the release it refuses, or silently leaves the cap out.
-    return "eager" if wanted in (None, "sdpa") and getattr(config, "attn_logit_softcapping", None) else wanted
+    if wanted in (None, "sdpa") and needs_eager_attention(config):
+        return "eager"  # depending on the release, SDPA refuses such a model or silently computes something else
+    # By default each part of a model gets SDPA if it can. Asked for it by name, a part that cannot would be refused.
+    return None if wanted == "sdpa" else wanted
 
 
 def _quantisation(options: Options, source: ModelSource) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """A vision-language model's three parts: the vision tower, the aligner and the language model."""
 
 import re
+from collections.abc import Callable
 
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import ModelOutput
 
 TITLES = {"vit": "vision tower", "aligner": "aligner", "llm": "language model"}
 INNER_ALIGNER = re.compile(r"merger|projector|connector|resampler|adapter")  # Qwen's is inside the tower
@@ -20,6 +22,28 @@ def text_part(model: PreTrainedModel) -> PreTrainedModel:
     return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The language model without its LM head. Llama 4's `get_decoder` includes the head."""
+    decoder = model.get_decoder()
+    return decoder.model if hasattr(decoder, "lm_head") else decoder
+
+
+def backbone_end(model: PreTrainedModel) -> PreTrainedModel:
+    """The module whose output has the last hidden states."""
+    return decoder_of(model) if model.base_model is model else model.base_model
+
+
+def run_backbone(model: PreTrainedModel, model_forward: Callable[..., object], **inputs: object) -> ModelOutput:
+    """Run a causal language model up to its LM head. `model_forward` is the model's own `forward`."""
+    if model.base_model is not model:
+        return model.base_model(**inputs)
+    # Llama 4 has no module for all that precedes the LM head, so the head runs too, on one token.
+    outputs: list[ModelOutput] = []
+    with backbone_end(model).register_forward_hook(lambda module, args, output: outputs.append(output)):
+        model_forward(**inputs, logits_to_keep=1)
+    return outputs[0]
+
+
 def layers_in(module: nn.Module) -> list[GradientCheckpointingLayer]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
@@ -33,7 +57,7 @@ class Parts:
         self.tower = None if tower is model or tower is model.base_model else tower
         paths = {module: f"{name}." for name, module in model.named_modules()}
         self._tower = paths.get(self.tower)
-        self._language = tuple(paths[module] for module in (model.get_decoder(), model.get_output_embeddings()))
+        self._language = tuple(paths[module] for module in (decoder_of(model), model.get_output_embeddings()))
 
     def of(self, name: str) -> str:
         """The part that a module or parameter belongs to. Other modalities, such as audio, give "other" instead."""
@@ -51,6 +75,8 @@ class Parts:
 
     def vision_modules(self) -> dict[str, nn.Module]:
         """The outermost modules that are not the language model's."""
-        prefix = self.model.base_model_prefix
-        children = {f"{prefix}.{name}": child for name, child in self.model.base_model.named_children()}
-        return {name: child for name, child in children.items() if self.of(name) != "llm"}
+        backbone = self.model.base_model
+        prefix = "" if backbone is self.model else f"{self.model.base_model_prefix}."
+        children = {prefix + name: child for name, child in backbone.named_children()}
+        language = [name for name in children if any(path.startswith(f"{name}.") for path in self._language)]
+        return {name: child for name, child in children.items() if name not in language and self.of(name) != "llm"}

@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput
 
 from swiftrl.data.media.inputs import MediaTensors
 from swiftrl.distributed import collectives, shards
-from swiftrl.model.parts import INNER_ALIGNER, Parts, layers_in
+from swiftrl.model.parts import INNER_ALIGNER, Parts, backbone_end, decoder_of, layers_in
 
 KEYWORD = "swiftrl_items"  # of a model's call: the images and videos, in the order of their placeholders
 FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of its tower's output
@@ -64,12 +64,12 @@ class Tower:
         if dummy:
             # Under ZeRO-3 the aligner may read weights of the backbone itself, before its own hook gathers them.
             shards.needed_by(model, self.backbone.parameters(recurse=False))
-            model.get_decoder().register_forward_pre_hook(self._add_dummy_features, with_kwargs=True)
+            decoder_of(model).register_forward_pre_hook(self._add_dummy_features, with_kwargs=True)
         elif (
             "llm" not in training
             and (anchor := next((p for p in model.parameters() if p.requires_grad), None)) is not None
         ):
-            self.backbone.register_forward_hook(partial(_tie_to, anchor))
+            backbone_end(model).register_forward_hook(partial(_tie_to, anchor))
 
     def _encode(self, backbone: PreTrainedModel, args: object, kwargs: dict[str, Any]) -> tuple[object, object]:
         items, dummy = kwargs.pop(KEYWORD, None) or [], self.dummy

@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 
 from swiftrl.checkpoints import read_record
 from swiftrl.distributed import shards
-from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.errors import UserError, did_you_mean, first_line, require
+from swiftrl.model.families import bypassed_by_fused_kernels, grouped_linear_layers
 from swiftrl.model.parts import Parts
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
@@ -35,6 +36,8 @@ def lora_config(
     head = model.get_output_embeddings()
     layers = {name: m for name, m in model.named_modules() if isinstance(getattr(m, "weight", None), torch.Tensor)}
     adaptable = {name: module for name, module in layers.items() if module.weight.ndim == 2 and module is not head}
+    left_out = _left_out_of_all_linear(options, model)
+    usual = {name: module for name, module in adaptable.items() if module not in left_out}
     kinds = [name for name in options.target_modules if name.startswith("all-")]
     named = [name for name in options.target_modules if name not in kinds]
     targets: str | list[str] = "all-linear"
@@ -47,12 +50,12 @@ def lora_config(
         )
     elif source.is_vlm and "all-linear" in options.target_modules:
         parts = Parts(model)
-        unfrozen = {name: layer for name, layer in adaptable.items() if parts.of(name) in options.unfrozen_parts}
+        unfrozen = {name: layer for name, layer in usual.items() if parts.of(name) in options.unfrozen_parts}
         require(unfrozen, "every part is frozen. Set --freeze_llm, --freeze_aligner or --freeze_vit to false.")
         targets = _endings("target_modules", kinds, unfrozen) + _endings("target_modules", named, adaptable)
-    elif any("experts" in name for name, _ in model.named_parameters()) and not _resumes_on_experts(options):
+    elif left_out or (_has_experts(model) and not _resumes_on_experts(options)):
         # Given all-linear or a bare gate_proj, PEFT would also adapt some families' routed experts and routers.
-        targets = sorted({".".join(path.split(".")[-2:]) for path in _endings("target_modules", kinds, adaptable)})
+        targets = sorted({".".join(path.split(".")[-2:]) for path in _endings("target_modules", kinds, usual)})
         targets += _endings("target_modules", named, adaptable)
     elif options.target_modules != ["all-linear"]:
         targets = _endings("target_modules", options.target_modules, adaptable)
@@ -72,6 +75,7 @@ def lora_config(
         init_lora_weights=_initialisation(options),
         revision=options.model_revision,
     )
+    _check_mamba_targets(config, model)
     if config.lora_dropout and _adapts_bare_weights(model, config):
         require(
             "lora_dropout" not in options.given,
@@ -79,6 +83,36 @@ def lora_config(
         )
         config.lora_dropout = 0.0
     return config
+
+
+def _has_experts(model: PreTrainedModel) -> bool:
+    return any("experts" in name for name, _ in model.named_parameters())
+
+
+def _left_out_of_all_linear(options: Options, model: PreTrainedModel) -> set[torch.nn.Module]:
+    """Linear layers that LoRA does not fit, and those whose adapter a fused kernel would bypass.
+
+    A run that is resumed keeps the adapters that it has.
+    """
+    grouped = grouped_linear_layers(model)
+    stored = _resumed_config(options).get("target_modules") or ()
+    if any(name.endswith("out_proj") for name in stored):
+        return grouped
+    return grouped | bypassed_by_fused_kernels(model)
+
+
+def _check_mamba_targets(config: LoraConfig, model: PreTrainedModel) -> None:
+    """PEFT refuses some families' Mamba layers, but only once the weights are loaded."""
+    if bypassed_by_fused_kernels(model):
+        try:
+            _adapted_copy(model, config)
+        except ValueError as error:
+            raise UserError(f"{first_line(error)} The default, all-linear, leaves it out.") from None
+
+
+def _adapted_copy(model: PreTrainedModel, config: LoraConfig) -> torch.nn.Module:
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        return get_peft_model(copy.deepcopy(model), replace(config, lora_dropout=0.0, init_lora_weights=True))
 
 
 def _initialisation(options: Options) -> str | bool:
@@ -109,9 +143,7 @@ def _adapts_bare_weights(model: PreTrainedModel, config: LoraConfig) -> bool:
     """Whether PEFT would adapt bare parameters. It adds an MoE's experts by its own rules, so try it on a copy."""
     if not config.target_parameters and all(weight.ndim != 3 for weight in model.parameters()):
         return False
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        tried = get_peft_model(copy.deepcopy(model), replace(config, lora_dropout=0.0, init_lora_weights=True))
-    return any(hasattr(module, "parameter_name") for module in tried.modules())
+    return any(hasattr(module, "parameter_name") for module in _adapted_copy(model, config).modules())
 
 
 def _endings(flag: str, wanted: list[str], layers: Mapping[str, object]) -> list[str]:

@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Media
 from swiftrl.model import tower
-from swiftrl.packing.attention import SegmentAttention, attention_inputs
-from swiftrl.packing.media import items_of, padded_inputs, positions
+from swiftrl.packing.attention_interface import mixing_inputs
+from swiftrl.packing.media import items_of, padded_inputs, positions, segment_attention
 from swiftrl.packing.mode import ForwardMode
+from swiftrl.packing.recurrence import SegmentRecurrence
 from swiftrl.packing.sequence import TokenSequence
 from swiftrl.packing.tree import Node, Segment, prefix_tree
 
@@ -31,6 +32,7 @@ class PackedBatch:
     output_index: Tensor  # [outputs]: which of all the batch's tokens each output is read from
     targets: Tensor  # [outputs]: the token that each output predicts
     sequences: list[TokenSequence]
+    repeats: Tensor  # [rows, tokens], on the host: how many sequences each token stands for, which is 0 for padding
 
     @property
     def output_counts(self) -> list[int]:
@@ -76,7 +78,7 @@ class PackedBatch:
 def pack(sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel) -> PackedBatch:
     """`model` is a causal language model. The result also suits others that read the same tokens and media."""
     lay_out = _packed_row if mode.packed else _padded_rows
-    inputs, output_index = lay_out(sequences, mode, model)
+    inputs, output_index, repeats = lay_out(sequences, mode, model)
     # An output at a sequence's last token, where a reward model has one, predicts nothing.
     targets = [s.ids[min(position + 1, len(s.ids) - 1)] for s in sequences for position in s.output_positions]
     return PackedBatch(
@@ -84,12 +86,13 @@ def pack(sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedMod
         _moved(torch.tensor(output_index, dtype=torch.long), model.device),
         _moved(torch.tensor(targets, dtype=torch.long), model.device),
         sequences,
+        repeats,
     )
 
 
 def _packed_row(
     sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel
-) -> tuple[dict[str, object], list[int]]:
+) -> tuple[dict[str, object], list[int], Tensor]:
     nodes = prefix_tree(sequences, mode.share_prefix)
     if not nodes:
         sequences, nodes = [DUMMY], [Node([0], 0, 1)]
@@ -104,13 +107,16 @@ def _packed_row(
     ]
 
     segments = [Segment(node.end - node.start, node.parent) for node in nodes]
-    attention = SegmentAttention(segments, mode.varlen, sorted(set(output_index)))
-    inputs = attention_inputs(attention, model.device)
     media = [sequences[node.members[0]].media for node in nodes]
+    held_media = [own if node.parent is None else None for node, own in zip(nodes, media, strict=True)]
+    read = None if sequences[0].in_router_loss else sorted(set(output_index))
+    attention = segment_attention(model, segments, held_media, mode.varlen, read)
+    inputs = mixing_inputs(attention, SegmentRecurrence(segments), model.device)
     inputs |= {"input_ids": torch.tensor([ids]), "position_ids": _position_ids(nodes, media, model)}
     if any(media):
-        inputs[tower.KEYWORD] = items_of([own for node, own in zip(nodes, media, strict=True) if node.parent is None])
-    return inputs, output_index
+        inputs[tower.KEYWORD] = items_of(held_media)
+    repeats = numpy.repeat([len(node.members) for node in nodes], [segment.length for segment in segments])
+    return inputs, output_index, torch.from_numpy(repeats)[None]
 
 
 def _position_ids(nodes: list[Node], media: list[Media | None], model: PreTrainedModel) -> Tensor:
@@ -125,17 +131,16 @@ def _position_ids(nodes: list[Node], media: list[Media | None], model: PreTraine
 
 def _padded_rows(
     sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel
-) -> tuple[dict[str, object], list[int]]:
-    """Padded on the right. A sequence without outputs keeps its prompt, whose tokens count in the router loss."""
+) -> tuple[dict[str, object], list[int], Tensor]:
+    """Padded on the right."""
     sequences = sequences or [DUMMY]
-    rows = [
-        torch.tensor(s.ids if s.output_positions else s.ids[: max(s.prompt_length, s.media_end)]) for s in sequences
-    ]
+    rows = [torch.tensor(sequence.ids[: sequence.padded_length]) for sequence in sequences]
     ids = pad_sequence(rows, batch_first=True, padding_value=model.config.get_text_config().pad_token_id or 0)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     inputs: dict[str, object] = {"input_ids": ids, "attention_mask": mask}
     inputs |= padded_inputs(model, [sequence.media for sequence in sequences], mask, mode.features)
-    return inputs, [row * ids.size(1) + position for row, s in enumerate(sequences) for position in s.output_positions]
+    output_index = [row * ids.size(1) + position for row, s in enumerate(sequences) for position in s.output_positions]
+    return inputs, output_index, mask
 
 
 def _moved(value: Value, device: torch.device) -> Value:

@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from swiftrl.model.families import needs_eager_attention
 from swiftrl.model.head import Head
-from swiftrl.model.parts import text_part
-from swiftrl.packing.attention import NAME
+from swiftrl.model.parts import run_backbone, text_part
+from swiftrl.packing.attention_interface import EAGER_NAME, NAME
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.mode import ForwardMode
+from swiftrl.packing.recurrent_layers import install_adapters
 
 KEYWORD = "swiftrl_head"  # of a model's call
 ModelCall = Callable[..., dict[str, Tensor]]  # a model that went through `use_mode`, with any wrappers around it
@@ -26,6 +28,7 @@ class HeadRequest:
     head: Head
     output_index: Tensor
     targets: Tensor
+    repeats: Tensor | None = None  # `PackedBatch.repeats`, if the router loss is wanted
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,8 @@ class Outputs:
 
 
 def forward(model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
-    keywords = batch.inputs | {KEYWORD: HeadRequest(head, batch.output_index, batch.targets)}
-    if with_router_loss:
-        keywords["output_router_logits"] = True
-    return Outputs(batch, model(**keywords))
+    repeats = batch.to_device(batch.repeats) if with_router_loss else None
+    return Outputs(batch, model(**batch.inputs, **{KEYWORD: HeadRequest(head, batch.output_index, batch.targets, repeats)}))
 
 
 def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:
@@ -51,7 +52,10 @@ def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:
     if not hasattr(model, "swiftrl_plain_attention"):
         model.swiftrl_plain_attention = text.config._attn_implementation
         _accept_heads(model)
-    text.set_attn_implementation(NAME if mode.packed else model.swiftrl_plain_attention)
+        install_adapters(text)
+    is_eager = model.swiftrl_plain_attention == "eager" or needs_eager_attention(text.config)
+    packed_attention = EAGER_NAME if is_eager else NAME
+    text.set_attn_implementation(packed_attention if mode.packed else model.swiftrl_plain_attention)
 
 
 def _accept_heads(model: PreTrainedModel) -> None:
@@ -62,19 +66,21 @@ def _accept_heads(model: PreTrainedModel) -> None:
         request = keywords.pop(KEYWORD, None)
         if not isinstance(request, HeadRequest):
             return plain_forward(*args, **keywords)
-        output = model.base_model(*args, **keywords | {"use_cache": False})
+        if request.repeats is not None:
+            keywords["output_router_logits"] = True
+        output = run_backbone(model, plain_forward, **keywords | {"use_cache": False})
         states = output.last_hidden_state.flatten(0, 1).index_select(0, request.output_index)
         values = request.head(model, states, request.targets)
-        if keywords.get("output_router_logits"):
-            values["aux_loss"] = _router_loss(model, output.router_logits, keywords["attention_mask"])
+        if request.repeats is not None:
+            values["aux_loss"] = _router_loss(model, output.router_logits, request.repeats)
         return values
 
     model.forward = forward_with_head
 
 
-def _router_loss(model: PreTrainedModel, logits: tuple[Tensor, ...], attention_mask: object) -> Tensor:
-    """The loss that balances the load of a mixture's experts."""
+def _router_loss(model: PreTrainedModel, logits: tuple[Tensor, ...], repeats: Tensor) -> Tensor:
+    """The loss that balances the load of a mixture's experts. A shared token counts once for each of its sequences."""
     if not logits:  # every layer is dense
         return model.get_input_embeddings().weight.new_zeros(())
     top_k = model.config.get_text_config().num_experts_per_tok
-    return load_balancing_loss_func(logits, logits[0].size(-1), top_k, attention_mask)
+    return load_balancing_loss_func(logits, logits[0].size(-1), top_k, repeats)

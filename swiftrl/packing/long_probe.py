@@ -20,7 +20,7 @@ from swiftrl.console import notice
 from swiftrl.distributed import shards
 from swiftrl.model.head import LogProbHead
 from swiftrl.model.oom import is_oom
-from swiftrl.model.parts import layers_in, text_part
+from swiftrl.model.parts import backbone_end, layers_in, text_part
 from swiftrl.packing.batch import pack
 from swiftrl.packing.forward import forward, use_mode
 from swiftrl.packing.mode import PADDED, ForwardMode
@@ -131,7 +131,7 @@ class LongProbe:
             _training_without_dropout(model),
             torch.set_grad_enabled(self.gradients and torch.is_grad_enabled()),
             embeddings.register_forward_hook(add_offsets),
-            model.base_model.register_forward_hook(keep_states),
+            backbone_end(model).register_forward_hook(keep_states),
         ):
             loss = forward(model, batch, LogProbHead()).values["log_probs"].sum()
             if not loss.requires_grad:

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -9,12 +11,41 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.model import tower
+from swiftrl.model.families import CAUSAL, image_attention
+from swiftrl.model.parts import placeholder_ids
+from swiftrl.packing.attention import SegmentAttention
+from swiftrl.packing.tree import Segment, Span
 
 RowMedia = Sequence[Media | None]  # one entry for each row
 
 
 def items_of(media: RowMedia) -> list[MediaTensors]:
     return [item for own in media if own for item in own.items]
+
+
+def segment_attention(
+    model: PreTrainedModel, segments: list[Segment], media: RowMedia, varlen: bool, output_index: list[int] | None = None
+) -> SegmentAttention:
+    """Attention over these segments, each of which holds all of its entry in `media`."""
+    rule = image_attention(model.config) or CAUSAL
+    if rule != CAUSAL:
+        placeholders = placeholder_ids(model.config)
+        segments = [
+            replace(segment, images=_image_spans(own, placeholders)) if own else segment
+            for segment, own in zip(segments, media, strict=True)
+        ]
+    return SegmentAttention(segments, varlen, output_index, rule)
+
+
+def _image_spans(media: Media, placeholders: list[int]) -> tuple[Span, ...]:
+    """The runs of placeholders. Each is an image, or a frame of a video."""
+    spans, start = [], 0
+    for is_image, run in groupby(media.ids.tolist(), placeholders.__contains__):
+        end = start + len(list(run))
+        if is_image:
+            spans.append((start, end))
+        start = end
+    return tuple(spans)
 
 
 def token_indices(mask: Tensor) -> Tensor:

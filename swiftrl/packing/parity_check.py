@@ -14,18 +14,20 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
+from swiftrl.model.families import image_attention, packing_obstacle
 from swiftrl.model.head import LogProbHead
-from swiftrl.packing.attention import SegmentAttention, attention_inputs
+from swiftrl.model.parts import text_part
+from swiftrl.packing.attention import SegmentAttention
+from swiftrl.packing.attention_interface import AttentionSettings, mixing_inputs
 from swiftrl.packing.batch import pack
 from swiftrl.packing.forward import forward, use_mode
 from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.media import media_inputs, token_types
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.probes import compute_dtype, disagreement, evaluating, probe_tokens
+from swiftrl.packing.recurrence import SegmentRecurrence
 from swiftrl.packing.sequence import TokenSequence
 from swiftrl.packing.tree import Segment
-
-PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def select_mode(
@@ -94,10 +96,10 @@ def change_problem(
 
 def _obstacle(model: PreTrainedModel, image: Prompt | None) -> str | None:
     """A reason not to pack that is known without a comparison, whose tolerance in half precision could hide it."""
-    if layers := set(getattr(model.config.get_text_config(), "layer_types", None) or []) - PACKABLE_LAYERS:
-        return f"its {' and '.join(sorted(layers))} layers cannot be packed"
+    if reason := packing_obstacle(text_part(model), model.config.get_text_config()):
+        return reason
     for_positions = {"mm_token_type_ids"} if hasattr(model.base_model, "get_rope_index") else set()
-    if image and (read := token_types(model, [image.media]) - for_positions):
+    if image and not image_attention(model.config) and (read := token_types(model, [image.media]) - for_positions):
         return f"image tokens use their own attention mask ({' and '.join(sorted(read))})"
     return None
 
@@ -147,35 +149,46 @@ def _attention_problem(model: PreTrainedModel, mode: ForwardMode) -> str | None:
     """Check what a short batch cannot show: a sliding window that is only in the mask, and the kernel's gradients."""
     if not mode.packed:
         return None
-    calls: list[tuple[torch.Size, torch.Size, int | None]] = []
+    # The settings of the first layer with each shape: heads, key heads, head size, and whether it has a window.
+    layers: dict[tuple[int, int, int, bool], AttentionSettings] = {}
+    segments = [Segment(1)]
 
-    def record(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float) -> Tensor:
-        calls.append((query.shape, key.shape, window))
-        return SegmentAttention([Segment(1)], varlen=False)(query, key, value, scale, window, dropout)
+    def record(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+        layers.setdefault((query.size(1), key.size(1), query.size(3), bool(settings.window)), settings)
+        return SegmentAttention(segments, varlen=False)(query, key, value, settings)
 
     ids = probe_tokens(model, 1)[None]
-    model(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **attention_inputs(record, model.device))
+    inputs = mixing_inputs(record, SegmentRecurrence(segments), model.device)
+    model(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=False, **inputs)
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if not calls or (slides and not any(window for _, _, window in calls)):
+    if not layers or (slides and not any(settings.window for settings in layers.values())):
         return "its attention or its sliding window bypasses transformers' attention interface"
-    (_, heads, _, size), (_, key_heads, _, _), _ = calls[0]
-    return varlen_problem(heads, key_heads, size, model.device, compute_dtype(model)) if mode.varlen else None
+    if not mode.varlen:
+        return None
+    kernels = {(*shape[:3], settings.sinks is not None) for shape, settings in layers.items()}
+    return next(filter(None, (varlen_problem(*kernel, model.device, compute_dtype(model)) for kernel in kernels)), None)
 
 
-def varlen_problem(heads: int, key_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> str | None:
+def varlen_problem(
+    heads: int, key_heads: int, size: int, has_sinks: bool, device: torch.device, dtype: torch.dtype
+) -> str | None:
     """Compare the two kernels, forward and backward, on segments long enough to span several tiles."""
     segments = [Segment(150), Segment(140, parent=0), Segment(3, parent=0), Segment(5, parent=1), Segment(20)]
     generator = torch.Generator().manual_seed(0)
     shapes = [(1, count, sum(s.length for s in segments), size) for count in (heads, key_heads, key_heads)]
     query, key, value = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
+    # Sinks of this size take about half of the attention.
+    sinks = torch.linspace(3, 5, heads).to(device, dtype).requires_grad_() if has_sinks else None
+    inputs = [tensor for tensor in (query, key, value, sinks) if tensor is not None]
     for window in (None, 40):
         results = []
         for varlen in (False, True):
             with torch.enable_grad():
-                output = SegmentAttention(segments, varlen)(query, key, value, size**-0.5, window, 0.0)
-                results.append([output, *torch.autograd.grad(output.float().square().sum(), (query, key, value))])
+                settings = AttentionSettings(size**-0.5, window, sinks=sinks)
+                output = SegmentAttention(segments, varlen)(query, key, value, settings)
+                results.append([output, *torch.autograd.grad(output.float().square().sum(), inputs)])
         for plain, fast in zip(*results, strict=True):
             if not (fast.float() - plain.float()).norm() <= 0.05 * plain.float().norm():
                 return "variable-length attention differs from SDPA"

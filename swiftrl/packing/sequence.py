@@ -16,6 +16,7 @@ class TokenSequence:
     # The head reads the hidden states at these positions, which ascend. Each predicts the token after it.
     output_positions: list[int]
     media: Media | None = None
+    in_router_loss: bool = False  # a mixture's router loss reads every token, so then none is left out
 
     @classmethod
     def from_labels(cls, ids: list[int], labels: list[int], media: Media | None = None) -> "TokenSequence":
@@ -35,8 +36,15 @@ class TokenSequence:
         return self.media.end if self.media else 0
 
     @property
+    def padded_length(self) -> int:
+        """Its tokens in a padded batch. Without outputs it keeps its prompt, which counts in the router loss."""
+        return len(self.ids) if self.output_positions else max(self.prompt_length, self.media_end)
+
+    @property
     def computed_length(self) -> int:
         """The tokens after the last output position change no output, so they are left out. Media stay whole."""
+        if self.in_router_loss:
+            return self.padded_length
         return max(self.output_positions[-1] + 1, self.media_end) if self.output_positions else 0
 
 

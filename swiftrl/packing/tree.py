@@ -17,6 +17,8 @@ from swiftrl.packing.sequence import TokenSequence
 MIN_SHARED_TOKENS = 16
 KEYS_PER_SAVED_TOKEN = 8  # a token's activations take at least this many times the memory of its key and value
 
+Span = tuple[int, int]  # the start and the end of a run of tokens
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -24,6 +26,7 @@ class Segment:
 
     length: int
     parent: int | None = None  # the index of the segment that this one continues
+    images: tuple[Span, ...] = ()  # only a segment without a parent has any
 
 
 def path_from_root(segments: list[Segment], index: int) -> list[int]:
@@ -45,8 +48,8 @@ class Node:
 
 
 def prefix_tree(sequences: list[TokenSequence], share_prefix: bool) -> list[Node]:
-    """The nodes in depth-first order. A sequence without outputs is in none of them."""
-    needed = [index for index, sequence in enumerate(sequences) if sequence.output_positions]
+    """The nodes in depth-first order. A sequence with no token to compute is in none of them."""
+    needed = [index for index, sequence in enumerate(sequences) if sequence.computed_length]
     if not share_prefix:
         return [Node([index], 0, sequences[index].computed_length) for index in needed]
     # Images of one size have the same token ids, so sequences with other media are kept apart from the start.

@@ -25,7 +25,7 @@ def scoring_parts(job: Job, sizes: Sizes, micro_batch: Pass, role: str, cpu: boo
         prompt = job.lengths.longest.prompt
         row = prompt + job.completion_length(prompt)
         return {"activations": max(row, min(BATCH_TOKENS, row * job.rollout)) * sizes.language.scoring_peak}
-    language = micro_batch.tokens * sizes.language.scoring_peak + _scores(sizes, micro_batch)
+    language = micro_batch.tokens * sizes.language.scoring_peak + _scores(job, sizes, micro_batch)
     layers = max(language, _tower_peak(sizes, micro_batch))
     logits = _logits(job, sizes, micro_batch, cpu, TILES_FORWARD, backward=False) if role == "reference" else 0
     if logits > layers:
@@ -97,10 +97,11 @@ def engine_tower_bytes(job: Job) -> float:
 
 def sampler_cache_bytes(job: Job, prompts: int, prompt: int, rows: int, completion: int) -> int:
     stack = job.policy.language
+    recurrent = rows * stack.recurrent_state
     if not job.packing.share_prefix:
-        return rows * (prompt + completion - 1) * (stack.keys + stack.values) * job.itemsize
+        return recurrent + rows * (prompt + completion - 1) * (stack.keys + stack.values) * job.itemsize
     capacity = FIRST_CAPACITY << max(0, math.ceil(math.log2(max(1, completion - 1) / FIRST_CAPACITY)))
-    return (prompts * prompt + rows * capacity) * (4 * stack.keys + job.itemsize * stack.values)
+    return recurrent + (prompts * prompt + rows * capacity) * (4 * stack.keys + job.itemsize * stack.values)
 
 
 def _kept(job: Job, sizes: Sizes, micro_batch: Pass, checkpointing: bool) -> float:
@@ -110,35 +111,38 @@ def _kept(job: Job, sizes: Sizes, micro_batch: Pass, checkpointing: bool) -> flo
     tower = patches * (sizes.tower.states if (checkpointing if apart is None else apart) else sizes.tower.saved)
     if checkpointing:
         return tower + micro_batch.tokens * stack.states
-    own = micro_batch.tokens * stack.saved + _copied_kv_bytes(job, sizes, micro_batch)
-    return tower + own + sizes.layers * _scores(sizes, micro_batch) + sizes.rebuilt
+    own = micro_batch.tokens * stack.saved + _copied_from_prompts(job, sizes, micro_batch)
+    return tower + own + stack.attention_layers * _scores(job, sizes, micro_batch) + sizes.rebuilt
 
 
 def _layer_peak(job: Job, sizes: Sizes, micro_batch: Pass, checkpointing: bool) -> float:
     stack = sizes.language
-    scores = _scores(sizes, micro_batch)
-    again = micro_batch.tokens * stack.layer_saved + _copied_kv_bytes(job, sizes, micro_batch) / sizes.layers + scores
+    scores = _scores(job, sizes, micro_batch)
+    copied = _copied_from_prompts(job, sizes, micro_batch) / max(1, stack.attention_layers)
+    again = micro_batch.tokens * stack.layer_saved + copied + scores
     backward = micro_batch.tokens * (stack.training_peak - stack.layer_saved) + scores
     rebuilt = sizes.rebuilt / sizes.layers  # the experts' merged weights; their gradients take as much again
     return backward + rebuilt + (again + rebuilt) * checkpointing
 
 
-def _copied_kv_bytes(job: Job, sizes: Sizes, micro_batch: Pass) -> float:
-    copied = max(0, micro_batch.copied_keys - micro_batch.scored)
-    return copied * (sizes.language.keys + sizes.language.values) * job.itemsize
+def _copied_from_prompts(job: Job, sizes: Sizes, micro_batch: Pass) -> float:
+    """The bytes of the keys, values and recurrent states that each completion gets a copy of."""
+    stack, copied = sizes.language, max(0, micro_batch.copied_keys - micro_batch.scored)
+    return copied * (stack.keys + stack.values) * job.itemsize + micro_batch.segments * stack.recurrent_state
 
 
 def _widened_key_gradients(job: Job, micro_batch: Pass, cpu: bool) -> float:
     """FlashAttention's backward pass holds one layer's key and value gradients for every query head."""
     if cpu or not job.packing.packed:
         return 0
-    policy = job.policy
-    width = (policy.language.keys + policy.language.values) / policy.layers * policy.heads / policy.key_heads
+    width = job.policy.language.attention / max(1, job.policy.language.attention_layers)
     return max(micro_batch.copied_keys, micro_batch.tokens) * width * job.itemsize
 
 
-def _scores(sizes: Sizes, micro_batch: Pass) -> float:
-    return 2 * micro_batch.pairs * sizes.heads * SCORE_BYTES * sizes.caps_attention
+def _scores(job: Job, sizes: Sizes, micro_batch: Pass) -> float:
+    """The bytes of one layer's attention scores, if they are stored."""
+    are_stored = sizes.caps_attention if job.packing.packed else sizes.eager_attention
+    return 2 * micro_batch.pairs * sizes.heads * SCORE_BYTES if are_stored else 0
 
 
 def _tower_peak(sizes: Sizes, micro_batch: Pass) -> float:

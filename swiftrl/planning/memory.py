@@ -130,9 +130,10 @@ def _add_engine(
     weights = policy.parameters * job.itemsize / width
     work = GRAPHS + BATCHED_TOKENS * policy.language.scoring_peak / width + 12 * min(rows, 1024) * policy.vocabulary
     least = token * ((job.options.engine and job.options.vllm_max_model_len) or prompt + job.completion_length(prompt))
-    wanted = max(
-        AMPLE_CACHE, 2 * least, token * (math.ceil(rows / job.group) * prompt + rows * job.completion_length(prompt))
-    )
+    state = policy.language.recurrent_state / width
+    least += state
+    tokens = math.ceil(rows / job.group) * prompt + rows * job.completion_length(prompt)
+    wanted = max(AMPLE_CACHE, 2 * least, token * tokens + rows * state)
 
     if layout.servers:
         phases["server"] = {"runtime": RUNTIME}
@@ -150,7 +151,8 @@ def _add_engine(
         for phase in phases.keys() - {"generation"}:
             phases[phase]["vLLM"] = GRAPHS + weights * (phase == "sync")
     obstacle = "vLLM's share leaves no room for one row's cache" if cache < least else None
-    return round((weights + work + cache + 1) / total // SHARE_STEP * SHARE_STEP, 3), cache / (token or 1), obstacle
+    share = round((weights + work + cache + 1) / total // SHARE_STEP * SHARE_STEP, 3)
+    return share, cache / (token + rows * state / tokens or 1), obstacle
 
 
 def cache_token_bytes(job: Job, width: int) -> float:

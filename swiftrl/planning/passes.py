@@ -20,6 +20,7 @@ class Pass:
     copied_keys: float  # keys that completions copy from their prompts
     pairs: float  # query-key pairs in attention
     images: float  # image tokens
+    segments: float = 0  # prompts and completions, each of which has a state in a recurrent layer
 
 
 def largest_pass(job: Job, layout: Layout) -> Pass:
@@ -114,6 +115,7 @@ def _passes(job: Job, rows: list[RowLengths], batch: int, count: int, limit: int
             sum(prompt + length for prompt, length in sequences) if shared else 0,
             sum(prompt**2 / 2 for prompt in attended) + sum(n * (prompt + n / 2) for prompt, n in sequences),
             sum(rows[group].images for group in prompts),
+            len(sequences) + (len(prompts) if shared else 0),
         ))  # fmt: skip
     return passes
 

@@ -11,13 +11,13 @@ from peft import PeftConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel
 
+from swiftrl.model.families import needs_eager_attention, packing_obstacle
 from swiftrl.model.load import causal_lm
 from swiftrl.model.merged import is_plain_lora
-from swiftrl.model.parts import Parts
+from swiftrl.model.parts import Parts, backbone_end, decoder_of
 from swiftrl.model.source import UNLIMITED, ModelSource
 from swiftrl.model.tuner import freeze, lora_config
 from swiftrl.options.options import Options
-from swiftrl.packing.parity_check import PACKABLE_LAYERS
 from swiftrl.planning.layers import Stack, guessed, layers_of, stacked, traced
 
 BLOCK = 64  # 4-bit weights per quantisation scale
@@ -40,12 +40,13 @@ class Sizes:
     vocabulary: int
     hidden: int
     heads: int
-    key_heads: int
+    key_heads: int  # the fewest that a layer has
     context: int
     head_trains: bool
     tied: bool
     packs: bool  # whether its rows can be packed
     caps_attention: bool  # attention soft-capping, which materialises every score
+    eager_attention: bool  # whether padded batches do so too
     caps_logits: bool
     language: Stack
     tuned: Stack  # the costs of `language` with swiftrl's kernels, which need unsharded weights
@@ -69,11 +70,11 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
     trained = [weight for weight in weights if weight.requires_grad]
     narrow = [weight.numel() for weight in trained if weight.dtype == torch.bfloat16]
     parts = Parts(model) if source.is_vlm else None
-    decoder, head = model.get_decoder() if parts else model.base_model, model.get_output_embeddings()
+    decoder, head = decoder_of(model) if parts else backbone_end(model), model.get_output_embeddings()
     linear = [m for m in (*decoder.modules(), head) if isinstance(m, nn.Linear)]
     quantised = _quantised(decoder) if options.quant_method and trains else set()
-    heads = getattr(text, "num_attention_heads", 1)
-    caps = bool(getattr(text, "attn_logit_softcapping", None))
+    layer_configs = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+    heads = max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs)
     return Sizes(
         parameters=sum(weight.numel() for weight in weights),
         trained=sum(weight.numel() for weight in trained),
@@ -90,12 +91,13 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         vocabulary=0 if scores else len(head.weight),
         hidden=model.get_input_embeddings().weight.size(1),
         heads=heads,
-        key_heads=getattr(text, "num_key_value_heads", None) or heads,
+        key_heads=min(getattr(layer, "num_key_value_heads", None) or heads for layer in layer_configs),
         context=getattr(text, "max_position_embeddings", None) or UNLIMITED,
         head_trains=not scores and any(weight.requires_grad for weight in head.parameters()),
         tied=head is not None and head.weight is model.get_input_embeddings().weight,
-        packs=set(getattr(text, "layer_types", None) or ()) <= PACKABLE_LAYERS and not caps,
-        caps_attention=caps,
+        packs=not packing_obstacle(decoder, text),
+        caps_attention=bool(getattr(text, "attn_logit_softcapping", None)),
+        eager_attention=options.attn_impl == "eager" or needs_eager_attention(text) or not decoder._supports_sdpa,
         caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
         tower=guessed(parts.tower, compute) if parts and parts.tower else stacked([Stack()]),
         tower_trains=bool(parts and "vit" in parts.training()),

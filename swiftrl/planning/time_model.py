@@ -179,6 +179,7 @@ def _token(job: Job, machine: Machine, rows: float, width: int, calls: float, tr
     cached = (math.ceil(rows / job.group) * prompt + rows * job.completion_length(prompt) / 2) * cache_token_bytes(
         job, width
     )
+    cached += 2 * rows * policy.language.recurrent_state / width  # it is read and written
     return machine.work(flops / width, weights / width + cached + traffic + 24 * rows * policy.vocabulary, calls)
 
 
@@ -190,7 +191,8 @@ def _sampler(job: Job, layout: Layout, machine: Machine) -> float:
     # Merging leaves a layer fewer kernels, and attending to a shared prompt adds some.
     calls = (min(policy.language.calls, 50 * policy.layers) if merges else policy.language.calls) + 20 * policy.layers
     # Nothing is fused: each layer writes its results and its float32 attention scores, and reads them again.
-    scores = 20 * policy.layers * policy.heads * (job.mean_prompt + job.completion_length(job.mean_prompt) / 2)
+    keys = job.mean_prompt + job.completion_length(job.mean_prompt) / 2
+    scores = 20 * policy.language.attention_layers * policy.heads * keys
     traffic = rows * (scores + policy.language.traffic * (0.5 if merges and policy.adapted else 1))
     token = _token(job, machine, rows, 1, calls, traffic) * (2 if machine.cpu and not merges else 1) + gather * lockstep
     merging = 14 * (policy.linear if machine.cpu else policy.adapted) / machine.bandwidth * merges

@@ -26,6 +26,7 @@ from swiftrl.model.foreign import refuse_value_head
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.load import causal_lm, require_loaded
 from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.parts import run_backbone
 from swiftrl.model.score_head import HEAD, last_tokens, stored_head
 from swiftrl.model.source import ModelSource, locate, opening
 from swiftrl.model.tower import DummyForward, Tower
@@ -155,6 +156,7 @@ def _classify(
     """Run a language model that has a `score` head as a sequence classifier."""
     mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
     inputs = padded_inputs(model, others.get(KEYWORD, ()), mask, features)
-    states = model.base_model(input_ids=input_ids, attention_mask=mask, use_cache=False, **inputs).last_hidden_state
+    inputs |= {"input_ids": input_ids, "attention_mask": mask, "use_cache": False}
+    states = run_backbone(model, partial(type(model).forward, model), **inputs).last_hidden_state
     last = last_tokens(input_ids, model.config.get_text_config().pad_token_id)
     return SequenceClassifierOutput(logits=model.score(states[torch.arange(len(states)), last]))

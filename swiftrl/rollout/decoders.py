@@ -13,9 +13,11 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.model.tower import KEYWORD as ITEMS
-from swiftrl.packing.attention import SegmentAttention, attention_inputs
-from swiftrl.packing.media import items_of, padded_inputs, positions
+from swiftrl.packing.attention import soft_capped
+from swiftrl.packing.attention_interface import AttentionSettings, mixing_inputs
+from swiftrl.packing.media import items_of, padded_inputs, positions, segment_attention
 from swiftrl.packing.tree import Segment
+from swiftrl.rollout.recurrent_cache import DecodingRecurrence, RecordingRecurrence
 
 PREFILL_TOKENS = 4096  # in one forward pass, unless a single prompt is longer
 FIRST_CAPACITY = 32  # tokens; the KV cache doubles when it is full
@@ -87,12 +89,16 @@ class LayerStore:
 
 
 class SharedDecoder:
-    """Decodes with a KV cache that stores each prompt once, and reads it once per step for all of its rows."""
+    """Decodes with a KV cache that stores each prompt once, and reads it once per step for all of its rows.
+
+    In a hybrid's recurrent layers, each row starts from a copy of the state at its prompt's end.
+    """
 
     def __init__(self, model: PreTrainedModel, call: Callable[..., Any], varlen: bool) -> None:
         self.model, self.call = model, call
         self.varlen = varlen
         self.layers: list[LayerStore] = []
+        self.recurrent_states: list[Tensor] = []  # each is [rows, ...]
         self.length = 0  # tokens in each row after its prompt
         self._index_maps: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -106,7 +112,9 @@ class SharedDecoder:
         self.first_positions = first_positions(self.model, prompts)
         self.width = max(lengths)
         count = max(1, PREFILL_TOKENS // self.width)
-        logits = [self._prefill(prompts[first : first + count], first) for first in range(0, len(prompts), count)]
+        parts = [self._prefill(prompts[first : first + count], first) for first in range(0, len(prompts), count)]
+        logits, states = zip(*parts, strict=True)
+        self.recurrent_states = [torch.cat(layer)[owners] for layer in zip(*states, strict=True)]
         return torch.cat(logits)[owners]
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -114,10 +122,10 @@ class SharedDecoder:
         self.length += 1
         # The distance back to each cached token. A distance beyond the row's length is padding.
         self._distance = torch.arange(self.width + self.length - 1, -1, -1, device=tokens.device)
-        self._padding = (self._distance > lengths)[:, None, None]
-        self._biases: dict[int | None, Tensor] = {}
+        self._row_lengths = lengths
+        self._biases: dict[tuple[int | None, int | None], Tensor] = {}
         self._unvisited = iter(self.layers)
-        inputs = attention_inputs(self._attend, tokens.device)
+        inputs = mixing_inputs(self._attend, DecodingRecurrence(self.recurrent_states), tokens.device)
         return self.call(input_ids=tokens[:, None], position_ids=positions, use_cache=False, **inputs).logits[:, 0]
 
     def keep(self, rows: Tensor) -> None:
@@ -130,32 +138,40 @@ class SharedDecoder:
             layer.keys, layer.values = layer.keys[: len(rows)], layer.values[: len(rows)]
             if len(prompts) < len(self.prompt_lengths):
                 layer.prompt_keys, layer.prompt_values = layer.prompt_keys[prompts], layer.prompt_values[prompts]
+        for states in self.recurrent_states:
+            states[moved] = states[rows[moved]]
+        self.recurrent_states = [states[: len(rows)] for states in self.recurrent_states]
         self.prompt_lengths, self.first_positions = self.prompt_lengths[prompts], self.first_positions[prompts]
 
-    def _prefill(self, prompts: Sequence[Prompt], first: int) -> Tensor:
-        """Run some prompts as one packed row, store their keys and values from slot `first`, and return logits."""
+    def _prefill(self, prompts: Sequence[Prompt], first: int) -> tuple[Tensor, list[Tensor]]:
+        """Run some prompts as one packed row, and store their keys and values from slot `first`.
+
+        Returns their logits, and their recurrent states.
+        """
         lengths, device = [len(prompt.ids) for prompt in prompts], self.owners.device
-        attend = SegmentAttention([Segment(length) for length in lengths], self.varlen)
+        segments, media = [Segment(length) for length in lengths], [prompt.media for prompt in prompts]
+        attend = segment_attention(self.model, segments, media, self.varlen)
+        recurrence = RecordingRecurrence(segments)
         unvisited = iter(list(self.layers))
 
-        def attend_and_store(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        def attend_and_store(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
             layer = next(unvisited, None) or self._add_layer(key.float(), value)
             for store, states in ((layer.prompt_keys, key), (layer.prompt_values, value)):
                 for slot, part in enumerate(states[0].split(lengths, dim=1), first):
                     store[slot, :, -part.size(1) :] = part
-            return attend(query, key, value, *settings)
+            return attend(query, key, value, settings)
 
-        media = [prompt.media for prompt in prompts]
         offsets = torch.arange(max(lengths), device=device)
         real = offsets < offsets.new_tensor(lengths)[:, None]
-        return self.call(
+        logits = self.call(
             input_ids=torch.cat([prompt.ids for prompt in prompts])[None],
             position_ids=positions(self.model, media, offsets.expand_as(real))[..., real].unsqueeze(-2),
             **({ITEMS: items_of(media)} if any(media) else {}),
             logits_to_keep=torch.tensor(list(accumulate(lengths)), device=device) - 1,
             use_cache=False,
-            **attention_inputs(attend_and_store, device),
+            **mixing_inputs(attend_and_store, recurrence, device),
         ).logits[0]
+        return logits, recurrence.states
 
     def _add_layer(self, key: Tensor, value: Tensor) -> LayerStore:
         sizes = [(len(self.prompt_lengths), self.width), (len(self.owners), FIRST_CAPACITY)]
@@ -163,10 +179,10 @@ class SharedDecoder:
         self.layers.append(LayerStore(*stores))
         return self.layers[-1]
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
         layer, length = next(self._unvisited), self.length
+        if settings.temperature:
+            query = settings.temperature.corrected(query, self._row_lengths)
         if length > layer.keys.size(2):
             layer.keys, layer.values = (pad(x, (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
         layer.keys[:, :, length - 1 : length], layer.values[:, :, length - 1 : length] = key, value
@@ -176,16 +192,30 @@ class SharedDecoder:
         with torch.autocast(query.device.type, enabled=False):
             query = query.reshape(len(keys), -1, size).float()
             scores = torch.cat([self._by_group(query, layer.prompt_keys.mT), query.bmm(keys.mT)], dim=2)
-            scores = self._bias(window).add(scores.view(rows, 1, heads, -1), alpha=scale).view_as(scores)
-            for_prompt, own = scores.softmax(dim=2).to(value.dtype).split([self.width, length], dim=2)
+            weights = self._softmax(scores.view(rows, heads, -1), settings).reshape_as(scores)
+            for_prompt, own = weights.to(value.dtype).split([self.width, length], dim=2)
             output = self._by_group(for_prompt, layer.prompt_values).baddbmm_(own, values)
         return output.view(rows, 1, heads, -1)
 
-    def _bias(self, window: int | None) -> Tensor:
-        if window not in self._biases:
-            hidden = self._padding | (self._distance >= window) if window else self._padding
-            self._biases[window] = torch.where(hidden, -torch.inf, 0.0)
-        return self._biases[window]
+    def _softmax(self, scores: Tensor, settings: AttentionSettings) -> Tensor:
+        """From the products of queries and keys, which are [rows, heads, keys], to the attention weights."""
+        bias = self._bias(settings.window, settings.chunk)
+        if settings.softcap:
+            scores = bias + soft_capped(scores * settings.scale, settings.softcap)
+        else:
+            scores = bias.add(scores, alpha=settings.scale)
+        if settings.sinks is None:
+            return scores.softmax(dim=2)
+        sinks = settings.sinks.float()[:, None].expand(len(scores), -1, 1)
+        return torch.cat([scores, sinks], dim=2).softmax(dim=2)[:, :, :-1]
+
+    def _bias(self, window: int | None, chunk: int | None) -> Tensor:
+        if (window, chunk) not in self._biases:
+            farthest = self._row_lengths % chunk if chunk else self._row_lengths
+            if window:
+                farthest = farthest.clamp(max=window - 1)
+            self._biases[window, chunk] = torch.where(self._distance > farthest, -torch.inf, 0.0)[:, None]
+        return self._biases[window, chunk]
 
     def _by_group(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """Multiply each row by its prompt's matrix, with one matmul per prompt and KV head."""

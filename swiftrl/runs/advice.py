@@ -58,7 +58,7 @@ def _suggestions(options: Options) -> Iterator[tuple[tuple[str, ...], float, str
         (True, ("reward",), 0.5, "make a reward that waits on a service `async`, and call it for all rows at once"),
         (sharded or offloaded, passes, 0.5 if offloaded else 0.3, lighter),
         (options.gradient_checkpointing, passes, 0.25, "--gradient_checkpointing false" + IF_IT_FITS),
-        (not options.padding_free and not options.router_aux_loss_coef, passes, 0.4, "--padding_free true"),
+        (not options.padding_free, passes, 0.4, "--padding_free true"),
         (options.padding_free and not options.share_prefix, passes, 0.3, "--share_prefix true"),
         (options.world_size > 1, ("wait",), 0.3, "fewer micro-batches, with a higher --max_tokens_per_micro_batch"),
     ):  # fmt: skip

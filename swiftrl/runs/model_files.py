@@ -8,7 +8,7 @@ from swiftrl.errors import require
 
 WEIGHTS = re.compile(
     r"((model|consolidated)(\.safetensors)?(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
-    r"|(adapter_model|value_head)\.(safetensors|bin)"
+    r"|model-extra\.safetensors|(adapter_model|value_head)\.(safetensors|bin)"
 )
 # What transformers, PEFT and vLLM load from a model's folder. A stale one would be mixed with the new model's files.
 MODEL_FILE = re.compile(

@@ -77,6 +77,8 @@ class ModelRunner:
             self.vision.skips.add(skip for row in rows for skip in row["skips"])
 
     def pack(self, sequences: list[TokenSequence]) -> PackedBatch:
+        if self.options.router_aux_loss_coef:
+            sequences = [replace(sequence, in_router_loss=True) for sequence in sequences]
         return pack(sequences, self.mode, causal_lm(self.models.policy))
 
     def forward(self, model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:

@@ -12,8 +12,9 @@ from swiftrl.console import notice
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import require
 from swiftrl.kernels.install import apply_kernels
+from swiftrl.model.families import has_indexer
 from swiftrl.model.head import LogProbHead
-from swiftrl.model.kernels import add_liger_kernels
+from swiftrl.model.kernels import add_liger_kernels, notice_missing_kernels
 from swiftrl.model.load import causal_lm
 from swiftrl.model.parts import Parts
 from swiftrl.packing.attention import has_varlen
@@ -33,6 +34,7 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
     models = list(map(causal_lm, runner.models.all))
     policy = models[0]
     add_liger_kernels(models, options)
+    notice_missing_kernels(models, context.device)
     for model in models:
         use_mode(model, PADDED)
     image = vision.attach(models, runner.models.independent, options, runner.backend) if vision else None
@@ -94,7 +96,7 @@ def _warm_up(model: PreTrainedModel, engine: ModelCall, image: Prompt | None) ->
 
 def _may_leave_weights_unused(model: PreTrainedModel, is_vlm: bool) -> bool:
     """Trained vision parts are unused on plain text, and the LM head is unused in a reward model or critic."""
-    if is_vlm and Parts(model).training() - {"llm"}:
+    if has_indexer(model) or (is_vlm and Parts(model).training() - {"llm"}):
         return True
     head = set(model.get_output_embeddings().parameters()) - set(model.get_input_embeddings().parameters())
     return hasattr(model, "score") and any(parameter.requires_grad for parameter in head)

@@ -70,6 +70,9 @@ def frames_as_images(processor, messages, images, videos, prompt):
 
 
 def encode(processor, row, messages, images=None, prompt=False):
+    if not hasattr(processor, "image_processor"):  # a text model's tokenizer
+        text = processor.apply_chat_template(messages, add_generation_prompt=prompt, tokenize=False)
+        return dict(processor([text if prompt else text.rstrip("\n")], return_tensors="pt"))
     videos = row.get("videos", [])
     way = frames_as_images if videos and not hasattr(processor, "video_processor") else inputs
     return way(processor, messages, images or row.get("images", []), videos, prompt)
@@ -96,12 +99,16 @@ def turn_log_probs(model, processor, row, messages, images=None):
     return log_probs(model, whole, start)
 
 
-def sft_loss(policy, reference, processor, rows):
+def learnt_log_probs(policy, processor, rows):
     scores = []
     for row in rows:
         for end in range(2, len(row["messages"]) + 1, 2):
             scores.append(turn_log_probs(policy, processor, row, row["messages"][:end]))
-    return -torch.cat(scores).mean()
+    return torch.cat(scores)
+
+
+def sft_loss(policy, reference, processor, rows):
+    return -learnt_log_probs(policy, processor, rows).mean()
 
 
 def dpo_loss(policy, reference, processor, rows):

@@ -42,7 +42,7 @@ class ModelFlags:
         None, "Type of 4-bit layers' sums. Default: --torch_dtype.", choices=DTYPES
     )
     router_aux_loss_coef: float = flag(
-        0.0, "Weight of a mixture of experts' load-balancing loss. Above 0, micro-batches stay padded.", least=0
+        0.0, "Weight of a mixture of experts' load-balancing loss.", least=0
     )
     new_special_tokens: list[str] = flag([], "sft and pt: tokens to add to the vocabulary, or .txt files of them.")
     task_type: str = flag("causal_lm", "What the model is trained to do.", choices=("causal_lm",))

@@ -1,0 +1,68 @@
+"""Weights that transformers skips as it loads a model, but that other engines read, such as Qwen3.5's `mtp.*`."""
+
+import json
+import re
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from swiftrl.checkpoints import MANIFEST, read_record
+from swiftrl.console import notice, say
+from swiftrl.errors import first_line
+from swiftrl.model.source import ModelSource
+from swiftrl.options.options import Options
+
+FIRST_SHARD, EXTRA_SHARD = "model-00001-of-00001.safetensors", "model-extra.safetensors"
+
+
+def copy_unloaded_weights(options: Options, source: ModelSource, model: PreTrainedModel, folder: Path) -> None:
+    """Add them, unchanged, to the model that was saved in `folder`."""
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    patterns = {pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()}
+    if not patterns or getattr(source.config, "quantization_config", None):  # an export is not quantised
+        return
+    written = _weight_map(str(folder), None)
+    # A full checkpoint lacks them too, so they come from the model that its run began with.
+    origin = read_record(Path(source.path, MANIFEST)).get("base_model") or source.path
+    try:
+        tensors = _skipped_tensors(origin, options.model_revision, patterns, written)
+    except OSError as error:
+        notice(f"weights that transformers does not load, if {origin} has any, are left out: {first_line(error)}")
+        return
+    if not tensors:
+        return
+    save_file(tensors, folder / EXTRA_SHARD, {"format": "pt"})
+    if (folder / SAFE_WEIGHTS_NAME).is_file():  # loaders would read that file alone
+        (folder / SAFE_WEIGHTS_NAME).rename(folder / FIRST_SHARD)
+        written = dict.fromkeys(written, FIRST_SHARD)
+    weight_map = written | dict.fromkeys(tensors, EXTRA_SHARD)
+    size = sum((folder / file).stat().st_size for file in set(weight_map.values()))
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")
+    say(f"Copied   {len(tensors)} weights that transformers does not load, such as {min(tensors)}")
+
+
+def _skipped_tensors(model: str, revision: str | None, patterns: set[str], written: dict[str, str]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, file in _weight_map(model, revision).items():
+        # A pattern may also match a weight that was loaded, and that was then saved with a prefix.
+        if any(re.search(pattern, name) for pattern in patterns) and not any(key.endswith(name) for key in written):
+            with safe_open(cached_file(model, file, revision=revision), "pt") as shard:
+                tensors[name] = shard.get_tensor(name)
+    return tensors
+
+
+def _weight_map(model: str, revision: str | None) -> dict[str, str]:
+    """Each weight's file in a folder or on the hub. It is empty for a model without safetensors."""
+    single, index = (
+        cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+        for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
+    )
+    if not single:
+        return dict(read_record(Path(index))["weight_map"]) if index else {}
+    with safe_open(single, "pt") as shard:
+        return dict.fromkeys(shard.keys(), SAFE_WEIGHTS_NAME)
