@@ -76,12 +76,12 @@ CONFIGS = {
     "lfm2": lambda: hf.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),
     "granite_hybrid": lambda: hf.GraniteMoeHybridConfig(
         **SIZES, layer_types=["linear_attention", "full_attention"], num_local_experts=4, shared_intermediate_size=16,
-        mamba_n_heads=8, mamba_d_state=8, mamba_chunk_size=16, attention_multiplier=0.25,
+        mamba_n_heads=8, mamba_d_state=8, mamba_chunk_size=16, attention_multiplier=0.25, time_step_limit=(0.05, 9.0),
     ),
     "nemotron_h": lambda: hf.NemotronHConfig(
         **{name: value for name, value in SIZES.items() if name != "num_hidden_layers"}, **ROUTED, head_dim=8,
         layers_block_type=["linear_attention", "moe", "full_attention", "mlp"], moe_shared_expert_intermediate_size=16,
-        mamba_num_heads=4, mamba_head_dim=8, n_groups=2, ssm_state_size=8, chunk_size=16, time_step_limit=(0.01, 9.0),
+        mamba_num_heads=4, mamba_head_dim=8, n_groups=2, ssm_state_size=8, chunk_size=16,
     ),
     "gpt_oss": lambda: hf.GptOssConfig(
         **SIZES | {"max_position_embeddings": 2**17}, **MIXED, head_dim=8, num_local_experts=4, num_experts_per_tok=2
@@ -102,6 +102,9 @@ CONFIGS = {
         partial_rotary_factor=0.5,
     ),
 }  # fmt: skip
+
+# One family for each of: a gated delta net, Mamba-2, a short convolution, sinks, a soft cap, and chunked attention.
+MECHANISMS = ["hybrid", "nemotron_h", "lfm2", "gpt_oss", "gemma2", "llama4"]
 
 
 def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), eos="<|im_end|>", **tokens):
@@ -128,7 +131,9 @@ def model(family, lora=False, wide=False):
     lengthen_memory(built)
     if not lora:
         return built
-    config = LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
+    # PEFT's all-linear takes Llama 4's router, and refuses Nemotron-H's out_proj.
+    targets = r".*\.(in|q|k|v|o|gate|up|down)_proj" if family in ("llama4", "nemotron_h") else "all-linear"
+    config = LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=targets, fan_in_fan_out=family == "gpt2")
     return perturb(get_peft_model(built, config)).eval()
 
 
@@ -164,7 +169,16 @@ def widened(config):
     text.hidden_size, text.head_dim, text.intermediate_size, text.initializer_range = 128, 32, 64, 0.08
     if hasattr(text, "moe_intermediate_size"):
         text.moe_intermediate_size = 64
-    if "mrope_section" in text.rope_parameters:
+    if hasattr(text, "linear_key_head_dim"):
+        text.linear_key_head_dim = text.linear_value_head_dim = 128
+    if hasattr(text, "conv_L_cache"):  # LFM2's published configs have these
+        text.conv_dim = text.block_dim = 128
+    if hasattr(text, "floor_scale"):  # vLLM's chunks are whole blocks of its KV cache
+        text.attention_chunk_size = 128
+    if hasattr(text, "mamba_d_head"):
+        text.mamba_d_head = 32
+    rope = getattr(text, "rope_parameters", None) or {}
+    if "mrope_section" in rope and rope.get("partial_rotary_factor", 1) == 1:
         text.rope_parameters["mrope_section"] = [6, 5, 5]
     return config
 

@@ -67,12 +67,31 @@ def group_flops(config: dict, method: str, prompt: int, completions: list[float]
 def _forward(config: dict, prompt: int, completions: list[float]) -> tuple[float, float]:
     """Of the last layer, a token that is not scored needs only its keys and values."""
     width, inner, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
-    keys, scored = width // config["num_attention_heads"] * config["num_key_value_heads"], sum(completions)
-    layer = 2 * width * (width + keys) + 3 * width * inner + LORA_RANK * (9 * width + 2 * keys + 3 * inner)
-    weights = prompt * ((layers - 1) * layer + 2 * width * keys) + scored * (
-        layers * layer + width * config["vocab_size"]
-    )
-    pairs = (layers - 1) * prompt**2 / 2 + layers * sum(
+    size = config.get("head_dim") or width // config["num_attention_heads"]
+    queries, keys, scored = size * config["num_attention_heads"], size * config["num_key_value_heads"], sum(completions)
+    recurrent = (config.get("layer_types") or []).count("linear_attention")
+    attending = layers - recurrent
+    gates = queries if recurrent else 0  # Qwen3.5 gates the output of its attention
+    mlp = 3 * _linear(width, inner)
+    layer = _linear(width, queries + gates) + 2 * _linear(width, keys) + _linear(queries, width) + mlp
+    weights = prompt * ((attending - 1) * layer + 2 * width * keys)
+    weights += scored * (attending * layer + width * config["vocab_size"])
+    if recurrent:
+        weights += (prompt + scored) * recurrent * (_gated_delta_net(config) + mlp)
+    pairs = (attending - 1) * prompt**2 / 2 + attending * sum(
         completion * (prompt + completion / 2) for completion in completions
     )
-    return 2 * weights, 4 * width * pairs
+    return 2 * weights, 4 * queries * pairs
+
+
+def _linear(inputs: int, outputs: int) -> int:
+    """A token's multiply-adds in a linear layer and its adapter."""
+    return inputs * outputs + LORA_RANK * (inputs + outputs)
+
+
+def _gated_delta_net(config: dict) -> int:
+    """Its projections, and the state's two reads and one update."""
+    width, heads, key_size = config["hidden_size"], config["linear_num_value_heads"], config["linear_key_head_dim"]
+    keys, values = key_size * config["linear_num_key_heads"], config["linear_value_head_dim"] * heads
+    projections = _linear(width, 2 * keys + values) + 2 * _linear(width, values) + 2 * _linear(width, heads)
+    return projections + 3 * key_size * values

@@ -63,6 +63,7 @@ WORKLOADS = {
         Workload("dpo", "dpo", batch=2, accumulate=1, steps=3),
         Workload("grpo-short", "grpo", batch=4, accumulate=4, steps=2, completion=128),
         Workload("grpo-long", "grpo", batch=4, accumulate=2, steps=2, completion=64),
+        Workload("grpo-hybrid", "grpo", batch=4, accumulate=2, steps=2, model="hybrid", completion=64),
         Workload("grpo-vision", "grpo", batch=4, accumulate=2, steps=2, model="vision", completion=32),
         Workload("dpo-memory", "dpo", batch=1, accumulate=1, steps=1, model="wide-vocab", checkpointing=True),
     )
@@ -142,6 +143,7 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
         "grpo-vision": [image_row(i) for i in range(2)],
         "dpo-memory": pairs(3800, 1),
     }
+    sets["grpo-hybrid"] = sets["grpo-long"]
     # For growth.py.
     sets["many-rows"] = answers
     sets["half-dead"] = [row | {"dead": bool(place % 2)} for place, row in enumerate(sets["grpo-short"])]
@@ -178,6 +180,15 @@ def write_models(out: Path) -> None:
     )  # fmt: skip
     hf.LlamaForCausalLM(config).save_pretrained(out / "wide-vocab")
     tokenizer.save_pretrained(out / "wide-vocab")
+
+    # Qwen3.5-0.8B at half its width and a third of its depth, random weights: three gated delta nets to one attention.
+    config = hf.Qwen3_5TextConfig(
+        vocab_size=len(tokenizer), hidden_size=512, intermediate_size=1792, num_hidden_layers=8, num_attention_heads=4,
+        num_key_value_heads=1, linear_num_key_heads=8, linear_num_value_heads=8, tie_word_embeddings=True,
+        bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id,
+    )  # fmt: skip
+    hf.Qwen3_5ForCausalLM(config).save_pretrained(out / "hybrid")
+    tokenizer.save_pretrained(out / "hybrid")
 
 
 if __name__ == "__main__":

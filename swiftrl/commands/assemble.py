@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 import torch
 from peft import LoraConfig
-from transformers import EarlyStoppingCallback, PreTrainedModel, PrinterCallback, TrainerCallback
+from transformers import EarlyStoppingCallback, Mxfp4Config, PreTrainedModel, PrinterCallback, TrainerCallback
 
 from swiftrl.commands.aux_models import AuxModels, open_aux_models
 from swiftrl.commands.datasets import pretraining_rows, settle_packing, training_sets
@@ -25,6 +25,7 @@ from swiftrl.data.splits import Splits, stats_of
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
 from swiftrl.model.device import choose_device
+from swiftrl.model.families import is_mxfp4
 from swiftrl.model.load import causal_lm, load_base, with_adapter, with_adapter_shape
 from swiftrl.model.parts import Parts
 from swiftrl.model.score_head import add_score_head
@@ -87,6 +88,8 @@ def assemble(options: Options, splits: Splits) -> Run:
     aux = open_aux_models(options, source, has_media=bool(image))
     job = checked_job(options, source)
     config = trl_config(options)  # which also starts the process group, if there are several ranks
+    if is_mxfp4(source.config):  # for TRL, which loads full tuning's reference
+        config.model_init_kwargs["quantization_config"] = Mxfp4Config(dequantize=True)
     ptx_rows = pretraining_rows(options, splits, encoder)
     train_set, eval_set, checked, counts = training_sets(options, splits, encoder)
     if options.engine == "colocate":

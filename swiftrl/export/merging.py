@@ -18,7 +18,7 @@ from swiftrl.rollout.weights import Weights
 
 
 def is_quantised(options: Options, source: ModelSource) -> bool:
-    return bool(options.quant_method or getattr(source.config, "quantization_config", None))
+    return bool(options.quant_method or source.quantisation)
 
 
 def load_merged(

@@ -23,7 +23,7 @@ def copy_unloaded_weights(options: Options, source: ModelSource, model: PreTrain
     """Add them, unchanged, to the model that was saved in `folder`."""
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     patterns = {pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()}
-    if not patterns or getattr(source.config, "quantization_config", None):  # an export is not quantised
+    if not patterns or source.quantisation:  # an export is not quantised
         return
     written = _weight_map(str(folder), None)
     # A full checkpoint lacks them too, so they come from the model that its run began with.
@@ -46,7 +46,9 @@ def copy_unloaded_weights(options: Options, source: ModelSource, model: PreTrain
     say(f"Copied   {len(tensors)} weights that transformers does not load, such as {min(tensors)}")
 
 
-def _skipped_tensors(model: str, revision: str | None, patterns: set[str], written: dict[str, str]) -> dict[str, Tensor]:
+def _skipped_tensors(
+    model: str, revision: str | None, patterns: set[str], written: dict[str, str]
+) -> dict[str, Tensor]:
     tensors = {}
     for name, file in _weight_map(model, revision).items():
         # A pattern may also match a weight that was loaded, and that was then saved with a prefix.

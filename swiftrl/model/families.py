@@ -4,7 +4,7 @@ docs/extending.md says how to add one.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ RECURRENT_CLASSES: dict[str, RecurrentKind] = {
     "Qwen3_5GatedDeltaNet": "gated delta net",
     "Qwen3_5MoeGatedDeltaNet": "gated delta net",
     "Qwen3NextGatedDeltaNet": "gated delta net",
+    "Qwen4TextGatedDeltaNet": "gated delta net",
     "NemotronHMamba2Mixer": "Mamba-2",
     "GraniteMoeHybridMambaLayer": "Mamba-2",
     "Lfm2ShortConv": "short convolution",
@@ -36,10 +37,12 @@ class GpuKernels:
     install: str
 
 
-GPU_KERNELS: dict[RecurrentKind, GpuKernels] = {
-    "gated delta net": GpuKernels("flash-linear-attention", "fla", "pip install '.[hybrid]'"),
-    "Mamba-2": GpuKernels("mamba-ssm", "mamba_ssm", "pip install --no-build-isolation mamba-ssm"),
-}
+def gpu_kernels(module: nn.Module) -> GpuKernels | None:
+    if type(module).__name__.endswith("GatedDeltaNet"):
+        return GpuKernels("flash-linear-attention", "fla", "pip install '.[hybrid]'")
+    if is_mamba(module):
+        return GpuKernels("mamba-ssm", "mamba_ssm", "pip install --no-build-isolation mamba-ssm")
+    return None
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class QueryTemperature:
     strength: float
 
     @classmethod
-    def of(cls, attention: nn.Module) -> "QueryTemperature | None":
+    def of(cls, attention: Any) -> "QueryTemperature | None":
         if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
             return cls(attention.floor_scale, attention.attn_scale)
         return None
@@ -118,6 +121,12 @@ class QueryTemperature:
 
     def _factor(self, positions: Tensor) -> Tensor:
         return 1 + self.strength * torch.log1p(((positions + 1) // self.step).float())
+
+
+def vllm_overrides(config: PretrainedConfig) -> dict[str, object]:
+    """For vLLM's generation config. Unless it is told, it leaves out Llama 4's temperature in contexts up to 32K."""
+    tuning = getattr(config.get_text_config(), "attn_temperature_tuning", None)
+    return {} if tuning is None else {"attn_temperature_tuning": tuning}
 
 
 def is_mamba(module: nn.Module) -> bool:
@@ -133,6 +142,11 @@ def bypassed_by_fused_kernels(model: nn.Module) -> set[nn.Module]:
 def grouped_linear_layers(model: nn.Module) -> set[nn.Module]:
     """DeepSeek-V4's subclass of Linear has one matrix for each group of its inputs."""
     return {module for module in model.modules() if type(module).__name__.endswith("GroupedLinear")}
+
+
+def is_mxfp4(config: PretrainedConfig) -> bool:
+    """gpt-oss stores its experts in this 4-bit format. Its kernels have no backward pass, so they are dequantised."""
+    return dict(getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
 
 
 def has_indexer(model: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 
 from swiftrl.console import notice
-from swiftrl.model.families import GPU_KERNELS, recurrent_kind
+from swiftrl.model.families import gpu_kernels
 from swiftrl.options.options import Options
 
 # For from_pretrained. By default transformers downloads kernels at the first `train()` or `eval()` on a GPU. That fails
@@ -17,12 +17,12 @@ NO_HUB_KERNELS = {"use_kernels": False}
 
 def notice_missing_kernels(models: list[PreTrainedModel], device: torch.device) -> None:
     """transformers warns of this too, but at a verbosity that is turned off."""
-    kinds = {recurrent_kind(module) for model in models for module in model.modules()}
-    for kind, kernels in GPU_KERNELS.items():
-        if device.type == "cuda" and kind in kinds and not find_spec(kernels.module):
+    modules = [module for model in models for module in model.modules()] if device.type == "cuda" else []
+    for kernels in dict.fromkeys(filter(None, map(gpu_kernels, modules))):
+        if not find_spec(kernels.module):
             notice(
-                f"{kernels.package} is not installed, so the {kind} layers run as plain PyTorch in float32. The results "
-                f"are the same, but those layers are much slower and need more memory. Run: {kernels.install}"
+                f"{kernels.package} is not installed, so the recurrent layers run as plain PyTorch in float32. "
+                f"That is right, but much slower, and it needs more memory. Run: {kernels.install}"
             )
 
 

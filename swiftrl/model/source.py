@@ -30,6 +30,7 @@ from swiftrl.data.tools import check_agent_template
 from swiftrl.errors import UserError, first_line
 from swiftrl.hubs import WEIGHTS, download
 from swiftrl.model import foreign
+from swiftrl.model.families import is_mxfp4
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.processor import open_processor
 from swiftrl.options.options import Options
@@ -66,10 +67,14 @@ class ModelSource:
         return str(self.tokenizer.decode(kept))
 
     @property
+    def quantisation(self) -> object:
+        """The config of the stored weights' quantisation, if they keep it when they are loaded."""
+        return None if is_mxfp4(self.config) else getattr(self.config, "quantization_config", None)
+
+    @property
     def is_mergeable(self) -> bool:
         """Whether LoRA can be merged into the weights: they are unquantised, or quantised by bitsandbytes."""
-        stored = getattr(self.config, "quantization_config", None)
-        return not stored or "bitsandbytes" in str(stored)
+        return not self.quantisation or "bitsandbytes" in str(self.quantisation)
 
     @property
     def context_size(self) -> int:
@@ -115,6 +120,8 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
     with opening(flag, options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))
+    if is_mxfp4(config):
+        config.quantization_config["dequantize"] = True
     foreign.refuse_value_head(options)
     foreign.apply_rope_scaling(options, config)
     if not scores:

@@ -43,14 +43,17 @@ class Outputs:
 
 def forward(model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
     repeats = batch.to_device(batch.repeats) if with_router_loss else None
-    return Outputs(batch, model(**batch.inputs, **{KEYWORD: HeadRequest(head, batch.output_index, batch.targets, repeats)}))
+    return Outputs(
+        batch, model(**batch.inputs, **{KEYWORD: HeadRequest(head, batch.output_index, batch.targets, repeats)})
+    )
 
 
 def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:
     """Make a causal language model ready for batches that are packed in this mode. Other calls work as before."""
     text = text_part(model)  # a vision tower keeps its own attention
     if not hasattr(model, "swiftrl_plain_attention"):
-        model.swiftrl_plain_attention = text.config._attn_implementation
+        loaded = text.config._attn_implementation  # TRL loads a reference with the default, whatever the family
+        model.swiftrl_plain_attention = "eager" if loaded == "sdpa" and needs_eager_attention(text.config) else loaded
         _accept_heads(model)
         install_adapters(text)
     is_eager = model.swiftrl_plain_attention == "eager" or needs_eager_attention(text.config)

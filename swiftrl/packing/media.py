@@ -24,7 +24,11 @@ def items_of(media: RowMedia) -> list[MediaTensors]:
 
 
 def segment_attention(
-    model: PreTrainedModel, segments: list[Segment], media: RowMedia, varlen: bool, output_index: list[int] | None = None
+    model: PreTrainedModel,
+    segments: list[Segment],
+    media: RowMedia,
+    varlen: bool,
+    output_index: list[int] | None = None,
 ) -> SegmentAttention:
     """Attention over these segments, each of which holds all of its entry in `media`."""
     rule = image_attention(model.config) or CAUSAL

@@ -71,6 +71,7 @@ def traced(decoder: PreTrainedModel, compute: torch.dtype) -> tuple[Stack, Stack
 
     def attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
         widths[:] = key[0, :, 0].numel(), value[0, :, 0].numel(), query.size(1) * (key.size(3) + value.size(3)), 1
+        key, value = key[:, :, :tokens], value[:, :, :tokens]  # DeepSeek-V4 appends compressed ones
         return attend(query, key, value, AttentionSettings(settings.scale, sinks=settings.sinks))
 
     def run(layer: nn.Module, forward: Callable[..., Any], state: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +93,9 @@ def traced(decoder: PreTrainedModel, compute: torch.dtype) -> tuple[Stack, Stack
     ids = torch.zeros(1, tokens, dtype=torch.long)
     autocast = torch.autocast("cpu", compute, enabled=compute != torch.float32)
     with torch.random.fork_rng([]), torch.no_grad(), autocast, DryRun():
-        decoder.train()(input_ids=ids, use_cache=False, **mixing_inputs(attention, recurrence, ids.device))
+        # Without a mask of ours the model builds its own, which an indexer reads.
+        inputs = mixing_inputs(attention, recurrence, ids.device) | {"attention_mask": None}
+        decoder.train()(input_ids=ids, use_cache=False, **inputs)
     return stacked(own for own, _ in layers), stacked(tuned for _, tuned in layers)
 
 

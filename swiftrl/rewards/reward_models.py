@@ -25,8 +25,7 @@ from swiftrl.model.aux_model import AuxModel, base_and_adapters
 from swiftrl.model.foreign import refuse_value_head
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.load import causal_lm, require_loaded
-from swiftrl.model.parts import placeholder_ids
-from swiftrl.model.parts import run_backbone
+from swiftrl.model.parts import placeholder_ids, run_backbone
 from swiftrl.model.score_head import HEAD, last_tokens, stored_head
 from swiftrl.model.source import ModelSource, locate, opening
 from swiftrl.model.tower import DummyForward, Tower

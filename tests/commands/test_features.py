@@ -197,6 +197,7 @@ def test_load_balancing_is_added_over_each_micro_batch(trainer):
     labels = pad_sequence(list(map(torch.tensor, rows["labels"])), batch_first=True, padding_value=-100)
     batch = {**built.processing_class.pad({"input_ids": rows["input_ids"]}, return_tensors="pt"), "labels": labels}
     plain = built.model(**batch, output_router_logits=True)
+    assert built.runner.mode.share_prefix
     assert_close(steps.losses[0], (built.model(**batch).loss + 0.5 * plain.aux_loss).item())
 
 

@@ -7,6 +7,8 @@ import torch
 
 from swiftrl.distributed import shards
 from swiftrl.model.load import causal_lm
+from swiftrl.packing.recurrence import KEYWORD
+from swiftrl.packing.tree import path_from_root
 from tests import tiny
 from tests.running import assert_close, build, reward_models, weights
 
@@ -21,6 +23,7 @@ class Outcome:
     bytes_held: list  # by each model on this rank
     bytes_whole: list
     tokens: list  # of each training pass
+    tree_depths: list  # of each packed training pass
     mode: str
 
     def logged(self, name):
@@ -29,11 +32,14 @@ class Outcome:
 
 def outcome(words):
     trainer = build(words)
-    tokens = []
+    tokens, tree_depths = [], []
 
     def count(module, args, kwargs):
         if torch.is_grad_enabled() and "position_ids" in kwargs:
             tokens.append(kwargs["position_ids"].size(-1))
+        if torch.is_grad_enabled() and KEYWORD in kwargs:
+            segments = kwargs[KEYWORD].segments
+            tree_depths.append(max(len(path_from_root(segments, index)) for index in range(len(segments))))
 
     causal_lm(trainer.model).base_model.register_forward_pre_hook(count, with_kwargs=True)
     tiny.perturb(trainer.model)
@@ -48,6 +54,7 @@ def outcome(words):
         [sum(shards.local(p).nbytes + p.data.nbytes * shards.is_sharded(p) for p in model) for model in models],
         [sum(shards.size(p) * p.element_size() for p in model) for model in models],
         tokens,
+        tree_depths,
         str(trainer.runner.mode),
     )
 

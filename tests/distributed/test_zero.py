@@ -82,10 +82,18 @@ def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
     judge = tiny.classifier(tmp_path / "judge")
     tiny.model("llama", lora=True).save_pretrained(tmp_path / "adapter")
     continued = f"--adapters {tmp_path}/adapter --beta 1"  # or the loss would be all but zero, and mostly rounding
+    # The first rank's prompts start alike, so its prefix tree has a level more than the second's.
+    records = tiny.rows(24)
+    for record in records[0::4] + records[1::4]:
+        record["messages"][0]["content"] = "the red cat sat on the blue mat " * 3 + record["messages"][0]["content"]
+    uneven = tiny.write_jsonl(tmp_path / "uneven.jsonl", records)
     results = compare(
         [
             ("grpo", model_folder(), rows, f"--reward_model {judge} {continued}", 4, 1, [ZERO3]),
-            ("grpo", model_folder("hybrid"), rows, "", 4, 1, [ZERO3, LOCKSTEP]),
+            ("grpo", model_folder("hybrid"), uneven, "--gradient_checkpointing true", 8, 1, [ZERO3, LOCKSTEP]),
+            ("dpo", model_folder("nemotron_h"), uneven, "--tuner_type full", 2, 1, [ZERO3]),
+            # Its indexer gets no gradient, for which DDP must not wait.
+            ("sft", model_folder("glm_moe_dsa"), rows, "", 2, 1, [DDP]),
             ("grpo", model_folder("moe"), rows, "--tuner_type full", 4, 1, [ZERO3]),
             ("dpo", model_folder("qwen2"), rows, "--use_dora true --modules_to_save lm_head", 2, 1, [ZERO3]),
             ("sft", model_folder(), rows, "--tuner_type full --freeze_parameters_ratio 0.5", 2, 1, [ZERO3]),
@@ -100,6 +108,8 @@ def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
             ),
         ]
     )
+    for case, _, first, second in results[1:4]:
+        assert "each prompt once" in first.mode and first.tree_depths != second.tree_depths, case
     judged = results[0][2]
     assert len(judged.bytes_held) == 2
     assert [2 * held for held in judged.bytes_held] == judged.bytes_whole

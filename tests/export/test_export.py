@@ -1,11 +1,13 @@
 import json
 import shlex
+import shutil
 import signal
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import transformers as hf
 from huggingface_hub import ModelCard
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -33,6 +35,24 @@ def assert_exports_the_same(base, checkpoint, **settings):
     assert_close(plain.logits(plain.load(merged), given), expected)
     assert not [*merged.glob("adapter*"), *merged.glob("*.pt"), *merged.parent.glob(".exporting*")]
     return merged
+
+
+@pytest.mark.parametrize(("flags", "shards"), [("", ""), ("--tuner_type full", "--max_shard_size 50KB")])
+def test_weights_that_transformers_skips_are_kept(flags, shards, model_folder, tmp_path):
+    shutil.copytree(model_folder("hybrid"), "base")
+    skipped = {"mtp.fc.weight": torch.randn(4, 8), "mtp.layers.0.mlp.up_proj.weight": torch.randn(4, 2).bfloat16()}
+    stored = load_file("base/model.safetensors") | skipped
+    save_file(stored, "base/model.safetensors", {"format": "pt"})
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(4))
+    assert main(argv("sft", "base", rows, f"{flags} --max_steps 1 --save_strategy steps --add_version false")) == 0
+    assert export(f"--{'model' if flags else 'adapters'} out/checkpoint-1 --output_dir merged {shards}") == 0
+
+    files = json.loads(Path("merged/model.safetensors.index.json").read_text())["weight_map"]
+    assert files.keys() == stored.keys() and {*files.values()} == {f.name for f in Path("merged").glob("*.safetensors")}
+    assert all(load_file(Path("merged", files[name]))[name].equal(weight) for name, weight in skipped.items())
+    # A model that replaces it takes them away too.
+    assert export(f"--model {model_folder()} --output_dir merged --exist_ok true") == 0
+    assert [file.name for file in Path("merged").glob("*safetensors*")] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every command on a GPU, real or simulated, with the hub offline."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from swiftrl.cli import main
 from tests import tiny, tiny_vision
+from tests.architectures import ARCHITECTURES
 from tests.running import COMMANDS, build, logged, reward_models, weights
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +44,20 @@ def test_a_vision_model_trains_on_the_fast_path(method, run, tmp_path):
     printed = run(method, f"--model seeing --dataset {tiny_vision.write_rows(tmp_path / 'data')} --max_steps 1")
     assert FAST in printed.out and "Falling back" not in printed.err
     assert logged(Path("out"), "grad_norm")[0] > 0
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES, ids=str)
+def test_each_architecture_trains(architecture, run, request, tmp_path):
+    """GRPO runs the sampler, the reference and the policy."""
+    flags = f"--model {architecture.folder(request)} --dataset {architecture.data(tmp_path)} --max_steps 1"
+    printed = run("grpo", f"{flags} --max_completion_length 4 --save_strategy no")
+    if architecture.family in ("qwen4", "glm_moe_dsa", "deepseek_v4"):
+        assert "padded batches" in printed.out
+    else:
+        assert FAST in printed.out and "Falling back" not in printed.err
+    assert 0 < logged(Path("out"), "grad_norm")[0] < 1000
+    has_delta_net = architecture.family.startswith(("hybrid", "qwen3_5", "qwen3_next", "qwen4"))
+    assert ("flash-linear-attention is not installed" in printed.err) == (has_delta_net and not find_spec("fla"))
 
 
 def test_no_model_of_a_run_downloads_kernels(words, tmp_path):

@@ -106,12 +106,8 @@ def test_loss_and_gradients(family, method, tuner, checkpointing, model_folder, 
     theirs = record(stock(method, folder, tuner == "lora", sampled, gradient_checkpointing=checkpointing))
 
     assert_same_steps(ours, theirs)
-    if family == "hybrid":
-        assert "linear_attention layers cannot be packed" in printed.err
-        assert "padded batches" in printed.out
-    else:
-        assert "Falling back" not in printed.err
-        assert sum(ours.trained_tokens) < sum(theirs.trained_tokens)
+    assert "Falling back" not in printed.err
+    assert sum(ours.trained_tokens) < sum(theirs.trained_tokens)
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])

@@ -33,7 +33,7 @@ def divergence(student, teacher, rows, beta, temperature):
     [
         (0, "llama", "granite", "--max_tokens_per_micro_batch 60 --offload_teacher_model true"),
         (0.3, "granite", "qwen3", "--tuner_type full --gradient_checkpointing true"),
-        (1, "qwen2", "gemma2", ""),  # whose attention cannot be packed
+        (1, "qwen2", "glm_moe_dsa", ""),  # whose attention cannot be packed
     ],
 )
 def test_on_the_datas_completions(beta, student, teacher, flags, model_folder):

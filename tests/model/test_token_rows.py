@@ -140,19 +140,9 @@ def test_the_rows_train_on_two_ranks_and_under_zero(tmp_path):
         assert any("lm_head" in name for name in trained) and any("embed_tokens" in name for name in trained)
 
 
-@pytest.mark.parametrize("family", ["moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["moe", "deepseek_v3", "gpt_oss", "llama4"])
 def test_all_linear_leaves_experts_and_routers_alone(family):
-    sizes = tiny.SIZES | {"num_hidden_layers": 4, "num_experts_per_tok": 2}
-    configs = {
-        "moe": tiny.CONFIGS["moe"],
-        "gpt_oss": lambda: hf.GptOssConfig(**sizes, head_dim=8, num_local_experts=4),
-        "deepseek_v3": lambda: hf.DeepseekV3Config(
-            **sizes | {"num_key_value_heads": 4}, n_routed_experts=4, n_group=1, topk_group=1, moe_intermediate_size=16,
-            first_k_dense_replace=1, q_lora_rank=8, kv_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=4,
-            v_head_dim=8,
-        ),
-    }  # fmt: skip
-    model = hf.AutoModelForCausalLM.from_config(configs[family]())
+    model = tiny.model(family)
     linear = {name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear} - {"lm_head"}
     model.save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")

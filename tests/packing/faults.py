@@ -1,9 +1,13 @@
 """Faults to plant in the packed path and the sampler. Each takes pytest's monkeypatch."""
 
+from dataclasses import replace
+
 import torch
 
-from swiftrl.packing import attention, batch
-from swiftrl.packing.attention import SegmentAttention
+from swiftrl.packing import attention, batch, recurrent_layers
+from swiftrl.packing.attention import Mask, SegmentAttention
+from swiftrl.packing.attention_interface import KEYWORD
+from swiftrl.packing.recurrence import SegmentRecurrence
 from swiftrl.packing.tree import Segment
 from swiftrl.rollout.decoders import SharedDecoder
 
@@ -14,8 +18,9 @@ def in_attention(change):
     def plant(monkeypatch):
         call = SegmentAttention.__call__
 
-        def faulty(self, query, key, value, scale, window, dropout, **others):
-            return call(self, *change(query, key, value, scale, window), dropout, **others)
+        def faulty(self, query, key, value, settings, **others):
+            *states, scale, window = change(query, key, value, settings.scale, settings.window)
+            return call(self, *states, replace(settings, scale=scale, window=window), **others)
 
         monkeypatch.setattr(SegmentAttention, "__call__", faulty)
 
@@ -29,11 +34,9 @@ def in_packed_row(change):
         lay_out = batch._packed_row
 
         def faulty(*args):
-            inputs, output_index = lay_out(*args)
-            inputs[attention.KEYWORD], inputs["position_ids"] = change(
-                inputs[attention.KEYWORD], inputs["position_ids"]
-            )
-            return inputs, output_index
+            inputs, *others = lay_out(*args)
+            inputs[KEYWORD], inputs["position_ids"] = change(inputs[KEYWORD], inputs["position_ids"])
+            return inputs, *others
 
         monkeypatch.setattr(batch, "_packed_row", faulty)
 
@@ -41,7 +44,7 @@ def in_packed_row(change):
 
 
 def mask_aligned_at_the_first_key(monkeypatch):
-    monkeypatch.setattr(SegmentAttention, "_mask", lambda *args: None)
+    monkeypatch.setattr(Mask, "bias", lambda mask, like: like.new_full((mask.queries, mask.keys), -torch.inf).triu(1))
 
 
 def tiled(query, states):
@@ -83,6 +86,32 @@ PACKING = {
     "a false window of 32": in_attention(lambda q, k, v, scale, window: (q, k, v, scale, 32)),
     "half the keys' gradient": in_attention(lambda q, k, v, scale, window: (q, halved_gradient(k), v, scale, window)),
 }
+
+
+def no_handling(monkeypatch):
+    """The layer's own forward runs along the packed row."""
+    monkeypatch.setattr(recurrent_layers, "KEYWORD", "another")
+
+
+def no_convolution_state(monkeypatch):
+    monkeypatch.setattr(SegmentRecurrence, "_tokens_before", lambda self, index, count: [self._padding] * count)
+
+
+def detached_state(monkeypatch):
+    first_states = SegmentRecurrence._first_states
+
+    def detached(*args):
+        states = first_states(*args)
+        return None if states is None else states.detach()
+
+    monkeypatch.setattr(SegmentRecurrence, "_first_states", detached)
+
+
+RECURRENCE = {fault.__name__: fault for fault in (no_handling, no_convolution_state, detached_state)}
+
+
+def naive_sinks(output, log_sum_exp, sinks):
+    return (output * torch.sigmoid(log_sum_exp - sinks[:, None]).T[..., None]).to(output.dtype)
 
 
 def after_prefill(change):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from swiftrl.errors import UserError
+from swiftrl.model import families
 from swiftrl.model.load import causal_lm
 from swiftrl.packing import attention, long_probe
 from swiftrl.packing.forward import use_mode
@@ -11,7 +12,7 @@ from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.parity_check import select_mode, varlen_problem
 from swiftrl.rollout.sampler import Sampler
-from tests import tiny
+from tests import flash_attention, tiny
 from tests.packing import faults
 
 SHARED, VARLEN = ForwardMode(True, True), ForwardMode(True, True, varlen=True)
@@ -21,28 +22,8 @@ def verdict(model, wanted=SHARED):
     return select_mode(model, wanted, 0.7)
 
 
-def varlen_by_its_contract(
-    q, k, v, q_edges, k_edges, most_q, most_k, *, scale, window_size, enable_gqa=True, shift=True
-):
-    """What torch documents for its CUDA kernel, so that the arguments we build for it can be checked on a CPU."""
-    assert q_edges.dtype == k_edges.dtype == torch.int32
-    assert (most_q, most_k) == (q_edges.diff().max(), k_edges.diff().max())
-    assert window_size[1] == 0
-    if enable_gqa:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    outputs = []
-    for qs, ks, vs in zip(
-        q.split(q_edges.diff().tolist()), *(x.split(k_edges.diff().tolist()) for x in (k, v)), strict=True
-    ):
-        back = torch.arange(len(qs))[:, None] + shift * (len(ks) - len(qs)) - torch.arange(len(ks))
-        hidden = (back < 0) | ((back > window_size[0]) & (window_size[0] >= 0))
-        weights = (torch.einsum("qhd,khd->hqk", qs, ks) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, vs))
-    return torch.cat(outputs)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2", *tiny.MECHANISMS])
 def test_ordinary_models_pass_and_are_left_as_they_were(family, dtype):
     model = tiny.model(family).to(dtype).train()
     states = torch.get_rng_state(), random.getstate()
@@ -109,11 +90,34 @@ def test_an_oom_on_long_rows_leaves_the_fast_path_on(monkeypatch, capsys):
     assert "only short rows were checked" in capsys.readouterr().err
 
 
-def test_capped_attention_falls_back_to_eager():
-    model = tiny.model("gemma2")
-    mode, reason = verdict(model)
-    assert (mode, model.config._attn_implementation) == (PADDED, "eager")
-    assert "softcap" in reason
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", faults.RECURRENCE)
+@pytest.mark.parametrize("family", ["hybrid", "granite_hybrid"])
+def test_a_fault_planted_in_a_recurrent_layer_is_caught(family, fault, dtype, monkeypatch):
+    faults.RECURRENCE[fault](monkeypatch)
+    mode, reason = verdict(causal_lm(tiny.model(family, lora=True)).to(dtype))
+    assert mode < SHARED and "off by" in reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sink_that_only_scales_the_output_is_caught(dtype, monkeypatch):
+    """Its scores are right, and its gradients are not."""
+    monkeypatch.setattr(attention, "varlen_attn", flash_attention.varlen_attn)
+    model = causal_lm(tiny.model("gpt_oss", lora=True)).to(dtype)
+    assert verdict(model, VARLEN) == (VARLEN, None)
+    monkeypatch.setattr(attention, "add_sinks", faults.naive_sinks)
+    assert verdict(model, VARLEN) == (SHARED, "variable-length attention differs from SDPA")
+
+
+def test_a_recurrent_layer_of_an_unknown_class_is_padded(monkeypatch):
+    monkeypatch.delitem(families.RECURRENT_CLASSES, "Qwen3_5GatedDeltaNet")
+    assert verdict(tiny.model("hybrid")) == (PADDED, "its Qwen3_5GatedDeltaNet layers cannot be packed")
+
+
+def test_an_unknown_layer_type_is_padded_with_the_models_own_attention():
+    model = tiny.model("deepseek_v4")
+    assert verdict(model) == (PADDED, "its compressed_sparse_attention layers cannot be packed")
+    assert model.config._attn_implementation == "eager"
 
 
 def test_a_leak_between_rows_is_measured_not_just_looked_up():
@@ -149,9 +153,9 @@ def test_a_head_that_the_chunked_loss_would_bypass_is_refused():
         verdict(model)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "llama4", "deepseek_v3"])
 def test_the_varlen_arguments_describe_the_same_attention(family, monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attn", varlen_by_its_contract)
+    monkeypatch.setattr(attention, "varlen_attn", flash_attention.varlen_attn)
     assert verdict(tiny.model(family), VARLEN) == (VARLEN, None)
 
 
@@ -160,9 +164,9 @@ def test_a_kernel_that_misbehaves_or_is_missing_gives_way_to_sdpa(monkeypatch):
     assert mode == SHARED
     assert "failed with" in reason
 
-    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: varlen_by_its_contract(*a, **k, shift=False))
+    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: flash_attention.varlen_attn(*a, **k, shift=False))
     assert verdict(tiny.model("llama"), VARLEN)[0] == SHARED
-    assert varlen_problem(4, 2, 8, torch.device("cpu"), torch.float32)
+    assert varlen_problem(4, 2, 8, False, torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.gpu

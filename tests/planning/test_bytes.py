@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import nullcontext
+from itertools import chain
 from unittest.mock import patch
 
 import pytest
@@ -12,12 +13,13 @@ from swiftrl.distributed.zero import ZeroBackend
 from swiftrl.kernels.install import apply_layer_kernels
 from swiftrl.model.source import open_config
 from swiftrl.options.parser import parse
-from swiftrl.planning import sizes, states
+from swiftrl.planning import activations, sizes, states
 from swiftrl.planning.activations import sampler_cache_bytes
 from swiftrl.planning.build_job import build_job
 from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.meta_trace import TensorBytes
+from swiftrl.planning.passes import Pass
 from swiftrl.rollout.decoders import SharedDecoder
 from tests import tiny, tiny_vision
 from tests.running import argv, assembled, each, on_ranks, reward_models
@@ -139,19 +141,43 @@ def test_the_cache_is_as_large_as_transformers_own(family, model_folder):
     assert 7 * cache_token_bytes(job_of(model_folder(family)), width=1) == held
 
 
-def test_the_samplers_cache(model_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "length"), [("llama", 40), ("hybrid", 4), ("nemotron_h", 4), ("lfm2", 4)])
+def test_the_samplers_cache(family, length, model_folder, tmp_path, monkeypatch):
     seen, step = [], SharedDecoder.step
 
     def watched(decoder, tokens):
         logits = step(decoder, tokens)
-        seen.append(total(tensor for layer in decoder.layers for tensor in vars(layer).values()))
+        seen.append(total(chain(decoder.recurrent_states, *(vars(layer).values() for layer in decoder.layers))))
         return logits
 
     monkeypatch.setattr(SharedDecoder, "step", watched)
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"query": "the cat"}, {"query": "the dog"}])
-    flags = f"{STEP} --per_device_train_batch_size 8 --max_completion_length 40 --stop_words never"
-    job = trained(argv("grpo", model_folder(), rows, flags))[0].forecast.job
-    assert max(seen) == sampler_cache_bytes(job, 2, job.lengths.longest.prompt, 8, 40)
+    flags = f"{STEP} --per_device_train_batch_size 8 --max_completion_length {length} --stop_words never"
+    job = trained(argv("grpo", model_folder(family), rows, flags))[0].forecast.job
+    assert max(seen) == sampler_cache_bytes(job, 2, job.lengths.longest.prompt, 8, length)
+
+
+def test_key_heads_are_counted_for_each_layer(tmp_path):
+    """As in Gemma 4 31B, the full layer has fewer and wider key heads than the sliding one."""
+    tiny.hf.Gemma4TextConfig(**tiny.SIZES, **tiny_vision.GEMMA4_LARGE).save_pretrained(tmp_path)
+    policy = job_of(tmp_path).policy
+    assert (policy.key_heads, policy.language.keys) == (1, 2 * 8 + 1 * 16)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "packs", "stores_scores"),
+    [
+        ("gpt_oss", "", True, False),
+        ("gpt_oss", "--padding_free false", False, True),
+        ("gemma2", "", True, True),
+        ("hybrid", "", True, False),
+        ("deepseek_v4", "", False, True),
+    ],
+)
+def test_the_plan_knows_the_attention_path(family, flags, packs, stores_scores, model_folder):
+    job = job_of(model_folder(family), flags)
+    assert job.packing.packed == packs
+    assert bool(activations._scores(job, job.policy, Pass(1, 1, 0, pairs=1, images=0))) == stores_scores
 
 
 @pytest.mark.parametrize("family", sorted(tiny.CONFIGS))

@@ -24,6 +24,7 @@ from tests.running import assert_close
 SHARED = ForwardMode(True, True)
 STOPS = tuple(range(1, tiny.VOCABULARY, 25))  # so that rows end at different steps
 PATHS = [(family, SHARED) for family in ("llama", "qwen2", "qwen3", "mistral", "gemma3", "moe", "gpt2")]
+PATHS += [(family, SHARED) for family in tiny.MECHANISMS]
 PATHS += [(family, PADDED) for family in ("llama", "mistral", "gemma2", "hybrid")]
 
 
@@ -70,6 +71,7 @@ def test_greedy_equals_generate(family, packing, lora, penalty):
 @pytest.mark.parametrize(("family", "packing"), PATHS)
 def test_log_probs_are_the_trainers_whatever_the_filters(family, packing):
     model, plain, batch = tiny.model(family, lora=True), tiny.model(family, lora=True), requests(1)
+    batch.append(replace(batch[0], count=8, seed=999))
     sampling = Sampling(0.8, top_k=60, top_p=0.95, min_p=0.01, repetition_penalty=1.2, stop_ids=STOPS)
     completions = sampler(model, packing).generate(batch, sampling)
     lengths = [len(completion.token_ids) for completion in completions]

@@ -20,7 +20,8 @@ class Start(TrainerCallback):
 
 def compare(method, folder, data, flags, rows=ROWS):
     """`data` is the file of `rows`. Returns the trainer."""
-    batch = f"--per_device_train_batch_size {len(rows) // 2 * (4 if method == 'grpo' else 1)} --gradient_accumulation_steps 2"
+    size = len(rows) // 2 * (4 if method == "grpo" else 1)
+    batch = f"--per_device_train_batch_size {size} --gradient_accumulation_steps 2"
     trainer, start, responses = build(argv(method, folder, data, f"{batch} --max_steps 1 {flags}")), Start(), []
     trainer.add_callback(start)
     if method == "grpo":

@@ -85,6 +85,8 @@ def log_probs(model, encoded, start, completion=(), temperature=1.0):
         encoded[name] = torch.cat([encoded[name], torch.tensor([fill], dtype=torch.long)], dim=1)
     for name in {"mm_token_type_ids", "token_type_ids"} & encoded.keys():
         encoded[name] = torch.nn.functional.pad(encoded[name], (0, len(completion)))
+    if "pixel_values" in encoded:  # Llama 4's processor gives bfloat16
+        encoded["pixel_values"] = encoded["pixel_values"].to(model.dtype)
     scores = (model(**encoded, use_cache=False).logits[0, start - 1 : -1] / temperature).log_softmax(dim=-1)
     return scores.gather(1, encoded["input_ids"][0, start:, None])[:, 0]
 

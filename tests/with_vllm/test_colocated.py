@@ -36,7 +36,7 @@ def launch(tmp_path):
     def launch(cases, ranks, run=watched):
         results, _ = on_ranks(run, list(cases.values()), tmp_path, ranks)
         for name, seen in zip(cases, results[0], strict=True):
-            assert_engine_follows(seen, name, 2 if "resumed" in name else 0)
+            assert_engine_follows(seen, name, 2 if "resumed" in name else 0, 0.05 if "bfloat16" in name else 1e-4)
         return dict(zip(cases, results[0], strict=True))
 
     return launch
@@ -84,6 +84,16 @@ def test_one_rank(launch, model_folder, rows):
     assert all(".lora_" in name for sent in runs["apart"].syncs[1:] for name in sent)
     assert len(runs["discarded"].syncs) > 5  # even with no step between
     assert len(set(map(len, runs["discarded"].syncs))) == 1
+
+
+def test_todays_families(launch, model_folder, rows):
+    """gpt-oss's sinks and experts bypass vLLM's layerwise reload, and vLLM has its own default for Llama 4."""
+    cases = {family: words(model_folder(family, wide=True), rows) for family in ("granite_hybrid", "llama4")}
+    cases["gpt_oss"] = words(model_folder("gpt_oss", wide=True), rows, FULL)
+    # vLLM's CPU build has gated delta nets only in bfloat16.
+    tiny_vision.save("qwen3_5", folder := Path("qwen3_5").resolve(), wide=True)
+    cases["qwen3_5 in bfloat16"] = words(folder, rows, "--torch_dtype bfloat16")
+    launch(cases, ranks=1)
 
 
 def watched_with_tf32(words):

@@ -41,9 +41,7 @@ class ModelFlags:
     bnb_4bit_compute_dtype: str | None = flag(
         None, "Type of 4-bit layers' sums. Default: --torch_dtype.", choices=DTYPES
     )
-    router_aux_loss_coef: float = flag(
-        0.0, "Weight of a mixture of experts' load-balancing loss.", least=0
-    )
+    router_aux_loss_coef: float = flag(0.0, "Weight of a mixture of experts' load-balancing loss.", least=0)
     new_special_tokens: list[str] = flag([], "sft and pt: tokens to add to the vocabulary, or .txt files of them.")
     task_type: str = flag("causal_lm", "What the model is trained to do.", choices=("causal_lm",))
     model_kwargs: dict[str, Any] = flag({}, "Environment variables to set, with their names in upper case.")

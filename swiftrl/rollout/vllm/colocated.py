@@ -12,6 +12,7 @@ import torch.distributed as dist
 from swiftrl.distributed import collectives
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import ModelSource
+from swiftrl.model.families import vllm_overrides
 from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Engine, Output, Request, Sampling, Session
 from swiftrl.rollout.vllm import jobs
@@ -167,6 +168,7 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
         "max_num_seqs": rows * options.vllm_tensor_parallel_size,
         "enable_sleep_mode": bool(options.sleep_level) and not options.use_cpu,
         "seed": options.seed,
+        "override_generation_config": vllm_overrides(weights.model.config),
     }
     if options.trains:
         # The memory plan assumes these. vLLM would otherwise reserve room for the largest possible video.

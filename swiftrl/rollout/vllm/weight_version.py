@@ -24,7 +24,7 @@ class WeightVersion:
     def received(self, missing: Sequence[str] = ()) -> None:
         require(
             not missing,
-            f"vLLM's version of this model has {len(missing)} weights that the policy lacks, such as "
+            f"vLLM's version of this model has {len(missing)} weights that the sync did not set, such as "
             f"{next(iter(missing), '')}. Check that it runs the same model, or leave out --use_vllm.",
         )
         self.version = self.policy_version()

@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.platforms import current_platform
 
 from swiftrl.rollout.vllm.jobs import ADAPTER, NEXT_POSITION, adapter_request
@@ -46,18 +48,49 @@ class Update:
         self.adapter: dict[str, Tensor] = {}
         self.loaded: set[str] = set()
         self.open = False
+        self.lost: set[str] = set()
+        self.sinks = {name: weight for name, weight in self.model.named_parameters() if name.endswith(".sinks")}
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         self.adapter |= {name: tensor.cpu() for name, tensor in tensors.items() if ".lora_" in name}
-        if weights := [(name, tensor) for name, tensor in tensors.items() if name not in self.adapter]:
+        weights = [(name, tensor) for name, tensor in tensors.items() if name not in self.adapter]
+        if weights and self.config.model_config.hf_config.model_type == "gpt_oss":
+            weights = self._for_gpt_oss(weights)
+        if weights:
             with set_current_vllm_config(self.config), torch.no_grad():
                 if not self.open:
                     initialize_layerwise_reload(self.model)
                     self.open = True
                 self.loaded |= {_bare(name) for name in self.model.load_weights(iter(weights)) or ()}
 
+    def _for_gpt_oss(self, weights: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+        """vLLM copies its sinks and stacked experts straight into place, which during a reload is the meta device.
+
+        So the sinks are copied here, and the experts are passed one by one, which goes through the reload.
+        """
+        passed = []
+        for name, tensor in weights:
+            if name.endswith(".sinks"):
+                sinks = self.sinks[own_name := name.replace(".self_attn.", ".attn.")]
+                sinks.data.copy_(tensor.split(len(sinks))[get_tensor_model_parallel_rank()])
+                self.loaded.add(own_name)
+            elif ".experts." in name:
+                passed += [(name.replace(".experts.", f".experts.{i}."), expert) for i, expert in enumerate(tensor)]
+            else:
+                passed.append((name, tensor))
+        return passed
+
+    def _bypassed_the_reload(self) -> set[str]:
+        """Weights that the model reports as loaded, though nothing has reached their layer."""
+        bypassed = set()
+        for path, layer in self.model.named_modules():
+            if (info := get_layerwise_info(layer)).can_load() and not info.load_numel:
+                bypassed |= {_bare(name) for name, weight in layer.named_parameters(path, False) if weight.is_meta}
+        return bypassed & self.loaded - self.sinks.keys()
+
     def close(self) -> None:
         if self.open:
+            self.lost = self._bypassed_the_reload()
             with set_current_vllm_config(self.config), torch.no_grad():
                 finalize_layerwise_reload(self.model, self.config.model_config)
             self.open = False
@@ -66,7 +99,7 @@ class Update:
         """The weights not loaded. Empty if the model does not report them, or is quantised and adds its own."""
         if not self.loaded or self.config.model_config.quantization:
             return []
-        return sorted({_bare(name) for name, _ in self.model.named_parameters()} - self.loaded)
+        return sorted({_bare(name) for name, _ in self.model.named_parameters()} - self.loaded | self.lost)
 
 
 class WorkerExtension:
