@@ -65,3 +65,6 @@ ARCHITECTURES = [
     Architecture("Granite 4 hybrid", "granite_hybrid"),
     Architecture("Nemotron-H", "nemotron_h"),
 ]
+# Those that tests/with_vllm trains beside a real vLLM.
+TODAYS_WITH_VLLM = ["granite_hybrid", "llama4", "gpt_oss", "qwen3_5_vl"]
+WITH_VLLM = {"moe", "qwen3_vl_vl", *TODAYS_WITH_VLLM}

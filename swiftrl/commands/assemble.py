@@ -188,7 +188,7 @@ def _rewards(
 def _without_conflicts(options: Options, source: ModelSource) -> Options:
     """Turn off the router loss for a model without a router, and packing for NEFTune."""
     if options.router_aux_loss_coef and not hasattr(source.config.get_text_config(), "output_router_logits"):
-        notice("--router_aux_loss_coef: no effect, since the model is no mixture of experts.")
+        notice("--router_aux_loss_coef: no effect, since this model gives no router logits.")
         options = replace(options, router_aux_loss_coef=0.0)
     if options.neftune_noise_alpha and options.padding_free:
         notice("--neftune_noise_alpha scales its noise by the length of a row, so batches stay padded.")

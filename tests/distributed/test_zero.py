@@ -82,9 +82,9 @@ def test_other_models_and_adapters(compare, model_folder, rows, tmp_path):
     judge = tiny.classifier(tmp_path / "judge")
     tiny.model("llama", lora=True).save_pretrained(tmp_path / "adapter")
     continued = f"--adapters {tmp_path}/adapter --beta 1"  # or the loss would be all but zero, and mostly rounding
-    # The first rank's prompts start alike, so its prefix tree has a level more than the second's.
+    # Three of a step's four prompts start alike, so one rank's prefix tree has a level more than the other's.
     records = tiny.rows(24)
-    for record in records[0::4] + records[1::4]:
+    for record in records[0::4] + records[1::4] + records[2::4]:
         record["messages"][0]["content"] = "the red cat sat on the blue mat " * 3 + record["messages"][0]["content"]
     uneven = tiny.write_jsonl(tmp_path / "uneven.jsonl", records)
     results = compare(

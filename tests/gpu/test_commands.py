@@ -1,5 +1,6 @@
 """Every command on a GPU, real or simulated, with the hub offline."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -46,7 +47,13 @@ def test_a_vision_model_trains_on_the_fast_path(method, run, tmp_path):
     assert logged(Path("out"), "grad_norm")[0] > 0
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES, ids=str)
+# One for each branch that a GPU takes. With ALL_ARCHITECTURES=1 the others run too.
+ON_A_GPU = {"qwen3_5_vl", "nemotron_h", "lfm2", "gpt_oss", "gemma2", "gemma3_vl", "llama4", "glm_moe_dsa"}
+
+
+@pytest.mark.parametrize(
+    "architecture", [each for each in ARCHITECTURES if str(each) in ON_A_GPU or os.getenv("ALL_ARCHITECTURES")], ids=str
+)
 def test_each_architecture_trains(architecture, run, request, tmp_path):
     """GRPO runs the sampler, the reference and the policy."""
     flags = f"--model {architecture.folder(request)} --dataset {architecture.data(tmp_path)} --max_steps 1"

@@ -60,6 +60,8 @@ class Calls(TorchFunctionMode):
             return _moved(args[0], name)
         if name == "to" and isinstance(args[0], Tensor):
             return _to(func, args, kwargs)
+        if name == "histc" and not args[0].is_floating_point():  # only CUDA counts integers
+            return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         if name in ("mm", "bmm", "addmm") and "out_dtype" in kwargs:
             return _float32_product(func, args, kwargs)
         if args and isinstance(args[0], Tensor) and device_of(args[0]) == "cuda":

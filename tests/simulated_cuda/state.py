@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 NOT_CALLERS = (str(Path(__file__).parent), str(Path(torch.__file__).parent), contextmanager.__code__.co_filename)
 
@@ -61,7 +60,14 @@ gpu = Gpu()
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """This runs several times for every operator, and torch's `tree_leaves` would take most of a test's time."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple | dict):
+            tensors += tensors_in(*(value.values() if isinstance(value, dict) else value))
+    return tensors
 
 
 def device_of(tensor):
@@ -82,6 +88,8 @@ def tag(result, device, overwrite=False):
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # transformers builds some masks with vmap
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         if tensor.is_meta or tensor.is_mkldnn or tensor.layout != torch.strided:
             return None
         return tensor.untyped_storage()

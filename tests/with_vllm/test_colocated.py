@@ -14,6 +14,7 @@ from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 from swiftrl.train import engines
 from tests import tiny, tiny_vision
+from tests.architectures import TODAYS_WITH_VLLM
 from tests.distributed.test_zero import ZERO3
 from tests.options.test_switching import VISION_GRPO
 from tests.rollout.sessions import assert_same_when_added_later, assert_streams
@@ -92,8 +93,8 @@ def test_todays_families(launch, model_folder, rows):
     cases["gpt_oss"] = words(model_folder("gpt_oss", wide=True), rows, FULL)
     # vLLM's CPU build has gated delta nets only in bfloat16.
     tiny_vision.save("qwen3_5", folder := Path("qwen3_5").resolve(), wide=True)
-    cases["qwen3_5 in bfloat16"] = words(folder, rows, "--torch_dtype bfloat16")
-    launch(cases, ranks=1)
+    cases["qwen3_5_vl in bfloat16"] = words(folder, rows, "--torch_dtype bfloat16")
+    assert [name.split()[0] for name in launch(cases, ranks=1)] == TODAYS_WITH_VLLM
 
 
 def watched_with_tf32(words):

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from swiftrl.distributed import collectives
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.source import ModelSource
 from swiftrl.model.families import vllm_overrides
+from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.rollout.engine import Engine, Output, Request, Sampling, Session
 from swiftrl.rollout.vllm import jobs
