@@ -17,6 +17,8 @@ from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 
 FIRST_SHARD, EXTRA_SHARD = "model-00001-of-00001.safetensors", "model-extra.safetensors"
+# Old checkpoints' buffers and their copy of a tied LM head are skipped too, and no engine needs those.
+LEFTOVERS = re.compile(r"(attn\.bias|attention\.bias|masked_bias|inv_freq|position_ids|^lm_head\.weight)$")
 
 
 def copy_unloaded_weights(options: Options, source: ModelSource, model: PreTrainedModel, folder: Path) -> None:
@@ -51,8 +53,9 @@ def _skipped_tensors(
 ) -> dict[str, Tensor]:
     tensors = {}
     for name, file in _weight_map(model, revision).items():
+        is_skipped = any(re.search(pattern, name) for pattern in patterns) and not LEFTOVERS.search(name)
         # A pattern may also match a weight that was loaded, and that was then saved with a prefix.
-        if any(re.search(pattern, name) for pattern in patterns) and not any(key.endswith(name) for key in written):
+        if is_skipped and not any(key.endswith(name) for key in written):
             with safe_open(cached_file(model, file, revision=revision), "pt") as shard:
                 tensors[name] = shard.get_tensor(name)
     return tensors

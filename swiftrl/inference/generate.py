@@ -10,6 +10,7 @@ from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.export.merging import is_quantised, load_merged
+from swiftrl.model.kernels import notice_missing_kernels
 from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.source import ModelSource, generation_config
 from swiftrl.model.tower import Tower
@@ -96,6 +97,7 @@ def _built_in(options: Options, source: ModelSource, image: Prompt | None) -> Sa
         model.to(device)
     if source.multimodal:
         Tower(model, set(), cache=True)
+    notice_missing_kernels([model], model.device)
     wanted = ForwardMode(True, True, has_varlen(model.device, model.dtype), bool(image))
     mode, reason = select_mode(model, wanted, 1.0, image, LongProbe(model, gradients=False))
     sampler = Sampler(model, source.tokenizer, mode)

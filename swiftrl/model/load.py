@@ -114,6 +114,8 @@ def _attention(options: Options, config: PretrainedConfig) -> str | None:
                 notice(f"--attn_impl {wanted} cannot train on this device, dtype or installation; using the default.")
             wanted = None
     if wanted in (None, "sdpa") and needs_eager_attention(config):
+        if wanted and not options.padding_free:
+            notice("--attn_impl sdpa has neither attention sinks nor soft caps; using eager.")
         return "eager"  # depending on the release, SDPA refuses such a model or silently computes something else
     # By default each part of a model gets SDPA if it can. Asked for it by name, a part that cannot would be refused.
     return None if wanted == "sdpa" else wanted

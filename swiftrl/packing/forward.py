@@ -43,9 +43,8 @@ class Outputs:
 
 def forward(model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
     repeats = batch.to_device(batch.repeats) if with_router_loss else None
-    return Outputs(
-        batch, model(**batch.inputs, **{KEYWORD: HeadRequest(head, batch.output_index, batch.targets, repeats)})
-    )
+    request = HeadRequest(head, batch.output_index, batch.targets, repeats)
+    return Outputs(batch, model(**batch.inputs | {KEYWORD: request}))
 
 
 def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:
@@ -56,9 +55,12 @@ def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:
         model.swiftrl_plain_attention = "eager" if loaded == "sdpa" and needs_eager_attention(text.config) else loaded
         _accept_heads(model)
         install_adapters(text)
-    is_eager = model.swiftrl_plain_attention == "eager" or needs_eager_attention(text.config)
-    packed_attention = EAGER_NAME if is_eager else NAME
-    text.set_attn_implementation(packed_attention if mode.packed else model.swiftrl_plain_attention)
+    if not mode.packed:
+        text.set_attn_implementation(model.swiftrl_plain_attention)
+    elif model.swiftrl_plain_attention == "eager" or needs_eager_attention(text.config):
+        text.set_attn_implementation(EAGER_NAME)
+    else:
+        text.set_attn_implementation(NAME)
 
 
 def _accept_heads(model: PreTrainedModel) -> None:

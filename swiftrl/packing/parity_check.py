@@ -149,12 +149,13 @@ def _attention_problem(model: PreTrainedModel, mode: ForwardMode) -> str | None:
     """Check what a short batch cannot show: a sliding window that is only in the mask, and the kernel's gradients."""
     if not mode.packed:
         return None
-    # The settings of the first layer with each shape: heads, key heads, head size, and whether it has a window.
-    layers: dict[tuple[int, int, int, bool], AttentionSettings] = {}
+    layers: list[AttentionSettings] = []
+    kernels: set[tuple[int, int, int, bool]] = set()  # heads, key heads, head size, and whether there are sinks
     segments = [Segment(1)]
 
     def record(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
-        layers.setdefault((query.size(1), key.size(1), query.size(3), bool(settings.window)), settings)
+        layers.append(settings)
+        kernels.add((query.size(1), key.size(1), query.size(3), settings.sinks is not None))
         return SegmentAttention(segments, varlen=False)(query, key, value, settings)
 
     ids = probe_tokens(model, 1)[None]
@@ -163,11 +164,12 @@ def _attention_problem(model: PreTrainedModel, mode: ForwardMode) -> str | None:
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if not layers or (slides and not any(settings.window for settings in layers.values())):
+    if not layers or (slides and not any(settings.window for settings in layers)):
         return "its attention or its sliding window bypasses transformers' attention interface"
+    if "chunked_attention" in (kinds or ()) and not any(settings.chunk for settings in layers):
+        return "the size of its attention's chunks is not known"
     if not mode.varlen:
         return None
-    kernels = {(*shape[:3], settings.sinks is not None) for shape, settings in layers.items()}
     return next(filter(None, (varlen_problem(*kernel, model.device, compute_dtype(model)) for kernel in kernels)), None)
 
 

@@ -6,7 +6,7 @@ import torch
 from swiftrl.errors import UserError
 from swiftrl.model import families
 from swiftrl.model.load import causal_lm
-from swiftrl.packing import attention, long_probe
+from swiftrl.packing import attention, attention_interface, long_probe
 from swiftrl.packing.forward import use_mode
 from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import PADDED, ForwardMode
@@ -144,6 +144,13 @@ def test_a_window_that_is_only_in_the_mask_is_noticed_though_the_probe_is_shorte
     mode, reason = verdict(model)
     assert mode == PADDED
     assert "sliding window" in reason
+
+
+def test_chunks_that_are_only_in_the_mask_are_noticed_though_the_probe_is_shorter(monkeypatch):
+    monkeypatch.setattr(attention_interface, "attention_chunk", lambda module: None)
+    model = tiny.model("llama4")
+    model.config.attention_chunk_size = 8192
+    assert verdict(model) == (PADDED, "the size of its attention's chunks is not known")
 
 
 def test_a_head_that_the_chunked_loss_would_bypass_is_refused():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from swiftrl.errors import UserError
 from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 from swiftrl.train import engines
@@ -18,7 +19,7 @@ from tests.architectures import TODAYS_WITH_VLLM
 from tests.distributed.test_zero import ZERO3
 from tests.options.test_switching import VISION_GRPO
 from tests.rollout.sessions import assert_same_when_added_later, assert_streams
-from tests.running import build, logged, on_ranks, recipe, swiftrl, weights
+from tests.running import build, each, logged, on_ranks, recipe, swiftrl, weights
 from tests.train.test_half_precision import share_kept
 from tests.with_vllm.watching import assert_engine_follows, watched, words
 
@@ -37,7 +38,7 @@ def launch(tmp_path):
     def launch(cases, ranks, run=watched):
         results, _ = on_ranks(run, list(cases.values()), tmp_path, ranks)
         for name, seen in zip(cases, results[0], strict=True):
-            assert_engine_follows(seen, name, 2 if "resumed" in name else 0, 0.05 if "bfloat16" in name else 1e-4)
+            assert_engine_follows(seen, name, 2 if "resumed" in name else 0)
         return dict(zip(cases, results[0], strict=True))
 
     return launch
@@ -87,14 +88,26 @@ def test_one_rank(launch, model_folder, rows):
     assert len(set(map(len, runs["discarded"].syncs))) == 1
 
 
-def test_todays_families(launch, model_folder, rows):
+def test_todays_families(model_folder, rows, tmp_path):
     """gpt-oss's sinks and experts bypass vLLM's layerwise reload, and vLLM has its own default for Llama 4."""
     cases = {family: words(model_folder(family, wide=True), rows) for family in ("granite_hybrid", "llama4")}
     cases["gpt_oss"] = words(model_folder("gpt_oss", wide=True), rows, FULL)
     # vLLM's CPU build has gated delta nets only in bfloat16.
     tiny_vision.save("qwen3_5", folder := Path("qwen3_5").resolve(), wide=True)
-    cases["qwen3_5_vl in bfloat16"] = words(folder, rows, "--torch_dtype bfloat16")
-    assert [name.split()[0] for name in launch(cases, ranks=1)] == TODAYS_WITH_VLLM
+    cases["qwen3_5_vl"] = words(folder, rows, "--torch_dtype bfloat16")
+    work = [(watched, line) for line in cases.values()] + [(refusal_without_the_fix_for_gpt_oss, cases["gpt_oss"])]
+    ((*runs, refusal),), _ = on_ranks(each, work, tmp_path, 1)
+    assert list(cases) == TODAYS_WITH_VLLM
+    for name, seen in zip(cases, runs, strict=True):
+        assert_engine_follows(seen, name, tolerance=0.05 if name == "qwen3_5_vl" else 1e-4)
+    assert "weights that the sync did not set" in refusal and "experts" in refusal
+
+
+def refusal_without_the_fix_for_gpt_oss(words):
+    unfixed = mock.patch("swiftrl.rollout.vllm.worker.Update._for_gpt_oss", lambda update, weights: weights)
+    with unfixed, pytest.raises(UserError) as refusal:
+        watched(words)
+    return str(refusal.value)
 
 
 def watched_with_tf32(words):

@@ -86,7 +86,7 @@ class Update:
         for path, layer in self.model.named_modules():
             if (info := get_layerwise_info(layer)).can_load() and not info.load_numel:
                 bypassed |= {_bare(name) for name, weight in layer.named_parameters(path, False) if weight.is_meta}
-        return bypassed & self.loaded - self.sinks.keys()
+        return (bypassed & self.loaded) - self.sinks.keys()
 
     def close(self) -> None:
         if self.open:
@@ -99,7 +99,7 @@ class Update:
         """The weights not loaded. Empty if the model does not report them, or is quantised and adds its own."""
         if not self.loaded or self.config.model_config.quantization:
             return []
-        return sorted({_bare(name) for name, _ in self.model.named_parameters()} - self.loaded | self.lost)
+        return sorted(({_bare(name) for name, _ in self.model.named_parameters()} - self.loaded) | self.lost)
 
 
 class WorkerExtension:
