@@ -26,6 +26,7 @@ from swiftrl.packing.media import media_inputs, token_types
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.probes import compute_dtype, disagreement, evaluating, probe_tokens
 from swiftrl.packing.recurrence import SegmentRecurrence
+from swiftrl.packing.recurrence_check import recurrence_problem
 from swiftrl.packing.sequence import TokenSequence
 from swiftrl.packing.tree import Segment
 
@@ -54,6 +55,8 @@ def select_mode(
             with evaluating(model):
                 log_probs = _log_probs(model, sequences, mode, temperature)
                 problem = disagreement(model, log_probs, expected) or _attention_problem(model, mode)
+                if long_probe and mode.packed and not problem:
+                    problem = recurrence_problem(model, mode, long_probe.gradients)
             if long_probe and mode.packed and not problem:
                 problem = long_probe.problem(mode)
         except torch.OutOfMemoryError:

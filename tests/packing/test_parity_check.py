@@ -93,10 +93,18 @@ def test_an_oom_on_long_rows_leaves_the_fast_path_on(monkeypatch, capsys):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fault", faults.RECURRENCE)
 @pytest.mark.parametrize("family", ["hybrid", "granite_hybrid"])
-def test_a_fault_planted_in_a_recurrent_layer_is_caught(family, fault, dtype, monkeypatch):
+@pytest.mark.parametrize("forgets_quickly", [False, True])
+def test_a_fault_planted_in_a_recurrent_layer_is_caught(family, fault, dtype, forgets_quickly, monkeypatch):
+    """In a layer that forgets quickly, each fault moves the model's results by less than rounding in bfloat16 does."""
+    if forgets_quickly:
+        monkeypatch.setattr(tiny, "lengthen_memory", lambda model: None)
+    model = causal_lm(tiny.model(family, lora=True)).to(dtype)
+    if fault == "no_handling":
+        assert verdict(model) == (SHARED, None)
     faults.RECURRENCE[fault](monkeypatch)
-    mode, reason = verdict(causal_lm(tiny.model(family, lora=True)).to(dtype))
-    assert mode < SHARED and "off by" in reason
+    mode, reason = verdict(model)
+    assert mode == (PADDED if fault == "no_handling" else ForwardMode(True, share_prefix=False))
+    assert "off by" in reason or "recurrent layer" in reason
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -154,7 +154,8 @@ def test_the_samplers_cache(family, length, model_folder, tmp_path, monkeypatch)
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"query": "the cat"}, {"query": "the dog"}])
     flags = f"{STEP} --per_device_train_batch_size 8 --max_completion_length {length} --stop_words never"
     job = trained(argv("grpo", model_folder(family), rows, flags))[0].forecast.job
-    assert max(seen) == sampler_cache_bytes(job, 2, job.lengths.longest.prompt, 8, length)
+    # The first two steps are the parity check's.
+    assert max(seen[2:]) == sampler_cache_bytes(job, 2, job.lengths.longest.prompt, 8, length)
 
 
 def test_key_heads_are_counted_for_each_layer(tmp_path):
