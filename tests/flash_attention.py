@@ -44,11 +44,11 @@ def _scores(q, k, hidden, scale):
 
 
 def varlen_attn(
-    q, k, v, q_edges, k_edges, most_q, most_k, *, return_aux, scale, window_size, enable_gqa=True, shift=True,
+    q, k, v, q_edges, k_edges, most_q, most_k, *, scale, window_size, return_aux=None, enable_gqa=True, shift=True,
     context=nullcontext,
 ):  # fmt: skip
     """With `shift`, the causal mask is aligned at each sequence's last key, as the real kernel's is."""
-    assert q_edges.dtype == k_edges.dtype == torch.int32 and window_size[1] == 0 and return_aux.lse
+    assert q_edges.dtype == k_edges.dtype == torch.int32 and window_size[1] == 0
     assert enable_gqa or q.size(1) == k.size(1)
     with context():
         assert (most_q, most_k) == (q_edges.diff().max(), k_edges.diff().max()) and q_edges.diff().min() > 0
@@ -57,4 +57,5 @@ def varlen_attn(
             queries, keys = (torch.arange(end - start, device=q.device) for start, end in (rows, columns))
             back = queries[:, None] + shift * (len(keys) - len(queries)) - keys
             hidden[slice(*rows), slice(*columns)] = (back < 0) | ((back > window_size[0]) & (window_size[0] >= 0))
-    return FlashAttention.apply(q, k, v, hidden, scale, context)
+    output, log_sum_exp = FlashAttention.apply(q, k, v, hidden, scale, context)
+    return (output, log_sum_exp) if return_aux and return_aux.lse else output

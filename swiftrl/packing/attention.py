@@ -169,13 +169,16 @@ class SegmentAttention:
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
         if len(key_index) > len(k):  # otherwise no keys are shared, and indexing would only cost a slow backward pass
             k, v = k[key_index], v[key_index]
+        wanted = None if settings.sinks is None else AuxRequest(lse=True)
         results = varlen_attn(
             q.contiguous(), k.contiguous(), v.contiguous(), query_edges, key_edges,
-            max(segment.length for segment in self.segments), max(self._key_counts), return_aux=AuxRequest(lse=True),
+            max(segment.length for segment in self.segments), max(self._key_counts), return_aux=wanted,
             scale=settings.scale, window_size=(settings.window - 1 if settings.window else -1, 0), **GROUPED_HEADS,
         )  # fmt: skip
-        output, log_sum_exp = cast(tuple[Tensor, Tensor], results)
-        return (output if settings.sinks is None else add_sinks(output, log_sum_exp, settings.sinks))[None]
+        if settings.sinks is None:
+            return cast(Tensor, results)[None]
+        output, log_sum_exp = results
+        return add_sinks(output, log_sum_exp, settings.sinks)[None]
 
     def _lay_out_keys(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The kernel wants each segment's keys side by side, so a prompt's are gathered once for each completion."""

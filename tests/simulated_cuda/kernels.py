@@ -3,9 +3,11 @@
 import inspect
 from contextlib import contextmanager
 from functools import wraps
+from itertools import pairwise
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
 
 from tests import flash_attention as flash
 from tests.simulated_cuda.state import gpu, tensors_in
@@ -25,8 +27,22 @@ def flash_attention(q, k, v, q_edges, k_edges, most_q, most_k, *, scale=None, wi
     arguments = SIGNATURE.bind(q, k, v, q_edges, k_edges, most_q, most_k, **others)
     arguments.apply_defaults()
     assert q.size(1) == k.size(1) or arguments.arguments.get("enable_gqa", True)
-    settings = {"scale": scale, "window_size": window_size, "context": _in_kernel}
-    return flash.varlen_attn(q, k, v, q_edges, k_edges, most_q, most_k, **settings, **others)
+    if others.get("return_aux"):  # SDPA gives no log-sum-exp. This one does, but stores the scores
+        settings = {"scale": scale, "window_size": window_size, "context": _in_kernel}
+        return flash.varlen_attn(q, k, v, q_edges, k_edges, most_q, most_k, **settings, **others)
+    outputs = []
+    with _in_kernel():
+        for rows, columns in zip(pairwise(q_edges.tolist()), pairwise(k_edges.tolist()), strict=True):
+            parts = q[slice(*rows)], k[slice(*columns)], v[slice(*columns)]
+            query, key, value = (part.transpose(0, 1)[None].float() for part in parts)
+            queries, keys = query.size(2), key.size(2)
+            assert 0 < queries <= most_q and keys <= most_k
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+            if window_size[0] >= 0:
+                visible = visible.triu(keys - queries - window_size[0])
+            output = scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+            outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs).to(q.dtype)
 
 
 @contextmanager
