@@ -134,7 +134,8 @@ def last_line(log: Path) -> str:
 
 def run_tests(selection: list[str], log: Path, limit: float) -> Figures:
     log.write_text("")
-    process = start([sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", *selection], log)
+    pytest = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider"]
+    process = start([*pytest, *selection], log)
     try:
         process.wait(limit)
     except subprocess.TimeoutExpired:
@@ -155,7 +156,13 @@ def check(report: Report, logs: Path, scratch: str, simulate: bool) -> None:
         # By default transformers would download kernels for it.
         "trl": Worker(["env", "USE_HUB_KERNELS=NO", *python, *worker], logs / "trl.log"),
     }
-    tests = {"tests": ["-m", "gpu and not real_gpu"], "tests/deepspeed": ["-m", "real_gpu and not vllm"]}
+    # Only these files are imported, so the packages that other tests need may be missing.
+    files = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
+    processes = str(min(8, max(1, len(os.sched_getaffinity(0)) // 2)))
+    tests = {
+        "tests": ["-m", "gpu and not real_gpu", "--numprocesses", processes, *files],
+        "tests/deepspeed": ["-m", "real_gpu and not vllm", "--numprocesses", "3", *files],
+    }
     if simulate:  # `make test-simulated` runs the others
         tests = {"tests": ["-p", "tests.simulated_cuda.plugin", "-m", "gpu", "tests/rollout/test_weights.py"]}
     for_vllm = TESTS if find_spec("vllm") and not simulate else 0
