@@ -97,6 +97,7 @@ class Parts:
         rows = read(run.folder.path / "logging.jsonl")
         steps = [row for row in rows if "step_time" in row]
         figures = self._figures(model, method, [row["step_time"] for row in steps], steps[0]["loss"]) | {
+            "phases_s": {k[5:]: round(v, 3) for k, v in steps[-1].items() if k.startswith("time/") and v >= 0.0005},
             "planned_gib": rows[-1]["planned_memory"],
             "planned_step_s": run.forecast and run.forecast.given.seconds,
             "max_tokens_per_micro_batch": run.trainer.runner.max_tokens,

@@ -92,8 +92,9 @@ class SegmentAttention:
             # CUDA's memory-efficient kernel has no grouped heads, and the fallback stores every score.
             key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
         # `split` has one backward step. With a slice for each segment, each would fill a gradient of the whole row.
-        lengths = [segment.length for segment in self.segments]
-        queries, keys, values = (x.split(lengths, dim=2) for x in (query, key, value))
+        lengths = [segment.queries for segment in self.segments]
+        queries = query.split(lengths, dim=2)
+        keys, values = (x.split([segment.length for segment in self.segments], dim=2) for x in (key, value))
         unread = self._unread(lengths) if last_layer else [0] * len(lengths)
         outputs = []
         with sdpa_kernel(BACKENDS):
@@ -116,7 +117,7 @@ class SegmentAttention:
     @cached_property
     def _positions(self) -> Tensor:
         ends = zip(self.segments, self._key_counts, strict=True)
-        return torch.cat([torch.arange(end - segment.length, end) for segment, end in ends])[None]
+        return torch.cat([torch.arange(end - segment.queries, end) for segment, end in ends])[None]
 
     def _attends_both_ways(self, settings: AttentionSettings) -> bool:
         return self.image_attention.in_sliding_layers if settings.window else self.image_attention.in_full_layers
@@ -172,7 +173,7 @@ class SegmentAttention:
         wanted = None if settings.sinks is None else AuxRequest(lse=True)
         results = varlen_attn(
             q.contiguous(), k.contiguous(), v.contiguous(), query_edges, key_edges,
-            max(segment.length for segment in self.segments), max(self._key_counts), return_aux=wanted,
+            max(segment.queries for segment in self.segments), max(self._key_counts), return_aux=wanted,
             scale=settings.scale, window_size=(settings.window - 1 if settings.window else -1, 0), **GROUPED_HEADS,
         )  # fmt: skip
         if settings.sinks is None:
@@ -182,8 +183,9 @@ class SegmentAttention:
 
     def _lay_out_keys(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The kernel wants each segment's keys side by side, so a prompt's are gathered once for each completion."""
-        query_counts = [segment.length for segment in self.segments]
-        own = torch.arange(sum(query_counts)).split(query_counts)
+        query_counts = [segment.queries for segment in self.segments]
+        lengths = [segment.length for segment in self.segments]
+        own = torch.arange(sum(lengths)).split(lengths)
         key_index = torch.cat([own[i] for index in range(len(own)) for i in path_from_root(self.segments, index)])
         query_edges, key_edges = (
             torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(device, non_blocking=True)

@@ -68,8 +68,10 @@ class SegmentRecurrence:
     def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
         return self.scan_with_states(scan, inputs)[0]
 
-    def scan_with_states(self, scan: Scan, inputs: Sequence[Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-        """The outputs, and the state after each segment."""
+    def scan_with_states(
+        self, scan: Scan, inputs: Sequence[Tensor], earlier: Tensor | None = None
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The outputs, and the state after each segment. In the sampler, `earlier` has the state before each."""
         self._scan_layout = self._scan_layout or self._lay_out_scans(inputs[0].device)
         batches, spread, collect = self._scan_layout
         sizes = [len(batch.segments) * batch.width for batch in batches]
@@ -78,7 +80,8 @@ class SegmentRecurrence:
         outputs = []
         for batch, *flat in zip(batches, *parts, strict=True):
             rows = [each.unflatten(0, (len(batch.segments), batch.width)) for each in flat]
-            output, last_states = scan(self._first_states(batch, states), *rows)
+            first_states = self._first_states(batch, states) if earlier is None else earlier[batch.segments]
+            output, last_states = scan(first_states, *rows)
             states.update(zip(batch.segments, last_states.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).index_select(0, collect)[None], states

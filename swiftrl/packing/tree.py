@@ -27,6 +27,11 @@ class Segment:
     length: int
     parent: int | None = None  # the index of the segment that this one continues
     images: tuple[Span, ...] = ()  # only a segment without a parent has any
+    cached: int = 0  # in the sampler, its first tokens whose keys and values come from the KV cache
+
+    @property
+    def queries(self) -> int:
+        return self.length - self.cached
 
 
 def path_from_root(segments: list[Segment], index: int) -> list[int]:
@@ -73,43 +78,41 @@ def _children(sequences: list[TokenSequence], branches: list[list[int]], start: 
     children = []
     pending = [(members, start) for members in branches if members]  # each with the length that is known to be equal
     while pending:
-        members, common_length = pending.pop()
+        members, equal = pending.pop()
         branch = [sequences[index] for index in members]
         if len(branch) == 1:
             children.append(Node(members, start, branch[0].computed_length, parent))
             continue
         shortest = min(sequence.computed_length for sequence in branch)
-        common_length += _common_length([sequence.ids[common_length:shortest] for sequence in branch])
-        if end := _shared_end(branch, start, common_length):
+        equal += common_length([sequence.ids[equal:shortest] for sequence in branch])
+        if end := _shared_end(branch, start, equal):
             children.append(Node(members, start, end, parent))
             continue
         by_next_token: dict[int, list[int]] = {}
         for index, sequence in zip(members, branch, strict=True):
-            if sequence.computed_length == common_length:
-                children.append(Node([index], start, common_length, parent))
+            if sequence.computed_length == equal:
+                children.append(Node([index], start, equal, parent))
             else:
-                by_next_token.setdefault(sequence.ids[common_length], []).append(index)
-        pending += [(part, common_length) for part in by_next_token.values()]
+                by_next_token.setdefault(sequence.ids[equal], []).append(index)
+        pending += [(part, equal) for part in by_next_token.values()]
     return sorted(children, key=lambda node: node.members[0])
 
 
-def _common_length(rows: list[list[int]]) -> int:
+def common_length(rows: list[list[int]]) -> int:
     """The length of the prefix that all rows have. It is that of the two that sort first and last."""
     first, last = min(rows), max(rows)
     return next((index for index, token in enumerate(first) if token != last[index]), len(first))
 
 
-def _shared_end(sequences: list[TokenSequence], start: int, common_length: int) -> int | None:
+def _shared_end(sequences: list[TokenSequence], start: int, equal: int) -> int | None:
     """Where a segment from `start` ends that all these sequences share, or None if none is worth sharing.
 
-    It ends where two of them end their prompts, or else at `common_length` if that saves enough.
+    It ends where two of them end their prompts, or else at `equal` if that saves enough.
     """
     earliest = max(start + 1, *(sequence.media_end for sequence in sequences))  # one segment holds all their media
     lengths = Counter(sequence.prompt_length for sequence in sequences)
-    if prompt_ends := [
-        length for length, count in lengths.items() if count > 1 and earliest <= length <= common_length
-    ]:
+    if prompt_ends := [length for length, count in lengths.items() if count > 1 and earliest <= length <= equal]:
         return min(prompt_ends)
-    saved = (common_length - start) * (len(sequences) - 1)
-    is_long_enough = common_length >= max(earliest, start + MIN_SHARED_TOKENS)
-    return common_length if is_long_enough and KEYS_PER_SAVED_TOKEN * saved >= start else None
+    saved = (equal - start) * (len(sequences) - 1)
+    is_long_enough = equal >= max(earliest, start + MIN_SHARED_TOKENS)
+    return equal if is_long_enough and KEYS_PER_SAVED_TOKEN * saved >= start else None

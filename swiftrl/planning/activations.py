@@ -11,7 +11,8 @@ from swiftrl.planning.passes import Pass, largest_pass, mean_pass, step_tokens
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import ByteCounts, gathered, passing_gradients, trained_models
 from swiftrl.rewards.reward_models import BATCH_TOKENS
-from swiftrl.rollout.decoders import FIRST_CAPACITY, PREFILL_TOKENS
+from swiftrl.rollout.kv_cache import FIRST_CAPACITY
+from swiftrl.rollout.shared_decoder import PREFILL_TOKENS
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 
 # float32 copies of a logits tile that TRL's LM head holds on a CPU, where it has no in-place kernel.

@@ -64,7 +64,7 @@ def traced(decoder: PreTrainedModel, compute: torch.dtype) -> tuple[Stack, Stack
     # Mamba's scan pads a shorter sequence to a whole chunk, which would overstate what a token costs.
     tokens = max([TOKENS, *(module.chunk_size for module in decoder.modules() if recurrent_kind(module) == "Mamba-2")])
     attend = SegmentAttention([Segment(tokens)], varlen=False)
-    recurrence = RecordingRecurrence([Segment(tokens)])
+    recurrence = RecordingRecurrence([tokens], [])
     widths = [0, 0, 0, 0]
     kinds: dict[tuple, tuple[Stack, Stack, object]] = {}
     layers: list[tuple[Stack, Stack]] = []

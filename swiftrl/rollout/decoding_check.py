@@ -49,8 +49,8 @@ def decoding_problem(sampler: "Sampler", image: Prompt | None, strict: bool) -> 
             limit = min(limit, NOISE_FACTOR * noise)
     try:
         with sampler.decoding_weights(len(OWNERS)):
-            decoder = sampler.new_decoder()
-            logits = [decoder.start(prompts, text.new_tensor(OWNERS)), *map(decoder.step, completions.T)]
+            decoder, on_host = sampler.new_decoder(), [Prompt(each.ids.cpu(), each.media) for each in prompts]
+            logits = [decoder.start(on_host, OWNERS, [None] * len(OWNERS)), *map(decoder.step, completions.T)]
     except Exception as error:  # the caller falls back or reports it, whatever a model or kernel raises
         return f"it failed with {first_line(error)}"
     gap = _gap(torch.stack(logits, dim=1), expected)

@@ -31,6 +31,7 @@ class Request:
     seed: int
     media: Media | None = None
     stream: bool = False  # report the tokens so far at each step; for a request of one completion
+    episode: int | None = None  # for one turn of a multi-turn episode, whose KV cache the next turn then reuses
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Session(ABC):
     @abstractmethod
     def has_unfinished(self) -> bool:
         """Whether to step again. It can be true on a rank with no requests, if other ranks need it to step too."""
+
+    def end_episode(self, episode: int) -> None:  # noqa: B027
+        """Say that no further turn follows. vLLM's prefix cache needs no such hint."""
+
+    def on_any_rank(self, true_here: bool) -> bool:
+        """Whether it is true on any of the ranks that step this session together. They must all call it."""
+        return true_here
 
 
 class Engine(ABC):

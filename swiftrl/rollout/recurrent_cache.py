@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import conv1d, pad
 
 from swiftrl.packing.recurrence import Scan, SegmentRecurrence
 from swiftrl.packing.tree import Segment
@@ -13,19 +13,27 @@ from swiftrl.packing.tree import Segment
 class RecordingRecurrence:
     """The `Recurrence` of a prefill, in which each prompt is one segment. It records how each prompt ends."""
 
-    def __init__(self, segments: list[Segment]) -> None:
-        self.recurrence = SegmentRecurrence(segments)
-        self.lengths = [segment.length for segment in segments]
+    def __init__(self, lengths: list[int], earlier: list[Tensor]) -> None:
+        """`earlier` has the `states` that the prompts continue from, and is empty if they start afresh."""
+        self.lengths = lengths
         self.states: list[Tensor] = []  # [prompts, ...] for each convolution and each scan, in the order of the calls
+        self._earlier = iter(earlier)
+        self._scans = SegmentRecurrence([Segment(length) for length in lengths])
 
     def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """Put each prompt's earlier inputs in front of it, convolve that row, and drop their outputs."""
         reach = convolution.kernel_size[0] - 1
-        ends = [part[max(0, len(part) - reach) :] for part in inputs[0].split(self.lengths)]
-        self.states.append(torch.stack([pad(end, (0, 0, reach - len(end), 0)) for end in ends]))
-        return self.recurrence.convolve(convolution, inputs)
+        if (earlier := next(self._earlier, None)) is None:
+            earlier = inputs.new_zeros(len(self.lengths), reach, inputs.size(2))
+        parts = [torch.cat(pair) for pair in zip(earlier, inputs[0].split(self.lengths), strict=True)]
+        self.states.append(torch.stack([part[len(part) - reach :] for part in parts]))
+        row = pad(torch.cat(parts), (0, 0, 0, reach)).to(convolution.weight.dtype)
+        outputs = conv1d(row.T[None], convolution.weight, convolution.bias, groups=convolution.groups)[0].T
+        own = [part[: len(part) - reach] for part in outputs.split([len(part) for part in parts])]
+        return torch.cat(own)[None].to(inputs.dtype)
 
     def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        outputs, states = self.recurrence.scan_with_states(scan, inputs)
+        outputs, states = self._scans.scan_with_states(scan, inputs, next(self._earlier, None))
         self.states.append(torch.stack([states[index] for index in range(len(states))]).float())
         return outputs
 

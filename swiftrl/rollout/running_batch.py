@@ -1,4 +1,4 @@
-"""Requests that the built-in sampler prefills together, and then decodes as one batch."""
+"""The rows that the built-in sampler decodes as one batch. Rows join it when their prefill is done."""
 
 from dataclasses import dataclass, field
 
@@ -11,71 +11,110 @@ from swiftrl.rollout.decoders import Decoder, left_padded
 from swiftrl.rollout.engine import Completion, Output, Request, Sampling
 from swiftrl.rollout.sample_tokens import sample_tokens
 
+DRAWS_AT_ONCE = 256
+
 
 @dataclass
 class Row:
     """One completion while it is being sampled."""
 
     request_id: int
-    max_tokens: int
+    request: Request
+    generator: torch.Generator
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False  # at a stop token or a stop word
+    _draws: list[float] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
-        return self.stopped or len(self.token_ids) >= self.max_tokens
+        return self.stopped or len(self.token_ids) >= self.request.max_tokens
+
+    def next_draw(self) -> float:
+        """A uniform random number for the next token."""
+        if not self._draws:
+            self._draws = torch.rand(DRAWS_AT_ONCE, dtype=torch.float64, generator=self.generator).tolist()[::-1]
+        return self._draws.pop()
 
     def completion(self) -> Completion:
         return Completion(list(self.token_ids), list(self.log_probs), truncated=self.finished and not self.stopped)
 
 
 class RunningBatch:
-    def __init__(self, requests: dict[int, Request], decoder: Decoder, device: torch.device) -> None:
-        self.decoder = decoder
-        self.groups = {key: [Row(key, r.max_tokens) for _ in range(r.count)] for key, r in requests.items()}
-        self.streaming = {key for key, request in requests.items() if request.stream}
-        self.rows = [row for group in self.groups.values() for row in group]  # unfinished, in the decoder's order
-        self.length = 0  # tokens sampled for each of those
+    def __init__(
+        self, decoder: Decoder, sampling: Sampling, tokenizer: PreTrainedTokenizerBase, device: torch.device
+    ) -> None:
+        self.decoder, self.sampling, self.tokenizer, self.device = decoder, sampling, tokenizer, device
+        self.groups: dict[int, list[Row]] = {}  # by request id
+        self.rows: list[Row] = []  # unfinished, in the decoder's order
+        # Each row's last token. Under a repetition penalty also all before it, padded with its first token.
+        self.history = torch.zeros(0, 1, dtype=torch.long, device=device)
 
-        self.prompts = [Prompt(torch.tensor(r.prompt_ids, device=device), r.media) for r in requests.values()]
-        owners = [index for index, request in enumerate(requests.values()) for _ in range(request.count)]
-        self.owners = torch.tensor(owners, device=device)
-        longest = max(request.max_tokens for request in requests.values())
-        seeds = [request.seed + i for request in requests.values() for i in range(request.count)]
-        self.draws = torch.stack([_draws(seed, longest) for seed in seeds]).to(device)
-        # For the repetition penalty. A row is padded with its own first token, which it has seen in any case.
-        first_tokens = torch.stack([prompt.ids[:1] for prompt in self.prompts])
-        self.history = (left_padded([prompt.ids - prompt.ids[0] for prompt in self.prompts]) + first_tokens)[owners]
-
-    def step(self, sampling: Sampling, tokenizer: PreTrainedTokenizerBase) -> list[Output]:
-        """Sample one token for each unfinished row. The first step is the prefill."""
-        if self.length == 0:
-            logits = self.decoder.start(self.prompts, self.owners)
-        else:
-            logits = self.decoder.step(self.history[:, -1])
-        tokens, log_probs = sample_tokens(logits, self.history, self.draws[:, self.length], sampling)
-        self.history = torch.cat([self.history, tokens[:, None]], dim=1)
-        self.length += 1
+    def step(self, new_requests: dict[int, Request]) -> list[Output]:
+        """Sample one token for each unfinished row, and the first token of each new request's rows."""
+        logits = [self.decoder.step(self.history[:, -1])] if self.rows else []
+        if new_requests:
+            logits.append(self._start(new_requests))
+        if not logits:
+            return []
+        draws = torch.tensor([row.next_draw() for row in self.rows], dtype=torch.float64)
+        tokens, log_probs = sample_tokens(
+            torch.cat(logits) if logits[1:] else logits[0],
+            self.history,
+            draws.to(self.device, non_blocking=True),
+            self.sampling,
+        )
+        self.history = torch.cat([self.history, tokens[:, None]], dim=1) if self._has_penalty else tokens[:, None]
         for row, token, log_prob in zip(self.rows, tokens.tolist(), log_probs.tolist(), strict=True):
             row.token_ids.append(token)
             row.log_probs.append(log_prob)
-            row.stopped = _stops(row.token_ids, sampling, tokenizer)
-        stepped = {row.request_id for row in self.rows}
+            row.stopped = _stops(row.token_ids, self.sampling, self.tokenizer)
+        streaming = {row.request_id for row in self.rows if row.request.stream}
         self._drop_finished_rows()
-        finished = stepped - {row.request_id for row in self.rows}
-        return [
+        finished = self.groups.keys() - {row.request_id for row in self.rows}
+        outputs = [
             Output(key, [row.completion() for row in self.groups[key]], key in finished)
-            for key in sorted(finished | (stepped & self.streaming))
+            for key in sorted(finished | streaming)
         ]
+        for key in finished:
+            del self.groups[key]
+        return outputs
+
+    @property
+    def _has_penalty(self) -> bool:
+        return self.sampling.repetition_penalty != 1.0
+
+    def _start(self, requests: dict[int, Request]) -> Tensor:
+        prompts = [Prompt(torch.tensor(request.prompt_ids), request.media) for request in requests.values()]
+        owners = [index for index, request in enumerate(requests.values()) for _ in range(request.count)]
+        rows = []
+        for key, request in requests.items():
+            seeds = range(request.seed, request.seed + request.count)
+            self.groups[key] = [Row(key, request, torch.Generator().manual_seed(seed)) for seed in seeds]
+            rows += self.groups[key]
+        self.rows += rows
+        seen = [prompts[owner].ids if self._has_penalty else prompts[owner].ids[-1:] for owner in owners]
+        first_tokens = torch.stack([ids[:1] for ids in seen])
+        added = (left_padded([ids - ids[0] for ids in seen]) + first_tokens).to(self.device, non_blocking=True)
+        width = max(added.size(1), self.history.size(1))
+        self.history = torch.cat([_widened(self.history, width), _widened(added, width)])
+        return self.decoder.start(prompts, owners, [row.request.episode for row in rows])
 
     def _drop_finished_rows(self) -> None:
         order = _without_holes([not row.finished for row in self.rows])
-        if 0 < len(order) < len(self.rows):
-            kept = torch.tensor(order, device=self.history.device)
-            self.history, self.draws = self.history[kept], self.draws[kept]
-            self.decoder.keep(kept)
+        if len(order) == len(self.rows):
+            return
+        for index, row in enumerate(self.rows):
+            if row.finished and (request := row.request).episode is not None:
+                computed = torch.tensor([*request.prompt_ids, *row.token_ids[:-1]])
+                self.decoder.pause(index, request.episode, Prompt(computed, request.media))
+        self.history = self.history[torch.tensor(order, dtype=torch.long).to(self.device, non_blocking=True)]
+        self.decoder.keep(order)
         self.rows = [self.rows[index] for index in order]
+
+
+def _widened(history: Tensor, width: int) -> Tensor:
+    return torch.cat([history[:, :1].expand(-1, width - history.size(1)), history], dim=1)
 
 
 def _stops(ids: list[int], sampling: Sampling, tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -85,10 +124,6 @@ def _stops(ids: list[int], sampling: Sampling, tokenizer: PreTrainedTokenizerBas
     window = max(len(word.encode()) for word in sampling.stop_words) + 1
     tail = tokenizer.decode(ids[-window:])
     return any(word in tail for word in sampling.stop_words)
-
-
-def _draws(seed: int, count: int) -> Tensor:
-    return torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
 
 
 def _without_holes(alive: list[bool]) -> list[int]:

@@ -11,11 +11,12 @@ from swiftrl.errors import UserError
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.probes import evaluating
-from swiftrl.rollout.decoders import CacheDecoder, Decoder, SharedDecoder
+from swiftrl.rollout.decoders import CacheDecoder, Decoder
 from swiftrl.rollout.decoding_check import decoding_problem
 from swiftrl.rollout.engine import Engine, Output, Sampling, Session
 from swiftrl.rollout.merge_lora import merged_weights
 from swiftrl.rollout.running_batch import RunningBatch
+from swiftrl.rollout.shared_decoder import SharedDecoder
 
 
 class Sampler(Engine):
@@ -36,7 +37,9 @@ class Sampler(Engine):
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:
         with ExitStack() as exit_stack:
-            yield SamplerSession(self, sampling, exit_stack)
+            session = SamplerSession(self, sampling, exit_stack)
+            exit_stack.callback(lambda: session.batches.clear())  # frees the KV cache
+            yield session
 
     def self_check(self, image: Prompt | None = None) -> str | None:
         """Check decoding against the plain model. If that turns off the shared KV cache, return the reason."""
@@ -68,23 +71,29 @@ class SamplerSession(Session):
     def __init__(self, sampler: Sampler, sampling: Sampling, exit_stack: ExitStack) -> None:
         super().__init__()
         self.sampler, self.sampling, self.exit_stack = sampler, sampling, exit_stack
-        self.batches: list[RunningBatch] = []
+        self.batches: list[RunningBatch] = []  # only one, if its decoder can add rows
         self._has_weights = False
 
     def step(self) -> list[Output]:
-        if self.waiting:
-            self._start_batch()
-        # Each batch has a forward pass of its own. Merging them into one needs a KV cache with a length for each row.
-        outputs = [output for batch in self.batches for output in batch.step(self.sampling, self.sampler.tokenizer)]
-        self.batches = [batch for batch in self.batches if batch.rows]
+        requests = self.take_waiting()
+        if requests and not self._has_weights:  # their layout follows the first batch's size, so they are merged now
+            rows = sum(request.count for request in requests.values())
+            self.exit_stack.enter_context(self.sampler.decoding_weights(rows))
+            self._has_weights = True
+        if requests and not (self.batches and self.batches[-1].decoder.can_add_rows):
+            sampler = self.sampler
+            self.batches.append(
+                RunningBatch(sampler.new_decoder(), self.sampling, sampler.tokenizer, sampler.model.device)
+            )
+        outputs = [
+            output for batch in self.batches for output in batch.step(requests if batch is self.batches[-1] else {})
+        ]
+        self.batches = [batch for batch in self.batches if batch.rows or batch.decoder.can_add_rows]
         return outputs
 
     def has_unfinished(self) -> bool:
-        return bool(self.waiting or self.batches)
+        return bool(self.waiting) or any(batch.rows for batch in self.batches)
 
-    def _start_batch(self) -> None:
-        batch = RunningBatch(self.take_waiting(), self.sampler.new_decoder(), self.sampler.model.device)
-        if not self._has_weights:  # their layout follows the first batch's size, so they are not merged earlier
-            self.exit_stack.enter_context(self.sampler.decoding_weights(len(batch.rows)))
-            self._has_weights = True
-        self.batches.append(batch)
+    def end_episode(self, episode: int) -> None:
+        for batch in self.batches:
+            batch.decoder.release(episode)

@@ -9,7 +9,7 @@ from swiftrl.packing.attention import Mask, SegmentAttention
 from swiftrl.packing.attention_interface import KEYWORD
 from swiftrl.packing.recurrence import SegmentRecurrence
 from swiftrl.packing.tree import Segment
-from swiftrl.rollout.decoders import SharedDecoder
+from swiftrl.rollout.shared_decoder import SharedDecoder
 
 
 def in_attention(change):
@@ -118,9 +118,10 @@ def after_prefill(change):
     def plant(monkeypatch):
         start = SharedDecoder.start
 
-        def faulty(decoder, prompts, owners):
-            logits = start(decoder, prompts, owners)
-            change(decoder)
+        def faulty(decoder, *arguments):
+            logits = start(decoder, *arguments)
+            for row in decoder.cache.rows:
+                change(row, decoder.cache)
             return logits
 
         monkeypatch.setattr(SharedDecoder, "start", faulty)
@@ -129,6 +130,6 @@ def after_prefill(change):
 
 
 SAMPLER = {
-    "positions off by one": after_prefill(lambda decoder: decoder.first_positions.add_(1)),
-    "left padding not masked": after_prefill(lambda decoder: decoder.prompt_lengths.fill_(decoder.width)),
+    "positions off by one": after_prefill(lambda row, cache: setattr(row, "next_position", row.next_position + 1)),
+    "padding not masked": after_prefill(lambda row, cache: setattr(row, "shared", cache.longest_prompt)),
 }

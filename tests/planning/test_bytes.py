@@ -20,7 +20,7 @@ from swiftrl.planning.layers import TOKENS
 from swiftrl.planning.memory import cache_token_bytes
 from swiftrl.planning.meta_trace import TensorBytes
 from swiftrl.planning.passes import Pass
-from swiftrl.rollout.decoders import SharedDecoder
+from swiftrl.rollout.shared_decoder import SharedDecoder
 from tests import tiny, tiny_vision
 from tests.running import argv, assembled, each, on_ranks, reward_models
 
@@ -147,7 +147,8 @@ def test_the_samplers_cache(family, length, model_folder, tmp_path, monkeypatch)
 
     def watched(decoder, tokens):
         logits = step(decoder, tokens)
-        seen.append(total(chain(decoder.recurrent_states, *(vars(layer).values() for layer in decoder.layers))))
+        cache = decoder.cache
+        seen.append(total(chain(cache.recurrent_states, *(vars(layer).values() for layer in cache.layers))))
         return logits
 
     monkeypatch.setattr(SharedDecoder, "step", watched)

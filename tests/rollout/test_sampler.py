@@ -13,7 +13,8 @@ from swiftrl.packing.batch import pack
 from swiftrl.packing.forward import forward, use_mode
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.sequence import TokenSequence
-from swiftrl.rollout import decoders
+from swiftrl.rollout import kv_cache, shared_decoder
+from swiftrl.rollout.decoding_attention import DecodingAttention
 from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.sample_tokens import sample_tokens
 from swiftrl.rollout.sampler import Sampler
@@ -76,7 +77,7 @@ def test_log_probs_are_the_trainers_whatever_the_filters(family, packing):
     completions = sampler(model, packing).generate(batch, sampling)
     lengths = [len(completion.token_ids) for completion in completions]
     assert len(set(lengths)) > 3
-    assert max(lengths) > decoders.FIRST_CAPACITY
+    assert max(lengths) > kv_cache.FIRST_CAPACITY
     for prompt, completion in zip(prompts_of(batch), completions, strict=True):
         ids = torch.tensor([prompt + completion.token_ids])
         logits = plain(input_ids=ids).logits[0, len(prompt) - 1 : -1]
@@ -99,7 +100,7 @@ def test_a_prefill_in_several_passes_gives_the_same_samples(monkeypatch):
     model, calls = tiny.model("mistral"), []
     engine = sampler(model)
     expected = engine.generate(requests(), Sampling())
-    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 45)
+    monkeypatch.setattr(shared_decoder, "PREFILL_TOKENS", 25)
     model.model.embed_tokens.register_forward_pre_hook(lambda module, args: calls.append(args[0].numel()))
     assert [c.token_ids for c in engine.generate(requests(), Sampling())] == [c.token_ids for c in expected]
     assert calls[:2] == [9 + 1, 21 + 4]
@@ -115,7 +116,7 @@ def test_a_sample_depends_on_its_seed_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize(("family", "packing"), [("mistral", SHARED), ("mistral", PADDED), ("hybrid", PADDED)])
+@pytest.mark.parametrize(("family", "packing"), [(f, p) for f in ("mistral", "hybrid") for p in (SHARED, PADDED)])
 def test_a_sample_does_not_depend_on_when_it_was_added(family, packing):
     engine = sampler(tiny.model(family, lora=True), packing)
     for seed in range(3):
@@ -129,6 +130,63 @@ def test_a_step_advances_every_batch_and_reports_a_request_as_it_finishes():
         short = session.add_request(Request([7], 3, 2, 0))
         assert [[output.request_id for output in session.step()] for _ in range(3)] == [[], [short], [long]]
         assert not session.has_unfinished()
+
+
+def test_a_later_request_joins_the_running_batch():
+    model, calls = tiny.model("llama"), []
+    with sampler(model).session(Sampling()) as session:
+        model.model.embed_tokens.register_forward_pre_hook(lambda module, args: calls.append(tuple(args[0].shape)))
+        session.add_request(Request([5, 6], 2, 9, 0))
+        session.step()
+        session.add_request(Request([7, 8, 9], 3, 9, 0))
+        session.step()
+        session.step()
+    assert calls == [(1, 2), (2, 1), (1, 3), (5, 1)]
+
+
+def play_episodes(engine, seed, rewinds, computed):
+    """Episodes whose turns arrive at random times. Returns each turn, and the tokens that cannot be reused."""
+    rng, turns, needed = random.Random(seed), [], 0
+    firsts = [rng.choices(range(2, tiny.VOCABULARY), k=length) for length in (19, 6)]
+    ready = {episode: (firsts[episode % 2], 4) for episode in range(5)}
+    with engine.session(Sampling(0.8, stop_ids=STOPS)) as session:
+        computed.clear()
+        running = {}
+        while ready or running:
+            for episode in [episode for episode in ready if len(ready) == 5 or rng.random() < 0.4]:
+                prompt, left = ready.pop(episode)
+                request = Request(prompt, 1, rng.randint(1, 12), rng.getrandbits(20), episode=episode)
+                running[session.add_request(request)] = request, left
+            for output in session.step():
+                (request, left), (completion,) = running.pop(output.request_id), output.completions
+                turns.append((list(request.prompt_ids), completion))
+                held = [*request.prompt_ids, *completion.token_ids[:-1]]
+                needed += len(completion.token_ids) - 1
+                if left == 1:
+                    session.end_episode(request.episode)
+                    continue
+                kept = held[: rng.randint(1, len(held))] if rewinds else held
+                new = rng.choices(range(2, tiny.VOCABULARY), k=rng.randint(1, 9))
+                ready[request.episode] = kept + new, left - 1
+                needed += len(new)
+        assert not any(getattr(batch.decoder.cache, "paused", None) for batch in session.batches)
+    return turns, needed + sum(map(len, firsts))
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+@pytest.mark.parametrize(("family", "packing"), [path for path in PATHS if path[1] == SHARED] + [("llama", PADDED)])
+def test_a_turn_continues_from_the_kv_cache_of_the_turns_before(family, packing, rewinds):
+    model, plain, computed = tiny.model(family, lora=True), tiny.model(family, lora=True), []
+    engine = sampler(model, packing)
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: computed.append(args[0].numel()))
+    for seed in range(2):
+        turns, needed = play_episodes(engine, seed, rewinds, computed)
+        for prompt, completion in turns:
+            ids = torch.tensor([prompt + completion.token_ids])
+            log_probs = (plain(input_ids=ids).logits[0, len(prompt) - 1 : -1] / 0.8).log_softmax(-1)
+            assert_close(completion.log_probs, log_probs.gather(1, ids[0, len(prompt) :, None])[:, 0])
+        if packing == SHARED and not (rewinds and family in ("hybrid", "nemotron_h", "lfm2")):
+            assert len(turns) == 20 and sum(computed) <= needed
 
 
 def test_a_request_that_streams_is_reported_at_every_token():
@@ -208,8 +266,8 @@ def test_a_shared_store_that_disagrees_gives_way_to_the_cache(monkeypatch):
     model = tiny.model("llama")
     engine = sampler(model)
     expected = engine.generate(requests(most=8), Sampling())
-    by_group = decoders.SharedDecoder._by_group
-    monkeypatch.setattr(decoders.SharedDecoder, "_by_group", lambda *args: 2 * by_group(*args))
+    by_group = DecodingAttention._by_group
+    monkeypatch.setattr(DecodingAttention, "_by_group", lambda *args: 2 * by_group(*args))
     assert "off by" in engine.self_check()
     assert [c.token_ids for c in engine.generate(requests(most=8), Sampling())] == [c.token_ids for c in expected]
 

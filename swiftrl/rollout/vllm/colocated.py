@@ -124,7 +124,10 @@ class ColocatedSession(Session):
         return outputs
 
     def has_unfinished(self) -> bool:
-        return bool(self.running) or any(self._gather(bool(self.waiting)))
+        return bool(self.running) or self.on_any_rank(bool(self.waiting))
+
+    def on_any_rank(self, true_here: bool) -> bool:
+        return any(self._gather(true_here))
 
     def _start_requests(self, requests: dict[int, Request]) -> None:
         own = [(request_id, jobs.VllmJob.of(request, self.weights.model)) for request_id, request in requests.items()]

@@ -26,6 +26,7 @@ from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 
 Servers = dict[Client, dict[str, Any]]  # each server, with its `info`
+POLL_SECONDS = 0.005  # a step waits no longer, so that the caller can add requests
 
 
 def connect(options: Options) -> Servers:
@@ -148,8 +149,10 @@ class RemoteSession(Session):
 
     def step(self) -> list[Output]:
         for request_id, request in self.take_waiting().items():
-            self.running[self.remote.submit([request], self.sampling, offset=request_id)] = request_id
-        done, _ = wait(self.running, return_when=FIRST_COMPLETED)
+            # All turns of an episode go to one server, which has the earlier ones in its prefix cache.
+            offset = request_id if request.episode is None else request.episode
+            self.running[self.remote.submit([request], self.sampling, offset)] = request_id
+        done, _ = wait(self.running, POLL_SECONDS, FIRST_COMPLETED)
         return [Output(self.running.pop(call), call.result(), finished=True) for call in done]
 
     def has_unfinished(self) -> bool:
