@@ -49,7 +49,7 @@ def plugin_code(subject: str) -> Iterator[None]:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(f"{subject} raised {located(error)}\nMend the plugin.") from None
+        raise UserError(f"{subject} raised {located(error)}\nFix the plugin.") from None
 
 
 class Stopped(Exception):

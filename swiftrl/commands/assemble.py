@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 from transformers import EarlyStoppingCallback, Mxfp4Config, PreTrainedModel, PrinterCallback, TrainerCallback
 
+from swiftrl.commands.agents import describe, environment_rewards, open_episode_loop, with_server_agent
 from swiftrl.commands.aux_models import AuxModels, open_aux_models
 from swiftrl.commands.datasets import pretraining_rows, settle_packing, training_sets
 from swiftrl.commands.encoding import open_encoder
@@ -74,7 +75,7 @@ class _Start(TrainerCallback):
 def assemble(options: Options, splits: Splits) -> Run:
     servers = connect(options) if options.engine == "server" else {}
     if servers:
-        options = with_server_limits(options, servers)
+        options = with_server_agent(with_server_limits(options, servers), servers)
     options, source, encoder = open_encoder(options, splits)
     options = choose_device(options, source.config.dtype)
     check_engine(options, source, servers)
@@ -84,6 +85,7 @@ def assemble(options: Options, splits: Splits) -> Run:
     if peft_config:  # adapters on bare weights take no dropout
         options = replace(options, lora_dropout=peft_config.lora_dropout)
     image = _probe(options, source, splits)
+    options, episode_loop = open_episode_loop(options, encoder, set().union(*_columns(splits).values()))
     pool = Pool.of(options, source.tokenizer, _columns(splits)) if options.has_rewards else None
     aux = open_aux_models(options, source, has_media=bool(image))
     job = checked_job(options, source)
@@ -99,6 +101,8 @@ def assemble(options: Options, splits: Splits) -> Run:
     folder = run_folder(options, splits)
     config.output_dir = str(folder.path)
     say("\n".join([f"Run      {folder.path}", f"Data     {counts}", *aux.lines(options)]))
+    if episode_loop:
+        say(describe(episode_loop))
     if options.system is not None and "system" not in options.given:
         say(f"System   as in the checkpoint: {quoted(options.system, 200) if options.system else 'none'}")
     if options.resume_from_checkpoint:
@@ -128,8 +132,9 @@ def assemble(options: Options, splits: Splits) -> Run:
         if options.adapters:
             options = with_adapter_shape(options, policy)
         rewards = _rewards(options, pool, aux, splits, folder, config.device) if pool else None
+        ptx_set = ptx_rows and ptx_rows.dataset
         resources = Resources(
-            folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_rows and ptx_rows.dataset
+            folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_set, episode_loop
         )
         method_class = resolve_name(options.spec.path)
         timing = Timing(lambda: trainer.runner.current_options(), peak_memory)
@@ -173,6 +178,7 @@ def _rewards(
     options: Options, functions: Pool, aux: AuxModels, splits: Splits, folder: RunFolder, device: torch.device
 ) -> Rewards:
     rewards, models = aux.rewards(options, device)
+    rewards += environment_rewards(options)
     columns = _columns(splits)
     # Under ZeRO-3 every rank must call a reward model equally often, so a call that fails is not tried again.
     retry_seconds = 0 if zero_stage(options) == 3 else math.inf

@@ -12,6 +12,8 @@ from swiftrl.options.zero import offloads
 from swiftrl.rollout.vllm.remote import Servers, check_servers
 from swiftrl.rollout.vllm.settings import is_cpu_build
 
+CONTEXT_TURNS = 8  # that vLLM's context has room for, without --max_turns
+
 
 def with_server_limits(options: Options, servers: Servers) -> Options:
     """The smallest of the servers' context sizes becomes the run's. Adapters are sent apart if all can take them."""
@@ -61,9 +63,14 @@ def context_needed(options: Options, source: ModelSource, datasets: list[Dataset
     """The smallest context that fits the data. vLLM does not start unless its KV cache holds one full context."""
     if options.vllm_max_model_len:
         return options.vllm_max_model_len
+    most = min(source.context_size, (options.max_length or source.context_size) + options.max_completion_length)
     if options.streaming:
-        return min(source.context_size, (options.max_length or source.context_size) + options.max_completion_length)
+        return most
     column = "prompt" if options.row_kind == "prompts" else "input_ids"  # GKD's rows start with the prompt
     batches = (batch for rows in datasets if rows for batch in rows.select_columns(column).iter(1000))
     longest = max(len(prompt) for batch in batches for prompt in batch[column])
-    return min(source.context_size, longest + options.max_completion_length)
+    if not options.has_agent:
+        return min(source.context_size, longest + options.max_completion_length)
+    # The first observation stands for the tools' schemas, or for the prompt that an environment writes.
+    turns = 1 if options.completion_length_limit_scope == "total" else options.max_turns or CONTEXT_TURNS
+    return min(most, longest + turns * (options.max_observation_length + options.max_completion_length))

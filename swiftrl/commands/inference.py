@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from swiftrl import outcome
+from swiftrl.commands.agents import describe, environment_rewards, open_episode_loop
 from swiftrl.commands.aux_models import AuxModels
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed
@@ -41,6 +42,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
     )
     options = _settle(options, source)
     stats = stats_of(splits.validation)
+    options, episode_loop = open_episode_loop(options, encoder, stats.columns)
     rows = tokenise(splits.validation, encoder, options, splits.skipped, False).dataset if splits.validation else None
     if options.use_vllm:
         for_chat = options.vllm_max_model_len or min(source.context_size, CHAT_CONTEXT)
@@ -51,6 +53,8 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
             vllm_max_model_len=context_needed(options, source, [rows]) if rows else for_chat,
         )
     _announce(options, len(rows) if rows else 0, splits)
+    if episode_loop:
+        say(describe(episode_loop))
     image = None
     load: LoadRows = without_media
     if source.multimodal and (not rows or stats.first_with(*MEDIA)):
@@ -58,11 +62,14 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
 
         image, load = source.multimodal.probe("videos" in stats.traits), MediaLoader(source.multimodal.processing, [])
     with ExitStack() as closing:
+        if episode_loop:
+            closing.callback(episode_loop.close)
         columns = {"--val_dataset": stats.columns}
         pool = Pool.of(options, source.tokenizer, columns)
         closing.callback(pool.close, 5)
         aux_models = AuxModels(open_reward_models(options), None, None, None)
         rewards, _ = aux_models.rewards(options, torch.device("cpu" if options.use_cpu else "cuda"))
+        rewards += environment_rewards(options)
         scoring = Scoring(pool, Pool([InProcessWorker(Scorer(rewards, columns))], pool.skips, math.inf))
         generator = open_generator(options, source, image)
         closing.callback(generator.close)
@@ -71,7 +78,7 @@ def answer(options: Options, splits: Splits, results: Results | None) -> None:
             limit = min(encoder.max_length, context - min(options.max_completion_length, context // 4))
             Chat(generator, replace(encoder, max_length=limit, truncation="delete"), load, results).run()
             return outcome.tell(folder=results.path.parent if results else ".", metrics={})
-        scores = BatchInference(generator, scoring, results, load).run(rows)
+        scores = BatchInference(generator, scoring, results, load, episode_loop).run(rows)
     say("\n".join([f"\nMean +/- standard error over {len(rows):,} rows:", *scores.lines()]))
     scoring.report_totals()
     say(f"Completions: {results.path}")

@@ -1,13 +1,15 @@
 """`swiftrl rollout`: replaces this process with vLLM's server, plus the trainer's routes and an API key check."""
 
+import json
 import os
 from typing import NoReturn
 
 from swiftrl.commands import servers
 from swiftrl.console import say
 from swiftrl.errors import require
-from swiftrl.options.environment import API_KEY
-from swiftrl.options.options import Options
+from swiftrl.options.environment import API_KEY, SERVER_EPISODES
+from swiftrl.options.groups.agents import SchedulerFlags
+from swiftrl.options.options import Options, flags_in
 from swiftrl.options.preflight import require_package
 
 
@@ -27,6 +29,8 @@ def serve(options: Options) -> NoReturn:
     with opening("--model", options.model):
         path = locate(options.model, options, options.model_revision)
         AutoConfig.from_pretrained(path, **hub_arguments(options))
+    named = {name: getattr(options, name) for name in flags_in(SchedulerFlags) if name in options.given}
+    os.environ[SERVER_EPISODES] = json.dumps(named)
     command = servers.vllm_command(options, path, key)
     say(f"Starting vLLM with {options.model} on {options.host}:{options.port}. A trainer waits until it is up.")
     os.execv(command[0], command)

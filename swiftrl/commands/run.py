@@ -39,6 +39,8 @@ class Run:
             raise
         finally:
             failures.watchdog.doing = None
+            if episode_loop := trainer.method.resources.episode_loop:
+                episode_loop.close()
             lock.release()
             if options.streaming and self.splits.skipped:
                 self.folder.append("skipped_rows.jsonl", self.splits.skipped.records(), "w")

@@ -136,16 +136,7 @@ class Encoder:
     def _prompt(self, row: Row, specs: "RowSpecs") -> Example:
         vlm_prompt = self.multimodal.prompt(row, row.messages, specs) if self.multimodal else None
         messages = for_template(vlm_prompt.messages if vlm_prompt else row.messages)
-        prefix, empty_thinking = self.response_prefix or "", ""
-        if self.template:
-            text = self._rendering(row, messages, is_prompt=True).prompt()
-            empty_thinking = thinking.empty_block(text)
-            # Some templates end the prompt with <think>. Rewards expect that tag in the completion.
-            if (opened := OPEN_THOUGHT.search(text[-20:])) and not messages[-1]["content"].endswith(opened[0]):
-                text = text.removesuffix(opened[0])
-                prefix = prefix if prefix.startswith("<think>") else opened[0] + prefix
-        else:
-            text = self._plain_turns(messages)[0]
+        text, prefix, empty_thinking = self.prompt_text(row, messages)
         expansion = None
         if self.multimodal and vlm_prompt:
             expansion = self.multimodal.expand(row, text, vlm_prompt.specs, self.max_length)
@@ -170,6 +161,22 @@ class Encoder:
             "tokens": len(ids),
             "truncated": truncated,
         }
+
+    def prompt_text(self, row: Row, messages: list[Message]) -> tuple[str, str, str]:
+        """The text to sample after, in two parts, of which rewards see the second; and any empty thinking block."""
+        prefix = self.response_prefix or ""
+        if not self.template:
+            return self._plain_turns(messages)[0], prefix, ""
+        text = self._rendering(row, messages, is_prompt=True).prompt()
+        empty_thinking = thinking.empty_block(text)
+        # Some templates end the prompt with <think>. Rewards expect that tag in the completion.
+        if (opened := OPEN_THOUGHT.search(text[-20:])) and not messages[-1]["content"].endswith(opened[0]):
+            text = text.removesuffix(opened[0])
+            prefix = prefix if prefix.startswith("<think>") else opened[0] + prefix
+        return text, prefix, empty_thinking
+
+    def prompt_ids(self, text: str) -> list[int]:
+        return self._ids(text, lead=not self.template)[0]
 
     def _count_tokens(self, text: str) -> int:
         return len(token_ends(self.tokenizer, text)[0])

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from datasets import Dataset
@@ -19,6 +20,9 @@ from swiftrl.inference.scores import Scores
 from swiftrl.losses.advantages import total_rewards
 from swiftrl.rewards.scoring import Scoring
 from swiftrl.rewards.styles import Sample
+from swiftrl.rollout.multi_turn.loop import EpisodeLoop
+from swiftrl.rollout.multi_turn.monitor import EpisodeMonitor
+from swiftrl.rollout.multi_turn.results import PlayedEpisode
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class BatchInference:
     scoring: Scoring
     results: Results
     load: LoadRows  # decodes the prompts' media
+    episode_loop: EpisodeLoop | None = None
+    monitor: EpisodeMonitor = field(default_factory=EpisodeMonitor)
 
     def run(self, rows: Dataset) -> Scores:
         options = self.generator.options
@@ -38,11 +44,26 @@ class BatchInference:
         with tqdm(total=len(rows), unit="row", dynamic_ncols=True, disable=options.stream or None) as bar:
             for first in range(0, len(rows), step):
                 prompts = self.load([rows[index] for index in range(first, min(first + step, len(rows)))])
-                measures = self._scored_and_written(self._answers(prompts, first), first)
+                if self.episode_loop:
+                    measures = self._episodes(self.generator.play(prompts, first, self.episode_loop), first)
+                else:
+                    measures = self._scored_and_written(self._answers(prompts, first), first)
                 for start in range(0, len(measures), size):
                     scores.add(measures[start : start + size], passable)
                 bar.update(len(prompts))
         return scores
+
+    def _episodes(self, played: list[PlayedEpisode], first: int) -> list[dict[str, float]]:
+        """An episode that failed is written with its `error`, and has no score."""
+        measures = []
+        for error, run in groupby(played, lambda each: each.error):
+            samples = [each.sample for each in run]
+            if error:
+                self.results.add(record_of(sample) | {"error": error} for sample in samples)
+            measures += [{} for _ in samples] if error else self._scored_and_written(samples, first)
+        if reason := self.monitor.reason_to_stop(played, None):
+            raise Stopped(2, f"error: {reason}\nThe episodes so far are in {self.results.path}.")
+        return [own | each.metrics for own, each in zip(measures, played, strict=True)]
 
     def _answers(self, prompts: list[LoadedRow], first: int) -> list[Sample]:
         options = self.generator.options

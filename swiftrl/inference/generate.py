@@ -21,8 +21,10 @@ from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.parity_check import select_mode
 from swiftrl.rewards.styles import Sample
-from swiftrl.rollout.completions import max_new_tokens, sample_of, sampling_of, text_of
+from swiftrl.rollout.completions import context_size, max_new_tokens, sample_of, sampling_of, text_of
 from swiftrl.rollout.engine import Engine, Output, Request
+from swiftrl.rollout.multi_turn.loop import EpisodeLoop, EpisodeStart
+from swiftrl.rollout.multi_turn.results import PlayedEpisode
 from swiftrl.rollout.sampler import Sampler
 from swiftrl.rollout.vllm.colocated import Colocated
 from swiftrl.rollout.vllm.weight_version import WeightVersion
@@ -46,7 +48,7 @@ class Generator:
         """Each prompt's responses. Their random numbers follow from its place alone, counted from `first`."""
         options, source, requests = self.options, self.source, []
         for place, prompt in enumerate(prompts, first):
-            seed = seeded((options.seed, place)).getrandbits(31)
+            seed = self._seed(place)
             limit, media = max_new_tokens(prompt, options, source), prompt.get("media")
             requests.append(Request(prompt["prompt"], options.num_generations, limit, seed, media, stream=bool(show)))
 
@@ -57,6 +59,19 @@ class Generator:
         completions = self.engine.generate(requests, sampling_of(options, source), show_text)
         owners = [prompt for prompt in prompts for _ in range(options.num_generations)]
         return list(map(partial(sample_of, source), owners, completions))
+
+    def play(self, prompts: Sequence[LoadedRow], first: int, episode_loop: EpisodeLoop) -> list[PlayedEpisode]:
+        """Each prompt's multi-turn episodes, which are seeded in the same way."""
+        starts = [
+            EpisodeStart(prompt, self._seed(place) + index, self._seed(place))
+            for place, prompt in enumerate(prompts, first)
+            for index in range(self.options.num_generations)
+        ]
+        with self.engine.session(sampling_of(self.options, self.source)) as session:
+            return episode_loop.play(starts, session, context_size(self.options, self.source), PhaseClock())
+
+    def _seed(self, place: int) -> int:
+        return seeded((self.options.seed, place)).getrandbits(31)
 
     def close(self) -> None:
         self.engine.close()

@@ -66,7 +66,8 @@ def record_of(sample: Sample) -> dict[str, Any]:
     own = {
         "response": sample.text,
         "labels": row.columns.get("labels"),
-        "messages": row.messages + sample.assistant_turn,
+        "messages": sample.messages,
+        **({"rollout_infos": sample.infos} if sample.transcript else {}),
         "finish_reason": "length" if sample.truncated else "stop",
     }
     return own | {name: value for name, value in without_url_secrets(row).as_record().items() if name not in own}

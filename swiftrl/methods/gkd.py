@@ -16,6 +16,7 @@ from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import TokenSequence, Unit
 from swiftrl.rollout.completions import sampling_of
+from swiftrl.rollout.episodes import Episode
 from swiftrl.seeds import seeded
 from swiftrl.train.data_order import Step
 from swiftrl.train.engines import start_generation, stop_generation
@@ -72,6 +73,9 @@ class Gkd(Method[GkdInputs]):
             indices += range(first + context.mesh.rank * len(rows), first + (context.mesh.rank + 1) * len(rows))
             first += context.mesh.size * len(rows)
         prompts = list(map(as_prompt, step.rows))
+        if self.generation.episode_loop:
+            played = self.generation.play(list(zip(indices, prompts, strict=True)), 1, context.global_step)
+            return [[self._episode_unit(each.episode) for each in played if each.episode.completion]]
         requests = self.generation.requests(zip(indices, prompts, strict=True), 1, context.global_step)
         units = []
         for row, completion in zip(prompts, self.generation.generate(requests), strict=True):
@@ -80,11 +84,15 @@ class Gkd(Method[GkdInputs]):
             context.meter.add({"completions/mean_length": len(completion.token_ids)}, 1)
         return [units]
 
+    def _episode_unit(self, episode: Episode) -> Unit[GkdInputs]:
+        self.context.meter.add({"completions/mean_length": len(episode.completion)}, 1)
+        return Unit(episode.sequences, GkdInputs(episode.sampler_log_probs), len(episode.completion), episode.location)
+
     def after_balancing(self, micro_batches: list[list[Unit[GkdInputs]]]) -> list[list[Unit[GkdInputs]]]:
         """The teacher runs first and leaves only its last hidden states, so it can be offloaded during training."""
         units = list(chain(*micro_batches))
         with self.runner.offloader.on_device(self.teacher):
-            states = self.runner.run_without_gradients(self.teacher, list(units), hidden_state_head, "states")
+            states = self.runner.run_by_unit(self.teacher, list(units), hidden_state_head, "states")
         return [
             [replace(u, inputs=replace(u.inputs, teacher_states=own)) for u, own in zip(units, states, strict=True)]
         ]

@@ -41,7 +41,7 @@ class Grpo(OnPolicyMethod):
         options, is_zero_variance = self.options, self._zero_variance(scores)
         if self.context.training:
             self._monitor.update(scores, is_zero_variance)
-        filtered = [options.overlong_filter and episode.truncated for episode in episodes]
+        filtered = [(options.overlong_filter and each.truncated) or not each.completion for each in episodes]
         # A zero-variance group needs no forward pass, unless there is a KL, router or per-micro-batch term.
         has_other_terms = options.beta > 0 or options.router_aux_loss_coef or options.micro_batch_term
         masked = [

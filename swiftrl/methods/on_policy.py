@@ -13,6 +13,7 @@ from swiftrl.losses.output import LossOutput
 from swiftrl.methods.policy_objective import PolicyObjective
 from swiftrl.methods.rollout_correction import RolloutCorrection
 from swiftrl.model.head import Head, LogProbHead
+from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.buffer import RolloutBuffer
@@ -71,7 +72,12 @@ class OnPolicyMethod(Method[Episode]):
         return [list(map(self.unit, episodes)) for episodes in micro_batches]
 
     def unit(self, episode: Episode) -> Unit[Episode]:
-        return Unit([episode.sequence], episode, location=episode.location)
+        return Unit(episode.sequences, episode, location=episode.location)
+
+    def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[Episode]]) -> Outputs:
+        """The losses see one row for each episode, however many sequences it has."""
+        by_episode = batch.by_unit([len(unit.sequences) for unit in units]) if units else batch
+        return super().forward(model, by_episode, units)
 
     def loss(self, outputs: Outputs, units: list[Unit[Episode]]) -> LossOutput:
         return self.objective.loss(outputs, [unit.inputs for unit in units], self.correction, self._mean_loss_tokens)
@@ -133,8 +139,8 @@ class OnPolicyMethod(Method[Episode]):
         self, model: ModelCall, episodes: list[Episode], head: Head | None = None, name: str = "log_probs"
     ) -> list[Tensor]:
         """A value for each token of each completion, from a pass without gradients. A masked episode gets zeros."""
-        units: list[Unit[object]] = [Unit([episode.sequence], None) for episode in episodes]
-        values = self.runner.run_without_gradients(model, units, head or LogProbHead(self.options.temperature), name)
+        units: list[Unit[object]] = [Unit(episode.sequences, None) for episode in episodes]
+        values = self.runner.run_by_unit(model, units, head or LogProbHead(self.options.temperature), name)
         return [
             torch.zeros(len(episode.completion)) if episode.is_masked else own
             for episode, own in zip(episodes, to_host(values), strict=True)

@@ -52,7 +52,7 @@ class Ppo(OnPolicyMethod):
         options = self.options
         final_rewards = total_rewards(scores, self.reward_weights)[own]
         for episode, is_unscored in zip(episodes, final_rewards.isnan().tolist(), strict=True):
-            episode.is_masked = is_unscored or (options.overlong_filter and episode.truncated)
+            episode.is_masked = is_unscored or not episode.completion or (options.overlong_filter and episode.truncated)
         self.add_old_log_probs(episodes, for_advantages=options.has_reference)
         values = self.per_token(partial(self.runner.models.trained, "critic"), episodes, score_head, "scores")
         for episode, own_values in zip(episodes, values, strict=True):

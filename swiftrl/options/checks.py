@@ -5,6 +5,7 @@ import re
 
 from swiftrl.errors import UserError, require
 from swiftrl.options import environment
+from swiftrl.options.agents import check_agent
 from swiftrl.options.batches import check_groups
 from swiftrl.options.checks_infer import check_use
 from swiftrl.options.engines import check_engine
@@ -22,6 +23,8 @@ def check(options: Options, planning: bool = False) -> None:
         require(all(options.stop_words), "--stop_words holds an empty word, which ends every completion. Remove it.")
     if options.command == "rollout":
         return notice_unused_flags(options)
+    if options.command in ("rlhf", "infer"):
+        check_agent(options)
     if not options.trains:
         _check_data(options)
         return check_use(options)

@@ -45,7 +45,7 @@ def _check_infer(options: Options) -> None:
     no_effect(not options.use_vllm or not options.has_validation, "write_batch_size", "unless vLLM runs a data set")
     pool_flags = " ".join(flags_in(PoolFlags).keys() - {"reward_on_error"})
     no_effect(not options.reward_funcs, pool_flags, "without --reward_funcs")
-    scored = options.reward_funcs or options.reward_model or options.metric
+    scored = options.has_agent or options.reward_funcs or options.reward_model or options.metric
     no_effect(options.num_generations == 1 or not scored, "pass_threshold", "without scored groups")
 
 

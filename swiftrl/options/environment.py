@@ -11,6 +11,7 @@ from swiftrl.errors import UserError, require
 RELAUNCHED = "SWIFTRL_RELAUNCHED"  # set for the ranks that swiftrl launches: a folder that they share
 CHOSEN = "SWIFTRL_CHOSEN"  # set for those ranks: the flags that --auto_parallel chose
 STARTED = "SWIFTRL_STARTED"  # set for those ranks: when the command started
+SERVER_EPISODES = "SWIFTRL_SERVER_EPISODES"  # set for a rollout server: the scheduler flags to tell its trainer
 API_KEY = "VLLM_API_KEY"  # read by `swiftrl rollout` and by the trainer that calls it
 MEDIA = """
     MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS VIDEO_TOTAL_PIXELS

@@ -81,7 +81,9 @@ def _check_reference(options: Options) -> None:
 def _check_rewards(options: Options) -> None:
     rewards = options.reward_funcs + options.reward_model
     require(
-        rewards or (options.method == "grpo" and (options.teacher_model or options.teacher_model_server)),
+        rewards
+        or _may_have_environment(options)
+        or (options.method == "grpo" and (options.teacher_model or options.teacher_model_server)),
         f"{options.method.upper()} needs a reward. Add --reward_model, or --reward_funcs such as `accuracy`.",
     )
     check_reward_flags(options)
@@ -92,10 +94,16 @@ def _check_rewards(options: Options) -> None:
     )
 
 
+def _may_have_environment(options: Options) -> bool:
+    """Whether an environment may add a reward of its own. A rollout server can name one."""
+    on_server = options.engine == "server" and options.vllm_server_pass_dataset
+    return bool(options.use_gym_env or options.environment or on_server)
+
+
 def check_reward_flags(options: Options) -> None:
     rewards = options.reward_funcs + options.reward_model
     require(
-        len(options.reward_weights) == len(rewards),
+        len(options.reward_weights) in (len(rewards), len(rewards) + _may_have_environment(options)),
         f"--reward_weights has {len(options.reward_weights)} values for {len(rewards)} rewards "
         f"({' '.join(rewards)}). Give one for each.",
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from swiftrl.options import environment
 from swiftrl.options.flag import Flag, flags_of, subset
+from swiftrl.options.groups.agents import SandboxFlags, SchedulerFlags, ToolFlags
 from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.groups.inference import (
     BackendFlags,
@@ -29,9 +30,10 @@ COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
     AutoFlags, OutputFlags, CheckingFlags,
 )  # fmt: skip
+EPISODES = (SchedulerFlags, ToolFlags, SandboxFlags)
 RLHF = (
     PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, PoolFlags,
-    VllmFlags, EngineFlags, CorrectionFlags,
+    *EPISODES, VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
 LOADING = subset(
     "Loading and sampling",
@@ -46,6 +48,7 @@ PROMPTING = subset(
 )
 IMAGES = subset("Images", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
 SCORING = subset("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
+PLAYING = subset("Episodes: tools and limits", (ToolFlags,), without="void_turn_filter")
 SERVING = subset("vLLM", (EngineFlags,), without="vllm_enable_lora vllm_max_lora_rank")
 TEMPLATE = subset(
     "The template and the processor", (TemplateFlags, VisionFlags), "chat_template template processor_kwargs"
@@ -54,7 +57,7 @@ DEFAULTS = subset("Defaults of each request", (TemplateFlags,), "system enable_t
 AFTER_TRAINING: dict[str, tuple[type, ...]] = {
     "infer": (
         SourceFlags, CheckpointFlags, BackendFlags, InferFlags, DecodingFlags, GroupFlags, LOADING, PROMPTING, IMAGES,
-        SCORING, SERVING, CheckingFlags,
+        SCORING, SchedulerFlags, PLAYING, SandboxFlags, SERVING, CheckingFlags,
     ),
     "export": (SourceFlags, CheckpointFlags, ExportFlags, TEMPLATE, CheckingFlags),
     "deploy": (
@@ -66,11 +69,13 @@ FLAG_GROUPS: dict[str, tuple[type, ...]] = {
     "sft": COMMON,
     "pt": COMMON,
     "rlhf": (MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
-    "rollout": (SourceFlags, ServerFlags, EngineFlags, CheckingFlags),
+    "rollout": (SourceFlags, ServerFlags, EngineFlags, SchedulerFlags, CheckingFlags),
     # `data` takes every training flag, so that a training command can be previewed by changing one word.
     "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
     **AFTER_TRAINING,
 }
+# What the memory plan assumes of a multi-turn episode: its turns without --max_turns, and the tokens of an observation.
+PLANNED_TURNS, PLANNED_OBSERVATION = 4, 256
 UNRECORDED = ("print_config", "api_key", "hub_token")
 
 
@@ -84,6 +89,7 @@ class Options(
     OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
     AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
+    SchedulerFlags, ToolFlags, SandboxFlags,
 ):  # fmt: skip
     """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`.
 
@@ -126,6 +132,26 @@ class Options(
     @property
     def has_sampler(self) -> bool:
         return self.lmbda > 0 if self.spec.has_teacher else self.spec.has_sampler
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment or self.tool_config_path or self.mcp_servers)
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether a completion is a multi-turn episode."""
+        return self.has_tools or bool(self.multi_turn_scheduler)
+
+    @property
+    def episode_length(self) -> int:
+        """The tokens that are expected to follow a prompt at most."""
+        if not self.has_agent or self.completion_length_limit_scope == "total":
+            return self.max_completion_length
+        turns = self.max_turns or PLANNED_TURNS
+        observations = (turns - 1) * min(self.max_observation_length, PLANNED_OBSERVATION)
+        return min(
+            turns * self.max_completion_length + observations, (self.max_length or 2**31) + self.max_completion_length
+        )
 
     @property
     def has_reference(self) -> bool:

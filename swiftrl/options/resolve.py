@@ -10,6 +10,7 @@ from typing import Any
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
+from swiftrl.options.agents import resolve_agent
 from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
@@ -31,7 +32,7 @@ def resolve(options: Options) -> Options:
         options = _resolve_use(options)
     options = _fold_synonyms(options)
     options = _resolve_model(options)
-    options = _resolve_method(options)
+    options = resolve_agent(_resolve_method(options))
     if options.trains:
         options = inherit(options)
     options = _resolve_batches(options)

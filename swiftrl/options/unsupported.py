@@ -16,7 +16,7 @@ AS_IT_IS: dict[str, str | bool] = {
     "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
     "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
     "template_backend": "jinja", "train_sampling_strategy": "random", "packing_strategy": "binpack",
-    "completion_length_limit_scope": "per_round", "num_beams": "1",
+    "num_beams": "1",
 }  # fmt: skip
 
 # Maps the reason why flags have no effect to the patterns of their names.
@@ -62,10 +62,9 @@ UNSUPPORTED = {
         "accelerator_config use_ray device_groups"
     ),
     "Only --task_type causal_lm is trained.": "num_labels problem_type mrl_dims",
-    "Leave it out: GRPO samples one turn.": (
-        "multi_turn_* max_turns completion_length_limit_scope use_gym_env gym_env context_manager "
-        "structured_outputs_regex num_beams"
-    ),
+    "Use --multi_turn_scheduler; docs/agents.md shows one.": "multi_turn_func",
+    "Use --max_turns, which counts the model's replies.": "max_tool_calling_iterations",
+    "Leave it out: each token is sampled freely.": "structured_outputs_regex num_beams",
     "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
     "Leave it out, and pick a method with --rlhf_type.": ("chord_* rlsd_* sdar_* advantage_reweight teacher_*"),
     "Leave it out: the loss is the mean cross-entropy of the step's tokens.": (
@@ -94,6 +93,8 @@ UNSUPPORTED = {
         "safe_serialization save_safetensors"
     ),
 }
+
+NO_EFFECT_ON_SERVER = {"episodes run in the trainer, so give it there": "external_plugins enable_thinking max_length"}
 
 # The same two tables, for infer, export and deploy.
 NO_EFFECT_AFTER = {
@@ -139,6 +140,8 @@ def problems(words: list[str], command: str, known: Collection[str], forgiving: 
         if command in AFTER_TRAINING:
             reason = _answer(name, NO_EFFECT_AFTER) or reason
             suggestion = _answer(name, UNSUPPORTED_AFTER) or suggestion
+        if command == "rollout":
+            reason = _answer(name, NO_EFFECT_ON_SERVER) or reason
         if name in AS_IT_IS and AS_IT_IS[name] in (text, BOOLEANS.get(text.lower())):
             continue
         if reason:

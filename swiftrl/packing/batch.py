@@ -1,7 +1,8 @@
 """A micro-batch as a model takes it. It is built on the host, and copied to the device without waiting for that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import TypeVar
 
 import numpy
@@ -33,10 +34,12 @@ class PackedBatch:
     targets: Tensor  # [outputs]: the token that each output predicts
     sequences: list[TokenSequence]
     repeats: Tensor  # [rows, tokens], on the host: how many sequences each token stands for, which is 0 for padding
+    output_counts: list[int]  # for each sequence
 
-    @property
-    def output_counts(self) -> list[int]:
-        return [len(sequence.output_positions) for sequence in self.sequences]
+    def by_unit(self, sequence_counts: list[int]) -> "PackedBatch":
+        """The same batch, in whose `mask` and rows the outputs of each unit's sequences form one row."""
+        counts = iter(self.output_counts)
+        return replace(self, output_counts=[sum(islice(counts, count)) for count in sequence_counts])
 
     @cached_property
     def mask(self) -> Tensor:
@@ -87,6 +90,7 @@ def pack(sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedMod
         _moved(torch.tensor(targets, dtype=torch.long), model.device),
         sequences,
         repeats,
+        [len(sequence.output_positions) for sequence in sequences],
     )
 
 

@@ -11,6 +11,7 @@ from functools import partial
 
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.sequence import TokenSequence, Unit
+from swiftrl.packing.tree import prefix_tree
 
 REPEATED_SHARE = 0.05  # of a step's tokens, that splitting groups may add in order to save forward passes
 
@@ -24,6 +25,7 @@ class UnitSize:
     completions: tuple[int, ...]  # the tokens that each sequence has after the prompt
     count: int = 1  # its share of the loss's denominator
     has_outputs: bool = True  # false for a unit that adds nothing to the gradient
+    repeated: int = 0  # of the completions' tokens, those that an episode's sequences share with each other
 
     @classmethod
     def of(cls, unit: Unit[object]) -> "UnitSize":
@@ -34,7 +36,11 @@ class UnitSize:
             prompt, key = [], ()
         completions = tuple(len(sequence.ids) - len(prompt) for sequence in unit.sequences)
         has_outputs = any(sequence.output_positions for sequence in unit.sequences)
-        return cls(hash(key), len(prompt), completions, unit.count, has_outputs)
+        repeated = 0
+        if first.is_branch:
+            computed = sum(node.end - node.start for node in prefix_tree(unit.sequences, share_prefix=True))
+            repeated = max(0, len(prompt) + sum(completions) - computed)
+        return cls(hash(key), len(prompt), completions, unit.count, has_outputs, repeated)
 
     @property
     def tokens(self) -> int:
@@ -69,6 +75,7 @@ def token_count(sizes: Sequence[UnitSize], mode: ForwardMode) -> int:
     computed = [size for size in sizes if size.has_outputs]
     if mode.share_prefix:
         prompts = sum({size.group: size.prompt for size in computed}.values())
+        prompts -= sum(size.repeated for size in computed)
     else:
         prompts = sum(size.prompt * len(size.completions) for size in computed)
     return prompts + sum(sum(size.completions) for size in computed)

@@ -17,6 +17,7 @@ class TokenSequence:
     output_positions: list[int]
     media: Media | None = None
     in_router_loss: bool = False  # a mixture's router loss reads every token, so then none is left out
+    is_branch: bool = False  # one of an episode's several sequences, each of which repeats much of the one before
 
     @classmethod
     def from_labels(cls, ids: list[int], labels: list[int], media: Media | None = None) -> "TokenSequence":

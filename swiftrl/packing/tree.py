@@ -115,4 +115,6 @@ def _shared_end(sequences: list[TokenSequence], start: int, equal: int) -> int |
         return min(prompt_ends)
     saved = (equal - start) * (len(sequences) - 1)
     is_long_enough = equal >= max(earliest, start + MIN_SHARED_TOKENS)
-    return equal if is_long_enough and KEYS_PER_SAVED_TOKEN * saved >= start else None
+    # The short turns of an episode would each fail that test, and together repeat most of it.
+    is_worth_it = KEYS_PER_SAVED_TOKEN * saved >= start or all(sequence.is_branch for sequence in sequences)
+    return equal if is_long_enough and is_worth_it else None

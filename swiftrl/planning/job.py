@@ -50,7 +50,7 @@ class Job:
     def completion_length(self, prompt: float) -> int:
         """The completion length after a prompt of this length. Every completion is assumed to reach its limit."""
         context = min(self.policy.context, (self.options.engine and self.options.vllm_max_model_len) or math.inf)
-        return int(max(1, min(self.options.max_completion_length, context - prompt)))
+        return int(max(1, min(self.options.episode_length, context - prompt)))
 
 
 @dataclass(frozen=True)

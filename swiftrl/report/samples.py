@@ -15,11 +15,20 @@ THUMBNAIL = (240, 240)
 
 
 @dataclass(frozen=True)
+class Part:
+    """A completion, or a stretch of a multi-turn episode."""
+
+    text: str
+    is_marked: bool = False  # the trained tokens of an episode are
+    is_rewound: bool = False  # the template rendered the history anew before it
+
+
+@dataclass(frozen=True)
 class Group:
     prompt: str
     solution: object
     images: list[tuple[str, bytes | None]]  # a name, and a JPEG if it could be read
-    completions: list[tuple[str, float | None, dict[str, float]]]  # the text, its reward, and each reward's score
+    completions: list[tuple[list[Part], float | None, dict[str, float]]]  # with its reward, and each reward's score
     more: int  # the number of completions that are not shown
 
 
@@ -64,9 +73,17 @@ def _groups(entry: Record) -> list[Group]:
     ]
 
 
-def _completion(entry: Record, index: int) -> tuple[str, float | None, dict[str, float]]:
+def _completion(entry: Record, index: int) -> tuple[list[Part], float | None, dict[str, float]]:
     scores = numbers({name: _at(entry, name, index) for name in entry.keys() - {"step", "advantages", "solution"}})
-    return str(_at(entry, "completion", index)), scores.pop("reward", None), dict(sorted(scores.items()))
+    episode = _at(entry, "episode", index)
+    parts = [
+        Part(str(part.get("text")), bool(part.get("trained")), "from_token" in part)
+        for part in (episode if isinstance(episode, list) else ())
+        if isinstance(part, dict)
+    ]
+    error = _at(entry, "error", index) if episode is not None else None
+    parts = parts or [Part(f"The episode failed: {error}" if error else str(_at(entry, "completion", index)))]
+    return parts, scores.pop("reward", None), dict(sorted(scores.items()))
 
 
 def _thumbnail(name: str) -> bytes | None:

@@ -7,16 +7,18 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from swiftrl import rewards
+from swiftrl.agents import swift_gym, swift_schedulers
+from swiftrl.agents.swift_agent import RequestConfig
+from swiftrl.agents.swift_records import RECORDS, ChatCompletionResponseChoice, InferRequest
 from swiftrl.console import is_first_rank
 from swiftrl.data import catalog, preprocessors
 from swiftrl.errors import UserError
+from swiftrl.imports import install_modules
 from swiftrl.options.flag import BOOLEANS
+from swiftrl.rewards import math_retries
 from swiftrl.rewards.rm_plugin import to_device
 
 # Each module exports every name, since a plugin imports only those that its ms-swift version had there.
@@ -26,17 +28,18 @@ MODULES = """
     swift.rollout swift.rollout.multi_turn swift.rollout.gym_env swift.dataset swift.dataset.preprocessor
     swift.dataset.register swift.infer_engine swift.infer_engine.protocol swift.template swift.llm swift.llm.dataset
     swift.llm.dataset.preprocessor swift.llm.dataset.register swift.llm.template swift.llm.infer
-    swift.llm.infer.protocol
+    swift.llm.infer.protocol swift.llm.template.template_inputs swift.rollout.agent_loop swift.rollout.openenv_wrapper
 """
 # The stock example plugin imports and subclasses these, so they must exist even where only one reward is used.
 UNIMPLEMENTED = """
-    TransformersEngine PtEngine VllmEngine InferEngine InferClient Template MultiTurnScheduler GYMScheduler Env
-    ContextManager GenRMPlugin load_dataset
+    TransformersEngine PtEngine VllmEngine GRPOVllmEngine InferEngine InferClient Template GenRMPlugin load_dataset
+    run_multi_turn
 """
-RECORDS = """
-    RequestConfig InferRequest RolloutInferRequest RolloutOutput ChatCompletionResponse ChatCompletionResponseChoice
-    ChatMessage
-"""
+EPISODES = {
+    swift_schedulers: "RolloutScheduler MultiTurnScheduler multi_turns",
+    swift_gym: "Env envs ContextManager context_managers GYMScheduler OpenEnvScheduler OpenEnvWrapper",
+    math_retries: "MathTipsScheduler ThinkingModelTipsScheduler SimpleMathEnv",
+}
 PREPROCESSORS = "RowPreprocessor ResponsePreprocessor MessagesPreprocessor AlpacaPreprocessor AutoPreprocessor"
 
 
@@ -85,16 +88,14 @@ def install_aliases() -> None:
         **{name: getattr(preprocessors, name) for name in PREPROCESSORS.split()},
         **{name: getattr(catalog, name) for name in ("DatasetMeta", "SubsetDataset", "register_dataset")},
         **{name: _unimplemented(name) for name in UNIMPLEMENTED.split()},
-        **{name: type(name, (SimpleNamespace,), {}) for name in RECORDS.split()},
-        **{name: {} for name in ("multi_turns", "envs", "context_managers")},
+        **{record.__name__: record for record in (*RECORDS, RequestConfig)},
+        **{name: getattr(module, name) for module, listed in EPISODES.items() for name in listed.split()},
+        "RolloutResponseChoice": ChatCompletionResponseChoice,
+        "remove_response": InferRequest.remove_response,
+        "extract_logprobs_from_choice": swift_schedulers.RolloutScheduler._extract_logprobs_from_choice,
         "Messages": list[dict[str, Any]],
         "get_logger": lambda *args, **kwargs: logger,
         "get_env_args": get_env_args,
         "to_device": to_device,
     }
-    for path in MODULES.split():
-        module = sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None, is_package=True))
-        vars(module).update(names)
-        parent, _, child = path.rpartition(".")
-        if parent:
-            setattr(sys.modules[parent], child, module)
+    install_modules(MODULES.split(), names)

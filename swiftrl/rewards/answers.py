@@ -1,6 +1,7 @@
 """Reading a final answer as people write it, and comparing two. math_verify decides on mathematical equality."""
 
 import re
+import threading
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
@@ -51,7 +52,13 @@ def is_right(given: str | None, solution: object) -> float | None:
         return float(truth.words == answer.words)
     from math_verify import verify  # it imports SymPy, which takes a second
 
-    return float(bool(truth.values and answer.values) and verify(list(truth.values), list(answer.values)))
+    limit = _no_limit_in_a_thread("timeout_seconds")
+    return float(bool(truth.values and answer.values) and verify(list(truth.values), list(answer.values), **limit))
+
+
+def _no_limit_in_a_thread(keyword: str) -> dict[str, None]:
+    """math_verify limits its time with a signal, which only the main thread gets. A scheduler's `step` has its own."""
+    return {} if threading.current_thread() is threading.main_thread() else {keyword: None}
 
 
 def last_boxed(text: str) -> str | None:
@@ -130,10 +137,12 @@ def _parsed(latex: str) -> tuple[object, ...]:
     config = LatexExtractionConfig()
     # math_verify's removal of units would also take the last variables off an expression.
     config = replace(config, normalization_config=replace(config.normalization_config, units=False))
-    return tuple(parse(rf"\boxed{{{latex}}}", [config], "no_fallback", "first_match"))
+    limit = _no_limit_in_a_thread("parsing_timeout")
+    return tuple(parse(rf"\boxed{{{latex}}}", [config], "no_fallback", "first_match", **limit))
 
 
 def _parsed_prose(text: str) -> tuple[object, ...]:
     from math_verify import parse
 
-    return tuple(parse(text, fallback_mode="no_fallback", extraction_mode="first_match"))
+    limit = _no_limit_in_a_thread("parsing_timeout")
+    return tuple(parse(text, fallback_mode="no_fallback", extraction_mode="first_match", **limit))

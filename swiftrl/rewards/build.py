@@ -1,24 +1,21 @@
 """From the names in --reward_funcs to callables that suit the data."""
 
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from swiftrl.errors import UserError, did_you_mean, located
+from swiftrl.errors import UserError, did_you_mean, located, require
 from swiftrl.options.options import Options
 from swiftrl.rewards import signature
-from swiftrl.rewards.plugins import load_plugin
+from swiftrl.rewards.plugins import IN_FILE, load_from_file
 from swiftrl.rewards.registry import orms
 from swiftrl.rewards.rm_plugin import rm_plugins
 from swiftrl.rewards.styles import MS_SWIFT, Style, style_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-FUNCTION_IN_FILE = re.compile(r".+\.py:\w+")
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Reward:
 def check_names(options: Options) -> None:
     keys = options.reward_funcs
     for key in keys:
-        if key not in orms and FUNCTION_IN_FILE.fullmatch(key):
+        if key not in orms and IN_FILE.fullmatch(key):
             _from_file(key)
         elif key not in orms:
             raise UserError(
@@ -68,13 +65,9 @@ def wants_tokenizer(options: Options) -> bool:
 
 
 def _from_file(key: str) -> Callable[..., Any]:
-    file, _, name = key.rpartition(":")
-    names = vars(load_plugin(file, "--reward_funcs"))
-    if not callable(names.get(name)):
-        functions = [known for known, value in names.items() if inspect.isfunction(value)]
-        hint = did_you_mean(name, functions)
-        raise UserError(f"{file} has no function {name}.{hint} It has: {', '.join(functions)}.")
-    return names[name]
+    function: Callable[..., Any] = load_from_file(key, "--reward_funcs")
+    require(callable(function), f"--reward_funcs {key} is not a function. Name one.")
+    return function
 
 
 def _instantiate(

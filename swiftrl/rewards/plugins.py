@@ -1,20 +1,35 @@
 """Running plugin files. What they register is a side effect."""
 
 import ast
+import inspect
+import re
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location, spec_from_loader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from swiftrl.errors import UserError, located, require
+from swiftrl.errors import UserError, did_you_mean, located, require
 from swiftrl.rewards.aliases import install_aliases
+
+IN_FILE = re.compile(r".+\.py:\w+")
 
 
 def load_plugins(files: list[str]) -> None:
     for file in files:
         load_plugin(file, "--external_plugins")
+
+
+def load_from_file(key: str, flag: str) -> Any:
+    """What FILE.py:name stands for."""
+    file, _, name = key.rpartition(":")
+    module = load_plugin(file, flag)
+    if not hasattr(module, name):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
+        raise UserError(f"{file} has no function {name}.{did_you_mean(name, known)} It has: {', '.join(known)}.")
+    return getattr(module, name)
 
 
 def load_plugin(file: str, flag: str) -> ModuleType:

@@ -30,7 +30,8 @@ def serve(channel: int, lifeline: int, stacks: int) -> None:
     trainer = Connection(channel)
     sys.path[:], options, tokenizer, columns = trainer.recv()
     try:
-        load_plugins(options.external_plugins)
+        # The environments' classes are needed to unpickle them.
+        load_plugins(options.external_plugins + [name.rpartition(":")[0] for name in options.environment])
         scorer = Scorer(build_rewards(options, pickle.loads(tokenizer)), columns, options.reward_concurrency)
     except UserError as error:
         return trainer.send(error)

@@ -1,14 +1,16 @@
 """The ways in which reward functions expect to be called: ms-swift's, TRL's and verl's."""
 
 import inspect
+import json
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from swiftrl.agents.interface import Transcript
 from swiftrl.data.cells import structured
-from swiftrl.data.rows import MEDIA, Row
+from swiftrl.data.rows import MEDIA, Message, Row
 from swiftrl.rewards.extras import Extras
 from swiftrl.rewards.signature import accepted
 
@@ -24,6 +26,7 @@ class Sample:
     truncated: bool
     empty_thinking: str = ""  # the block that ends the prompt when thinking is off
     stripped: str | None = None  # the text without special tokens, if it has any
+    transcript: Transcript | None = None  # of a multi-turn episode, whose last reply is `text`
 
     def value(self, column: str) -> object:
         return self.row.columns.get(column, self.row.fields.get(column))
@@ -35,8 +38,19 @@ class Sample:
         return repr(row.messages), (row.file, row.line) if row.fields.keys() & MEDIA else None
 
     @property
-    def assistant_turn(self) -> list[dict[str, str]]:
-        return [{"role": "assistant", "content": self.text}]
+    def prompt_messages(self) -> list[Message]:
+        """An environment may have replaced the row's."""
+        return self.transcript.messages[: self.transcript.prompt_messages] if self.transcript else self.row.messages
+
+    @property
+    def messages(self) -> list[Message]:
+        if self.transcript:
+            return self.transcript.messages
+        return [*self.row.messages, {"role": "assistant", "content": self.text}]
+
+    @property
+    def infos(self) -> dict[str, Any]:
+        return self.transcript.infos if self.transcript else {}
 
     @property
     def plain_text(self) -> str:
@@ -63,19 +77,23 @@ class Style:
 def swift_keywords(samples: Sequence[Sample]) -> Lists:
     prompts: dict[object, int] = {}
     return {
-        "messages": [sample.row.messages + sample.assistant_turn for sample in samples],
+        "messages": [sample.messages for sample in samples],
         "is_truncated": [sample.truncated for sample in samples],
         "finish_reason": ["length" if sample.truncated else "stop" for sample in samples],
         "response_token_ids": [sample.token_ids for sample in samples],
         "prompt_id": [f"prompt_{prompts.setdefault(s.prompt, len(prompts))}" for s in samples],
-        "request_id": [uuid.uuid4().hex for _ in samples],
-        "rollout_infos": [{} for _ in samples],
+        "request_id": [s.transcript.id if s.transcript else uuid.uuid4().hex for s in samples],
+        "rollout_infos": [sample.infos for sample in samples],
         "dataset": [sample.row.dataset for sample in samples],
     }
 
 
 def _call_swift(function: Function, call: RewardCall) -> Any:
-    keywords = {**call.columns, **swift_keywords(call.samples), "trainer_state": call.trainer_state}
+    lists = {**call.columns, **swift_keywords(call.samples)}
+    keywords = {**lists, "trainer_state": call.trainer_state}
+    if any(sample.transcript for sample in call.samples):
+        rows = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+        keywords["trajectory_inputs"] = {row["request_id"]: [row] for row in rows}
     # As in ms-swift, whose format rewards expect a thinking block even when thinking is off.
     completions = [sample.empty_thinking + sample.text for sample in call.samples]
     return function(completions, **accepted(function, keywords, 1))
@@ -89,8 +107,14 @@ def _call_reward_model(plugin: Function, call: RewardCall) -> Any:
 
 def _call_trl(function: Function, call: RewardCall) -> Any:
     """Call as TRL does: a `prompt` column of plain text gives plain text, and conversations give messages."""
-    prompts, completions = [], []
+    prompts: list[object] = []
+    completions: list[object] = []
+    environments = [sample.transcript.environment for sample in call.samples if sample.transcript]
     for sample in call.samples:
+        if sample.transcript:
+            prompts.append(sample.prompt_messages)
+            completions.append(sample.messages[len(sample.prompt_messages) :])
+            continue
         is_plain = isinstance(structured(sample.value("prompt")), str)
         prompts.append(sample.value("prompt") if is_plain else sample.row.messages)
         completions.append(sample.plain_text if is_plain else [{"role": "assistant", "content": sample.plain_text}])
@@ -101,6 +125,7 @@ def _call_trl(function: Function, call: RewardCall) -> Any:
         "trainer_state": call.trainer_state,
         "log_metric": call.extras.log_metric,
         "log_extra": call.extras.log_extra,
+        **({"environments": environments} if environments else {}),
     }
     return function(**accepted(function, keywords, 0))
 
@@ -108,12 +133,21 @@ def _call_trl(function: Function, call: RewardCall) -> Any:
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
     column = structured(sample.value("reward_model"))
     truths = [column.get("ground_truth") if isinstance(column, dict) else None, *map(sample.value, TRUTH_COLUMNS)]
+    text, extra_info = sample.plain_text, structured(sample.value("extra_info")) or {}
+    if sample.transcript:  # verl's rewards read all turns and observations
+        text = "\n".join(map(_with_calls, sample.messages[len(sample.prompt_messages) :]))
+        extra_info = {**extra_info, **sample.infos}
     return {
         "data_source": sample.value("data_source") or sample.row.dataset,
-        "solution_str": sample.plain_text,
+        "solution_str": text,
         "ground_truth": next((truth for truth in truths if truth is not None), None),
-        "extra_info": structured(sample.value("extra_info")) or {},
+        "extra_info": extra_info,
     }
+
+
+def _with_calls(message: Message) -> str:
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    return "\n".join([message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)])
 
 
 def _verl_score(call: RewardCall, index: int, result: object) -> object:
@@ -159,8 +193,8 @@ def _supplied_by_verl(columns: set[str]) -> set[str]:
 
 
 TRUTH_COLUMNS = ("ground_truth", "solution", "answer")
-TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
-MS_SWIFT = Style(_call_swift, lambda columns: {*swift_keywords([]), "trainer_state"}, positional=1)
+TRL_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
+MS_SWIFT = Style(_call_swift, lambda columns: {*swift_keywords([]), "trainer_state", "trajectory_inputs"}, positional=1)
 REWARD_MODEL = Style(_call_reward_model, lambda columns: {"inputs", *MS_SWIFT.supplied(columns)})
 TRL = Style(_call_trl, lambda columns: TRL_KEYWORDS)
 VERL = Style(_call_verl, _supplied_by_verl)

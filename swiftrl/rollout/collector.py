@@ -1,5 +1,6 @@
 """Collecting a rollout: its prompts are sampled, and the completions are scored by the rewards and logged."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from swiftrl.rollout.completions import sample_of
 from swiftrl.rollout.engine import Completion, Output, OutputCallback, Request
 from swiftrl.rollout.episodes import Episode
 from swiftrl.rollout.generation import Generation
+from swiftrl.rollout.multi_turn.results import marked_text
 from swiftrl.rollout.offload import CpuOffloader
 from swiftrl.rollout.vllm.remote import Remote
 from swiftrl.runs.completions import CompletionLog
@@ -69,6 +71,8 @@ class RolloutCollector:
     ) -> list[ScoredEpisode]:
         """`prompts` has a row for each of this rank's completions. `meanwhile` runs while the rewards are computed."""
         seed_key = (attempt,) if attempt else ()
+        if self.generation.episode_loop:
+            return self._collect_multi_turn(prompts, meanwhile, seed_key)
         completions, samples = self._sample(prompts, next_prompts, seed_key)
         episodes = [
             Episode(
@@ -83,6 +87,33 @@ class RolloutCollector:
         extras = map(self.rewards.scoring.extras.of, range(len(samples)))
         return list(map(ScoredEpisode, episodes, samples, extras))
 
+    def _collect_multi_turn(
+        self, prompts: list[LoadedRow], meanwhile: Callable[[list[Episode]], None], seed_key: tuple[int, ...]
+    ) -> list[ScoredEpisode]:
+        """An episode that failed never reaches the rewards, and has no score."""
+        played = self.generation.play(self._numbered(prompts), self.group_size, self.context.global_step, *seed_key)
+        samples = [each.sample for each in played if not each.error]
+        size = self.group_size if self.options.reward_num_workers else len(played)
+        for first in range(0, len(samples), size or 1):
+            self._start_scoring(first, samples[first : first + size], seed_key)
+        meanwhile([each.episode for each in played])
+        scores = iter(enumerate(self._scores(samples)))
+        rollout = []
+        for each in played:
+            if each.error:
+                each.episode.scores = [math.nan] * len(self.rewards.scoring.labels)
+                rollout.append(ScoredEpisode(each.episode, each.sample, {"error": each.error}))
+            else:
+                index, each.episode.scores = next(scores)
+                rollout.append(ScoredEpisode(each.episode, each.sample, self.rewards.scoring.extras.of(index)))
+        return rollout
+
+    def _start_scoring(self, first: int, samples: list[Sample], seed_key: tuple[int, ...]) -> None:
+        context = self.context
+        with context.clock.phase("reward"):
+            key = self.options.seed, context.mesh.rank, context.split, self.buffer.micro_step, *seed_key
+            self.rewards.scoring.start(first, samples, context.trainer_state(), *key)
+
     def gather_scores(self, episodes: list[Episode]) -> tuple[Tensor, slice]:
         """[completions of all ranks, rewards], and which of those rows are this rank's."""
         scores, own = self.context.mesh.concatenate([episode.scores for episode in episodes])
@@ -95,7 +126,7 @@ class RolloutCollector:
         add_reward_metrics(
             context.meter, scores, labels, rewards, self.group_size, self.options.scale_rewards == "batch"
         )
-        self._add_length_metrics([scored.episode for scored in rollout])
+        self._add_length_metrics(rollout)
         if completion_log := self.rewards.completion_log:
             completion_log.add(list(map(self._record, rollout, rewards[own].tolist())), context.split)
 
@@ -109,8 +140,7 @@ class RolloutCollector:
         def start_scoring(first: int, completions: list[Completion]) -> None:
             with context.clock.phase("reward"):
                 samples[first] = list(map(partial(sample_of, self.generation.source), prompts[first:], completions))
-                key = self.options.seed, context.mesh.rank, context.split, self.buffer.micro_step, *seed_key
-                self.rewards.scoring.start(first, samples[first], context.trainer_state(), *key)
+            self._start_scoring(first, samples[first], seed_key)
 
         def score_group(output: Output) -> None:
             start_scoring(edges[output.request_id], list(map(self.generation.without_placeholders, output.completions)))
@@ -128,9 +158,11 @@ class RolloutCollector:
         return completions, [sample for first in sorted(samples) for sample in samples[first]]
 
     def _requests(self, prompts: list[LoadedRow], *seed_key: int) -> list[Request]:
+        return self.generation.requests(self._numbered(prompts), self.group_size, *seed_key)
+
+    def _numbered(self, prompts: list[LoadedRow]) -> list[tuple[int, LoadedRow]]:
         # In training all ranks have equally many. In evaluation they have whole groups, so any multiple will do.
-        first = self.context.mesh.rank * len(prompts)
-        return self.generation.requests(enumerate(prompts, first), self.group_size, *seed_key)
+        return list(enumerate(prompts, self.context.mesh.rank * len(prompts)))
 
     def _generate(
         self, requests: list[Request], next_prompts: list[LoadedRow], *callbacks: OutputCallback
@@ -170,13 +202,13 @@ class RolloutCollector:
         scoring.count_skipped(samples, scores, unscored)
         if self.options.reward_on_error == "skip":
             total = sum(context.mesh.gather(len(samples)))
-            context.meter.add({"frac_reward_failed": unscored / total}, total)
+            context.meter.add({"frac_reward_failed": unscored / max(1, total)}, total)
         for name, value in scoring.extras.metrics:
             context.meter.add({name: value}, 1)
         return scores
 
-    def _add_length_metrics(self, episodes: list[Episode]) -> None:
-        own = [(len(episode.prompt), len(episode.completion), episode.truncated) for episode in episodes]
+    def _add_length_metrics(self, rollout: list[ScoredEpisode]) -> None:
+        own = [(len(each.episode.prompt), len(each.sample.token_ids), each.episode.truncated) for each in rollout]
         prompts, lengths, truncated = zip(*self.context.mesh.concatenate(own)[0], strict=True)
         state = self.context.trainer_state()
         if self.context.training:
@@ -196,12 +228,14 @@ class RolloutCollector:
         if source.multimodal:
             record["media"] = episode.media.labels if episode.media else []
         record |= {
-            "question": sample.row.messages[-1]["content"],
+            "question": sample.prompt_messages[-1]["content"],
             "completion": sample.text,
             **dict(zip(self.rewards.scoring.labels, episode.scores, strict=True)),
             "reward": reward,
             "advantages": None if episode.advantages is None else episode.advantages.mean().item(),
         }
+        if sample.transcript:
+            record |= {"episode": marked_text(episode, source), "messages": sample.messages}
         if self.rewards.has_solutions:
             record["solution"] = sample.value("solution")
         return record

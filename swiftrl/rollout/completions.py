@@ -23,10 +23,13 @@ def sampling_of(options: Options, source: ModelSource) -> Sampling:
     )
 
 
+def context_size(options: Options, source: ModelSource) -> int:
+    return min(source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
+
+
 def max_new_tokens(prompt: LoadedRow, options: Options, source: ModelSource) -> int:
     """The token limit of this prompt's completion."""
-    context = min(source.context_size, (options.engine and options.vllm_max_model_len) or UNLIMITED)
-    return min(options.max_completion_length, context - len(prompt["prompt"]))
+    return min(options.max_completion_length, context_size(options, source) - len(prompt["prompt"]))
 
 
 def text_of(source: ModelSource, ids: list[int], skip_special_tokens: bool = False) -> str:

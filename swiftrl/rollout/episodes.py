@@ -1,6 +1,6 @@
-"""A sampled completion, with all that training learns about it."""
+"""A sampled completion or a multi-turn episode, with all that training learns about it."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -27,12 +27,14 @@ class Episode:
     old_values: Tensor | None = None  # PPO: the critic's when it was sampled
     returns: Tensor | None = None
     mean_loss_tokens: float = 0.0  # over its rollout's completions, with 0 for a filtered one; dapo divides by it
+    # The turns in the contexts that sampled them. `completion` then has the trained tokens of them all, in order.
+    turn_sequences: list[TokenSequence] = field(default_factory=list)
 
     @property
-    def sequence(self) -> TokenSequence:
+    def sequences(self) -> list[TokenSequence]:
         if self.is_masked:
-            return TokenSequence(self.prompt + self.completion, len(self.prompt), [], self.media)
-        return TokenSequence.from_completion(self.prompt, self.completion, self.media)
+            return [TokenSequence(self.prompt + self.completion, len(self.prompt), [], self.media)]
+        return self.turn_sequences or [TokenSequence.from_completion(self.prompt, self.completion, self.media)]
 
     @property
     def ref_log_ratio(self) -> Tensor:
@@ -41,9 +43,17 @@ class Episode:
         return self.old_log_probs - self.ref_log_probs
 
     def state_dict(self) -> dict[str, object]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return values | {"media": self.media.state_dict() if self.media else None}
+        return _plain(self) | {"turn_sequences": list(map(_plain, self.turn_sequences))}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any], known: dict[int, MediaTensors]) -> "Episode":
-        return replace(cls(**state), media=Media.from_state_dict(state["media"], known) if state["media"] else None)
+        def with_media(values: dict[str, Any]) -> dict[str, Any]:
+            return values | {"media": Media.from_state_dict(values["media"], known) if values["media"] else None}
+
+        sequences = [TokenSequence(**with_media(each)) for each in state.get("turn_sequences", ())]
+        return replace(cls(**with_media(state)), turn_sequences=sequences)
+
+
+def _plain(record: Episode | TokenSequence) -> dict[str, object]:
+    values = {each.name: getattr(record, each.name) for each in fields(record)}
+    return values | {"media": record.media.state_dict() if record.media else None}

@@ -1,7 +1,7 @@
 """Sampling during training: requests whose seeds do not depend on the number of ranks, and the call to the engine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from torch import nn
@@ -10,9 +10,12 @@ from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.distributed.shards import require_finite
 from swiftrl.model.source import ModelSource
-from swiftrl.rollout.completions import max_new_tokens
+from swiftrl.rollout.completions import context_size, max_new_tokens
 from swiftrl.rollout.engine import Completion, Engine, OutputCallback, Request, Sampling
-from swiftrl.runs.context import RunContext
+from swiftrl.rollout.multi_turn.loop import EpisodeLoop, EpisodeStart
+from swiftrl.rollout.multi_turn.monitor import EpisodeMonitor, add_episode_metrics
+from swiftrl.rollout.multi_turn.results import PlayedEpisode
+from swiftrl.runs.context import RunContext, StopTraining
 from swiftrl.seeds import seeded
 
 
@@ -23,6 +26,8 @@ class Generation:
     policy: nn.Module
     engine: Engine
     sampling: Sampling
+    episode_loop: EpisodeLoop | None = None  # with tools, an environment or a scheduler
+    monitor: EpisodeMonitor = field(default_factory=EpisodeMonitor)
 
     def requests(self, prompts: Iterable[tuple[int, LoadedRow]], group_size: int, *seed_key: int) -> list[Request]:
         """One request for each group. `prompts` has an entry for each completion, with its index among all ranks'."""
@@ -45,6 +50,26 @@ class Generation:
             completions = self.engine.generate(requests, self.sampling, *callbacks)
         self.context.wait_for_ranks()
         return list(map(self.without_placeholders, completions))
+
+    def play(self, prompts: list[tuple[int, LoadedRow]], group_size: int, *seed_key: int) -> list[PlayedEpisode]:
+        """A multi-turn episode for each entry of `prompts`, which are as for `requests`."""
+        context = self.context
+        assert self.episode_loop
+        requests = self.requests(prompts, group_size, *seed_key)
+        seeds = [request.seed + index for request in requests for index in range(request.count)]
+        starts = [
+            EpisodeStart(row, seed, seed - index % group_size)
+            for (index, row), seed in zip(prompts, seeds, strict=True)
+        ]
+        size = context_size(context.options, self.source)
+        self.require_finite_weights()
+        with context.clock.phase("generate"), context.autocast(), self.engine.session(self.sampling) as session:
+            played = self.episode_loop.play(starts, session, size, context.clock, self.without_placeholders)
+        context.wait_for_ranks()
+        if reason := self.monitor.reason_to_stop(played, context.mesh):
+            raise StopTraining(reason)
+        add_episode_metrics(context.meter, played)
+        return played
 
     def require_finite_weights(self) -> None:
         require_finite(self.policy, self.context.global_step)

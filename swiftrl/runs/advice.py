@@ -7,7 +7,8 @@ from swiftrl.options.zero import offloads, zero_stage
 
 TITLES = {
     "data": "loading data", "sync": "sending weights to vLLM", "sleep": "vLLM's sleeping and waking",
-    "offload": "offloading", "generate": "generation", "reward": "scoring", "reference": "the reference pass",
+    "offload": "offloading", "generate": "generation", "tools": "waiting for tools and environments",
+    "reward": "scoring", "reference": "the reference pass",
     "train": "training", "optimizer": "the optimizer", "wait": "waiting for other ranks", "other": "other work",
 }  # fmt: skip
 WORTH_SAYING = 0.03  # of a step
@@ -55,6 +56,7 @@ def _suggestions(options: Options) -> Iterator[tuple[tuple[str, ...], float, str
         (colocated and gpu and options.vllm_enforce_eager, ("generate",), 0.4, "--vllm_enforce_eager false"),
         (colocated and split, ("generate",), 0.2, "--vllm_tensor_parallel_size 1" + IF_IT_FITS),
         (colocated and not options.vllm_enable_prefix_caching, ("generate",), 0.2, "--vllm_enable_prefix_caching true"),
+        (options.has_agent, ("tools",), 0.5, "faster tools, or a lower --tool_timeout if a few calls take long"),
         (True, ("reward",), 0.5, "make a reward that waits on a service `async`, and call it for all rows at once"),
         (sharded or offloaded, passes, 0.5 if offloaded else 0.3, lighter),
         (options.gradient_checkpointing, passes, 0.25, "--gradient_checkpointing false" + IF_IT_FITS),

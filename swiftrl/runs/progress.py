@@ -18,6 +18,8 @@ SHOWN = {
     "rewards/accuracies": "accuracy",
     "rewards/margins": "margin",
     "completions/mean_length": "length",
+    "num_turns": "turns",
+    "tools/call_frequency": "calls",
     "kl": "kl",
     "critic/explained_variance": "explained",
     "ptx_loss": "ptx_loss",

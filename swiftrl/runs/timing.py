@@ -35,7 +35,8 @@ class Tally:
     def mean_step(self) -> dict[str, float]:
         """Over steps and ranks. Every rank must call it."""
         ranks = gather_object([dict(self.seconds)])
-        return {name: fmean(seconds.get(name, 0.0) for seconds in ranks) / max(1, self.steps) for name in TITLES}
+        names = [name for name in TITLES if name != "tools" or name in self.seconds]
+        return {name: fmean(seconds.get(name, 0.0) for seconds in ranks) / max(1, self.steps) for name in names}
 
 
 class Timing(TrainerCallback):

@@ -20,7 +20,8 @@ from swiftrl.train.runner import ModelRunner
 
 
 def start_generation(runner: ModelRunner, resources: Resources, sampling: Sampling) -> Generation:
-    return Generation(runner.context, runner.source, runner.models.policy, build_engine(runner, resources), sampling)
+    engine = build_engine(runner, resources)
+    return Generation(runner.context, runner.source, runner.models.policy, engine, sampling, resources.episode_loop)
 
 
 def stop_generation(generation: Generation) -> None:

@@ -18,7 +18,7 @@ from swiftrl.model.parts import Parts
 from swiftrl.packing.micro_batches import UnitSize, batch_budget, token_count
 from swiftrl.packing.probes import keeping_random_state, probe_tokens
 from swiftrl.packing.sequence import TokenSequence, Unit, sequences_of
-from swiftrl.rollout.completions import max_new_tokens
+from swiftrl.rollout.completions import context_size
 from swiftrl.train.method import LossInputs, Method
 from swiftrl.train.rows import as_prompt, conversation, pair
 from swiftrl.train.runner import ModelRunner
@@ -115,7 +115,9 @@ def _units(runner: ModelRunner, rows: Iterable[Example], completion_tokens: int 
             yield Unit(pair(row) if "rejected_ids" in row else [conversation(row)], None)
             continue
         row = as_prompt(row)
-        length = completion_tokens or max_new_tokens(row, options, runner.source)
+        length = completion_tokens or min(
+            options.episode_length, context_size(options, runner.source) - len(row["prompt"])
+        )
         if len(row.get("input_ids", ())) > len(row["prompt"]) + length:  # GKD trains on the data's responses too
             yield Unit([conversation(row)], None)
             continue

@@ -17,6 +17,7 @@ from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.collector import Rewards
+from swiftrl.rollout.multi_turn.loop import EpisodeLoop
 from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.train.data_order import Step
 from swiftrl.train.runner import ModelRunner
@@ -36,6 +37,7 @@ class Resources:
     teacher: nn.Module | None = None
     critic: nn.Module | None = None
     ptx_rows: Dataset | None = None
+    episode_loop: EpisodeLoop | None = None
 
 
 class Method(ABC, Generic[LossInputs]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -119,6 +120,12 @@ class ModelRunner:
             results = self.retrying_after_oom(run)
         self.context.wait_for_ranks()
         return results
+
+    def run_by_unit(self, model: ModelCall, units: list[Unit[object]], head: Head, name: str) -> list[Tensor]:
+        """`run_without_gradients`, with the values of each unit's sequences joined."""
+        values = iter(self.run_without_gradients(model, units, head, name))
+        parts = [list(islice(values, len(unit.sequences))) for unit in units]
+        return [torch.cat(own) if own[1:] else own[0] for own in parts]
 
     def retrying_after_oom(self, passes: Callable[[], Result]) -> Result:
         """Only one process without DeepSpeed can retry: other ranks would be waiting inside the failed pass."""

@@ -21,6 +21,7 @@ MAX_TRIES = 10
 
 class Unreadable(Exception):
     def __init__(self, skip: Skip) -> None:
+        super().__init__(skip.reason)
         self.skip = skip
 
 
@@ -52,8 +53,8 @@ class MediaLoader:
         skips: list[Skip] = []
         while len(skips) < MAX_TRIES:
             try:
-                media = self._read(example.get("media"), example.get("prompt") or example["input_ids"])
-                rejected = self._read(example.get("rejected_media"), example.get("rejected_ids", []))
+                media = self.read(example.get("media"), example.get("prompt") or example["input_ids"])
+                rejected = self.read(example.get("rejected_media"), example.get("rejected_ids", []))
                 return cast(LoadedRow, example | {"media": media, "rejected_media": rejected, "skips": skips})
             except Unreadable as problem:
                 skips.append(problem.skip)
@@ -68,7 +69,7 @@ class MediaLoader:
             f"{skips[0].reason}. Check that the files are still there, and resume from the last checkpoint."
         )
 
-    def _read(self, stored: bytes | None, ids: list[int]) -> Media | None:
+    def read(self, stored: bytes | None, ids: list[int]) -> Media | None:
         if not stored:
             return None
         if (key := (stored, tuple(ids))) not in self._media:

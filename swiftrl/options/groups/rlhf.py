@@ -83,7 +83,7 @@ class RewardFlags:
     reward_funcs: list[str] = flag(
         [],
         "Rewards to sum: accuracy, format, cosine, repetition, soft_overlong, react_format, toolbench, math, "
-        "a name that a plugin registers, or FILE.py:function.",
+        "python_tests, a name that a plugin registers, or FILE.py:function.",
     )
     reward_model: list[str] = flag([], "Further rewards: checkpoints of --rlhf_type rm, or sequence classifiers.")
     reward_adapters: list[str] = flag([], "A LoRA adapter for each reward model.")

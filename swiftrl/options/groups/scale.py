@@ -78,7 +78,9 @@ class VllmFlags:
         [], "For each, the first rank's port for NCCL. Default: a free one.", least=1, most=65535
     )
     vllm_server_timeout: float = flag(240, "Seconds to wait for a server that does not answer.", above=0)
-    vllm_server_pass_dataset: bool = flag(False, "Not applied: rewards run in the trainer, and get every column.")
+    vllm_server_pass_dataset: bool = flag(
+        False, "Expect the reward from an environment that the server names. Plugins always get every column."
+    )
     async_generate: bool = flag(False, "With a server: sample the next rollout while this one trains.")
 
 

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from swiftrl.errors import UserError, first_line, require
+from swiftrl.options.environment import SERVER_EPISODES
 from swiftrl.rollout.engine import Sampling
 from swiftrl.rollout.vllm import jobs
 from swiftrl.rollout.vllm.client import PREFIX, PROTOCOL, PROTOCOL_HEADER, identity
@@ -98,6 +99,7 @@ def _info(config: Any) -> dict[str, Any]:
         "dtype": str(model.dtype).removeprefix("torch."),
         "max_model_len": model.max_model_len,
         "max_lora_rank": config.lora_config.max_lora_rank if config.lora_config else 0,
+        "episodes": json.loads(os.environ.get(SERVER_EPISODES, "{}")),
         "device": config.device_config.device_type,
         "workers": parallel.world_size * parallel.data_parallel_size,
     }

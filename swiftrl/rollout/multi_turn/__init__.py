@@ -1,0 +1,1 @@
+"""Multi-turn episodes: one loop for every agent and every engine."""
