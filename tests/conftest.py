@@ -14,7 +14,12 @@ os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(sys.prefix, "torch_extens
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 ROOT = Path(__file__).parent.parent
-PLUGIN_FOLDERS = (str(ROOT / "plugins"), str(ROOT / "tests" / "rewards_plugin.py"))
+PLUGINS = ("rewards_plugin.py", "agents/plugin.py", "agents/trl_plugin.py")
+PLUGIN_FOLDERS = (
+    str(ROOT / "plugins"),
+    str(ROOT / "examples" / "agents"),
+    *(str(ROOT / "tests" / name) for name in PLUGINS),
+)
 
 
 def pytest_itemcollected(item):

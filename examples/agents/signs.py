@@ -9,7 +9,7 @@ import re
 from swift.rollout.gym_env import Env, envs
 
 ROOMS = 3
-SYSTEM = "You walk through rooms. Reply with the colour of the open door, in one word."
+SYSTEM = "Reply with one colour only."
 
 
 class Signs(Env):
@@ -33,7 +33,8 @@ class Signs(Env):
         self.open_door = self.random.choice(self.doors)
         states = ["open" if door == self.open_door else "locked" for door in self.doors]
         states = ["here", "here"] if self.env_config["blank"] else states
-        return " ".join(f"The {door} door is {state}." for door, state in zip(self.doors, states, strict=True))
+        signs = [f"The {door} door is {state}." for door, state in zip(self.doors, states, strict=True)]
+        return " ".join([*signs, "Which door is open?"])
 
 
 envs["signs"] = Signs

@@ -21,7 +21,7 @@ exec swiftrl rlhf --rlhf_type grpo \
     --beta 0 \
     --lora_rank 16 \
     --learning_rate 3e-4 \
-    --max_steps 50 \
+    --max_steps 40 \
     --eval_on_start true \
     --num_generations_eval 1 \
     --per_device_eval_batch_size 100 \

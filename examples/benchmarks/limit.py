@@ -5,7 +5,7 @@ import multiprocessing
 import time
 from pathlib import Path
 
-from workloads import LORA_RANK, Workload
+from workloads import FOLLOW_UP, LORA_RANK, Workload
 
 
 def product_rate() -> float:
@@ -45,7 +45,8 @@ def needed_flops(load: Workload, folder: Path, sampled_tokens: float) -> float:
     for row in rows:
         turns = [len(tokenizer(turn["content"]).input_ids) for turn in row["messages"]]
         if load.method == "grpo":
-            completions = [sampled_tokens] * load.generations
+            observed = (load.turns - 1) * (len(tokenizer(FOLLOW_UP).input_ids) + 10)  # with the chat's marks
+            completions = [sampled_tokens + observed] * load.generations
         else:
             rejected = [len(tokenizer(row["rejected_response"]).input_ids)] if load.method == "dpo" else []
             completions = [turns.pop() + 1, *(length + 1 for length in rejected)]

@@ -20,6 +20,7 @@ SYSTEM = "Solve the problem step by step. End with '#### ' and the number."
 GRPO_BETA = 0.04
 LORA_RANK = 16
 MAX_LENGTH = 4096
+FOLLOW_UP = "Check your last step once more, and then go on to the next one."  # after each turn of an episode
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Workload:
     completion: int = 0
     generations: int = 8
     checkpointing: bool = False
+    turns: int = 1  # of each episode; `completion` limits each
 
     def words(self, folder: Path) -> list[str]:
         """The one command line that both ms-swift and swiftrl get."""
@@ -50,6 +52,9 @@ class Workload:
             words += f"""--num_generations {self.generations} --max_completion_length {self.completion}
                 --beta {GRPO_BETA} --temperature 1.0 --reward_funcs checksum""".split()
             words += ["--external_plugins", str(Path(__file__).resolve().with_name("reward.py"))]
+        if self.turns > 1:
+            words += [str(Path(__file__).resolve().with_name("scheduler.py"))]
+            words += ["--multi_turn_scheduler", "follow_up", "--max_turns", str(self.turns)]
         return words
 
     def rows(self, folder: Path) -> list[dict]:
@@ -64,6 +69,7 @@ WORKLOADS = {
         Workload("grpo-short", "grpo", batch=4, accumulate=4, steps=2, completion=128),
         Workload("grpo-long", "grpo", batch=4, accumulate=2, steps=2, completion=64),
         Workload("grpo-hybrid", "grpo", batch=4, accumulate=2, steps=2, model="hybrid", completion=64),
+        Workload("grpo-turns", "grpo", batch=4, accumulate=2, steps=1, completion=16, turns=6),
         Workload("grpo-vision", "grpo", batch=4, accumulate=2, steps=2, model="vision", completion=32),
         Workload("dpo-memory", "dpo", batch=1, accumulate=1, steps=1, model="wide-vocab", checkpointing=True),
     )
@@ -140,6 +146,7 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
         "dpo": pairs(700, 6),
         "grpo-short": [{"messages": prompt(r["question"], []), "solution": r["answer"]} for r in train[:4]],
         "grpo-long": [{"messages": padded_prompt(r["question"], 800), "solution": r["answer"]} for r in train[:2]],
+        "grpo-turns": [{"messages": padded_prompt(r["question"], 1000)} for r in train[:1]],
         "grpo-vision": [image_row(i) for i in range(2)],
         "dpo-memory": pairs(3800, 1),
     }

@@ -95,7 +95,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     options, source, encoder = open_encoder(options, splits)
     train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
     if splits.validation:
-        notice_overlap(train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
+        notice_overlap(options, train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
     unit = "row" if "weights" in train.dataset.column_names else "pair"

@@ -29,7 +29,7 @@ def training_sets(
     """Return the training set, the validation set or None, the tokenised training rows, and a summary line."""
     train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
-    notice_overlap(train, validation)
+    notice_overlap(options, train, validation)
     capacity = options.packing_length if options.packing else None
     if options.streaming:
         train_set = streamed(splits, encoder, options, capacity)

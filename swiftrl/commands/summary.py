@@ -32,8 +32,9 @@ def data_line(
     return ", ".join(counts)
 
 
-def notice_overlap(train: Tokenised, validation: Tokenised | None) -> None:
-    if validation and (shared := validation.count_in(train)):
+def notice_overlap(options: Options, train: Tokenised, validation: Tokenised | None) -> None:
+    has_own_prompts = options.use_gym_env or options.environment  # its rows' messages may all be the same
+    if validation and not has_own_prompts and (shared := validation.count_in(train)):
         notice(
             f"{shared:,} of the {len(validation.dataset):,} held-out rows are also in the training data, so the "
             "evaluation will look better than it should."

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from swiftrl.cli import main
 from tests import tiny, tiny_vision
+from tests.agents.playing import SCHEDULED, talker
 from tests.architectures import ARCHITECTURES
 from tests.running import COMMANDS, build, logged, reward_models, weights
 
@@ -26,6 +27,15 @@ def test_every_method_trains_on_the_fast_path(method, run):
     assert "no gradient checkpointing" in printed.out and "Falling back" not in printed.err
     assert all(0 < norm < 1000 for norm in logged(Path("out"), "grad_norm"))
     assert logged(Path("out"), "eval_loss")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "hybrid"])
+def test_episodes_train_on_the_fast_path(family, run):
+    """Later turns are prefilled after their KV cache, and Qwen3's template makes each a sequence of its own."""
+    model = talker(Path("talker"), "qwen3", family)
+    printed = run("grpo", f"--model {model} {SCHEDULED} --gym_env rooms --max_turns 3 --max_steps 1")
+    assert FAST in printed.out and logged(Path("out"), "num_turns")[0] > 2
+    assert logged(Path("out"), "sampler/log_prob_gap")[0] < 0.05 and logged(Path("out"), "grad_norm")[0] > 0
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])

@@ -21,7 +21,7 @@ from tests.options.test_switching import VISION_GRPO
 from tests.rollout.sessions import assert_same_when_added_later, assert_streams
 from tests.running import build, each, logged, on_ranks, recipe, swiftrl, weights
 from tests.train.test_half_precision import share_kept
-from tests.with_vllm.watching import assert_engine_follows, watched, words
+from tests.with_vllm.watching import ROOMS, assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm
 FULL, APART = "--tuner_type full --learning_rate 0.03", "--vllm_enable_lora true"
@@ -63,6 +63,7 @@ def test_one_rank(launch, model_folder, rows):
                 tied, rows, "--use_dora true --modules_to_save embed_tokens lm_head --learning_rate 0.1"
             ),
             "experts": words(experts, rows, FULL),
+            "episodes": words(untied, rows, f"{ROOMS} --sleep_level 1"),
         },
         ranks=1,
     )
@@ -86,6 +87,7 @@ def test_one_rank(launch, model_folder, rows):
     assert all(".lora_" in name for sent in runs["apart"].syncs[1:] for name in sent)
     assert len(runs["discarded"].syncs) > 5  # even with no step between
     assert len(set(map(len, runs["discarded"].syncs))) == 1
+    assert runs["episodes"].calls == runs["lora"].calls and runs["episodes"].requests[1] > 2 * 16
 
 
 def test_todays_families(model_folder, rows, tmp_path):
@@ -157,6 +159,7 @@ def test_two_ranks(launch, rows, tmp_path):
             "in 3": words(deep, rows, f"{ZERO3} --move_model_batches 3 {kept}"),
             "resumed": words(deep, rows, f"{ZERO3} {APART} --resume_from_checkpoint kept/checkpoint-2"),
             "split": words(deep, rows, f"{split} --per_device_train_batch_size 6"),  # a group lies on both ranks
+            "split episodes": words(deep, rows, f"{split} {ROOMS} --val_dataset {rows}#1 --eval_steps 4"),
             "split apart": words(deep, rows, f"{split} {APART} --sleep_level 2"),
         },
         ranks=2,

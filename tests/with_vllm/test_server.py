@@ -17,7 +17,7 @@ from swiftrl.rollout.vllm.client import PROTOCOL, PROTOCOL_HEADER, Client
 from tests import tiny, tiny_vision
 from tests.distributed.test_zero import ZERO3
 from tests.running import argv, build, environment, free_port, on_ranks
-from tests.with_vllm.watching import STEPS, assert_engine_follows, watched, words
+from tests.with_vllm.watching import ROOMS, STEPS, assert_engine_follows, watched, words
 
 pytestmark = pytest.mark.vllm
 KEY = "a-key-for-this-test"
@@ -69,6 +69,12 @@ def test_one_server_follows_one_run_after_another(line, tmp_path):
     assert_engine_follows(runs[0])
     assert not list(tmp_path.rglob(".weights-*"))
     assert not any(KEY.encode() in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+
+
+def test_episodes_go_through_the_server_turn_by_turn(line):
+    seen = watched(line(ROOMS))
+    assert_engine_follows(seen)
+    assert min(seen.logged("num_turns")) > 1
 
 
 @pytest.mark.parametrize(("flags", "period"), [("", 1), ("--num_iterations 2 --max_steps 6", 2)])

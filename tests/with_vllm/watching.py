@@ -9,9 +9,11 @@ import torch
 
 from swiftrl.distributed import shards
 from swiftrl.train import engines
-from tests.running import argv, build
+from tests.agents.playing import PLUGIN as EPISODE_PLUGIN
+from tests.running import PLUGIN, argv, build
 
 # Four rollouts, the last three each after a large step.
+ROOMS = f"--external_plugins {PLUGIN} {EPISODE_PLUGIN} --gym_env rooms --max_turns 3"
 STEPS = "--max_steps 4 --learning_rate 0.3 --use_vllm true --per_device_train_batch_size 4 --temperature 0.8"
 
 
