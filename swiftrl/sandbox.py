@@ -4,10 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from swiftrl.errors import UserError, require
 
@@ -50,26 +50,26 @@ class Sandbox:
             )
 
     def run(self, code: str, stdin: str = "") -> Result:
-        with _cores, tempfile.TemporaryFile() as program, tempfile.TemporaryFile() as output:  # noqa: SIM117
-            with tempfile.TemporaryFile() as errors:
-                program.write(code.encode(errors="replace"))
-                program.seek(0)
-                try:
-                    exit_code: int | None = subprocess.run(
-                        self._command(program.fileno()), input=stdin.encode(errors="replace"), stdout=output,
-                        stderr=errors, pass_fds=[program.fileno()], timeout=self.seconds, start_new_session=True,
-                        env={"PATH": os.environ["PATH"]},
-                    ).returncode  # fmt: skip
-                except subprocess.TimeoutExpired:  # bubblewrap is killed, and all its processes end with it
-                    exit_code = None
-                texts = [
-                    os.pread(file.fileno(), MAX_FILE_BYTES, 0).decode(errors="replace") for file in (output, errors)
-                ]
+        with _cores, TemporaryFile() as program, TemporaryFile() as output, TemporaryFile() as errors:
+            program.write(code.encode(errors="replace"))
+            program.seek(0)
+            try:
+                exit_code: int | None = subprocess.run(
+                    self._command(program.fileno()), input=stdin.encode(errors="replace"), stdout=output,
+                    stderr=errors, pass_fds=[program.fileno()], timeout=self.seconds, start_new_session=True,
+                    env={"PATH": os.environ["PATH"]},
+                ).returncode  # fmt: skip
+            except subprocess.TimeoutExpired:  # bubblewrap is killed, and all its processes end with it
+                exit_code = None
+            texts = [os.pread(file.fileno(), MAX_FILE_BYTES, 0).decode(errors="replace") for file in (output, errors)]
         return Result(texts[0], texts[1], exit_code)
 
     def _command(self, program: int) -> list[str]:
         bwrap = str(shutil.which("bwrap"))
-        mounts = [word for path in _visible_paths() for word in ("--ro-bind-try", path, path)]
+        # `--dir` makes the parents readable for every user, which the mount alone would not.
+        mounts = [
+            word for path in _visible_paths() for word in ("--dir", os.path.dirname(path), "--ro-bind-try", path, path)
+        ]
         confined = f"""--unshare-all --unshare-user --disable-userns --die-with-parent --new-session --cap-drop ALL
             --clearenv --setenv PATH /usr/bin:/bin --setenv HOME /tmp --setenv OMP_NUM_THREADS 1
             --dev /dev --remount-ro /dev --size {WORK_BYTES} --tmpfs /tmp --chdir /tmp --file {program} /tmp/main.py"""
@@ -83,7 +83,7 @@ class Sandbox:
         # the interpreter, which may lie in root's home.
         outer = "--unshare-pid --die-with-parent --dev /dev --proc /proc --perms 1777 --tmpfs /tmp"
         nobody = f"setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups"
-        return [bwrap, *outer.split(), *mounts, "--ro-bind", bwrap, bwrap, *nobody.split(), *command]
+        return [bwrap, *outer.split(), *mounts, "--ro-bind", bwrap, "/bwrap", *nobody.split(), "/bwrap", *command[1:]]
 
 
 def _visible_paths() -> list[str]:

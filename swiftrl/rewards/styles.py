@@ -125,7 +125,7 @@ def _call_trl(function: Function, call: RewardCall) -> Any:
         "trainer_state": call.trainer_state,
         "log_metric": call.extras.log_metric,
         "log_extra": call.extras.log_extra,
-        **({"environments": environments} if environments else {}),
+        **({"environments": environments} if any(each is not None for each in environments) else {}),
     }
     return function(**accepted(function, keywords, 0))
 

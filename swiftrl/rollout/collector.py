@@ -228,7 +228,7 @@ class RolloutCollector:
         if source.multimodal:
             record["media"] = episode.media.labels if episode.media else []
         record |= {
-            "question": sample.prompt_messages[-1]["content"],
+            "question": next(m["content"] for m in reversed(sample.messages) if m["role"] != "assistant"),
             "completion": sample.text,
             **dict(zip(self.rewards.scoring.labels, episode.scores, strict=True)),
             "reward": reward,

@@ -44,10 +44,18 @@ def talker(folder, name="qwen2_5", family="qwen2", special=(), eos="<|im_end|>")
     model = hf.AutoModelForCausalLM.from_config(config)
     tiny.lengthen_memory(model)
     with torch.no_grad():
+        # The first dimension of the hidden states is kept constant, and so acts as a bias.
         model.get_input_embeddings().weight[:, 0] = 12
+        for key, weight in model.named_parameters():
+            if key.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+                weight[0] = 0
         head = model.get_output_embeddings().weight
         head[:, 0] = 0
-        head[words.convert_tokens_to_ids([eos, CALL, "</think>"]), 0] = torch.tensor([1.15, 1.15, 1.0])
+        favoured = words.convert_tokens_to_ids([eos, CALL, "</think>"])
+        head[favoured] = 0
+        states = model.base_model(torch.arange(2, 300)[None]).last_hidden_state[0]
+        odds = torch.tensor([0.5, 0.6, 0.3])  # of each, against all other tokens together
+        head[favoured, 0] = ((states @ head.T).logsumexp(1).mean() + odds.log()) / states[:, 0].mean()
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)

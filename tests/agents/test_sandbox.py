@@ -1,7 +1,9 @@
 """Model-written code stays inside bubblewrap, and within its limits."""
 
 import os
+import shutil
 import socket
+import subprocess
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +25,8 @@ def sandbox():
     try:
         Sandbox(20, 256).check()
     except UserError as refusal:
+        plain = ["bwrap", "--unshare-all", "--unshare-user", "--disable-userns", "--ro-bind", "/", "/", "true"]
+        assert not shutil.which("bwrap") or subprocess.run(plain).returncode, refusal  # or the fault is ours
         pytest.skip(f"this machine cannot confine a program: {refusal}")
     return Sandbox(20, 256)
 
@@ -60,9 +64,8 @@ def test_code_cannot_reach_a_listener_on_loopback(sandbox):
 
 def test_an_endless_loop_ends_with_all_its_processes(sandbox):
     mark = uuid.uuid4().hex
-    code = (
-        f"import subprocess, sys\nsubprocess.Popen([sys.executable, '-c', 'while 1: {mark!r}'], start_new_session=True)"
-    )
+    child = f"[sys.executable, '-c', 'while 1: pass', {mark!r}]"
+    code = f"import subprocess, sys\nsubprocess.Popen({child}, start_new_session=True)"
     result = Sandbox(2, 256).run(f"{code}\nprint('started')\nwhile True: pass")
     assert (result.code, result.output) == (None, "started\n")
     left = [process for process in psutil.process_iter(["cmdline"]) if mark in str(process.info["cmdline"])]

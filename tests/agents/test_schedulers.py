@@ -66,11 +66,11 @@ def test_a_scheduler_may_run_its_own_loop_and_mask_a_turn(talking):
 @pytest.mark.parametrize(
     ("step", "seen", "trained", "error"),
     [
-        ("return {**kept, 'response_token_ids': ids[:1]}", "red", "red", None),
+        ("return {**kept, 'response_token_ids': ids[:2]}", "red", "red", None),
         ("return {**kept, 'response_loss_mask': [0] * len(ids)}", "red cat", "", None),
         ("request.messages[-1]['content'] = ids[:-1]; return kept", "red cat", f"red cat{END}", None),
         ("return {**kept, 'response_token_ids': other}", "red cat", f"red cat{END}", None),
-        ("return {**kept, 'response_loss_mask': [1]}", "", "", "has 1 values for 3"),
+        ("return {**kept, 'response_loss_mask': [1]}", "", "", "has 1 values for 4"),
         ("return request", "", "", "must return a dict"),
     ],
 )  # fmt: skip
