@@ -74,8 +74,8 @@ FLAG_GROUPS: dict[str, tuple[type, ...]] = {
     "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
     **AFTER_TRAINING,
 }
-# What the memory plan assumes of a multi-turn episode: its turns without --max_turns, and the tokens of an observation.
-PLANNED_TURNS, PLANNED_OBSERVATION = 4, 256
+PLANNED_TURNS = 4  # of a multi-turn episode without --max_turns
+PLANNED_OBSERVATION = 64, 256  # tokens; between these, the memory plan takes an observation to be as long as a reply
 UNRECORDED = ("print_config", "api_key", "hub_token")
 
 
@@ -148,7 +148,8 @@ class Options(
         if not self.has_agent or self.completion_length_limit_scope == "total":
             return self.max_completion_length
         turns = self.max_turns or PLANNED_TURNS
-        observations = (turns - 1) * min(self.max_observation_length, PLANNED_OBSERVATION)
+        least, most = PLANNED_OBSERVATION
+        observations = (turns - 1) * min(max(least, self.max_completion_length), most, self.max_observation_length)
         return min(
             turns * self.max_completion_length + observations, (self.max_length or 2**31) + self.max_completion_length
         )

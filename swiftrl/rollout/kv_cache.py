@@ -1,5 +1,6 @@
 """The built-in sampler's KV cache. A prompt is stored once, and each row stores only the tokens that follow it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -87,14 +88,20 @@ class KVCache:
         earlier = self.recurrent_states
         self.recurrent_states = [torch.cat(pair) for pair in zip(earlier, added, strict=True)] if earlier else added
 
+    def copy_rows(self, sources: dict[int, int], others: Sequence[Tensor] = ()) -> None:
+        """Give each of these rows the keys and values of its source, and also its entries in `others`."""
+        if sources:
+            targets, originals = self.on_device([list(sources), list(sources.values())])
+            for store in (*others, *(x for layer in self.layers for x in (layer.keys, layer.values))):
+                store[targets] = store[originals]
+
     def keep(self, kept: list[int]) -> None:
         """Keep these rows in this order, and the prompts that they or paused rows continue."""
         self.rows = [self.rows[index] for index in kept]
         self._group_indices = {}
-        if moves := [[target, source] for target, source in enumerate(kept) if target != source]:
-            targets, sources = self.on_device(moves).T
-            for store in (*self.recurrent_states, *(x for layer in self.layers for x in (layer.keys, layer.values))):
-                store[targets] = store[sources]
+        self.copy_rows(
+            {target: source for target, source in enumerate(kept) if target != source}, self.recurrent_states
+        )
         self.recurrent_states = [states[: len(kept)] for states in self.recurrent_states]
         for layer in self.layers:
             layer.keys, layer.values = layer.keys[: len(kept)], layer.values[: len(kept)]

@@ -55,14 +55,20 @@ class SharedDecoder:
         stored = [known.setdefault(_identity(prompt), CachedPrompt(prompt)) for prompt in prompts]
         rows: list[CachedRow] = []
         resumed: dict[int, tuple[PausedRow, int]] = {}  # by index in the cache, with the number of tokens to reuse
-        for index, (owner, episode) in enumerate(zip(owners, episodes, strict=True), len(cache.rows)):
+        # Episodes that have gone alike so far have equal turns. The first is prefilled, and the others copy it.
+        first_with: dict[CachedPrompt, int] = {}
+        copies: dict[int, int] = {}
+        first_row, first_prompt = len(cache.rows), len(cache.prompts)
+        for index, (owner, episode) in enumerate(zip(owners, episodes, strict=True), first_row):
             prompt, paused = prompts[owner], None if episode is None else cache.paused.pop(episode, None)
             continued, shared = stored[owner], len(prompt.ids)
-            if paused and (reused := self._reusable(paused, prompt)):
-                resumed[index] = paused, reused
+            if stored[owner] in first_with:
+                copies[index] = first_with[stored[owner]]
+                continued, shared = rows[copies[index] - first_row].prompt, rows[copies[index] - first_row].shared
+            elif paused and (reused := self._reusable(paused, prompt)):
+                resumed[index], first_with[stored[owner]] = (paused, reused), index
                 continued, shared = paused.row.prompt, min(reused, paused.row.shared)
             rows.append(CachedRow(continued, shared, len(prompt.ids) - shared, next_position(self.model, prompt)))
-        first_row, first_prompt = len(cache.rows), len(cache.prompts)
         cache.add_rows(rows)
 
         new_prompts = cache.prompts[first_prompt:]
@@ -73,7 +79,8 @@ class SharedDecoder:
         for prompt_entry, prefill in zip(new_prompts, whole, strict=True):
             prompt_entry.logits, prompt_entry.recurrent_states = prefill.logits, prefill.recurrent_states
 
-        ends = [turns.get(index) or row.prompt for index, row in enumerate(rows, first_row)]
+        cache.copy_rows(copies)
+        ends = [turns.get(copies.get(index, index)) or row.prompt for index, row in enumerate(rows, first_row)]
         cache.add_recurrent_states([end.recurrent_states for end in ends])
         logits = torch.stack([end.logits for end in ends if end.logits is not None])
         if all(episode is None for episode in episodes):

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 import requests
 
+from swiftrl.cli import main
 from swiftrl.commands.agents import with_server_agent
 from swiftrl.options.parser import parse
 from swiftrl.rewards.aliases import install_aliases
@@ -169,6 +170,26 @@ def test_the_trainer_takes_the_scheduler_that_its_server_names():
     named = {"server": {"episodes": {"gym_env": "math_env", "max_turns": 3}}}
     options = with_server_agent(parse(shlex.split(f"{line} --max_turns 5")), named)
     assert (options.multi_turn_scheduler, options.use_gym_env, options.max_turns) == ("gym_scheduler", True, 5)
+
+
+SERVER = "--use_vllm true --vllm_mode server --vllm_server_host 127.0.0.1"
+GRPO = "rlhf --rlhf_type grpo --model m --dataset d --train_type full"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rollout --model m --max_turns 3 --multi_turn_scheduler gym_scheduler --use_gym_env true --gym_env math_env",
+        f"{GRPO} {SERVER} --vllm_server_pass_dataset true --loss_scale default --beta 0",
+        "rollout --model m --vllm_use_async_engine true --external_plugins p.py --multi_turn_scheduler own "
+        "--enable_thinking false --max_length 8192",
+        f"{GRPO} {SERVER} --reward_funcs accuracy --multi_turn_scheduler thinking_tips_scheduler --loss_scale last_round",
+        f"{GRPO} --use_vllm true --vllm_mode colocate --use_gym_env true --multi_turn_scheduler own --max_turns 20",
+        f"{GRPO} --reward_funcs accuracy --multi_turn_scheduler math_tip_trick --completion_length_limit_scope total",
+    ],
+)
+def test_the_flags_of_ms_swifts_recipes_resolve(line):
+    assert main([*line.split(), "--print_config"]) == 0
 
 
 OPENENV_SERVER = """

@@ -141,7 +141,7 @@ def test_each_token_is_computed_about_once(name, talking, tmp_path, turns):
         for token in request.prompt_ids + completion.token_ids[:-1]:
             size += token not in node
             node = node.setdefault(token, {})
-    print(f"tree {size}, sampling {sum(sampled)}, training {trained}")  # for docs/performance.md
+    print(f"tree {size}, sampling {sum(sampled)}, training {trained}")
     assert [len(own) for own in turns.values()] == [6] * 8 and len(turns[0][0][0].prompt_ids) > 1000
     assert size <= sum(sampled) <= 1.1 * size and size <= trained <= 1.1 * size
 

@@ -189,6 +189,23 @@ def test_a_turn_continues_from_the_kv_cache_of_the_turns_before(family, packing,
             assert len(turns) == 20 and sum(computed) <= needed
 
 
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_equal_turns_are_prefilled_once(family):
+    model, computed, greedy = tiny.model(family), [], Sampling(temperature=0)
+    engine, prompt = sampler(model), [5, 6, 7]
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: computed.append(args[0].numel()))
+    with engine.session(greedy) as session:
+        for _ in range(3):
+            for episode in range(3):
+                session.add_request(Request(prompt, 1, 2, 0, episode=episode))
+            outputs = session.step() + session.step()
+            last, prompt = prompt, [*prompt, *outputs[0].completions[0].token_ids, 8, 9]
+    assert computed == [3, 3] * 3
+    (alone,) = engine.generate([Request(last, 1, 2, 0)], greedy)
+    for output in outputs:
+        assert_close(output.completions[0].log_probs, alone.log_probs)
+
+
 def test_a_request_that_streams_is_reported_at_every_token():
     assert_streams(sampler(tiny.model("llama")), Request([5, 6], 1, 5, 0, stream=True), Sampling())
 
