@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -18,8 +19,6 @@ WORK_BYTES = 64 * MIB  # of the working folder, which is in memory
 MAX_OPEN_FILES = 64
 NOBODY = 65534
 SYSTEM = "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/local/lib /etc/ld.so.cache"
-# More programs than cores would run out of time by waiting for each other.
-_cores = threading.BoundedSemaphore(os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Sandbox:
             )
 
     def run(self, code: str, stdin: str = "") -> Result:
-        with _cores, TemporaryFile() as program, TemporaryFile() as output, TemporaryFile() as errors:
+        with _free_cores(), TemporaryFile() as program, TemporaryFile() as output, TemporaryFile() as errors:
             program.write(code.encode(errors="replace"))
             program.seek(0)
             try:
@@ -84,6 +83,14 @@ class Sandbox:
         outer = "--unshare-pid --die-with-parent --dev /dev --proc /proc --perms 1777 --tmpfs /tmp"
         nobody = f"setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups"
         return [bwrap, *outer.split(), *mounts, "--ro-bind", bwrap, "/bwrap", *nobody.split(), "/bwrap", *command[1:]]
+
+
+@cache
+def _free_cores() -> threading.Semaphore:
+    """This rank's share. More programs than cores would run out of time by waiting for each other."""
+    from joblib import cpu_count  # which knows a container's quota
+
+    return threading.Semaphore(max(1, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def _visible_paths() -> list[str]:

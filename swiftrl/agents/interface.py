@@ -57,6 +57,7 @@ class Conversation(ABC):
     environment: object = None  # for TRL's rewards
     tool_counts: ToolCounts = field(default_factory=ToolCounts)
     reached_max_turns: bool = False  # it would have gone on without that limit
+    ran_out_of_tokens: bool = False
 
     @property
     def has_turns_left(self) -> bool:
@@ -72,7 +73,7 @@ class Conversation(ABC):
     ) -> Reply:
         """Sample the next turn. If the last message is the assistant's, the model continues it.
 
-        `images` has one entry for each <image> tag. None stands for the row's own.
+        `images` has one entry for each <image> tag. None stands for the row's own, whose tags are in its messages.
         """
 
 

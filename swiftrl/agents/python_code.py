@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from swiftrl.errors import require
 from swiftrl.sandbox import Result, Sandbox
 
 TEST_COLUMNS = ("tests", "test_list", "test")
-FENCED = re.compile(r"(?ms)^ *```(?:python3?|py)? *\n(.*?)^ *```")
+FENCED = re.compile(r"(?ms)^[ \t]*```(\w*)[^\n]*\n(.*?)^[ \t]*```")
 DESCRIPTIONS = {
     "python": "Run a Python program, and return what it prints. Nothing is kept between calls.",
     "python_tests": "Run the task's unit tests on a Python program, and return the first failure.",
@@ -22,9 +23,10 @@ DESCRIPTIONS = {
 
 
 def code_in(text: str) -> str:
-    """The last fenced block after any reasoning, or else all of that text."""
+    """After any reasoning: the last Python block, or else the last block without a language, or else all the text."""
     answer = text.rpartition("</think>")[2]
-    return str(next(reversed(FENCED.findall(answer)), answer))
+    blocks = {"py" if name.lower().startswith("py") else name: code for name, code in FENCED.findall(answer)}
+    return textwrap.dedent(blocks.get("py", blocks.get("", answer)))
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import copy
 import inspect
 import json
 from collections.abc import Collection, Iterator
+from operator import and_, or_
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from swiftrl.agents import swift_records as records
-from swiftrl.agents.interface import Agent, Conversation, Reply
+from swiftrl.agents.interface import Agent, Conversation, OutOfTokens, Reply
 from swiftrl.agents.swift_gym import GYMScheduler
 from swiftrl.agents.swift_schedulers import RolloutScheduler, current_conversation
 from swiftrl.errors import plugin_code, require
@@ -63,9 +64,16 @@ class InferEngine:
         messages = self.text_messages(infer_request.messages)
         if messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
             messages.pop()
-        reply = await conversation.reply(
-            messages, infer_request.tools, infer_request.images, settings.get("max_tokens")
-        )
+        was_full = conversation.ran_out_of_tokens or not conversation.replies
+        try:
+            reply = await conversation.reply(
+                messages, infer_request.tools, infer_request.images, settings.get("max_tokens")
+            )
+        except OutOfTokens:
+            if was_full:
+                raise
+            # The scheduler gets one empty reply, so that it can still return its rewards and masks.
+            reply = Reply("", {}, [], [], [], truncated=True, trained=[], is_void=False)
         sizes = len(reply.prompt_ids), len(reply.token_ids)
         usage = records.UsageInfo(*sizes, sum(sizes))
         return records.ChatCompletionResponse(
@@ -123,28 +131,44 @@ class SchedulerAgent(Agent):
         finally:
             if isinstance(self.scheduler, GYMScheduler):
                 await self.scheduler._close_and_remove(conversation.id)
+        masks: dict[int, list[bool]] = {}  # by reply; a token is trained if any of the outputs says so
         for output in result if isinstance(result, list) else [result]:
             require(isinstance(output, records.RolloutOutput), "the scheduler's `run` must return a RolloutOutput")
             conversation.infos |= output.rollout_infos
-            if output.messages and output.messages[-1]["role"] == "assistant":
+            if output.messages and output.messages[-1]["role"] == "assistant" and not conversation.ran_out_of_tokens:
                 conversation.messages = self.engine.text_messages(output.messages)
-            for ids, mask in _masks(output):
-                _apply_mask(conversation.replies, ids, mask)
+            for index, mask in _reply_masks(output, conversation.replies):
+                masks[index] = list(map(or_, masks.get(index, mask), mask))
+        for index, mask in masks.items():
+            conversation.replies[index].trained = list(map(and_, conversation.replies[index].trained, mask))
 
 
-def _masks(output: records.RolloutOutput) -> Iterator[tuple[list[int], list[int]]]:
-    ids, masks = output.response_token_ids, output.response_loss_mask
-    if masks:
-        yield from zip(ids, masks, strict=True) if isinstance(masks[0], list) else [(ids, masks)]
+def _reply_masks(output: records.RolloutOutput, replies: list[Reply]) -> Iterator[tuple[int, list[bool]]]:
+    """Find the replies, in order, among the ids of the output's messages. Any other id is never trained."""
+    pairs = [(output.response_token_ids, output.response_loss_mask)] if output.response_loss_mask else []
+    if pairs and isinstance(output.response_loss_mask[0], list):
+        pairs = list(zip(*pairs[0], strict=True))
+    next_reply = 0
+    for ids, mask in pairs:
+        require(len(ids) == len(mask), f"response_loss_mask has {len(mask)} values for {len(ids)} response_token_ids")
+        end = 0
+        for index in range(next_reply, len(replies)):
+            if found := _find(replies[index], ids, end):
+                own = [bool(value) for value in mask[found.start : found.stop]]
+                yield index, (own + own[-1:])[: len(replies[index].token_ids)]
+                next_reply, end = index + 1, found.stop
+            elif end:
+                break
+        require(
+            end or len(set(mask)) < 2,
+            "response_loss_mask is for ids that were not sampled. Build response_token_ids from the choices' own",
+        )
 
 
-def _apply_mask(replies: list[Reply], ids: list[int], mask: list[int]) -> None:
-    """Find the replies among one message's ids. The others were inserted, and are never trained."""
-    require(len(ids) == len(mask), f"response_loss_mask has {len(mask)} values for {len(ids)} response_token_ids")
-    first = 0
-    for reply in replies:
-        count = len(reply.token_ids)
-        starts = (at for at in range(first, len(ids) - count + 1) if ids[at : at + count] == reply.token_ids)
-        if (start := next(starts, None)) is not None:
-            first = start + count
-            reply.trained = [was and bool(value) for was, value in zip(reply.trained, mask[start:first], strict=True)]
+def _find(reply: Reply, ids: list[int], first: int) -> range | None:
+    """Where the reply's ids are, from `first` on. A plugin may have dropped its stop token."""
+    for wanted in (reply.token_ids, [] if reply.truncated else reply.token_ids[:-1]):
+        for start in range(first, len(ids) - len(wanted) + 1 if wanted else 0):
+            if ids[start] == wanted[0] and ids[start : start + len(wanted)] == wanted:
+                return range(start, start + len(wanted))
+    return None

@@ -89,6 +89,8 @@ class MultiTurnScheduler(RolloutScheduler):
         while True:
             turn += 1
             response = await self.infer_engine.infer_async(request, request_config)
+            if conversation.ran_out_of_tokens:
+                return RolloutOutput(response, request.messages, rollout_infos=dict(conversation.infos))
             (choice,), reply = response.choices, conversation.replies[-1]
             self.append_assistant_completion(request, choice.message.content)
             before_reply = request.messages[-1]["content"].removesuffix(choice.message.content)

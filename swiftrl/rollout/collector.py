@@ -91,7 +91,8 @@ class RolloutCollector:
         self, prompts: list[LoadedRow], meanwhile: Callable[[list[Episode]], None], seed_key: tuple[int, ...]
     ) -> list[ScoredEpisode]:
         """An episode that failed never reaches the rewards, and has no score."""
-        played = self.generation.play(self._numbered(prompts), self.group_size, self.context.global_step, *seed_key)
+        number = self.buffer.micro_step // self.buffer.period  # of the rollout; a step may have several
+        played = self.generation.play(self._numbered(prompts), self.group_size, number, *seed_key)
         samples = [each.sample for each in played if not each.error]
         size = self.group_size if self.options.reward_num_workers else len(played)
         for first in range(0, len(samples), size or 1):

@@ -38,7 +38,9 @@ class Generation:
             # Every evaluation draws the same numbers, which makes before and after comparable.
             when = (*seed_key, group) if self.context.training else "eval"
             media = row.get("media")
-            identity = (row["prompt"], media.line) if media else row["prompt"]
+            identity: object = (row["prompt"], media.line) if media else row["prompt"]
+            if self.episode_loop:  # an environment's rows may all have one placeholder for a prompt
+                identity = (identity, row["place"].rpartition(":")[2])
             seed = seeded((options.seed, when, identity)).getrandbits(31) + index % group_size
             limit = max_new_tokens(row, options, self.source)
             requests.append(Request(row["prompt"], 1 + len(others), limit, seed, media))

@@ -184,9 +184,11 @@ def test_a_long_text_keeps_its_ends():
 
 def test_each_image_goes_to_its_own_tag():
     result = {"role": "tool", "content": [{"type": "text", "text": "<image>"}, {"type": "image", "image": "c"}]}
-    messages, images = with_image_tags([*words_of("<image>a", "<image>"), result], ["a"])
+    messages, images = with_image_tags([*words_of("<image>a", "<image>"), result], ["a"], 3)
     assert images == ["a", "c"] and [message["content"].count("<image>") for message in messages] == [1, 0, 1]
-    assert with_image_tags(words_of("a"), ["a", "b"])[0][0]["content"] == "<image><image>a"
+    assert with_image_tags(words_of("a"), ["a", "b"], 1)[0][0]["content"] == "<image><image>a"
+    messages, _ = with_image_tags([*words_of("a", "b"), {"role": "tool", "content": "<image>"}], ["a"], 1)
+    assert [message["content"].count("<image>") for message in messages] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("in_result", [True, False])

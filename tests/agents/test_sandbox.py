@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from swiftrl import sandbox as module
+from swiftrl.agents.python_code import code_in
 from swiftrl.errors import UserError
 from swiftrl.rewards import PythonTests
 from swiftrl.sandbox import Sandbox
@@ -95,6 +96,20 @@ def test_the_reward_runs_each_kind_of_tests(sandbox):
     assert reward([ADD, cheats[0]], test=[check] * 2, entry_point=["add"] * 2) == [1, 0]
     cases = [{"input": "2\n", "output": "4\n"}, {"input": "3", "output": 9}]
     assert reward(["print(int(input()) ** 2)", "print(4)"], tests=[cases] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```bash\npip install x\n```\nThen:\n```python\nf()\n```",
+        "```python\nf()\n```\nOutput:\n```\n3\n```",
+        "1. Write:\n   ```Python\n   f()\n   ```",
+        "```py\ng()\n```\r\n```python3\r\nf()\n```",
+        "```\nf()\n```",
+    ],
+)
+def test_the_program_is_the_last_python_block(text):
+    assert code_in(text) == "f()\n"
 
 
 def test_the_tools(sandbox, talking):

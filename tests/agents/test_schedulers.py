@@ -62,6 +62,11 @@ def test_a_scheduler_may_run_its_own_loop_and_mask_a_turn(talking):
     (played,), session = scheduled(talking(), "own_loop", ["red", "blue"])
     assert trained_text(played, session.tokenizer) == f"blue{END}" and played.sample.infos["own"]
     assert [message["content"] for message in played.sample.messages] == ["why the cat", "red", "why", "blue"]
+    (played,), session = scheduled(talking(), "own_loop", ["red", "red"])
+    assert trained_text(played, session.tokenizer) == f"red{END}"
+    first = len(session.requests[0][0].prompt_ids)
+    (full,), _ = scheduled(talking(), "own_loop", ["red"], flags=f"--max_length {first + 1}")
+    assert full.episode.truncated and full.sample.infos["own"] and (full.sample.text, full.error) == ("red", None)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +188,7 @@ GRPO = "rlhf --rlhf_type grpo --model m --dataset d --train_type full"
         f"{GRPO} {SERVER} --vllm_server_pass_dataset true --loss_scale default --beta 0",
         "rollout --model m --vllm_use_async_engine true --external_plugins p.py --multi_turn_scheduler own "
         "--enable_thinking false --max_length 8192",
-        f"{GRPO} {SERVER} --reward_funcs accuracy --multi_turn_scheduler thinking_tips_scheduler --loss_scale last_round",
+        f"{GRPO} {SERVER} --reward_funcs accuracy --multi_turn_scheduler thinking_tips_scheduler --max_turns 3",
         f"{GRPO} --use_vllm true --vllm_mode colocate --use_gym_env true --multi_turn_scheduler own --max_turns 20",
         f"{GRPO} --reward_funcs accuracy --multi_turn_scheduler math_tip_trick --completion_length_limit_scope total",
     ],

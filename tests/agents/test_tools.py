@@ -29,10 +29,15 @@ FAULTY = '''
     async def blocks() -> str:
         """Hang, and block the event loop."""
         time.sleep(1000)
+    async def is_cancelled() -> str:
+        """Await what something else has cancelled."""
+        future = asyncio.Future()
+        future.cancel()
+        await future
     def floods() -> str:
         """Flood."""
         return "start " + "x y " * 2**18 + "end"
-    TOOLS = [raises, exits, hangs, awaits, blocks, floods]
+    TOOLS = [raises, exits, hangs, awaits, blocks, is_cancelled, floods]
 '''
 
 
@@ -40,6 +45,7 @@ FAULTY = '''
     ("text", "observation", "counted"),
     [
         (call("raises"), "KeyError: 'no such key'", "failure"),
+        (call("is_cancelled"), "was cancelled", "failure"),
         (call("exits"), "SystemExit(3)", "failure"),
         (call("raises", '{"a": 1}'), "unexpected keyword argument 'a'", "failure"),
         (call("missing"), "there is no tool missing. The tools are: raises", "failure"),
@@ -79,6 +85,33 @@ def test_a_slow_tool_holds_up_only_its_own_episode(kind, talking):
     quick = [call("none"), call("none"), call("open"), "yes"]
     (slow, _), _ = play(talking(), f"--tools {tools}:wait {tools}:open", [call("wait"), "yes"], quick)
     assert slow.sample.messages[2]["content"] == "True"
+
+
+def test_an_episode_is_not_charged_for_the_time_that_others_block(talking):
+    flags = f"--tools {write('t.py', FAULTY)}:TOOLS {TRL_PLUGIN}:calculator --tool_timeout 0.5 --episode_timeout 1.5"
+    (quick, *blocking), _ = play(talking(), flags, [CALL, "yes"], *[[call("blocks"), "no"]] * 3)
+    assert (quick.error, quick.sample.messages[2]["content"]) == (None, "3")
+    assert [each.metrics["tools/timeout_frequency"] for each in blocking] == [1] * 3
+
+
+def test_an_environment_stays_in_one_thread(talking):
+    environment = write("sql.py", '''
+        import sqlite3
+        class Sql:
+            def reset(self):
+                self.database = sqlite3.connect(":memory:")
+            def calculator(self, expression: str) -> int:
+                """Evaluate.
+
+                Args:
+                    expression: Any SQL.
+                """
+                return self.database.execute(f"select {expression}").fetchone()[0]
+            def close(self):
+                self.database.close()
+    ''')  # fmt: skip
+    played, _ = play(talking(), f"--environment {environment}:Sql", [CALL, "yes"], [CALL, "no"])
+    assert [(each.error, each.sample.messages[2]["content"]) for each in played] == [(None, "42")] * 2
 
 
 def test_an_episode_ends_at_its_time_limit(talking):

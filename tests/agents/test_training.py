@@ -221,6 +221,17 @@ def test_an_episode_that_fails_is_left_out(method, talking, rows, capsys):
         assert log["advantages"][first] == pytest.approx((scored[0] - fmean(scored)) / stdev(scored), rel=1e-3)
 
 
+def test_rows_with_one_placeholder_get_their_own_tasks(talking, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "same.jsonl", [{"messages": tiny.chat("why")}] * 4)
+    plugin = write("seeded.py", FLAKY.replace("%d", "2**40").replace('"the cat"', 'str(config.data_dict["seed"])'))
+    flags = f"--external_plugins {plugin} --gym_env flaky --val_dataset {data} --eval_steps 1 --max_steps 2"
+    assert main(words(talking(), data, f"{flags} --log_completions true --add_version false")) == 0
+    train, held_out, train_again, held_out_again = (
+        set(log["prompt"]) for log in tiny.read_jsonl(Path("out/completions.jsonl"))
+    )
+    assert len(train | train_again) == len(held_out) == 4 and held_out == held_out_again
+
+
 def test_a_run_whose_episodes_all_fail_stops(talking, rows, capsys):
     assert (
         main(

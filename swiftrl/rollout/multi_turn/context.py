@@ -98,8 +98,15 @@ class Context:
     def shortened_observations(self) -> int:
         return sum(text != shown for text, shown in self._observations.items())
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Schema], images: Sequence[object]) -> TurnPrompt:
-        shown, images = observations.with_image_tags(list(map(self._shortened, messages)), images)
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Schema], images: Sequence[object] | None
+    ) -> TurnPrompt:
+        """The arguments are those of `Conversation.reply`."""
+        first_reply = next((index for index, m in enumerate(messages) if m["role"] == "assistant"), len(messages))
+        messages = [self._shortened(m, is_observation=index > first_reply) for index, m in enumerate(messages)]
+        with_tags = len(self.row.messages) if images is None else len(messages)
+        images = self.row.fields.get("images", []) if images is None else images
+        shown, images = observations.with_image_tags(messages, images, with_tags)
         if not self.renderer.encoder.multimodal:  # a tag is then plain text, and needs no escaping
             shown = [message | {"content": message["content"].replace(TEXT_TAG, IMAGE)} for message in shown]
         fields = {name: value for name, value in self.row.fields.items() if name != "tools"}
@@ -141,19 +148,21 @@ class Context:
         rest = text[start:]
         return [*kept, Chunk(rest, self.renderer.encode(rest, is_start=not kept))] if rest else kept
 
-    def _shortened(self, message: Message) -> Message:
-        """The first turn's messages are the prompt, and are never cut."""
+    def _shortened(self, message: Message, is_observation: bool) -> Message:
+        """What comes before a reply is the prompt, and is never cut. Nor are the first turn's messages."""
+
+        def seen(text: str) -> str:
+            text = text.encode(errors="replace").decode()  # a lone surrogate cannot be tokenised
+            if text not in self._observations:
+                tokenizer, limit = self.renderer.tokenizer, self.renderer.max_observation_length
+                may_cut = is_observation and self.chunks
+                self._observations[text] = observations.shortened(text, tokenizer, limit) if may_cut else text
+            return self._observations[text]
+
         if message["role"] == "assistant":
             return message
         blocks = observations.as_blocks(message)
-        return message | {"content": [b | {"text": self._seen(b["text"])} if "text" in b else b for b in blocks]}
-
-    def _seen(self, text: str) -> str:
-        text = str(text).encode(errors="replace").decode()  # a lone surrogate cannot be tokenised
-        if text not in self._observations:
-            tokenizer, limit = self.renderer.tokenizer, self.renderer.max_observation_length
-            self._observations[text] = observations.shortened(text, tokenizer, limit) if self.chunks else text
-        return self._observations[text]
+        return message | {"content": [b | {"text": seen(str(b["text"]))} if "text" in b else b for b in blocks]}
 
     def _for_template(self, message: Message) -> Message:
         role = message["role"]
@@ -171,6 +180,8 @@ class Context:
         """The row's own messages are left as a single turn has them."""
         if text in self._row_texts:
             return text
+        if self.renderer.encoder.multimodal and role not in ("system", "user"):
+            text = text.replace("<video>", f"<{BREAK}video>")
         return self.renderer.control_tokens.escaped(text, role, self._sampled_tokens if role == "assistant" else ())
 
     def _with_media(

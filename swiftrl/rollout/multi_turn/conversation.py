@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from swiftrl import thinking
 from swiftrl.agents.interface import SAMPLED_TEXT, Agent, Conversation, OutOfTokens, Reply, Schema
+from swiftrl.agents.time_limit import time_limit
+from swiftrl.agents.user_code import episode_thread
 from swiftrl.data.media.inputs import Media
 from swiftrl.data.rows import BadRow, Message
 from swiftrl.errors import UserError, located, require
@@ -33,7 +35,6 @@ class LiveConversation(Conversation):
     sample: Callable[[Request], Awaitable[Completion]]
     first_prompt: TurnPrompt | None = None
     media: list[Media | None] = field(default_factory=list)  # what each reply saw
-    ran_out_of_tokens: bool = False
     error: str | None = None  # why it failed, and so has no score
     timed_out: bool = False
     waited: float = 0.0  # seconds outside sampling
@@ -41,18 +42,20 @@ class LiveConversation(Conversation):
 
     async def play(self, agent: Agent) -> None:
         try:
-            async with asyncio.timeout(None) as self._time_limit:
-                self._start_waiting()
-                await agent.run(self)
+            self._since = time.monotonic()
+            with episode_thread():
+                async with time_limit(self.limits.seconds) as self._countdown:
+                    await agent.run(self)
             require(self.replies, "the agent ended without asking the model for a reply")
         except OutOfTokens:
-            self.ran_out_of_tokens = True
             if not self.replies:
                 self.error = f"its first prompt is longer than {self.limits.prompt} tokens. Raise --max_length"
         except TimeoutError as error:
             self.timed_out = True
             over_all = f"it took over --episode_timeout {self.limits.seconds:g}"
-            self.error = over_all if self._time_limit.expired() else f"{located(error)} (see --tool_timeout)"
+            self.error = over_all if self._countdown.expired else f"{located(error)} (see --tool_timeout)"
+        except asyncio.CancelledError:  # by the loop as the run ends, or by something that a plugin awaited
+            self.error = "it was cancelled"
         except (UserError, BadRow) as error:
             self.error = str(error)
         except (Exception, SystemExit) as error:
@@ -66,43 +69,41 @@ class LiveConversation(Conversation):
         images: Sequence[object] | None = None,
         max_tokens: int | None = None,
     ) -> Reply:
-        renderer = self.context.renderer
-        syntax = renderer.tool_syntax if tools else None
-        images = self.row.fields.get("images", []) if images is None else images
-        prompt = self.context.prompt(messages, tools or (), images)
+        with self.user_code.own_work():
+            prompt = self.context.prompt(messages, tools or (), images)
         self.first_prompt = self.first_prompt or prompt
         room = self._room(prompt)
         if room < 1:
+            self.ran_out_of_tokens = True
             raise OutOfTokens
         self._turns_started += 1
         turn = self._turns_started
         seed = self.seed if turn == 1 else seeded((self.seed, turn)).getrandbits(31)
         request = Request(prompt.ids, 1, min(room, max_tokens or room), seed, prompt.media, episode=self.number)
 
-        self._time_limit.reschedule(None)
+        self._countdown.stop()
         self.waited += time.monotonic() - self._since
         completion = await self.sample(request)
-        self._start_waiting()
+        self._since = time.monotonic()
+        self._countdown.start()
+        with self.user_code.own_work():
+            return self._add_reply(prompt, completion, tools or (), turn)
 
-        ids = completion.token_ids
+    def _add_reply(self, prompt: TurnPrompt, completion: Completion, tools: Sequence[Schema], turn: int) -> Reply:
+        renderer, ids = self.context.renderer, completion.token_ids
+        syntax = renderer.tool_syntax if tools else None
         self.context.add_reply(prompt, ids)
         text = prompt.prefix + renderer.tokenizer.decode(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
         message, is_malformed = {"role": "assistant", "content": text}, False
         if syntax and not completion.truncated:
-            message, is_malformed = syntax.parse(text, ids, prompt.ids, tools or (), turn)
+            message, is_malformed = syntax.parse(text, ids, prompt.ids, tools, turn)
         is_void = is_malformed or not ("tool_calls" in message or thinking.INLINE.sub("", text, count=1).strip())
-        reply = Reply(
-            text, message, prompt.ids, ids, completion.log_probs, completion.truncated, [True] * len(ids), is_void
-        )
+        trained = [True] * len(ids)
+        reply = Reply(text, message, prompt.ids, ids, completion.log_probs, completion.truncated, trained, is_void)
         self.replies.append(reply)
         self.media.append(prompt.media)
         self.messages = _with_reply(prompt.messages, message)
         return reply
-
-    def _start_waiting(self) -> None:
-        self._since = time.monotonic()
-        if not self._time_limit.expired():
-            self._time_limit.reschedule(asyncio.get_running_loop().time() + self.limits.seconds - self.waited)
 
     def _room(self, prompt: TurnPrompt) -> int:
         """The most tokens of the next reply. An observation that leaves no room is never shown in part."""

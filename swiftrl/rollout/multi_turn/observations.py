@@ -74,10 +74,15 @@ def as_blocks(message: Message) -> list[dict[str, Any]]:
     return content
 
 
-def with_image_tags(messages: Sequence[Message], images: Sequence[object]) -> tuple[list[Message], list[object]]:
-    """Each content as text, and the image of each tag in it. A tag that has no image stays text."""
+def with_image_tags(
+    messages: Sequence[Message], images: Sequence[object], with_tags: int
+) -> tuple[list[Message], list[object]]:
+    """Each content as text, and the image of each tag in it.
+
+    Only the first `with_tags` messages can have tags for `images`. Any other tag stays text, as does the model's own.
+    """
     blocks = [as_blocks(message) for message in messages]
-    is_tagged = [message["role"] != "assistant" for message in messages]  # the model may write a tag too
+    is_tagged = [message["role"] != "assistant" and index < with_tags for index, message in enumerate(messages)]
     texts = [b["text"] for own, tagged in zip(blocks, is_tagged, strict=True) for b in own if tagged and "text" in b]
     untagged = len(images) - sum(text.count(IMAGE) for text in texts)
     first = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
