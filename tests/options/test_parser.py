@@ -113,7 +113,7 @@ def test_every_spelling_of_a_value_reads_the_same():
         ('sft --model_kwargs \'{"ld_preload": "x"}\'', "may not set LD_PRELOAD"),
         ("rlhf --init_weights pissa", "starting policy"),
         ("rlhf --loss_type dapo", "not a loss of dpo"),
-        (f"{GRPO} --multi_turn_scheduler x", "--multi_turn_scheduler is not supported"),
+        (f"{GRPO} --multi_turn_func x", "--multi_turn_func is not supported. Use --multi_turn_scheduler"),
         ("sft --padding_free false --share_prefix true", "needs packed rows"),
         ("sft --warmup_ratio 0.1 --warmup_steps 5", "not both"),
         ("sft --eval_on_start true", "needs validation data"),

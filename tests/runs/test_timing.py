@@ -38,7 +38,8 @@ def test_phases_add_up_to_the_step_and_a_slow_reward_is_named(model_folder, tmp_
     trainer.train()
     *rows, closing = trainer.state.log_history
     for row in rows:
-        assert sum(row[f"time/{phase}"] for phase in TITLES) == pytest.approx(row["step_time"])
+        assert "time/tools" not in row  # which only multi-turn episodes have
+        assert sum(row[f"time/{phase}"] for phase in TITLES.keys() - {"tools"}) == pytest.approx(row["step_time"])
         assert 1000 < row["time/reward"] < row["step_time"] < 1100
         assert row["tokens_per_second"] * row["step_time"] > 4 * row["completions/mean_length"]
     assert sum(row["step_time"] - 1000 for row in rows) <= closing["train_runtime"]
