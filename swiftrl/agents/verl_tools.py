@@ -80,7 +80,9 @@ def load_tools(file: str) -> list[Tool]:
     try:
         config = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"{subject} cannot be read ({first_line(error)}). Give a YAML file.") from None
+        mark = getattr(error, "problem_mark", None)
+        cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        raise UserError(f"{subject} cannot be read ({cause}). Give a YAML file.") from None
     entries = config.get("tools") if isinstance(config, dict) else None
     if not (isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries)):
         raise UserError(f"{subject} has no list `tools`. Give each tool a `class_name` and a `tool_schema` there.")

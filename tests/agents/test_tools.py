@@ -261,7 +261,7 @@ def test_verls_tools_and_columns(verl, talking):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("tools: [", "cannot be read"),
+        ("tools:\n\t- a", r"cannot be read \(line 2: found character"),
         ("a: 1", "no list `tools`"),
         ("tools: [{class_name: no.Such}]", "No module named"),
     ],
