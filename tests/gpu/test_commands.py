@@ -33,8 +33,8 @@ def test_every_method_trains_on_the_fast_path(method, run):
 def test_episodes_train_on_the_fast_path(family, run):
     """Later turns are prefilled after their KV cache, and Qwen3's template makes each a sequence of its own."""
     model = talker(Path("talker"), "qwen3", family)
-    printed = run("grpo", f"--model {model} {SCHEDULED} --gym_env rooms --max_turns 3 --max_steps 1")
-    assert FAST in printed.out and logged(Path("out"), "num_turns")[0] > 1.5
+    printed = run("grpo", f"--model {model} {SCHEDULED} --multi_turn_scheduler asking --max_turns 3 --max_steps 1")
+    assert FAST in printed.out and logged(Path("out"), "num_turns") == [3]
     assert logged(Path("out"), "sampler/log_prob_gap")[0] < 0.05 and logged(Path("out"), "grad_norm")[0] > 0
 
 
