@@ -88,7 +88,8 @@ def test_one_rank(launch, model_folder, rows):
     assert len(runs["discarded"].syncs) > 5  # even with no step between
     assert len(set(map(len, runs["discarded"].syncs))) == 1
     assert runs["episodes"].calls == runs["lora"].calls  # one sync for a rollout, however many turns it has
-    assert runs["episodes"].requests[1] == 4 * sum(runs["episodes"].logged("num_turns")) > 16
+    # A group's first turns are one request, and each later turn is its own.
+    assert runs["episodes"].requests == {4: 4, 1: 4 * sum(runs["episodes"].logged("num_turns")) - 16}
 
 
 def test_todays_families(model_folder, rows, tmp_path):
