@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Two workers of one thread each: the models are too small for more threads to help.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q --numprocesses 2 --dist $(2)
 
-.PHONY: install install-vllm demo test test-slow test-simulated test-vllm gpu-check lint docs bench
+.PHONY: install install-vllm demo test test-slow test-simulated test-vllm gpu-check lint docs bench bench-counts
 
 install: $(VENV)/.installed
 install-vllm: $(VLLM_VENV)/.installed
@@ -65,19 +65,24 @@ lint: install
 docs: install
 	$(VENV)/bin/python -m swiftrl.options.reference > docs/flags.md
 
-# ms-swift requires trl<1.0, so each peer has an environment of its own. TRL with vLLM runs in that of the tests.
+# ms-swift requires trl<1.0, so each tool has an environment of its own. TRL with vLLM runs in that of the tests.
+# swiftrl's has no extras, like TRL's: PEFT and accelerate import bitsandbytes and DeepSpeed wherever they are installed.
 PEER_BASE = torch==2.14.1 torchvision==0.29.1 num2words
+PEER_swiftrl = $(PEER_BASE) --editable .
 PEER_trl = $(PEER_BASE) trl==1.20.0 peft
 PEER_ms-swift = $(PEER_BASE) ms-swift==4.6.0 qwen-vl-utils msgspec math_verify
 PEER_ms-swift-vllm = vllm num2words ms-swift==4.6.0 qwen-vl-utils msgspec math_verify
-PEER_NAMES = trl ms-swift $(if $(shell nvidia-smi -L 2>/dev/null),ms-swift-vllm)
+PEER_NAMES = swiftrl trl ms-swift $(if $(shell nvidia-smi -L 2>/dev/null),ms-swift-vllm)
 
 $(PEERS)/%/.installed:
 	test -d $(@D) || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m $(INSTALL) $(PEER_$*)
 	touch $@
 
-bench: install install-vllm $(PEER_NAMES:%=$(PEERS)/%/.installed)
+bench-counts: install
+	@$(VENV)/bin/python -m tests.simulated_cuda examples/benchmarks/counts.py
+
+bench: bench-counts install-vllm $(PEER_NAMES:%=$(PEERS)/%/.installed)
 	$(PEERS)/ms-swift/bin/python examples/benchmarks/workloads.py $(BENCH) $(GSM8K)
-	$(VENV)/bin/python examples/benchmarks/compare.py $(BENCH) --swiftrl $(VENV) --trl-vllm $(VLLM_VENV) \
+	$(VENV)/bin/python examples/benchmarks/compare.py $(BENCH) --trl-vllm $(VLLM_VENV) \
 		$(foreach name,$(PEER_NAMES),--$(name) $(PEERS)/$(name)) $(FLAGS)

@@ -21,6 +21,8 @@ GRPO_BETA = 0.04
 LORA_RANK = 16
 MAX_LENGTH = 4096
 FOLLOW_UP = "Check your last step once more, and then go on to the next one."  # after each turn of an episode
+PROBLEMS_IN_A_ROW = (1, 2, 1, 1, 5, 1, 1, 2, 1, 3, 1, 1, 4, 1, 2, 1)  # for rows of mixed length
+SHORT_QUESTIONS = ("What is the capital of France?", "Say hello.", "Is ice cold? Answer yes or no.", "What is 2 + 2?")
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,19 @@ class Workload:
     generations: int = 8
     checkpointing: bool = False
     turns: int = 1  # of each episode; `completion` limits each
+    defaults: bool = False  # each tool keeps its own batch size and checkpointing, and gets only the size of a step
+    at_once: int = 0  # completions that a tool may decode together; 0 is all
 
     def words(self, folder: Path) -> list[str]:
-        """The one command line that both ms-swift and swiftrl get."""
+        """The one command line that both ms-swift and swiftrl get. The batch size of both is 1 by default."""
         words = f"""{"sft" if self.method == "sft" else "rlhf --rlhf_type " + self.method}
             --tuner_type lora --lora_rank {LORA_RANK} --lora_alpha {2 * LORA_RANK} --lora_dropout 0
             --target_modules all-linear --torch_dtype float32 --fp16 false --bf16 false --learning_rate 1e-5
-            --max_length {MAX_LENGTH} --max_steps {self.steps}
-            --per_device_train_batch_size {self.batch} --gradient_accumulation_steps {self.accumulate}
-            --gradient_checkpointing {str(self.checkpointing).lower()}
+            --max_length {MAX_LENGTH} --max_steps {self.steps} --gradient_accumulation_steps {self.accumulate}
             --logging_steps 1 --save_strategy no --report_to none --dataloader_num_workers 0""".split()
+        if not self.defaults:
+            words += ["--per_device_train_batch_size", str(self.batch)]
+            words += ["--gradient_checkpointing", str(self.checkpointing).lower()]
         words += ["--model", str(folder / self.model), "--dataset", str(folder / f"{self.data}.jsonl")]
         if self.method == "grpo":
             words += f"""--num_generations {self.generations} --max_completion_length {self.completion}
@@ -64,6 +69,10 @@ class Workload:
 WORKLOADS = {
     load.data: load
     for load in (
+        Workload("default-sft", "sft", batch=1, accumulate=16, steps=1, defaults=True),
+        Workload("default-dpo", "dpo", batch=1, accumulate=8, steps=1, defaults=True),
+        Workload("default-grpo", "grpo", batch=1, accumulate=8, steps=1, completion=48, defaults=True),
+        Workload("grpo-uneven", "grpo", batch=4, accumulate=8, steps=1, completion=256, generations=4, at_once=16),
         Workload("sft", "sft", batch=8, accumulate=1, steps=4),
         Workload("dpo", "dpo", batch=2, accumulate=1, steps=3),
         Workload("grpo-short", "grpo", batch=4, accumulate=4, steps=2, completion=128),
@@ -125,6 +134,9 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
                 return prompt(question, examples)
             examples = more
 
+    def words_of(text: str, tokens: int) -> str:
+        return tokenizer.decode(tokenizer(text).input_ids[:tokens])
+
     def pairs(tokens: int, count: int) -> list[dict]:
         return [
             {"messages": [*padded_prompt(question, tokens), turn("assistant", right)], "rejected_response": wrong}
@@ -140,6 +152,17 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
         question = "<image>Describe the picture in detail, then count the circles."
         return {"messages": [turn("user", question)], "images": [str(path)], "solution": str(count)}
 
+    def joined(first: int, count: int) -> list[dict]:
+        """Several problems as one question with one answer."""
+        part = train[first : first + count]
+        question, answer = ("\n\n".join(row[key] for row in part) for key in ("question", "answer"))
+        return [turn("user", question), turn("assistant", answer)]
+
+    def long_pair(first: int) -> dict:
+        question = turn("user", f"{train[first]['question']}\nThen make up two more problems, and solve them.")
+        chosen, rejected = (joined(start, 3)[1] for start in (first, first + 3))
+        return {"messages": [question, chosen], "rejected_response": rejected["content"]}
+
     answers = [{"messages": [*prompt(r["question"], []), turn("assistant", r["answer"])]} for r in train[:80]]
     sets = {
         "sft": answers[:32],
@@ -151,6 +174,11 @@ def write_data(out: Path, gsm8k: Path | None) -> None:
         "dpo-memory": pairs(3800, 1),
     }
     sets["grpo-hybrid"] = sets["grpo-long"]
+    sets["default-sft"] = [{"messages": joined(100 + 6 * n, size)} for n, size in enumerate(PROBLEMS_IN_A_ROW)]
+    sets["default-dpo"] = [long_pair(200 + 6 * n) for n in range(8)]
+    sets["default-grpo"] = [{"messages": [turn("user", words_of(joined(300, 12)[0]["content"], 320))]}]
+    questions = [*SHORT_QUESTIONS, *(row["question"] for row in train[:4])]
+    sets["grpo-uneven"] = [{"messages": [turn("user", question)]} for question in questions]
     # For growth.py.
     sets["many-rows"] = answers
     sets["half-dead"] = [row | {"dead": bool(place % 2)} for place, row in enumerate(sets["grpo-short"])]

@@ -15,7 +15,7 @@ from swiftrl.agents.tools import Tool, ToolAgent, function_tool
 from swiftrl.agents.trl_environments import TrlEnvironments
 from swiftrl.data.encode import Encoder
 from swiftrl.errors import UserError, did_you_mean, require
-from swiftrl.options.agents import SANDBOX_TOOLS, check_agent, resolve_agent
+from swiftrl.options.agents import SANDBOX_TOOLS, check_agent, notice_unused_agent_flags, resolve_agent
 from swiftrl.options.groups.agents import SchedulerFlags
 from swiftrl.options.options import Options, flags_in
 from swiftrl.options.preflight import require_package
@@ -33,10 +33,10 @@ def with_server_agent(options: Options, servers: Servers) -> Options:
     """ms-swift's recipes name the scheduler on `swift rollout`. It runs here, unless the trainer names its own."""
     named: dict[str, Any] = next((info["episodes"] for info in servers.values() if info.get("episodes")), {})
     taken = {name: named[name] for name in flags_in(SchedulerFlags) if name in named and name not in options.given}
-    if not taken or options.has_tools:
-        return options
-    options = resolve_agent(replace(options, **taken))
-    check_agent(options)
+    if taken and not options.has_tools:
+        options = resolve_agent(replace(options, **taken))
+        check_agent(options)
+    notice_unused_agent_flags(options)
     return options
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy
 
@@ -16,9 +17,11 @@ from swiftrl.model.oom import is_oom, release_memory
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.packing.sequence import Unit
+from swiftrl.planning.activations import kept_prefix_bytes
 from swiftrl.planning.free_memory import raising_on_host_oom
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.micro_batches import FLAGS, SPARE, MicroBatchSetting, last_resorts
+from swiftrl.planning.passes import largest_pass
 from swiftrl.planning.plan import measures
 from swiftrl.planning.states import gathered, passing_gradients, trained_states
 from swiftrl.rollout.offload import optimizer_tensors
@@ -59,13 +62,17 @@ class MicroBatching:
         if resumed or not self.is_open:
             self.reason = "as in the checkpoint's run" if self.is_open else "as the flags say"
         self._use(setting)
+        self.sampler_rows = options.sampler_max_num_seqs or _sampler_rows(options, estimate)
 
     def __str__(self) -> str:
-        return f"{self._describe(self.setting)}, {self.reason}"
+        is_limited = self.sampler_rows and not self.options.engine
+        sampling = f"; the sampler decodes up to {self.sampler_rows:,} completions at once" if is_limited else ""
+        return f"{self._describe(self.setting)}, {self.reason}{sampling}"
 
     def attach(self, runner: ModelRunner) -> None:
         """Hand the setting to the runner, and store it. The models start to checkpoint only after the parity check."""
         runner.max_tokens, runner.checkpointing = self.setting.max_tokens, self.setting.checkpointing
+        runner.sampler_max_num_seqs = self.sampler_rows
         self.folder.write_args(runner.current_options())
 
     def try_out(self, method: Method[LossInputs]) -> None:
@@ -151,6 +158,7 @@ class MicroBatching:
         held = optimizer_tensors(runner.optimizer(), runner.models.all)
         size = states.get("gradients", 0) + (0 if "paged" in self.options.optim else states.get("optimizer", 0))
         size = max(0, size - sum(tensor.nbytes for tensor in held if tensor.device.type == runner.context.device.type))
+        size += kept_prefix_bytes(job, largest_pass(job, layout)) if has_pass else 0  # the trial's pass keeps none
         if not self._fallbacks or self.setting in estimate.chooser.last_resorts:
             return size
         accumulated, complete = passing_gradients(job, layout, passes=2)
@@ -181,14 +189,29 @@ class MicroBatching:
         return self.estimate.advice() if self.estimate else "Try a lower --max_length, or --quant_bits 4."
 
 
+def _sampler_rows(options: Options, estimate: MemoryEstimate | None) -> int | None:
+    """The limit of the checkpoint that this run resumes, unless the plan needs a lower one. None is no limit."""
+    args, planned = _stored_args(options), estimate.given.memory.sampler_rows if estimate else None
+    stored = rows if type(rows := args.get("sampler_max_num_seqs")) is int and rows > 0 else None
+    if not planned or (stored and stored <= planned):
+        return stored
+    if args:
+        notice(f"only {planned:,} completions now fit in the sampler. The run is no longer bit for bit the same.")
+    return planned
+
+
+def _stored_args(options: Options) -> dict[str, Any]:
+    """The args.json of the checkpoint that this run resumes, if its settings suit this run."""
+    if not options.resume_from_checkpoint or options.resume_only_model:
+        return {}
+    stored = read_record(Path(options.resume_from_checkpoint, "args.json"))
+    return stored if "swiftrl_version" in stored and stored.get("world_size") == options.world_size else {}
+
+
 def _stored_setting(options: Options) -> MicroBatchSetting | None:
     """The setting of the checkpoint that this run resumes, except where this command's flags give another."""
-    if not options.resume_from_checkpoint or options.resume_only_model:
-        return None
-    stored = read_record(Path(options.resume_from_checkpoint, "args.json"))
-    max_tokens, checkpointing = map(stored.get, FLAGS)
-    is_ours = "swiftrl_version" in stored and type(checkpointing) is bool and type(max_tokens) in (int, type(None))
-    if not is_ours or stored.get("world_size") != options.world_size:
+    max_tokens, checkpointing = map(_stored_args(options).get, FLAGS)
+    if type(checkpointing) is not bool or type(max_tokens) not in (int, type(None)):
         return None
     if options.gradient_checkpointing is not None:
         checkpointing = options.gradient_checkpointing

@@ -123,5 +123,5 @@ def _lengths(job: Job, most_rows: int | None) -> Lengths:
     lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
     unread = options.streaming or any(part.file.stats.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)
     if unread and job.options.max_length:
-        return Lengths(lengths.typical, job.lengths.longest, job.lengths.origin)
+        return replace(lengths, longest=job.lengths.longest, origin=job.lengths.origin)
     return replace(lengths, origin="in the data's first rows") if unread else lengths

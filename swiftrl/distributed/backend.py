@@ -1,10 +1,13 @@
 """What the training step needs of the engine that wraps the model. This one is plain torch, alone or under DDP."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+
+ModelCall = Callable[..., dict[str, Tensor]]
 
 
 class Backend:
@@ -33,6 +36,10 @@ class Backend:
     def micro_batch(self, wrapped: nn.Module, is_last: bool) -> AbstractContextManager[None]:
         """The context of a micro-batch's forward and backward pass. Gradients are reduced in the step's last."""
         return nullcontext() if is_last else self.accelerator.no_sync(wrapped)
+
+    def outlasting(self, model: ModelCall) -> ModelCall:
+        """The call to use for a forward pass whose backward pass comes only after those of later ones."""
+        return model
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         self.accelerator.backward(loss)

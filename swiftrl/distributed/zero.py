@@ -9,10 +9,11 @@ import torch
 from accelerate import Accelerator
 from filelock import FileLock
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
 from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
 
 from swiftrl.distributed import shards
-from swiftrl.distributed.backend import Backend
+from swiftrl.distributed.backend import Backend, ModelCall
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options.options import Options
 from swiftrl.options.zero import check_zero, zero_config
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+PENDING_GRADIENTS = "ds_grads_remaining"  # ZeRO-3's attribute on each module
 
 
 def deepspeed_settings(options: Options) -> dict[str, object]:
@@ -90,6 +92,27 @@ class ZeroBackend(Backend):
 
     def micro_batch(self, wrapped: nn.Module, is_last: bool) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def outlasting(self, model: ModelCall) -> ModelCall:
+        """ZeRO-3 releases a module's weights when its count of pending gradients is 0, and each forward pass resets it.
+
+        So the counts are put back when this pass's backward pass starts. Otherwise it would gather the whole model.
+        """
+
+        def call(*args: object, **keywords: object) -> dict[str, Tensor]:
+            outputs = model(*args, **keywords)
+            counts = {m: vars(m)[PENDING_GRADIENTS] for m in self.engine.modules() if PENDING_GRADIENTS in vars(m)}
+
+            def restore(gradient: Tensor) -> None:
+                for module, count in counts.items():
+                    setattr(module, PENDING_GRADIENTS, count)
+
+            register_multi_grad_hook(
+                [output for output in outputs.values() if output.requires_grad], restore, mode="any"
+            )
+            return outputs
+
+        return call if self.shards_weights and torch.is_grad_enabled() else model
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """DeepSpeed does not know how many micro-batches a step has, so it is told which one is the last."""

@@ -1,1 +1,1 @@
-"""Faster or leaner forms of LoRA layers, MLPs, the last layer and the LM head. --tuned_layers turns them on."""
+"""Faster or leaner forms of a model's layers and its LM head. --tuned_layers turns them on."""

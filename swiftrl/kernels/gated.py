@@ -1,7 +1,5 @@
 """A gated MLP that keeps two of its four wide activations for the backward pass, and computes the others again."""
 
-from types import CodeType
-
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -9,12 +7,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from swiftrl.kernels import lora
+from swiftrl.kernels.code import is_written_like
 
 
 def suits(layer: GradientCheckpointingLayer) -> bool:
     """Whether the layer's MLP has the code of Llama's, as most families' have under a name of their own."""
     mlp = getattr(layer, "mlp", None)
-    if mlp is None or "forward" in vars(mlp) or _bytecode(type(mlp).forward) != _bytecode(LlamaMLP.forward):
+    if mlp is None or not is_written_like(mlp, LlamaMLP):
         return False
     return lora.suits(mlp.down_proj) or lora.is_whole_linear(mlp.down_proj)
 
@@ -29,8 +28,3 @@ def forward(layer: GradientCheckpointingLayer, x: Tensor) -> Tensor:
     if layer.gradient_checkpointing or not torch.is_grad_enabled():
         return rest(*wide)
     return checkpoint(rest, *wide, use_reentrant=False)
-
-
-def _bytecode(function: object) -> tuple[object, ...] | None:
-    code = getattr(function, "__code__", None)
-    return (code.co_code, code.co_names, code.co_argcount) if isinstance(code, CodeType) else None

@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from swiftrl.kernels import gated, head, lora
+from swiftrl.kernels import gated, head, lora, norm, rotary
 from swiftrl.kernels.last_layer import LastLayer
+from swiftrl.model.families import recurrent_kind
 from swiftrl.model.head import LmHead, LogProbHead
 from swiftrl.model.parts import layers_in, text_part
 from swiftrl.packing import attention_interface, forward
@@ -29,15 +30,28 @@ def apply_kernels(model: PreTrainedModel) -> ExitStack:
 def apply_layer_kernels(model: nn.Module) -> ExitStack:
     undo = ExitStack()
 
-    def set_forward(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
-        module.forward = function
-        undo.callback(delattr, module, "forward")
-
-    for layer in filter(gated.suits, layers_in(model)):
-        set_forward(layer.mlp, partial(gated.forward, layer))
-    for module in filter(lora.suits, model.modules()):
+    def set_forward(module: nn.Module, function: Callable[..., object]) -> None:
         if "forward" not in vars(module):
+            undo.callback(delattr, module, "forward")
+        module.forward = function
+
+    layers = layers_in(model)
+    blocks = [block for layer in layers for block in layer.children() if "forward" not in vars(block)]
+    for layer in filter(gated.suits, layers):
+        set_forward(layer.mlp, partial(gated.forward, layer))
+    for block in filter(rotary.suits, blocks):
+        set_forward(block, partial(rotary.forward, block))
+    for block in blocks:
+        # A recurrent layer's adapter takes the place of its `forward`.
+        if not recurrent_kind(block) and (adapted := set(filter(lora.suits, block.children()))):
+            set_forward(block, partial(lora.block_forward, block, adapted, block.forward))
+    for module in model.modules():
+        if lora.suits(module) and "forward" not in vars(module):
             set_forward(module, partial(lora.forward, module))
+        elif norm.is_llamas(module):
+            set_forward(module, partial(norm.llama_forward, module))
+        elif norm.is_gemmas(module):
+            set_forward(module, partial(norm.gemma_forward, module))
     return undo
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
 from swiftrl.packing.attention import SegmentAttention
@@ -44,5 +45,8 @@ class LastLayer:
         if self._shape is None or self._index is None:
             return None
         states, *others = output if isinstance(output, tuple) else (output,)
-        states = states.new_zeros(self._shape).index_copy(1, self._index, states)
+        # Checkpointing must not see what this saves. It would start to recompute earlier than on a rank without
+        # outputs, and ZeRO-3 would then gather weights in another order there.
+        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            states = states.new_zeros(self._shape).index_copy(1, self._index, states)
         return (states, *others) if isinstance(output, tuple) else states

@@ -14,8 +14,8 @@ from swiftrl.losses.preference import DPO_LOSSES, Pairs, Responses
 from swiftrl.methods.pairs import pair_units, reward_metrics, sides
 from swiftrl.model.head import STATISTICS, LogProbHead
 from swiftrl.packing.batch import PackedBatch
-from swiftrl.packing.forward import Outputs
-from swiftrl.packing.sequence import Unit, sequences_of
+from swiftrl.packing.forward import ModelCall, Outputs
+from swiftrl.packing.sequence import Unit
 from swiftrl.train.data_order import Step
 from swiftrl.train.loading import load_step
 from swiftrl.train.method import Method, Resources
@@ -39,13 +39,18 @@ class Dpo(Method[None]):
     def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[None]]]:
         return pair_units(step)
 
+    def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[None]]) -> Outputs:
+        """The reference goes first. Between the policy's two passes it would keep ZeRO-3 from releasing weights."""
+        reference = {} if self._precomputed else {"ref_log_probs": self._reference_log_probs(batch)}
+        return Outputs(batch, super().forward(model, batch, units).values | reference)
+
     def loss(self, outputs: Outputs, units: list[Unit[None]]) -> LossOutput:
         batch, token_log_probs = outputs.batch, outputs.rows("log_probs")
         if self._precomputed:
             known = [value for unit in units for value in self._precomputed[_key(unit)]]
             ref_log_probs = batch.to_device(torch.tensor(known))
         else:
-            ref_log_probs = self._reference_log_probs(batch)
+            ref_log_probs = self._summed(outputs.rows("ref_log_probs"), batch.mask)
         columns = (self._summed(token_log_probs, batch.mask), ref_log_probs, token_log_probs, batch.mask)
         pairs = Pairs(*map(Responses, *map(sides, columns)))
         terms = [weight * DPO_LOSSES[name](pairs, self.options).sum() for name, weight in self.terms]
@@ -78,16 +83,16 @@ class Dpo(Method[None]):
 
     def _score_pairs(self, units: list[Unit[None]]) -> list[tuple[int, list[float]]]:
         known: list[tuple[int, list[float]]] = []
-        for indices in self.runner.split(units):
-            own = [units[index] for index in indices]
-            log_probs = self._reference_log_probs(self.runner.pack(sequences_of(own)))
-            known += zip(map(_key, own), log_probs.view(-1, 2).tolist(), strict=True)
+        for indices, batch in self.runner.packed_without_gradients(units):
+            keys = [_key(units[index]) for index in indices]
+            log_probs = self._summed(batch.in_rows(self._reference_log_probs(batch)), batch.mask)
+            known += zip(keys, log_probs.view(-1, 2).tolist(), strict=True)
         return known
 
     def _reference_log_probs(self, batch: PackedBatch) -> Tensor:
         """On the policy's own batch, so that it is packed once, and its images are encoded once."""
         with self.context.clock.phase("reference"), torch.no_grad(), self.reference.model() as model:
-            return self._summed(self.runner.forward(model, batch, LogProbHead()).rows("log_probs"), batch.mask)
+            return self.runner.forward(model, batch, LogProbHead()).values["log_probs"]
 
     def _summed(self, log_probs: Tensor, mask: Tensor) -> Tensor:
         """Each sequence's log-prob. --ld_alpha weights the tokens beyond the length of the pair's shorter response."""

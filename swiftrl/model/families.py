@@ -152,3 +152,9 @@ def is_mxfp4(config: PretrainedConfig) -> bool:
 def has_indexer(model: nn.Module) -> bool:
     """The indexer of sparse attention only selects keys, so the loss gives its weights no gradient."""
     return any(name.endswith(".indexer") for name, _ in model.named_modules())
+
+
+def rope_follows_length(model: nn.Module) -> bool:
+    """Dynamic NTK scaling and LongRoPE choose their frequencies from the last position in each forward pass."""
+    kinds = [str(getattr(module, "rope_type", "")) for module in model.modules()]
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)

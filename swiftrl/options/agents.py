@@ -20,16 +20,18 @@ def resolve_agent(options: Options) -> Options:
     return options
 
 
+def notice_unused_agent_flags(options: Options) -> None:
+    names = [name for name in flags_in(SchedulerFlags, ToolFlags) if name != "completion_length_limit_scope"]
+    given = switched_on(options, " ".join(names))
+    notice_no_effect(options, not options.has_agent, given, "without a scheduler, tools or an environment")
+
+
 def check_agent(options: Options) -> None:
     uses_sandbox = {*options.tools, *options.reward_funcs} & {*SANDBOX_TOOLS}
     notice_no_effect(options, not uses_sandbox, " ".join(flags_in(SandboxFlags)), "without python or python_tests")
     if not options.has_agent:
-        names = [name for name in flags_in(SchedulerFlags, ToolFlags) if name != "completion_length_limit_scope"]
-        names_given = switched_on(options, " ".join(names))
-        # A rollout server may still name a scheduler.
-        notice_no_effect(
-            options, options.engine != "server", names_given, "without a scheduler, tools or an environment"
-        )
+        if options.engine != "server":  # a rollout server may still name a scheduler
+            notice_unused_agent_flags(options)
         return
     require(
         not (options.multi_turn_scheduler and options.has_tools),

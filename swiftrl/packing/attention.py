@@ -21,6 +21,7 @@ from swiftrl.packing.tree import Segment, Span, path_from_root
 # cuDNN is left out: it builds and keeps a graph for every new length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LONG = 512  # from this many queries on, the causal kernel saves time by skipping masked blocks
+CPU_BLOCK = 224  # queries. On shorter rows than twice LONG, the CPU's kernel skips few masked blocks by itself
 WIDEST_VARLEN_HEAD = 256
 # Newer releases of torch must be told that key heads are grouped. Older ones accept them without a flag.
 GROUPED_HEADS: dict[str, Any] = (
@@ -99,10 +100,13 @@ class SegmentAttention:
         outputs = []
         with sdpa_kernel(BACKENDS):
             for index, (q, skipped) in enumerate(zip(queries, unread, strict=True)):
+                if not lengths[index]:  # a prefix from an earlier pass
+                    continue
                 seen = path_from_root(self.segments, index)
                 k, v = (_joined([parts[i] for i in seen], dim=2) for parts in (keys, values))
                 images = self.segments[index].images if self._attends_both_ways(settings) else ()
-                output = self._attend(q[:, :, skipped:] if skipped else q, k, v, settings, images)
+                blocks = _blocks(q[:, :, skipped:] if skipped else q, k, v, may_split=not images)
+                output = _joined([self._attend(*block, settings, images) for block in blocks], dim=1)
                 outputs.append(pad(output, (0, 0, 0, 0, skipped, 0)) if skipped else output)
         return _joined(outputs, dim=1)
 
@@ -167,7 +171,7 @@ class SegmentAttention:
     def _in_one_call(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
         self._varlen_layout = self._varlen_layout or self._lay_out_keys(query.device)
         key_index, query_edges, key_edges = self._varlen_layout
-        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
         if len(key_index) > len(k):  # otherwise no keys are shared, and indexing would only cost a slow backward pass
             k, v = k[key_index], v[key_index]
         wanted = None if settings.sinks is None else AuxRequest(lse=True)
@@ -183,13 +187,15 @@ class SegmentAttention:
 
     def _lay_out_keys(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The kernel wants each segment's keys side by side, so a prompt's are gathered once for each completion."""
-        query_counts = [segment.queries for segment in self.segments]
+        computed = [index for index, segment in enumerate(self.segments) if segment.queries]
+        query_counts = [self.segments[index].queries for index in computed]
+        key_counts = [self._key_counts[index] for index in computed]
         lengths = [segment.length for segment in self.segments]
         own = torch.arange(sum(lengths)).split(lengths)
-        key_index = torch.cat([own[i] for index in range(len(own)) for i in path_from_root(self.segments, index)])
+        key_index = torch.cat([own[i] for index in computed for i in path_from_root(self.segments, index)])
         query_edges, key_edges = (
             torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(device, non_blocking=True)
-            for counts in (query_counts, self._key_counts)
+            for counts in (query_counts, key_counts)
         )
         return key_index.to(device, non_blocking=True), query_edges, key_edges
 
@@ -203,6 +209,16 @@ def _capped_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, settings: A
     assert settings.softcap and settings.sinks is None
     scores = soft_capped(q @ k.mT * settings.scale, settings.softcap) + bias
     return dropout(scores.softmax(dim=3, dtype=torch.float32).to(v.dtype), settings.dropout) @ v
+
+
+def _blocks(q: Tensor, k: Tensor, v: Tensor, may_split: bool) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """A segment's queries in blocks, each with the keys up to its end. Only a CPU gains from more than one."""
+    queries, keys = q.size(2), k.size(2)
+    if not (may_split and q.is_cpu and CPU_BLOCK < queries < 2 * LONG and keys < 2 * queries):
+        return [(q, k, v)]
+    parts = q.chunk(-(-queries // CPU_BLOCK), dim=2)
+    ends = list(accumulate((part.size(2) for part in parts), initial=keys - queries))[1:]
+    return [(part, k[:, :, :end], v[:, :, :end]) for part, end in zip(parts, ends, strict=True)]
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

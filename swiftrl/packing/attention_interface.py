@@ -16,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from swiftrl.model.families import QueryTemperature, attention_chunk
+from swiftrl.packing import prefix_cache
 from swiftrl.packing import recurrence as recurrence_module
 from swiftrl.packing.recurrence import Recurrence
 
@@ -72,7 +73,10 @@ def _dispatch(
         temperature=QueryTemperature.of(module),
     )
     # Under autocast the rotary embedding leaves queries and keys in float32.
-    return attention(query.to(value.dtype), key.to(value.dtype), value, settings), None
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if cache := kwargs.get(prefix_cache.KEYWORD):
+        key, value = cache.extended((module, "keys"), key), cache.extended((module, "values"), value)
+    return attention(query, key, value, settings), None
 
 
 def _explicit_mask(**settings: Any) -> Tensor | None:

@@ -1,7 +1,9 @@
-"""Evening out the ranks' tokens in a step, by swapping whole groups. Each rank keeps its number of units."""
+"""Evening out the ranks' tokens in a step. Ranks move and swap whole groups, and split one only as a last resort."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from swiftrl.distributed.mesh import Origin
 from swiftrl.packing.micro_batches import UnitSize, token_count
@@ -9,51 +11,88 @@ from swiftrl.packing.mode import ForwardMode
 
 EVEN_ENOUGH = 0.04  # a gap between two ranks, as a share of the busier one's tokens
 
+by_tokens = attrgetter("tokens")
+
 
 @dataclass(frozen=True)
 class Group:
-    """Units that share a prompt, and so move together."""
+    """Units that share a prompt."""
 
-    origins: tuple[Origin, ...]
+    prompt: int  # tokens
+    completions: dict[Origin, int]  # each unit's tokens after the prompt
     tokens: int
+
+    @classmethod
+    def of(cls, prompt: int, completions: dict[Origin, int]) -> "Group":
+        return cls(prompt, completions, prompt + sum(completions.values()) if completions else 0)
+
+
+NOTHING = Group.of(0, {})
+
+
+@dataclass
+class Load:
+    """The groups of one rank."""
+
+    groups: list[Group]
+    tokens: int
+
+    def exchange(self, given: Group, taken: Group) -> None:
+        self.groups = [group for group in (*self.groups, taken) if group is not given and group.completions]
+        self.tokens += taken.tokens - given.tokens
 
 
 def balance(per_rank: Sequence[Sequence[UnitSize]], mode: ForwardMode) -> list[list[Origin]]:
     """For each rank, the units that it should train on."""
-    loads = [_groups(rank, sizes, mode) for rank, sizes in enumerate(per_rank)]
-    while True:
-        busiest, *others = sorted(loads, key=lambda load: -_tokens(load))
-        if not any(_swap(busiest, other) for other in reversed(others)):
-            return [sorted(origin for group in load for origin in group.origins) for load in loads]
+    loads = [_load(rank, sizes, mode) for rank, sizes in enumerate(per_rank)]
+
+    def relieve_busiest(change: Callable[[Load, Load], bool]) -> bool:
+        *others, busiest = sorted(loads, key=by_tokens)
+        return any(change(busiest, other) for other in others if other.tokens < (1 - EVEN_ENOUGH) * busiest.tokens)
+
+    while relieve_busiest(_swap) or relieve_busiest(_split_group):
+        pass
+    return [sorted(origin for group in load.groups for origin in group.completions) for load in loads]
 
 
-def _groups(rank: int, sizes: Sequence[UnitSize], mode: ForwardMode) -> list[Group]:
+def _load(rank: int, sizes: Sequence[UnitSize], mode: ForwardMode) -> Load:
     members: dict[object, list[int]] = {}
     for index, size in enumerate(sizes):
-        members.setdefault((size.group,) if size.prompt and mode.share_prefix else index, []).append(index)
-    return [
-        Group(tuple((rank, index) for index in indices), token_count([sizes[index] for index in indices], mode))
-        for indices in members.values()
-    ]
+        is_shared = size.prompt and mode.share_prefix and size.has_outputs
+        members.setdefault((size.group,) if is_shared else index, []).append(index)
+    groups = []
+    for indices in members.values():
+        prompt = sizes[indices[0]].prompt if indices[1:] else 0
+        groups.append(Group.of(prompt, {(rank, i): token_count([sizes[i]], mode) - prompt for i in indices}))
+    return Load(groups, sum(map(by_tokens, groups)))
 
 
-def _tokens(load: list[Group]) -> int:
-    return sum(group.tokens for group in load)
+def _swap(heavy: Load, light: Load) -> bool:
+    """Make the move or swap that lowers the heavier of the two loads most. False if none does."""
+    gap, offers = heavy.tokens - light.tokens, sorted([NOTHING, *light.groups], key=by_tokens)
+    best_gain, best_pair = 0, (NOTHING, NOTHING)
+    for given in heavy.groups:
+        ideal = bisect_left(offers, given.tokens - gap / 2, key=by_tokens)
+        for taken in offers[max(0, ideal - 1) : ideal + 1]:
+            moved = given.tokens - taken.tokens
+            if (gain := min(moved, gap - moved)) > best_gain:
+                best_gain, best_pair = gain, (given, taken)
+    if best_gain:
+        heavy.exchange(*best_pair)
+        light.exchange(*reversed(best_pair))
+    return bool(best_gain)
 
 
-def _swap(heavy: list[Group], light: list[Group]) -> bool:
-    """Make the one swap that lowers the heavier of the two loads most. False if none is worth making."""
-    gap = _tokens(heavy) - _tokens(light)
-    if gap <= EVEN_ENOUGH * _tokens(heavy):
-        return False
-    gains = (
-        (min(moved := given.tokens - taken.tokens, gap - moved), here, there)
-        for here, given in enumerate(heavy)
-        for there, taken in enumerate(light)
-        if len(given.origins) == len(taken.origins)
-    )
-    gain, here, there = max(gains, default=(0, 0, 0))
-    if gain <= 0:
-        return False
-    heavy[here], light[there] = light[there], heavy[here]
-    return True
+def _split_group(heavy: Load, light: Load) -> bool:
+    """Move some of a group's units, if that saves the heavier rank more tokens than their prompt adds to the other."""
+    for group in sorted(heavy.groups, key=attrgetter("prompt")):
+        room, moved = (heavy.tokens - light.tokens - group.prompt) // 2, {}
+        for origin, tokens in sorted(group.completions.items(), key=lambda item: -item[1]):
+            if tokens <= room:
+                moved[origin], room = tokens, room - tokens
+        if sum(moved.values()) > group.prompt:
+            kept = {origin: tokens for origin, tokens in group.completions.items() if origin not in moved}
+            heavy.exchange(group, Group.of(group.prompt, kept))
+            light.exchange(NOTHING, Group.of(group.prompt, moved))
+            return True
+    return False

@@ -1,8 +1,9 @@
 """A micro-batch as a model takes it. It is built on the host, and copied to the device without waiting for that."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import TypeVar
 
 import numpy
@@ -13,11 +14,13 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Media
 from swiftrl.model import tower
+from swiftrl.packing.attention import SegmentAttention
 from swiftrl.packing.attention_interface import mixing_inputs
 from swiftrl.packing.media import items_of, padded_inputs, positions, segment_attention
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.recurrence import SegmentRecurrence
 from swiftrl.packing.sequence import TokenSequence
+from swiftrl.packing.shared_prefix import SharedPrefix
 from swiftrl.packing.tree import Node, Segment, prefix_tree
 
 Value = TypeVar("Value")
@@ -35,11 +38,14 @@ class PackedBatch:
     sequences: list[TokenSequence]
     repeats: Tensor  # [rows, tokens], on the host: how many sequences each token stands for, which is 0 for padding
     output_counts: list[int]  # for each sequence
+    start: int = 0  # the sequences' first tokens that are left out, since an earlier pass has computed them
+    prefix: SharedPrefix | None = None  # which has the states of those tokens
+    pass_numbers: Iterator[int] = field(default_factory=count)  # counts the forward passes over this batch
 
     def by_unit(self, sequence_counts: list[int]) -> "PackedBatch":
         """The same batch, in whose `mask` and rows the outputs of each unit's sequences form one row."""
         counts = iter(self.output_counts)
-        return replace(self, output_counts=[sum(islice(counts, count)) for count in sequence_counts])
+        return replace(self, output_counts=[sum(islice(counts, size)) for size in sequence_counts])
 
     @cached_property
     def mask(self) -> Tensor:
@@ -56,8 +62,8 @@ class PackedBatch:
         A row with a single value has that value at each output.
         """
         stacked = torch.zeros(self._host_mask.shape)
-        for target, row, count in zip(stacked, rows, self.output_counts, strict=True):
-            target[:count] = row[:count]
+        for target, row, size in zip(stacked, rows, self.output_counts, strict=True):
+            target[:size] = row[:size]
         return self.to_device(stacked)
 
     def to_device(self, values: Tensor) -> Tensor:
@@ -78,10 +84,11 @@ class PackedBatch:
         return self.to_device(self._host_mask.flatten().nonzero().flatten())
 
 
-def pack(sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel) -> PackedBatch:
+def pack(sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel, start: int = 0) -> PackedBatch:
     """`model` is a causal language model. The result also suits others that read the same tokens and media."""
-    lay_out = _packed_row if mode.packed else _padded_rows
-    inputs, output_index, repeats = lay_out(sequences, mode, model)
+    start = start if any(sequence.output_positions for sequence in sequences) else 0
+    laid_out = _packed_row(sequences, mode, model, start) if mode.packed else _padded_rows(sequences, mode, model)
+    inputs, output_index, repeats = laid_out
     # An output at a sequence's last token, where a reward model has one, predicts nothing.
     targets = [s.ids[min(position + 1, len(s.ids) - 1)] for s in sequences for position in s.output_positions]
     return PackedBatch(
@@ -91,13 +98,14 @@ def pack(sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedMod
         sequences,
         repeats,
         [len(sequence.output_positions) for sequence in sequences],
+        start,
     )
 
 
 def _packed_row(
-    sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel
+    sequences: list[TokenSequence], mode: ForwardMode, model: PreTrainedModel, start: int
 ) -> tuple[dict[str, object], list[int], Tensor]:
-    nodes = prefix_tree(sequences, mode.share_prefix)
+    nodes = prefix_tree(sequences, mode.share_prefix, start)
     if not nodes:
         sequences, nodes = [DUMMY], [Node([0], 0, 1)]
     ids: list[int] = []
@@ -112,15 +120,24 @@ def _packed_row(
 
     segments = [Segment(node.end - node.start, node.parent) for node in nodes]
     media = [sequences[node.members[0]].media for node in nodes]
-    held_media = [own if node.parent is None else None for node, own in zip(nodes, media, strict=True)]
+    held_media = [own if node.start == 0 else None for node, own in zip(nodes, media, strict=True)]
     read = None if sequences[0].in_router_loss else sorted(set(output_index))
-    attention = segment_attention(model, segments, held_media, mode.varlen, read)
+    if start:
+        attention = SegmentAttention(_after_prefix(segments, start), mode.varlen, read)
+    else:
+        attention = segment_attention(model, segments, held_media, mode.varlen, read)
     inputs = mixing_inputs(attention, SegmentRecurrence(segments), model.device)
     inputs |= {"input_ids": torch.tensor([ids]), "position_ids": _position_ids(nodes, media, model)}
-    if any(media):
+    if any(held_media):
         inputs[tower.KEYWORD] = items_of(held_media)
     repeats = numpy.repeat([len(node.members) for node in nodes], [segment.length for segment in segments])
     return inputs, output_index, torch.from_numpy(repeats)[None]
+
+
+def _after_prefix(segments: list[Segment], length: int) -> list[Segment]:
+    """The same tree below a root whose keys and values are all cached."""
+    children = [Segment(segment.length, 0 if segment.parent is None else segment.parent + 1) for segment in segments]
+    return [Segment(length, cached=length), *children]
 
 
 def _position_ids(nodes: list[Node], media: list[Media | None], model: PreTrainedModel) -> Tensor:

@@ -12,12 +12,15 @@ from transformers import PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from swiftrl.model.families import needs_eager_attention
-from swiftrl.model.head import Head
+from swiftrl.model.head import Head, hidden_state_head
 from swiftrl.model.parts import run_backbone, text_part
+from swiftrl.packing import prefix_cache
 from swiftrl.packing.attention_interface import EAGER_NAME, NAME
-from swiftrl.packing.batch import PackedBatch
+from swiftrl.packing.batch import PackedBatch, pack
 from swiftrl.packing.mode import ForwardMode
+from swiftrl.packing.prefix_cache import PrefixCache
 from swiftrl.packing.recurrent_layers import install_adapters
+from swiftrl.packing.sequence import TokenSequence
 
 KEYWORD = "swiftrl_head"  # of a model's call
 ModelCall = Callable[..., dict[str, Tensor]]  # a model that went through `use_mode`, with any wrappers around it
@@ -41,10 +44,29 @@ class Outputs:
         return self.batch.in_rows(self.values[name])
 
 
-def forward(model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
+def forward(
+    model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False, cache: PrefixCache | None = None
+) -> Outputs:
     repeats = batch.to_device(batch.repeats) if with_router_loss else None
     request = HeadRequest(head, batch.output_index, batch.targets, repeats)
-    return Outputs(batch, model(**batch.inputs | {KEYWORD: request}))
+    keywords = {KEYWORD: request, prefix_cache.KEYWORD: cache} if cache else {KEYWORD: request}
+    return Outputs(batch, model(**batch.inputs, **keywords))
+
+
+def cached_prefix(model: ModelCall, batch: PackedBatch, mode: ForwardMode, like: PreTrainedModel) -> PrefixCache | None:
+    """The states of the batch's shared prefix, for its next forward pass. `like` is the model that it was packed for.
+
+    The micro-batches of a prefix must each run the same models in the same order, such as a reference and the policy.
+    """
+    if batch.prefix is None:
+        return None
+
+    def run(sequence: TokenSequence | None, start: int, cache: PrefixCache) -> list[Tensor]:
+        prefix = pack([sequence] if sequence else [], mode, like, start)
+        return list(forward(model, prefix, hidden_state_head, cache=cache).values.values())
+
+    leaves = batch.prefix.leaves(next(batch.pass_numbers), run)
+    return PrefixCache(leaves) if batch.start else None
 
 
 def use_mode(model: PreTrainedModel, mode: ForwardMode) -> None:

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
 from swiftrl.console import notice
 from swiftrl.distributed import shards
-from swiftrl.model.head import LogProbHead
+from swiftrl.model.head import hidden_state_head
 from swiftrl.model.oom import is_oom
-from swiftrl.model.parts import backbone_end, layers_in, text_part
+from swiftrl.model.parts import layers_in, text_part
 from swiftrl.packing.batch import pack
 from swiftrl.packing.forward import forward, use_mode
 from swiftrl.packing.mode import PADDED, ForwardMode
@@ -34,6 +33,8 @@ from swiftrl.packing.probes import (
     rounding_dtype,
     rounding_noise,
     rounds_by_batch,
+    set_for_now,
+    skipping_layers,
 )
 from swiftrl.packing.sequence import TokenSequence
 
@@ -114,7 +115,6 @@ class LongProbe:
         model = self.model
         batch = pack(rows, mode, model)
         embeddings = model.get_input_embeddings()
-        states: list[Tensor] = []
         shape = VOCABULARY, shards.shape(embeddings.weight)[1]
         # The gradient of these zeros is that of the embeddings, summed by token id, which no packing should change.
         offsets = torch.zeros(shape, device=model.device, requires_grad=True)
@@ -122,18 +122,19 @@ class LongProbe:
         def add_offsets(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             return output + offsets[args[0] % VOCABULARY].to(output.dtype)
 
-        def keep_states(module: nn.Module, args: object, output: ModelOutput) -> None:
-            last = output.last_hidden_state.detach().flatten(0, 1)[batch.output_index]
-            states.extend(last.float().split(batch.output_counts))
-
         with (
             self._few_layers(),
             _training_without_dropout(model),
             torch.set_grad_enabled(self.gradients and torch.is_grad_enabled()),
             embeddings.register_forward_hook(add_offsets),
-            backbone_end(model).register_forward_hook(keep_states),
         ):
-            loss = forward(model, batch, LogProbHead()).values["log_probs"].sum()
+            last = forward(model, batch, hidden_state_head).values["states"].float()
+            # Each target gives its state a direction of its own. The LM head would take most of this check's time.
+            directions = torch.outer(batch.targets + 1, torch.arange(1, last.size(1) + 1, device=last.device)).sin()
+            states, loss = (
+                list(last.detach().split(batch.output_counts)),
+                (last * directions).sum() / last.size(1) ** 0.5,
+            )
             if not loss.requires_grad:
                 return Result(states, [])
             weights = [w for layer in self.kept for w in layer.parameters() if w.requires_grad]
@@ -144,19 +145,10 @@ class LongProbe:
     @contextmanager
     def _few_layers(self) -> Iterator[None]:
         """Skip all but the kept layers. The last is checkpointed, so training is tried with and without that."""
-        first_outputs: list[object] = []
-
-        def skip(states: Tensor, *args: object, **kwargs: object) -> object:
-            return (states, *first_outputs[0][1:]) if isinstance(first_outputs[0], tuple) else states
-
-        with ExitStack() as undo:
+        with skipping_layers(self.layers, self.kept), ExitStack() as undo:
             for layer in self.layers:
-                _set_for_now(undo, layer, gradient_checkpointing=layer is self.layers[-1])
-                _set_for_now(undo, layer, _gradient_checkpointing_func=partial(checkpoint, use_reentrant=False))
-                if layer not in self.kept:
-                    _set_for_now(undo, layer, forward=skip)
-                elif layer is self.layers[0]:
-                    undo.enter_context(layer.register_forward_hook(lambda *call: first_outputs.append(call[-1])))
+                set_for_now(undo, layer, gradient_checkpointing=layer is self.layers[-1])
+                set_for_now(undo, layer, _gradient_checkpointing_func=partial(checkpoint, use_reentrant=False))
             yield
 
 
@@ -193,16 +185,7 @@ def _training_without_dropout(model: PreTrainedModel) -> Iterator[None]:
         undo.callback(model.train, model.training)
         for module in model.train().modules():
             if isinstance(module, nn.Dropout):
-                _set_for_now(undo, module, p=0.0)
+                set_for_now(undo, module, p=0.0)
             rates = [name for name, value in vars(module).items() if type(value) is float and RANDOM_RATES.search(name)]
-            _set_for_now(undo, module, **dict.fromkeys(rates, 0.0))
+            set_for_now(undo, module, **dict.fromkeys(rates, 0.0))
         yield
-
-
-def _set_for_now(undo: ExitStack, module: nn.Module, **values: object) -> None:
-    for name, value in values.items():
-        if name in vars(module):
-            undo.callback(setattr, module, name, getattr(module, name))
-        else:
-            undo.callback(delattr, module, name)
-        setattr(module, name, value)

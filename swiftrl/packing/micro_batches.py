@@ -1,8 +1,4 @@
-"""Splitting a step's units into micro-batches of up to a token budget.
-
-All ranks split at the same indices, so they run equally many forward passes, as ZeRO-3 needs. A rank with fewer units
-has shorter or empty micro-batches at the end.
-"""
+"""Splitting units into micro-batches of up to a token budget."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -13,7 +9,8 @@ from swiftrl.packing.mode import ForwardMode
 from swiftrl.packing.sequence import TokenSequence, Unit
 from swiftrl.packing.tree import prefix_tree
 
-REPEATED_SHARE = 0.05  # of a step's tokens, that splitting groups may add in order to save forward passes
+# To save forward passes, repeated prompts may add this share to a step's tokens, and a repeated system prompt as much.
+REPEATED_SHARE = 0.024
 
 
 @dataclass(frozen=True)
@@ -59,11 +56,11 @@ def _prompt_key(sequence: TokenSequence) -> tuple[int, ...]:
 
 
 def grouped_order(sizes: Sequence[UnitSize]) -> list[int]:
-    """Groups together, long before short, and units without outputs last, so that the ranks' units line up."""
+    """Groups together and long before short, which keeps padding low and the ranks' micro-batches alike."""
     longest: dict[int, int] = {}
     for size in sizes:
         longest[size.group] = max(longest.get(size.group, 0), size.longest_sequence)
-    keys = [(not size.has_outputs, -longest[size.group], size.group, -size.longest_sequence) for size in sizes]
+    keys = [(-longest[size.group], size.group, -size.longest_sequence) for size in sizes]
     return sorted(range(len(sizes)), key=keys.__getitem__)
 
 
@@ -87,41 +84,35 @@ def batch_budget(sizes: Sequence[UnitSize], batch_size: int) -> int:
 
 
 def split_micro_batches(
-    per_rank: Sequence[Sequence[UnitSize]], mode: ForwardMode, batch_size: int, max_tokens: int | None
+    sizes: Sequence[UnitSize], mode: ForwardMode, batch_size: int, budget: int | None
 ) -> list[slice]:
-    """Slices of each rank's units, which are in `grouped_order`. A unit that is too large for the budget goes alone."""
-    # Units without outputs need no forward pass. If there are no others, one pass remains, to give zero gradients.
-    total = max(1, *(sum(size.has_outputs for size in sizes) for sizes in per_rank))
-    if max_tokens is None and not mode.packed:
-        return [slice(start, min(start + batch_size, total)) for start in range(0, total, batch_size)]
-    budget = max_tokens or max(batch_budget(sizes, batch_size) for sizes in per_rank)
+    """Slices of units that are in `grouped_order`. A unit that is too large for the budget goes alone.
 
-    filled = _split_at(range(1, total + 1), per_rank, mode, budget)
+    Without a budget, each slice has `batch_size` units.
+    """
+    total = len(sizes)
+    if budget is None or not total:
+        return [slice(start, start + batch_size) for start in range(0, total, batch_size)]
+    filled = _split_at(range(1, total + 1), sizes, mode, budget)
     if not mode.share_prefix:
         return filled
-    between_groups = [end for end in range(1, total) if not any(_splits_group(sizes, end) for sizes in per_rank)]
-    aligned = _split_at([*between_groups, total], per_rank, mode, budget)
+    between_groups = [end for end in range(1, total) if sizes[end].group != sizes[end - 1].group]
+    whole = _split_at([*between_groups, total], sizes, mode, budget)
 
     def tokens(slices: list[slice]) -> int:
-        return sum(token_count(sizes[part], mode) for sizes in per_rank for part in slices)
+        return sum(token_count(sizes[part], mode) for part in slices)
 
     # Groups stay whole, unless that takes more forward passes only to save a few tokens of short prompts.
-    if len(aligned) > len(filled) and tokens(filled) <= (1 + REPEATED_SHARE) * tokens(aligned):
+    if len(whole) > len(filled) and tokens(filled) <= (1 + REPEATED_SHARE) * token_count(sizes, mode):
         return filled
-    return aligned
+    return whole
 
 
-def _splits_group(sizes: Sequence[UnitSize], end: int) -> bool:
-    return end < len(sizes) and sizes[end].has_outputs and sizes[end].group == sizes[end - 1].group
-
-
-def _split_at(
-    edges: Sequence[int], per_rank: Sequence[Sequence[UnitSize]], mode: ForwardMode, budget: int
-) -> list[slice]:
+def _split_at(edges: Sequence[int], sizes: Sequence[UnitSize], mode: ForwardMode, budget: int) -> list[slice]:
     """Each micro-batch ends at the last of the sorted `edges` that fits the budget, or else where it is full."""
 
     def tokens(start: int, end: int) -> int:
-        return max(token_count(sizes[start:end], mode) for sizes in per_rank)
+        return token_count(sizes[start:end], mode)
 
     slices: list[slice] = []
     start = 0

@@ -14,13 +14,13 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError, first_line
-from swiftrl.model.families import image_attention, packing_obstacle
+from swiftrl.model.families import image_attention, packing_obstacle, rope_follows_length
 from swiftrl.model.head import LogProbHead
 from swiftrl.model.parts import text_part
 from swiftrl.packing.attention import SegmentAttention
 from swiftrl.packing.attention_interface import AttentionSettings, mixing_inputs
 from swiftrl.packing.batch import pack
-from swiftrl.packing.forward import forward, use_mode
+from swiftrl.packing.forward import cached_prefix, forward, use_mode
 from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.media import media_inputs, token_types
 from swiftrl.packing.mode import PADDED, ForwardMode
@@ -28,6 +28,7 @@ from swiftrl.packing.probes import compute_dtype, disagreement, evaluating, prob
 from swiftrl.packing.recurrence import SegmentRecurrence
 from swiftrl.packing.recurrence_check import recurrence_problem
 from swiftrl.packing.sequence import TokenSequence
+from swiftrl.packing.shared_prefix import SharedPrefix
 from swiftrl.packing.tree import Segment
 
 
@@ -95,6 +96,25 @@ def change_problem(
         return problem or (long_probe.problem(mode) if long_probe else None)
     except Exception as error:  # whatever a model raises here, it ran without the change
         return f"it failed with {first_line(error)}"
+
+
+def shared_prefix_problem(model: PreTrainedModel, mode: ForwardMode) -> str | None:
+    """Run a prompt and its completions in two forward passes, and say how that differs from one."""
+    if rope_follows_length(model):
+        return "its rotary embedding depends on the length of the row"
+    ids = probe_tokens(model, 12).tolist()
+    sequences = [TokenSequence.from_completion(ids[:6], completion) for completion in (ids[6:9], ids[9:])]
+    prefix = SharedPrefix(sequences)
+    batch = replace(pack(sequences, mode, model, prefix.length), prefix=prefix)
+    with evaluating(model):
+        expected = _log_probs(model, sequences, mode)
+        try:
+            outputs = forward(model, batch, LogProbHead(), cache=cached_prefix(model, batch, mode, model))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever a model raises here, each micro-batch can compute its own prefix
+            return f"it failed with {first_line(error)}"
+    return disagreement(model, outputs.values["log_probs"], expected)
 
 
 def _obstacle(model: PreTrainedModel, image: Prompt | None) -> str | None:

@@ -1,13 +1,14 @@
 """What the parity checks share: random tokens, and the precision that a model computes in."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from swiftrl.model.parts import placeholder_ids
+from swiftrl.distributed import shards
+from swiftrl.model.parts import Parts, layers_in, placeholder_ids
 
 # The mean gap between log-probabilities that rounding alone stays under.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
@@ -82,3 +83,41 @@ def evaluating(model: PreTrainedModel) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
+
+
+@contextmanager
+def skipping_layers(layers: Sequence[nn.Module], kept: Sequence[nn.Module]) -> Iterator[None]:
+    """Each layer that is not kept returns its input. The first must be kept, and shows the form of an output."""
+    first_outputs: list[object] = []
+
+    def skip(*args: object, **kwargs: object) -> object:
+        states = [*args, *kwargs.values()][0]
+        return (states, *first_outputs[0][1:]) if isinstance(first_outputs[0], tuple) else states
+
+    with ExitStack() as undo:
+        for layer in layers:
+            if layer not in kept:
+                set_for_now(undo, layer, forward=skip)
+            elif layer is layers[0]:
+                undo.enter_context(layer.register_forward_hook(lambda *call: first_outputs.append(call[-1])))
+        yield
+
+
+def shallow_tower(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Skip the vision tower's layers that are like its first. What is checked is how its output reaches the decoder."""
+
+    def kind(layer: nn.Module) -> object:
+        return type(layer), list(map(shards.shape, layer.parameters()))
+
+    tower = Parts(model).tower if placeholder_ids(model.config) else None
+    layers = layers_in(tower) if tower else []
+    return skipping_layers(layers, layers[:1] + [layer for layer in layers if kind(layer) != kind(layers[0])])
+
+
+def set_for_now(undo: ExitStack, module: nn.Module, **values: object) -> None:
+    for name, value in values.items():
+        if name in vars(module):
+            undo.callback(setattr, module, name, getattr(module, name))
+        else:
+            undo.callback(delattr, module, name)
+        setattr(module, name, value)

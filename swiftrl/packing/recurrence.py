@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad
 
+from swiftrl.packing.prefix_cache import PrefixCache
 from swiftrl.packing.tree import Segment, path_from_root
 
 KEYWORD = "swiftrl_recurrence"  # of a model's call
@@ -51,17 +52,21 @@ class SegmentRecurrence:
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
         self._starts = list(accumulate((segment.length for segment in segments), initial=0))
-        self._padding = self._starts[-1]  # the index of a token of zeros, which is appended to the row
+        self._padding = self._starts[-1]  # the index of the first token that is appended to the row
         self._convolution_indices: dict[int, tuple[Tensor, Tensor]] = {}
         self._scan_layout: tuple[list[ScanBatch], Tensor, Tensor] | None = None
 
-    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """Put the tokens that precede each segment in front of it, convolve that row, and drop their outputs."""
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor, earlier: Tensor | None = None) -> Tensor:
+        """Put the tokens that precede each segment in front of it, convolve that row, and drop their outputs.
+
+        `earlier` has the inputs that precede the segments without a parent. By default those are zeros.
+        """
         reach = convolution.kernel_size[0] - 1
         if reach not in self._convolution_indices:
             self._convolution_indices[reach] = self._lay_out_convolution(reach, inputs.device)
         spread, collect = self._convolution_indices[reach]
-        row = _with_padding(inputs).index_select(0, spread).to(convolution.weight.dtype)
+        row = pad(inputs[0], (0, 0, 0, reach)) if earlier is None else torch.cat([inputs[0], earlier])
+        row = row.index_select(0, spread).to(convolution.weight.dtype)
         outputs = conv1d(row.T[None], convolution.weight, convolution.bias, groups=convolution.groups)
         return outputs[0].T.index_select(0, collect)[None].to(inputs.dtype)
 
@@ -69,9 +74,9 @@ class SegmentRecurrence:
         return self.scan_with_states(scan, inputs)[0]
 
     def scan_with_states(
-        self, scan: Scan, inputs: Sequence[Tensor], earlier: Tensor | None = None
+        self, scan: Scan, inputs: Sequence[Tensor], earlier: Sequence[Tensor] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """The outputs, and the state after each segment. In the sampler, `earlier` has the state before each."""
+        """The outputs, and the state after each segment. `earlier` has the state before each without a parent."""
         self._scan_layout = self._scan_layout or self._lay_out_scans(inputs[0].device)
         batches, spread, collect = self._scan_layout
         sizes = [len(batch.segments) * batch.width for batch in batches]
@@ -80,22 +85,22 @@ class SegmentRecurrence:
         outputs = []
         for batch, *flat in zip(batches, *parts, strict=True):
             rows = [each.unflatten(0, (len(batch.segments), batch.width)) for each in flat]
-            first_states = self._first_states(batch, states) if earlier is None else earlier[batch.segments]
-            output, last_states = scan(first_states, *rows)
+            output, last_states = scan(self._first_states(batch, states, earlier), *rows)
             states.update(zip(batch.segments, last_states.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).index_select(0, collect)[None], states
 
-    def _first_states(self, batch: ScanBatch, states: dict[int, Tensor]) -> Tensor | None:
-        parents = [parent for index in batch.segments if (parent := self.segments[index].parent) is not None]
-        return torch.stack([states[parent] for parent in parents]) if parents else None
+    def _first_states(self, batch: ScanBatch, states: dict[int, Tensor], earlier: Sequence[Tensor]) -> Tensor | None:
+        if parents := [parent for index in batch.segments if (parent := self.segments[index].parent) is not None]:
+            return torch.stack([states[parent] for parent in parents])
+        return torch.stack([earlier[index] for index in batch.segments]) if earlier else None
 
     def _tokens(self, index: int) -> range:
         return range(self._starts[index], self._starts[index + 1])
 
     def _tokens_before(self, index: int, count: int) -> list[int]:
-        """The last `count` tokens of a segment's ancestors, after zeros if they have fewer."""
-        tokens = [self._padding] * count
+        """The last `count` tokens of a segment's ancestors, after the appended ones if they have fewer."""
+        tokens = list(range(self._padding, self._padding + count))
         for ancestor in path_from_root(self.segments, index)[:-1]:
             tokens += self._tokens(ancestor)[-count:]
         return tokens[len(tokens) - count :]
@@ -117,6 +122,29 @@ class SegmentRecurrence:
                 collect[tokens.start : tokens.stop] = range(len(spread), len(spread) + len(tokens))
                 spread += [*tokens, *[self._padding] * (batch.width - len(tokens))]
         return batches, _on(device, spread), _on(device, collect)
+
+
+@dataclass(frozen=True)
+class ContinuedRecurrence:
+    """The `Recurrence` of one layer in a pass that continues a shared prefix, or that is one and so has one segment."""
+
+    tree: SegmentRecurrence
+    cache: PrefixCache
+    mixer: nn.Module
+
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+        slot, reach = (self.mixer, "convolution"), convolution.kernel_size[0] - 1
+        earlier = self.cache.earlier[slot] if self.cache.earlier else inputs.new_zeros(reach, inputs.size(2))
+        last = torch.cat([earlier, inputs[0, max(0, inputs.size(1) - reach) :]])
+        self.cache.record(slot, last[len(last) - reach :])
+        return self.tree.convolve(convolution, inputs, earlier)
+
+    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        slot = self.mixer, "state"
+        earlier = [self.cache.earlier[slot]] * len(self.tree.segments) if self.cache.earlier else []
+        outputs, states = self.tree.scan_with_states(scan, inputs, earlier)
+        self.cache.record(slot, states[0])
+        return outputs
 
 
 def scan_batches(segments: list[Segment]) -> list[ScanBatch]:

@@ -24,9 +24,9 @@ LIMIT = 0.2  # relative. A lost state, or a lost gradient of one, gives an error
 class _CountingRecurrence(SegmentRecurrence):
     layers = 0
 
-    def convolve(self, convolution: nn.Conv1d, inputs: Tensor) -> Tensor:
+    def convolve(self, convolution: nn.Conv1d, inputs: Tensor, earlier: Tensor | None = None) -> Tensor:
         self.layers += 1
-        return super().convolve(convolution, inputs)
+        return super().convolve(convolution, inputs, earlier)
 
 
 def recurrence_problem(model: PreTrainedModel, mode: ForwardMode, gradients: bool) -> str | None:

@@ -18,7 +18,8 @@ from transformers.activations import ACT2FN
 
 from swiftrl.model.families import RecurrentKind, is_mamba, recurrent_kind
 from swiftrl.model.parts import layers_in
-from swiftrl.packing.recurrence import KEYWORD, Recurrence
+from swiftrl.packing import prefix_cache
+from swiftrl.packing.recurrence import KEYWORD, ContinuedRecurrence, Recurrence
 
 Mixer = Any  # a module of transformers, of one of the classes in families.py
 Kernel = Callable[..., tuple[Tensor, Tensor]]
@@ -142,9 +143,12 @@ def _wrap_mixers(layer: nn.Module, args: object) -> None:
 def _forward(
     mixer: Mixer, kind: RecurrentKind, plain: Callable[..., Tensor], hidden_states: Tensor, *args: object, **kwargs: Any
 ) -> Tensor:
-    if KEYWORD in kwargs:
-        return ADAPTERS[kind](mixer, kwargs[KEYWORD], hidden_states)
-    return plain(hidden_states, *args, **kwargs)
+    if KEYWORD not in kwargs:
+        return plain(hidden_states, *args, **kwargs)
+    recurrence = kwargs[KEYWORD]
+    if cache := kwargs.get(prefix_cache.KEYWORD):
+        recurrence = ContinuedRecurrence(recurrence, cache, mixer)
+    return ADAPTERS[kind](mixer, recurrence, hidden_states)
 
 
 def _avoid_fused_kernel(mixer: nn.Module, args: object) -> None:

@@ -27,7 +27,7 @@ class Segment:
     length: int
     parent: int | None = None  # the index of the segment that this one continues
     images: tuple[Span, ...] = ()  # only a segment without a parent has any
-    cached: int = 0  # in the sampler, its first tokens whose keys and values come from the KV cache
+    cached: int = 0  # its first tokens, whose keys and values come from an earlier forward pass
 
     @property
     def queries(self) -> int:
@@ -52,11 +52,11 @@ class Node:
     parent: int | None = None
 
 
-def prefix_tree(sequences: list[TokenSequence], share_prefix: bool) -> list[Node]:
-    """The nodes in depth-first order. A sequence with no token to compute is in none of them."""
+def prefix_tree(sequences: list[TokenSequence], share_prefix: bool, start: int = 0) -> list[Node]:
+    """The nodes in depth-first order, from the token `start` on. A sequence with no token to compute is in none."""
     needed = [index for index, sequence in enumerate(sequences) if sequence.computed_length]
     if not share_prefix:
-        return [Node([index], 0, sequences[index].computed_length) for index in needed]
+        return [Node([index], start, sequences[index].computed_length) for index in needed]
     # Images of one size have the same token ids, so sequences with other media are kept apart from the start.
     by_media: dict[int | None, list[int]] = {}
     for index in needed:
@@ -64,7 +64,7 @@ def prefix_tree(sequences: list[TokenSequence], share_prefix: bool) -> list[Node
         by_media.setdefault(media.key if media else None, []).append(index)
 
     nodes: list[Node] = []
-    pending = _children(sequences, list(by_media.values()), 0, None)[::-1]
+    pending = _children(sequences, list(by_media.values()), start, None)[::-1]
     while pending:
         node = pending.pop()
         nodes.append(node)

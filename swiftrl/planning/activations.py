@@ -39,6 +39,7 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
     policy, checkpointing = job.policy, layout.gradient_checkpointing
     models = [as_run(job, layout, sizes) for sizes in trained_models(job)]
     kept = sum(_kept(job, sizes, micro_batch, checkpointing) for sizes in models)
+    kept += kept_prefix_bytes(job, micro_batch)
     kept += 0 if layout.deepspeed else sum(sizes.casts for sizes in models)
     layer = max(_layer_peak(job, sizes, micro_batch, checkpointing) for sizes in models)
     layer += _widened_key_gradients(job, micro_batch, cpu)
@@ -61,6 +62,13 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
     ]  # fmt: skip
 
 
+def kept_prefix_bytes(job: Job, micro_batch: Pass) -> float:
+    """The keys and values of a prefix that several micro-batches share, their gradients, and DPO's reference's."""
+    copies = 3 if job.options.method == "dpo" else 2
+    token = sum(sizes.language.keys + sizes.language.values for sizes in trained_models(job)) * job.itemsize
+    return copies * micro_batch.kept_prefix * token
+
+
 def activation_bytes(job: Job, layout: Layout, cpu: bool) -> float:
     """The bytes of activations and logits for a micro-batch that fills its token budget."""
     micro_batch = largest_pass(job, layout)
@@ -70,10 +78,11 @@ def activation_bytes(job: Job, layout: Layout, cpu: bool) -> float:
     return size * max(1, budget / micro_batch.tokens)
 
 
-def sampling_parts(job: Job, layout: Layout, cpu: bool) -> ByteCounts:
-    policy, prompt = job.policy, job.lengths.longest.prompt
-    rows = job.rollout // layout.ranks
-    prompts = math.ceil(rows / job.group)
+def sampling_parts(job: Job, layout: Layout, cpu: bool, rows: int) -> ByteCounts:
+    """`rows` decode at once. When others take the place of those that finish, each may have a prompt of its own."""
+    policy, prompt, completions = job.policy, job.lengths.longest.prompt, job.rollout // layout.ranks
+    with_cache = completions if job.options.has_agent else rows  # an episode keeps its KV cache between turns
+    prompts = min(with_cache, math.ceil(completions / job.group))
     sharded = is_zero3(job, layout)
     lockstep = sharded and not layout.ds3_gather_for_generation
     copied = policy.linear if cpu and job.packing.share_prefix else policy.adapted * (not job.options.quant_method)
@@ -83,7 +92,7 @@ def sampling_parts(job: Job, layout: Layout, cpu: bool) -> ByteCounts:
     return {
         "gathered": whole,
         "merged copy": copied * job.itemsize * (layout.sampler_merge_weights and not lockstep),
-        "KV cache": sampler_cache_bytes(job, prompts, prompt, rows, job.completion_length(prompt)),
+        "KV cache": sampler_cache_bytes(job, prompts, prompt, with_cache, job.completion_length(prompt)),
         "activations": max(prefill * policy.language.scoring_peak, _tower_peak(policy, images)),
         "logits": 24 * rows * policy.vocabulary,
     }

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import ceil
+from statistics import median_high
 
 import numpy
 from datasets import Dataset
@@ -10,6 +12,7 @@ from datasets import Dataset
 from swiftrl.data.encode import IGNORED, Example
 from swiftrl.options import environment
 from swiftrl.options.options import Options
+from swiftrl.packing.tree import common_length
 from swiftrl.planning.sizes import Sizes
 
 SAMPLE = 128  # rows
@@ -33,19 +36,27 @@ class Lengths:
     typical: tuple[RowLengths, ...]  # an even sample, shortest first
     longest: RowLengths
     origin: str
+    common_start: int = 0  # tokens that a typical row shares with others, such as a system prompt
 
 
 def sampled(rows: Dataset, sizes: numpy.ndarray, image_ids: Sequence[int]) -> Lengths:
     """`rows` are tokenised examples, and `sizes` the tokens of each."""
     order = numpy.argsort(sizes, kind="stable")
     indices = order[numpy.linspace(0, len(order) - 1, min(SAMPLE, len(order))).round().astype(int)]
-    typical = [_row(rows[int(index)], image_ids) for index in indices]
+    examples = [rows[int(index)] for index in indices]
+    typical = [_row(example, image_ids) for example in examples]
     longest = max((_row(rows[int(index)], image_ids) for index in order[-16:]), key=lambda row: row.longest)
-    return Lengths(tuple(typical), longest, "in the data")
+    prompts = sorted(_ids(example)[: row.prompt] for example, row in zip(examples, typical, strict=True))
+    starts = [] if longest.images else [common_length(list(pair)) for pair in pairwise(prompts)]
+    return Lengths(tuple(typical), longest, "in the data", median_high(starts or [0]))
+
+
+def _ids(example: Example) -> list[int]:
+    return example.get("prompt") or example["input_ids"]
 
 
 def _row(example: Example, image_ids: Sequence[int]) -> RowLengths:
-    ids = example.get("prompt") or example["input_ids"]
+    ids = _ids(example)
     images = sum(map(ids.count, image_ids))
     sides = [example[name] for name in ("labels", "rejected_labels") if name in example]
     starts = [next((i for i, label in enumerate(side) if label != IGNORED), len(side)) for side in sides]

@@ -16,6 +16,7 @@ RUNTIME = 1 * GIB  # CUDA's context and NCCL's buffers, or on a CPU the librarie
 PROCESS = 3 * GIB  # of the host's memory, for each rank on a GPU
 GRAPHS = GIB // 2  # vLLM's CUDA graphs
 AMPLE_CACHE = 2 * GIB  # the least KV cache if there is room: vLLM fails to start if its needs were underestimated
+FEWEST_ROWS = 4  # that the built-in sampler decodes at once, unless a flag says fewer
 MAX_SHARE = 0.9
 SHARE_STEP = 0.001  # a share is rounded down to this
 OFFLOAD_FLAG_OF = {
@@ -33,6 +34,7 @@ class Memory:
     cached_tokens: float  # the capacity of vLLM's KV cache
     obstacle: str | None  # why it does not fit
     fits_device: bool  # true even if the host's RAM is too small
+    sampler_rows: int | None = None  # the completions that the built-in sampler decodes at once, if not all
 
     @property
     def fullest(self) -> str:
@@ -49,6 +51,7 @@ def usable(cluster: Cluster) -> float:
 
 def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
     phases, host = _trainer(job, layout, cluster)
+    rows = _add_sampler(job, layout, cluster, phases) if job.options.has_sampler and not layout.use_vllm else None
     share, tokens, obstacle = None, 0.0, None
     if layout.use_vllm and job.options.has_sampler:
         share, tokens, obstacle = _add_engine(job, layout, cluster, phases)
@@ -63,11 +66,11 @@ def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
     fits_device = not obstacle
     if fits_device and host > cluster.host_gib * GIB:
         obstacle = f"the host needs {host / GIB:,.0f} GiB"
-    return Memory(phases, host, share, tokens, obstacle, fits_device)
+    return Memory(phases, host, share, tokens, obstacle, fits_device, rows)
 
 
 def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, ByteCounts], float]:
-    """The phases without vLLM, and the bytes that a rank keeps on the host."""
+    """The phases without the engine that samples, and the bytes that a rank keeps on the host."""
     options, cpu = job.options, cluster.is_cpu
     micro_batch = largest_pass(job, layout)
     always, host = trained_states(job, layout, cpu)
@@ -93,7 +96,7 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
             phases["generation"]["activations"] = engine_tower_bytes(job)
         host += sum(always.get(name, 0) for name in offloaded)
     elif options.has_sampler:
-        phases["generation"] = _joined(always, sampling_parts(job, layout, cpu))
+        phases["generation"] = always
 
     scorers = job.frozen | ({"reference": job.policy} if options.has_reference and "reference" not in on_device else {})
     scorings = [
@@ -109,6 +112,24 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
     moments = [*training_moments(job, layout, micro_batch, cpu), update_bytes(job, layout, cpu)]
     phases["training"] = _joined(always, _largest(moments))
     return phases, host
+
+
+def _add_sampler(job: Job, layout: Layout, cluster: Cluster, phases: dict[str, ByteCounts]) -> int | None:
+    """Add the built-in sampler to `phases`. Return how many completions it decodes at once, or None for all."""
+    completions, flag = job.rollout // layout.ranks, job.options.sampler_max_num_seqs
+
+    def generation(rows: int) -> ByteCounts:
+        return _joined(phases["generation"], sampling_parts(job, layout, cluster.is_cpu, rows))
+
+    def fits(rows: int) -> bool:
+        return sum(generation(rows).values()) <= usable(cluster)
+
+    rows = min(completions, flag or completions)
+    if not flag and not fits(rows) and fits(FEWEST_ROWS):  # if not even those fit, the rows are not the cause
+        while not fits(rows):
+            rows = max(FEWEST_ROWS, rows * 3 // 4)
+    phases["generation"] = generation(rows)
+    return flag or (rows if rows < completions else None)
 
 
 def _sync_parts(job: Job, layout: Layout) -> ByteCounts:

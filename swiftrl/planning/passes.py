@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from swiftrl.packing.micro_batches import UnitSize, grouped_order, split_micro_batches, token_count
+from swiftrl.packing.micro_batches import UnitSize, batch_budget, token_count
+from swiftrl.packing.schedule import Split, split_step
+from swiftrl.packing.tree import MIN_SHARED_TOKENS
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import RowLengths
@@ -21,6 +23,7 @@ class Pass:
     pairs: float  # query-key pairs in attention
     images: float  # image tokens
     segments: float = 0  # prompts and completions, each of which has a state in a recurrent layer
+    kept_prefix: float = 0  # tokens whose keys and values are kept from one micro-batch to the next
 
 
 def largest_pass(job: Job, layout: Layout) -> Pass:
@@ -99,25 +102,44 @@ def _passes(job: Job, rows: list[RowLengths], batch: int, count: int, limit: int
         units = units[:count]
     if options.micro_batch_term:
         size = batch * len(units) // count
-        slices = [slice(start, start + size) for start in range(0, len(units), size)]
+        indices = list(range(len(units)))
+        split = Split([], [indices[start : start + size] for start in range(0, len(units), size)])
     else:
-        units = [units[index] for index in grouped_order(units)]
-        slices = split_micro_batches([units], packing, batch, limit)
-    passes: list[tuple[float, ...]] = []
-    for micro_batch in (units[part] for part in slices):
-        prompts = {unit.group: unit.prompt for unit in micro_batch}
-        sequences = [(unit.prompt, length) for unit in micro_batch for length in unit.completions]
-        tokens, shared = token_count(micro_batch, packing), packing.share_prefix and len(sequences) > len(prompts)
-        attended = prompts.values() if packing.share_prefix else [prompt for prompt, _ in sequences]
-        passes.append((
-            tokens,
-            sum(unit.count for unit in micro_batch) if packing.packed else tokens,
-            sum(prompt + length for prompt, length in sequences) if shared else 0,
-            sum(prompt**2 / 2 for prompt in attended) + sum(n * (prompt + n / 2) for prompt, n in sequences),
-            sum(rows[group].images for group in prompts),
-            len(sequences) + (len(prompts) if shared else 0),
-        ))  # fmt: skip
-    return passes
+        # A common start is planned as if each prompt had its own, which needs no less memory.
+        start = 0 if packing.share_prefix and limit != 1 and not options.router_aux_loss_coef else None
+        split = split_step(
+            units, packing, batch, limit or (batch_budget(units, batch) if packing.packed else None), start
+        )
+    keeps_start = (
+        packing.share_prefix and limit != 1 and split.parts > 1 and job.lengths.common_start >= MIN_SHARED_TOKENS
+    )
+    common = job.lengths.common_start if keeps_start and not options.micro_batch_term else 0
+    passes = [_pass(job, rows, [units[index] for index in indices], kept=common) for indices in split.others]
+    for first, *later in split.large_groups:
+        prompt = units[first[0]].prompt
+        passes.append(Pass(1, 0, 0, 0, 0))  # the prompt's own pass, whose tokens count with the first micro-batch
+        passes.append(_pass(job, rows, [units[index] for index in first], kept=prompt + common))
+        passes += [
+            _pass(job, rows, [units[i] for i in indices], prompt + common, has_prompt=False) for indices in later
+        ]
+    return [tuple(vars(each).values()) for each in passes]
+
+
+def _pass(job: Job, rows: list[RowLengths], micro_batch: list[UnitSize], kept: int, has_prompt: bool = True) -> Pass:
+    """Without `has_prompt`, an earlier pass has computed the prompt. It is never the largest then."""
+    packing, prompts = job.packing, {unit.group: unit.prompt for unit in micro_batch}
+    sequences = [(unit.prompt, length) for unit in micro_batch for length in unit.completions]
+    tokens, shared = token_count(micro_batch, packing), packing.share_prefix and len(sequences) > len(prompts)
+    attended = prompts.values() if packing.share_prefix else [prompt for prompt, _ in sequences]
+    return Pass(
+        tokens if has_prompt else tokens - sum(prompts.values()),
+        sum(unit.count for unit in micro_batch) if packing.packed else tokens,
+        sum(prompt + length for prompt, length in sequences) if shared else 0,
+        has_prompt * sum(prompt**2 / 2 for prompt in attended) + sum(n * (prompt + n / 2) for prompt, n in sequences),
+        has_prompt * sum(rows[group].images for group in prompts),
+        len(sequences) + (len(prompts) if shared else 0),
+        kept,
+    )
 
 
 def _unit_size(job: Job, group: int, row: RowLengths) -> UnitSize:

@@ -41,7 +41,7 @@ class Estimate:
 
 def estimate(job: Job, layout: Layout, cluster: Cluster) -> Estimate:
     used = memory(job, layout, cluster)
-    return Estimate(layout, used, seconds(job, layout, cluster, used.cached_tokens))
+    return Estimate(layout, used, seconds(job, layout, cluster, used))
 
 
 def ranked(job: Job, given: Layout, cluster: Cluster, free: Collection[str] = EVERYTHING) -> list[Estimate]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from swiftrl.planning.hardware import Cluster
 from swiftrl.planning.job import Job, as_run, has_tuned_head, is_zero3, zero_of
 from swiftrl.planning.layout import Layout
-from swiftrl.planning.memory import OFFLOAD_FLAG_OF, cache_token_bytes
+from swiftrl.planning.memory import OFFLOAD_FLAG_OF, Memory, cache_token_bytes
 from swiftrl.planning.passes import Pass, mean_pass
 from swiftrl.planning.sizes import Sizes
 from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_bytes, trained_count, trained_models
@@ -44,7 +44,7 @@ class Machine:
         return busy + calls * CALL if self.cpu else max(busy, calls * CALL)
 
 
-def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) -> dict[str, float]:
+def seconds(job: Job, layout: Layout, cluster: Cluster, memory: Memory) -> dict[str, float]:
     options, machine = job.options, _machine(job, layout, cluster)
     micro_batch, passes = mean_pass(job, layout)
     # What is done once a rollout, or once for each completion, is spread over the steps that use it.
@@ -53,9 +53,9 @@ def seconds(job: Job, layout: Layout, cluster: Cluster, cached_tokens: float) ->
     phases = {}
     if options.has_sampler and layout.use_vllm:
         phases["sync"] = rollouts * _weight_sync(job, layout, machine)
-        phases["generation"] = rollouts * _engine(job, layout, machine, cached_tokens)
+        phases["generation"] = rollouts * _engine(job, layout, machine, memory.cached_tokens)
     elif options.has_sampler:
-        phases["generation"] = rollouts * _sampler(job, layout, machine)
+        phases["generation"] = rollouts * _sampler(job, layout, machine, memory.sampler_rows)
     if scorers := _scorers(job):
         each = sum(_scoring_pass(job, layout, sizes, micro_batch, machine) for sizes in scorers)
         phases["reference"] = passes * each / uses + rollouts * _offloading(job, layout, machine)
@@ -183,20 +183,22 @@ def _token(job: Job, machine: Machine, rows: float, width: int, calls: float, tr
     return machine.work(flops / width, weights / width + cached + traffic + 24 * rows * policy.vocabulary, calls)
 
 
-def _sampler(job: Job, layout: Layout, machine: Machine) -> float:
-    policy, rows = job.policy, job.rollout / layout.ranks
+def _sampler(job: Job, layout: Layout, machine: Machine, at_once: int | None) -> float:
+    policy, completions = job.policy, job.rollout / layout.ranks
+    rows = min(completions, at_once or completions)
     gather = _gather(job, layout, policy, machine)
     lockstep = bool(gather) and not layout.ds3_gather_for_generation
     merges = layout.sampler_merge_weights and not lockstep
     # Merging leaves a layer fewer kernels, and attending to a shared prompt adds some.
-    calls = (min(policy.language.calls, 50 * policy.layers) if merges else policy.language.calls) + 20 * policy.layers
-    # Nothing is fused: each layer writes its results and its float32 attention scores, and reads them again.
+    calls = (min(policy.language.calls, 20 * policy.layers) if merges else policy.language.calls) + 15 * policy.layers
+    # Each layer writes its results and its float32 attention scores, and reads them again.
     keys = job.mean_prompt + job.completion_length(job.mean_prompt) / 2
     scores = 20 * policy.language.attention_layers * policy.heads * keys
     traffic = rows * (scores + policy.language.traffic * (0.5 if merges and policy.adapted else 1))
     token = _token(job, machine, rows, 1, calls, traffic) * (2 if machine.cpu and not merges else 1) + gather * lockstep
     merging = 14 * (policy.linear if machine.cpu else policy.adapted) / machine.bandwidth * merges
-    return gather + merging + _prefill(job, machine, rows) + job.completion_length(job.mean_prompt) * token
+    steps = completions / rows * job.completion_length(job.mean_prompt)
+    return gather + merging + _prefill(job, machine, completions) + steps * token
 
 
 def _engine(job: Job, layout: Layout, machine: Machine, cached_tokens: float) -> float:

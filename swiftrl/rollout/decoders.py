@@ -18,10 +18,13 @@ class Decoder(Protocol):
 
     can_add_rows: bool  # whether `start` may be called again
 
-    def start(self, prompts: Sequence[Prompt], owners: list[int], episodes: list[int | None]) -> Tensor:
+    def start(
+        self, prompts: Sequence[Prompt], owners: list[int], episodes: list[int | None], more_follow: bool = False
+    ) -> Tensor:
         """Add one row for each entry of `owners`, which are indices of prompts, and return their first logits.
 
-        `episodes` says for each row which multi-turn episode it is a turn of.
+        `episodes` says for each row which multi-turn episode it is a turn of. With `more_follow`, the next call adds
+        further rows for the last prompt.
         """
 
     def step(self, tokens: Tensor) -> Tensor:
@@ -55,7 +58,9 @@ class CacheDecoder:
         self.model, self.call, self.features = model, call, features
         self.cache: dict[str, Any] = {}
 
-    def start(self, prompts: Sequence[Prompt], owners: list[int], episodes: list[int | None]) -> Tensor:
+    def start(
+        self, prompts: Sequence[Prompt], owners: list[int], episodes: list[int | None], more_follow: bool = False
+    ) -> Tensor:
         device = self.model.device
         self.mask = left_padded([torch.ones_like(prompt.ids) for prompt in prompts]).to(device)
         self.positions = torch.tensor([next_position(self.model, prompt) for prompt in prompts], device=device)
@@ -71,7 +76,7 @@ class CacheDecoder:
     def keep(self, rows: list[int]) -> None:
         if not rows:
             return
-        index = self.mask.new_tensor(rows)
+        index = torch.tensor(rows).to(self.mask.device, non_blocking=True)
         self.mask, self.positions = self.mask[index], self.positions[index]
         for cache in self.cache.values():
             cache.reorder_cache(index)  # linear-attention layers have no batch_select_indices

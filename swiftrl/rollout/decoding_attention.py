@@ -28,13 +28,13 @@ class DecodingAttention:
         layer, length = next(self._unvisited), self._length
         if settings.temperature:
             query = settings.temperature.corrected(query, self._positions)
+        rows, heads, _, size = query.shape
         if length > layer.keys.size(2):
-            layer.keys, layer.values = (pad(x, (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
+            layer.keys, layer.values = (pad(x[:rows], (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
         layer.keys[self._rows, :, self._own] = key[:, :, 0].float()
         layer.values[self._rows, :, self._own] = value[:, :, 0]
-        rows, heads, _, size = query.shape
         # From here on, the first axis runs over [row, key head].
-        keys, values = (x[:, :, :length].flatten(0, 1) for x in (layer.keys, layer.values))
+        keys, values = (x[:rows, :, :length].flatten(0, 1) for x in (layer.keys, layer.values))
         with torch.autocast(query.device.type, enabled=False):
             query = query.reshape(len(keys), -1, size).float()
             scores = torch.cat([self._by_group(query, layer.prompt_keys.mT), query.bmm(keys.mT)], dim=2)

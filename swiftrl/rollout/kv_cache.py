@@ -18,14 +18,14 @@ class LayerStore:
 
     prompt_keys: Tensor  # [prompts, key heads, longest prompt, size]
     prompt_values: Tensor
-    keys: Tensor  # [rows, key heads, capacity, size]
+    keys: Tensor  # [rows, key heads, capacity, size]; after the last row there may be room for more
     values: Tensor
 
 
 @dataclass(eq=False)
 class CachedPrompt:
     tokens: Prompt
-    # What a row starts from. They are kept after the prefill only for episodes, whose rows may come one by one.
+    # What a row starts from. They are kept after the prefill only while further rows may come.
     logits: Tensor | None = None
     recurrent_states: list[Tensor] = field(default_factory=list)
 
@@ -56,6 +56,7 @@ class KVCache:
         self.prompts: list[CachedPrompt] = []
         self.rows: list[CachedRow] = []
         self.paused: dict[int, PausedRow] = {}  # by episode
+        self.awaiting_rows: CachedPrompt | None = None  # the prompt of a group that has only partly started
         self._group_indices: dict[int, tuple[Tensor, Tensor]] = {}
 
     @property
@@ -67,6 +68,7 @@ class KVCache:
 
     def add_rows(self, rows: list[CachedRow]) -> None:
         """Make room for these rows and their prompts. The caller fills in their keys and values."""
+        first = len(self.rows)
         self.rows += rows
         self.prompts = list(dict.fromkeys([*self.prompts, *(row.prompt for row in rows)]))
         self._group_indices = {}
@@ -74,7 +76,11 @@ class KVCache:
         for layer in self.layers:
             layer.prompt_keys = _resized(layer.prompt_keys, *prompt_shape)
             layer.prompt_values = _resized(layer.prompt_values, *prompt_shape)
-            layer.keys, layer.values = _resized(layer.keys, *row_shape), _resized(layer.values, *row_shape)
+            if len(layer.keys) < row_shape[0] or layer.keys.size(2) < row_shape[1]:
+                layer.keys, layer.values = (_resized(x[:first], *row_shape) for x in (layer.keys, layer.values))
+            else:  # a weight of zero would not hide a NaN that a finished row left here
+                layer.keys[first : len(self.rows)].zero_()
+                layer.values[first : len(self.rows)].zero_()
 
     def add_layer(self, key: Tensor, value: Tensor) -> LayerStore:
         """The first prefill finds out each layer's heads and sizes."""
@@ -96,17 +102,16 @@ class KVCache:
                 store[targets] = store[originals]
 
     def keep(self, kept: list[int]) -> None:
-        """Keep these rows in this order, and the prompts that they or paused rows continue."""
+        """Keep these rows in this order, and the prompts that they, paused rows or waiting rows continue."""
         self.rows = [self.rows[index] for index in kept]
         self._group_indices = {}
         self.copy_rows(
             {target: source for target, source in enumerate(kept) if target != source}, self.recurrent_states
         )
         self.recurrent_states = [states[: len(kept)] for states in self.recurrent_states]
-        for layer in self.layers:
-            layer.keys, layer.values = layer.keys[: len(kept)], layer.values[: len(kept)]
 
         needed = {row.prompt for row in self.rows} | {paused.row.prompt for paused in self.paused.values()}
+        needed.update(filter(None, [self.awaiting_rows]))
         if len(needed) < len(self.prompts):
             index = self.on_device([slot for slot, prompt in enumerate(self.prompts) if prompt in needed])
             self.prompts = [prompt for prompt in self.prompts if prompt in needed]

@@ -33,7 +33,7 @@ class RecordingRecurrence:
         return torch.cat(own)[None].to(inputs.dtype)
 
     def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        outputs, states = self._scans.scan_with_states(scan, inputs, next(self._earlier, None))
+        outputs, states = self._scans.scan_with_states(scan, inputs, list(next(self._earlier, ())))
         self.states.append(torch.stack([states[index] for index in range(len(states))]).float())
         return outputs
 

@@ -16,7 +16,7 @@ def sample_tokens(logits: Tensor, history: Tensor, draws: Tensor, sampling: Samp
     if sampling.repetition_penalty != 1.0:
         scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(history, logits) / temperature
     if banned := [token for token in sampling.banned_ids if token < scores.size(1)]:
-        scores = scores.index_fill(1, history.new_tensor(banned), -torch.inf)
+        scores = scores.index_fill(1, torch.tensor(banned).to(scores.device, non_blocking=True), -torch.inf)
     tokens = _draw(scores, draws, sampling) if sampling.temperature else scores.argmax(dim=-1, keepdim=True)
     return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]
 

@@ -1,9 +1,11 @@
 """The built-in engine: it samples from the trainer's own model, so there are no weights to send."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from swiftrl.data.media.inputs import Prompt
@@ -15,19 +17,28 @@ from swiftrl.rollout.decoders import CacheDecoder, Decoder
 from swiftrl.rollout.decoding_check import decoding_problem
 from swiftrl.rollout.engine import Engine, Output, Sampling, Session
 from swiftrl.rollout.merge_lora import merged_weights
-from swiftrl.rollout.running_batch import RunningBatch
+from swiftrl.rollout.running_batch import Row, RunningBatch
 from swiftrl.rollout.shared_decoder import SharedDecoder
+
+REFILL_SHARE = 1 / 16  # of a full batch
+NEW_BATCH_SHARE = 1 / 2  # the same, for a decoder that cannot add rows
 
 
 class Sampler(Engine):
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, packing: ForwardMode, merge: bool = True
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        packing: ForwardMode,
+        merge: bool = True,
+        max_num_seqs: int | None = None,
     ) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model
         self.call: Callable[..., Any] = model  # how a decoder runs it
         self.tokenizer = tokenizer
         self.merge = merge
+        self.max_num_seqs = max_num_seqs  # the most rows that decode at once
         self.shared = packing.share_prefix
         self.varlen = packing.varlen
         self.features = packing.features
@@ -68,31 +79,61 @@ class Sampler(Engine):
 
 
 class SamplerSession(Session):
+    """Rows wait in a queue until the batch has room for them."""
+
     def __init__(self, sampler: Sampler, sampling: Sampling, exit_stack: ExitStack) -> None:
         super().__init__()
         self.sampler, self.sampling, self.exit_stack = sampler, sampling, exit_stack
         self.batches: list[RunningBatch] = []  # only one, if its decoder can add rows
+        self.groups: dict[int, list[Row]] = {}  # the unfinished requests, by id
+        self.queue: deque[Row] = deque()
         self._has_weights = False
 
     def step(self) -> list[Output]:
-        requests = self.take_waiting()
-        if requests and not self._has_weights:  # their layout follows the first batch's size, so they are merged now
-            rows = sum(request.count for request in requests.values())
-            self.exit_stack.enter_context(self.sampler.decoding_weights(rows))
+        for key, request in self.take_waiting().items():
+            seeds = range(request.seed, request.seed + request.count)
+            self.groups[key] = [Row(key, request, torch.Generator().manual_seed(seed)) for seed in seeds]
+            self.queue += self.groups[key]
+        sampler, new_rows = self.sampler, self._admitted()
+        if new_rows and not self._has_weights:  # their layout follows the first batch's size, so they are merged now
+            self.exit_stack.enter_context(sampler.decoding_weights(len(new_rows)))
             self._has_weights = True
-        if requests and not (self.batches and self.batches[-1].decoder.can_add_rows):
-            sampler = self.sampler
+        if new_rows and not (self.batches and self.batches[-1].decoder.can_add_rows):
             self.batches.append(
                 RunningBatch(sampler.new_decoder(), self.sampling, sampler.tokenizer, sampler.model.device)
             )
-        outputs = [
-            output for batch in self.batches for output in batch.step(requests if batch is self.batches[-1] else {})
+        more_follow = bool(new_rows and self.queue) and self.queue[0].request_id == new_rows[-1].request_id
+        grown = [
+            row
+            for batch in self.batches
+            for row in batch.step(new_rows if batch is self.batches[-1] else [], more_follow)
         ]
         self.batches = [batch for batch in self.batches if batch.rows or batch.decoder.can_add_rows]
+        return self._outputs(grown)
+
+    def _admitted(self) -> list[Row]:
+        """Each refill costs a prefill, or even a further batch, so it waits until a share of the rows has finished."""
+        limit = self.sampler.max_num_seqs
+        if limit is None:
+            count = len(self.queue)
+        else:
+            count = min(len(self.queue), limit - sum(len(batch.rows) for batch in self.batches))
+            if count < min(len(self.queue), limit * (REFILL_SHARE if self.sampler.shared else NEW_BATCH_SHARE)):
+                return []
+        return [self.queue.popleft() for _ in range(count)]
+
+    def _outputs(self, grown: list[Row]) -> list[Output]:
+        outputs = []
+        for key in sorted({row.request_id for row in grown if row.finished or row.request.stream}):
+            rows = self.groups[key]
+            if finished := all(row.finished for row in rows):
+                del self.groups[key]
+            if finished or rows[0].request.stream:
+                outputs.append(Output(key, [row.completion() for row in rows], finished))
         return outputs
 
     def has_unfinished(self) -> bool:
-        return bool(self.waiting) or any(batch.rows for batch in self.batches)
+        return bool(self.waiting or self.groups)
 
     def end_episode(self, episode: int) -> None:
         for batch in self.batches:

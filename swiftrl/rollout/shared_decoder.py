@@ -5,7 +5,6 @@ In a hybrid's recurrent layers, each row starts from a copy of the state at its 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,11 +13,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import MediaTensors, Prompt
+from swiftrl.model.families import recurrent_kind
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.tower import KEYWORD as ITEMS
 from swiftrl.packing.attention_interface import AttentionSettings, mixing_inputs
 from swiftrl.packing.media import positions, segment_attention
-from swiftrl.packing.tree import Segment, common_length
+from swiftrl.packing.tree import MIN_SHARED_TOKENS, Segment, common_length
 from swiftrl.rollout.decoders import next_position
 from swiftrl.rollout.decoding_attention import DecodingAttention
 from swiftrl.rollout.kv_cache import CachedPrompt, CachedRow, KVCache, LayerStore, PausedRow
@@ -48,8 +48,11 @@ class SharedDecoder:
     def __init__(self, model: PreTrainedModel, call: Callable[..., Any], varlen: bool) -> None:
         self.model, self.call, self.varlen = model, call, varlen
         self.cache = KVCache(model.device)
+        self._is_hybrid = any(map(recurrent_kind, model.modules()))
 
-    def start(self, prompts: Sequence[Prompt], owners: list[int], episodes: list[int | None]) -> Tensor:
+    def start(
+        self, prompts: Sequence[Prompt], owners: list[int], episodes: list[int | None], more_follow: bool = False
+    ) -> Tensor:
         cache = self.cache
         known = {_identity(prompt.tokens): prompt for prompt in cache.prompts if prompt.logits is not None}
         stored = [known.setdefault(_identity(prompt), CachedPrompt(prompt)) for prompt in prompts]
@@ -72,7 +75,7 @@ class SharedDecoder:
         cache.add_rows(rows)
 
         new_prompts = cache.prompts[first_prompt:]
-        whole = [Prefill(p.tokens, 0, partial(_store_prompt, slot)) for slot, p in enumerate(new_prompts, first_prompt)]
+        whole = list(map(self._new_prompt, range(first_prompt, len(cache.prompts))))
         turns = {index: self._resume(index, prompts[owners[index - first_row]], *resumed[index]) for index in resumed}
         for batch in (*_batches(whole), *_batches(list(turns.values()))):
             self._prefill(batch)
@@ -83,8 +86,9 @@ class SharedDecoder:
         ends = [turns.get(copies.get(index, index)) or row.prompt for index, row in enumerate(rows, first_row)]
         cache.add_recurrent_states([end.recurrent_states for end in ends])
         logits = torch.stack([end.logits for end in ends if end.logits is not None])
+        cache.awaiting_rows = stored[-1] if more_follow else None
         if all(episode is None for episode in episodes):
-            for prompt_entry in new_prompts:
+            for prompt_entry in {*stored} - {cache.awaiting_rows}:
                 prompt_entry.logits, prompt_entry.recurrent_states = None, []
         return logits
 
@@ -129,6 +133,24 @@ class SharedDecoder:
         for item, part in zip(prompt.media.items, parts, strict=True):
             yield item, range(int(part[0]), int(part[-1]) + 1)
 
+    def _new_prompt(self, slot: int) -> Prefill:
+        """What it has in common with the prompt before it, such as a system prompt, is copied from that."""
+        prompt, before = self.cache.prompts[slot].tokens, self.cache.prompts[slot - 1].tokens
+        can_copy = slot and not (prompt.media or before.media or self._is_hybrid)
+        common = common_length([before.ids.tolist(), prompt.ids[:-1].tolist()]) if can_copy else 0
+        copied, end = common if common >= MIN_SHARED_TOKENS else 0, len(prompt.ids)
+
+        def store(layer: LayerStore, keys: Tensor, values: Tensor) -> KeysAndValues:
+            for stored, new in ((layer.prompt_keys, keys), (layer.prompt_values, values)):
+                stored[slot, :, copied:end] = new
+                if copied:
+                    stored[slot, :, :copied] = stored[slot - 1, :, :copied]
+            if not copied:
+                return keys, values
+            return layer.prompt_keys[slot, :, :end].to(keys.dtype), layer.prompt_values[slot, :, :end]
+
+        return Prefill(prompt, copied, store)
+
     def _resume(self, index: int, prompt: Prompt, paused: PausedRow, reused: int) -> Prefill:
         row = self.cache.rows[index]
         slot, kept, shared, own = self.cache.prompts.index(row.prompt), reused - row.shared, row.shared, row.own
@@ -156,7 +178,7 @@ class SharedDecoder:
             layer = next(unvisited, None) or self.cache.add_layer(key, value)
             parts = zip(batch, key[0].split(counts, dim=1), value[0].split(counts, dim=1), strict=True)
             stored = [each.store(layer, keys, values) for each, keys, values in parts]
-            if batch[0].cached:
+            if any(each.cached for each in batch):
                 key, value = (torch.cat(states, dim=1)[None] for states in zip(*stored, strict=True))
             return attend(query, key, value, settings)
 
@@ -165,8 +187,8 @@ class SharedDecoder:
         position_ids = positions(self.model, media, indices)[..., offsets < torch.tensor(counts)[:, None]]
         items = [item for each in batch for item, span in self._items(each.tokens) if span.start >= each.cached]
         logits = self.call(
-            input_ids=torch.cat([each.tokens.ids[each.cached :] for each in batch])[None].to(device),
-            position_ids=position_ids.unsqueeze(-2).to(device),
+            input_ids=torch.cat([each.tokens.ids[each.cached :] for each in batch])[None].to(device, non_blocking=True),
+            position_ids=position_ids.unsqueeze(-2).to(device, non_blocking=True),
             **({ITEMS: items} if items else {}),
             logits_to_keep=self.cache.on_device([end - 1 for end in accumulate(counts)]),
             use_cache=False,
@@ -178,11 +200,6 @@ class SharedDecoder:
 
 def _identity(prompt: Prompt) -> object:
     return prompt.ids.numpy().tobytes(), prompt.media and prompt.media.key
-
-
-def _store_prompt(slot: int, layer: LayerStore, keys: Tensor, values: Tensor) -> KeysAndValues:
-    layer.prompt_keys[slot, :, : keys.size(1)], layer.prompt_values[slot, :, : keys.size(1)] = keys, values
-    return keys, values
 
 
 def _batches(prefills: list[Prefill]) -> list[list[Prefill]]:

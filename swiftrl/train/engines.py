@@ -43,9 +43,8 @@ def build_engine(runner: ModelRunner, resources: Resources) -> Engine:
 
 def _built_in(runner: ModelRunner) -> Engine:
     options, backend = runner.options, runner.backend
-    sampler = Sampler(
-        causal_lm(runner.models.policy), runner.source.tokenizer, runner.mode, options.sampler_merge_weights
-    )
+    model, tokenizer = causal_lm(runner.models.policy), runner.source.tokenizer
+    sampler = Sampler(model, tokenizer, runner.mode, options.sampler_merge_weights, runner.sampler_max_num_seqs)
     engine: Engine = sampler
     full_weights: AbstractContextManager[None] = nullcontext()
     if isinstance(backend, ZeroBackend) and backend.shards_weights:

@@ -1,6 +1,6 @@
 """The models of a run, and running units through them in micro-batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
@@ -19,10 +19,12 @@ from swiftrl.model.oom import is_oom, release_memory
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.packing.batch import PackedBatch, pack
-from swiftrl.packing.forward import ModelCall, Outputs, forward
-from swiftrl.packing.micro_batches import UnitSize, grouped_order, split_micro_batches
+from swiftrl.packing.forward import ModelCall, Outputs, cached_prefix, forward
+from swiftrl.packing.micro_batches import UnitSize, batch_budget
 from swiftrl.packing.mode import PADDED
+from swiftrl.packing.schedule import MicroBatch, aligned, schedule, split_step, waits_more_than_it_saves
 from swiftrl.packing.sequence import TokenSequence, Unit, sequences_of
+from swiftrl.packing.shared_prefix import SharedPrefix, shareable_length
 from swiftrl.rollout.offload import CpuOffloader
 from swiftrl.runs.context import RunContext
 from swiftrl.train.aux_checkpoint import AuxCheckpoint
@@ -60,6 +62,8 @@ class ModelRunner:
         self.offloader = CpuOffloader(context.device, context.clock)
         self.aux_checkpoints: list[AuxCheckpoint] = []
         self.mode = PADDED  # until the parity check has chosen
+        self.keeps_prefixes = False  # whether micro-batches may share one; the parity check decides that too
+        self.sampler_max_num_seqs = self.options.sampler_max_num_seqs
         # The micro-batch setting, which is lowered after an OOM.
         self.max_tokens = self.options.max_tokens_per_micro_batch
         self.checkpointing = bool(self.options.gradient_checkpointing)
@@ -69,7 +73,10 @@ class ModelRunner:
     def current_options(self) -> Options:
         """The options with the micro-batch setting that is now in use, as args.json stores them."""
         return replace(
-            self.options, max_tokens_per_micro_batch=self.max_tokens, gradient_checkpointing=self.checkpointing
+            self.options,
+            max_tokens_per_micro_batch=self.max_tokens,
+            gradient_checkpointing=self.checkpointing,
+            sampler_max_num_seqs=self.sampler_max_num_seqs,
         )
 
     def report_skips(self, rows: list[LoadedRow]) -> None:
@@ -77,25 +84,41 @@ class ModelRunner:
         if self.vision:
             self.vision.skips.add(skip for row in rows for skip in row["skips"])
 
-    def pack(self, sequences: list[TokenSequence]) -> PackedBatch:
+    def pack(self, sequences: list[TokenSequence], prefix: SharedPrefix | None = None) -> PackedBatch:
         if self.options.router_aux_loss_coef:
             sequences = [replace(sequence, in_router_loss=True) for sequence in sequences]
-        return pack(sequences, self.mode, causal_lm(self.models.policy))
+        batch = pack(sequences, self.mode, causal_lm(self.models.policy), prefix.length if prefix else 0)
+        return replace(batch, prefix=prefix)
 
     def forward(self, model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
         with self.context.autocast():
-            return forward(model, batch, head, with_router_loss and bool(self.options.router_aux_loss_coef))
+            cache = cached_prefix(self.backend.outlasting(model), batch, self.mode, causal_lm(self.models.policy))
+        with self.context.autocast():  # a new one, so that the two graphs share no cast of a weight
+            return forward(model, batch, head, with_router_loss and bool(self.options.router_aux_loss_coef), cache)
 
-    def split(self, units: Sequence[Unit[object]]) -> list[list[int]]:
-        """The indices of the units in each micro-batch. All ranks get equally many micro-batches."""
-        options, training = self.options, self.context.training
+    def split(self, units: Sequence[Unit[object]]) -> list[MicroBatch]:
+        """Every rank must call it, and all get equally many micro-batches."""
+        options, training, mesh = self.options, self.context.training, self.context.mesh
         batch_size = options.per_device_train_batch_size if training else options.per_device_eval_batch_size
-        sizes = list(map(UnitSize.of, units))
-        order = grouped_order(sizes)
-        per_rank = self.context.mesh.gather([sizes[index] for index in order])
-        return [
-            order[part] for part in split_micro_batches(per_rank, self.mode, batch_size, self.token_budget(training))
-        ]
+        sizes, budget = list(map(UnitSize.of, units)), self.token_budget(training)
+        # A budget of one token means one row at a time, in the least memory.
+        start = shareable_length(sequences_of(list(units))) if self.keeps_prefixes and budget != 1 else None
+        if budget is None and self.mode.packed:
+            budget = max(mesh.gather(batch_budget(sizes, batch_size)))
+        split = split_step(sizes, self.mode, batch_size, budget, start)
+        shapes = mesh.gather(split.shape)
+        if options.deepspeed and waits_more_than_it_saves(shapes, budget or 0):
+            split = split_step(sizes, self.mode, batch_size, budget, None)
+            shapes = mesh.gather(split.shape)
+        return schedule(aligned(split, shapes), units)
+
+    def packed_without_gradients(self, units: Sequence[Unit[object]]) -> Iterator[tuple[list[int], PackedBatch]]:
+        """Each micro-batch, with the indices of its units."""
+        for micro_batch in self.split(units):
+            indices = micro_batch.indices
+            yield indices, self.pack(sequences_of([units[index] for index in indices]), micro_batch.prefix)
+            for prefix in micro_batch.finishes:
+                prefix.finish()
 
     def token_budget(self, training: bool) -> int | None:
         options = self.options
@@ -109,8 +132,7 @@ class ModelRunner:
         def run() -> list[Tensor]:
             empty = torch.zeros(0, device=self.context.device)
             results = [[empty] * len(unit.sequences) for unit in units]
-            for indices in self.split(units):
-                batch = self.pack(sequences_of([units[index] for index in indices]))
+            for indices, batch in self.packed_without_gradients(units):
                 values = iter(self.forward(model, batch, head).values[name].split(batch.output_counts))
                 for index in indices:
                     results[index] = [next(values) for _ in units[index].sequences]

@@ -22,8 +22,8 @@ from swiftrl.packing.batch import pack
 from swiftrl.packing.forward import ModelCall, forward, use_mode
 from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import PADDED, ForwardMode
-from swiftrl.packing.parity_check import change_problem, select_mode
-from swiftrl.packing.probes import compute_dtype, probe_tokens
+from swiftrl.packing.parity_check import change_problem, select_mode, shared_prefix_problem
+from swiftrl.packing.probes import compute_dtype, probe_tokens, shallow_tower
 from swiftrl.packing.sequence import TokenSequence
 from swiftrl.train.runner import ModelRunner
 
@@ -50,7 +50,9 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
     slowest = replace(PADDED, features=bool(options.deepspeed and image))
     temperature = options.temperature if options.has_rewards else 1.0
     checked = [policy, *runner.models.independent]
-    with context.autocast():
+    with context.autocast(), ExitStack() as undo:
+        for model in checked:
+            undo.enter_context(shallow_tower(model))
         wanted = slowest
         if options.padding_free:
             wanted = ForwardMode(
@@ -75,6 +77,25 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
     return mode
 
 
+def can_keep_prefixes(runner: ModelRunner) -> bool:
+    """Whether micro-batches may continue a prefix from an earlier forward pass. Every rank must call it."""
+    options, mode = runner.options, runner.mode
+    # The router loss reads all of a micro-batch's tokens, and reentrant checkpointing builds no graph inside a layer.
+    if (
+        not mode.share_prefix
+        or options.router_aux_loss_coef
+        or options.gradient_checkpointing_kwargs.get("use_reentrant")
+    ):
+        return False
+    with runner.context.autocast():
+        problems = [
+            shared_prefix_problem(m, mode) for m in (causal_lm(runner.models.policy), *runner.models.independent)
+        ]
+    if problem := next(filter(None, runner.context.mesh.concatenate(problems)[0]), None):
+        notice(f"micro-batches cannot share a prompt in this model: {problem}. Each computes its own.")
+    return not problem
+
+
 def _lost(wanted: ForwardMode, mode: ForwardMode) -> str:
     """The most valuable optimisation that the fallback gives up."""
     if wanted.packed and not mode.packed:
@@ -92,6 +113,7 @@ def _warm_up(model: PreTrainedModel, engine: ModelCall, image: Prompt | None) ->
     batch = pack([sequence], replace(PADDED, features=True), model)
     forward(engine, batch, LogProbHead())
     engine(**batch.inputs, use_cache=False)  # with the model's own LM head, as the sampler runs it
+    batch.release_features()  # the parity check runs fewer of the tower's layers
 
 
 def _may_leave_weights_unused(model: PreTrainedModel, is_vlm: bool) -> bool:

@@ -5,17 +5,21 @@ not depend on how the step is split.
 """
 
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from swiftrl.data.loaded import LoadedRow
+from swiftrl.distributed.backend import Backend
 from swiftrl.losses.output import LossOutput, Mean, means
 from swiftrl.packing.balance import balance
 from swiftrl.packing.micro_batches import UnitSize
+from swiftrl.packing.schedule import MicroBatch
 from swiftrl.packing.sequence import Unit, sequences_of
+from swiftrl.packing.shared_prefix import SharedPrefix
 from swiftrl.runs.meter import Meter
 from swiftrl.train.data_order import Step
 from swiftrl.train.guard import NonFiniteGuard
@@ -38,6 +42,10 @@ class LossTerm(Generic[LossInputs]):
     prepared: list[list[Unit[LossInputs]]]  # this rank's units
     denominator: float
     tokens: int
+
+    @cached_property
+    def units(self) -> list[Unit[LossInputs]]:
+        return list(chain(*self.prepared))
 
     @classmethod
     def of(cls, method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -> "LossTerm[LossInputs]":
@@ -75,20 +83,39 @@ def _accumulate_gradients(
 ) -> tuple[Tensor, list[dict[str, Mean]]]:
     """Returns the loss, and each micro-batch's metrics. After an OOM it is run again, with smaller micro-batches."""
     runner = terms[-1].method.runner
-    micro_batches = [(term, units) for term in terms for units in _split(term.method, term.prepared)]
+    micro_batches = [(term, each) for term in terms for each in _split(term.method, term.prepared)]
+    # Ranks reduce their gradients in a backward pass that follows its own forward pass and reaches every weight.
+    if micro_batches[-1][1].finishes and (runner.context.mesh.size > 1 or runner.backend.steps_optimizer):
+        micro_batches.append((terms[-1], MicroBatch([])))
     total = torch.zeros((), device=runner.context.device)
     metrics = []
-    for number, (term, units) in enumerate(micro_batches, 1):
+    for number, (term, micro_batch) in enumerate(micro_batches, 1):
         is_last = number == len(micro_batches)
         with runner.backend.micro_batch(model, is_last):
-            output = _loss(term.method, model, units)
-            loss = output.total / term.denominator
-            if is_last:
-                runner.context.wait_for_ranks()
-            runner.backend.backward(guard.watch(loss, [unit.location for unit in units]), is_last)
-        total += loss.detach()
-        metrics.append(output.metrics)
+            loss, own_metrics = _forward_and_backward(term, micro_batch, model, guard, is_last)
+            _finish_prefixes(micro_batch, runner.backend)
+        total += loss
+        metrics.append(own_metrics)
     return total, metrics
+
+
+def _forward_and_backward(
+    term: LossTerm[LossInputs], micro_batch: MicroBatch, model: nn.Module, guard: NonFiniteGuard, is_last: bool
+) -> tuple[Tensor, dict[str, Mean]]:
+    runner, units = term.method.runner, [term.units[index] for index in micro_batch.indices]
+    output = _loss(term.method, model, units, micro_batch.prefix)
+    loss = output.total / term.denominator
+    if is_last:
+        runner.context.wait_for_ranks()
+    runner.backend.backward(guard.watch(loss, [unit.location for unit in units]), is_last)
+    return loss.detach(), output.metrics
+
+
+def _finish_prefixes(micro_batch: MicroBatch, backend: Backend) -> None:
+    """Run the backward pass of each prefix that this was the last micro-batch of, and free its states."""
+    for prefix in micro_batch.finishes:
+        for loss in prefix.finish():
+            backend.backward(loss, is_last=False)
 
 
 @torch.no_grad()
@@ -98,9 +125,11 @@ def evaluation_step(method: Method[LossInputs], step: Step[LoadedRow]) -> None:
     prepared = method.after_balancing(method.prepare(step))
 
     def attempt() -> list[dict[str, Mean]]:
-        metrics = []
-        for units in _split(method, prepared):
-            loss = _loss(method, runner.models.trained, units)
+        metrics, all_units = [], list(chain(*prepared))
+        for micro_batch in _split(method, prepared):
+            units = [all_units[index] for index in micro_batch.indices]
+            loss = _loss(method, runner.models.trained, units, micro_batch.prefix)
+            _finish_prefixes(micro_batch, runner.backend)
             count = torch.full_like(loss.total, sum(unit.count for unit in units))
             metrics.append(loss.metrics | {"loss": Mean(loss.total, count)})
         return metrics
@@ -108,8 +137,10 @@ def evaluation_step(method: Method[LossInputs], step: Step[LoadedRow]) -> None:
     _add_metrics(method.context.meter, runner.retrying_after_oom(attempt))
 
 
-def _loss(method: Method[LossInputs], model: nn.Module, units: list[Unit[LossInputs]]) -> LossOutput:
-    batch = method.runner.pack(sequences_of(units))
+def _loss(
+    method: Method[LossInputs], model: nn.Module, units: list[Unit[LossInputs]], prefix: SharedPrefix | None
+) -> LossOutput:
+    batch = method.runner.pack(sequences_of(units), prefix)
     outputs = method.forward(model, batch, units)
     loss = method.loss(outputs, units)
     if not method.options.has_rewards:  # GRPO and PPO keep them for the rollout's other micro-batches and steps
@@ -125,17 +156,17 @@ def _keeps_micro_batches(method: Method[LossInputs]) -> bool:
     return bool(method.options.micro_batch_term) and not method.is_auxiliary
 
 
-def _split(method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -> list[list[Unit[LossInputs]]]:
+def _split(method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -> list[MicroBatch]:
     """The user's micro-batches if a term of the loss is defined over them, and else as few as the memory allows."""
-    if _keeps_micro_batches(method):
-        most = max(method.context.mesh.gather(len(prepared)))
-        return prepared + [[] for _ in range(most - len(prepared))]
-    units = list(chain(*prepared))
-    return [[units[index] for index in indices] for indices in method.runner.split(units)]
+    if not _keeps_micro_batches(method):
+        return method.runner.split(list(chain(*prepared)))
+    most = max(method.context.mesh.gather(len(prepared)))
+    edges = accumulate([*map(len, prepared), *[0] * (most - len(prepared))], initial=0)
+    return [MicroBatch(list(range(first, end))) for first, end in pairwise(edges)]
 
 
 def _balanced(method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -> list[list[Unit[LossInputs]]]:
-    """Swap groups between the ranks, so that none has many more tokens than the others."""
+    """Move groups between the ranks, so that none has many more tokens than the others."""
     mesh = method.context.mesh
     # The router loss depends on which rows share a forward pass, so with it they stay where the loader put them.
     if mesh.size == 1 or _keeps_micro_batches(method) or method.options.router_aux_loss_coef:

@@ -52,7 +52,7 @@ from swiftrl.train.guard import NonFiniteGuard
 from swiftrl.train.half_precision import keep_small_updates
 from swiftrl.train.method import Method
 from swiftrl.train.runner import ModelRunner, Models
-from swiftrl.train.setup import choose_forward_mode
+from swiftrl.train.setup import can_keep_prefixes, choose_forward_mode
 from swiftrl.train.step import evaluation_step, train_step
 from swiftrl.train.vision import Vision
 
@@ -113,6 +113,7 @@ class StepMixin(Trainer):
         """Run the parity check and start the engine. Under DeepSpeed the model cannot run until training begins."""
         self.runner.backend.start(self.model_wrapped)
         self.runner.mode = choose_forward_mode(self.runner, self.model_wrapped)
+        self.runner.keeps_prefixes = can_keep_prefixes(self.runner)
         self.method.setup()
 
     def close(self) -> None:

@@ -168,13 +168,16 @@ def test_a_context_manager_gives_each_turn_its_own_sequence(talking):
     assert trained_text(played, session.tokenizer) == f"red{END}blue{END}yes{END}"
 
 
-def test_the_trainer_takes_the_scheduler_that_its_server_names():
+def test_the_trainer_takes_the_scheduler_that_its_server_names(capsys):
     line = (
         "rlhf --rlhf_type grpo --model m --dataset d --use_vllm true --vllm_mode server --vllm_server_pass_dataset true"
     )
     named = {"server": {"episodes": {"gym_env": "math_env", "max_turns": 3}}}
     options = with_server_agent(parse(shlex.split(f"{line} --max_turns 5")), named)
     assert (options.multi_turn_scheduler, options.use_gym_env, options.max_turns) == ("gym_scheduler", True, 5)
+    assert "--max_turns" not in capsys.readouterr().err
+    with_server_agent(parse(shlex.split(f"{line} --max_turns 5")), {"server": {}})
+    assert "--max_turns: no effect" in capsys.readouterr().err
 
 
 SERVER = "--use_vllm true --vllm_mode server --vllm_server_host 127.0.0.1"

@@ -7,6 +7,8 @@ import torch
 
 from swiftrl.distributed import shards
 from swiftrl.model.load import causal_lm
+from swiftrl.model.parts import layers_in, text_part
+from swiftrl.packing import prefix_cache
 from swiftrl.packing.recurrence import KEYWORD
 from swiftrl.packing.tree import path_from_root
 from tests import tiny
@@ -23,8 +25,10 @@ class Outcome:
     bytes_held: list  # by each model on this rank
     bytes_whole: list
     tokens: list  # of each training pass
+    continuing: list  # the tokens of each training pass that continues a shared prefix
     tree_depths: list  # of each packed training pass
     mode: str
+    kept_gathered: int  # the most weights of the last layer that ZeRO-3 held when a backward pass reached the first
 
     def logged(self, name):
         return [row[name] for row in self.logs if name in row]
@@ -32,15 +36,26 @@ class Outcome:
 
 def outcome(words):
     trainer = build(words)
-    tokens, tree_depths = [], []
+    tokens, continuing, tree_depths = [], [], []
 
     def count(module, args, kwargs):
         if torch.is_grad_enabled() and "position_ids" in kwargs:
             tokens.append(kwargs["position_ids"].size(-1))
+            continuing.extend(tokens[-1:] if getattr(kwargs.get(prefix_cache.KEYWORD), "earlier", None) else [])
         if torch.is_grad_enabled() and KEYWORD in kwargs:
             segments = kwargs[KEYWORD].segments
             tree_depths.append(max(len(path_from_root(segments, index)) for index in range(len(segments))))
 
+    layers, gathered = layers_in(text_part(causal_lm(trainer.model))), [0]
+
+    def count_gathered(gradient):
+        gathered.append(sum(shards.is_sharded(p) and p.numel() > 0 for p in layers[-1].parameters()))
+
+    def watch_backward(module, args, output):
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            output.register_hook(count_gathered)
+
+    layers[0].register_forward_hook(watch_backward)
     causal_lm(trainer.model).base_model.register_forward_pre_hook(count, with_kwargs=True)
     tiny.perturb(trainer.model)
     trainer.train(resume_from_checkpoint=trainer.options.resume_from_checkpoint)
@@ -54,8 +69,10 @@ def outcome(words):
         [sum(shards.local(p).nbytes + p.data.nbytes * shards.is_sharded(p) for p in model) for model in models],
         [sum(shards.size(p) * p.element_size() for p in model) for model in models],
         tokens,
+        continuing,
         tree_depths,
         str(trainer.runner.mode),
+        max(gathered),
     )
 
 

@@ -53,14 +53,21 @@ def rows(tmp_path):
     return tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24))
 
 
-def test_text(compare, model_folder, rows):
+def test_text(compare, model_folder, rows, tmp_path):
     cut, full = "--max_tokens_per_micro_batch 90", "--tuner_type full"
     checked = f"--gradient_checkpointing true --val_dataset {rows}#4 --eval_steps 2"
     layouts = [DDP, ZERO2, ZERO3, ZERO3_OFFLOAD]
     presets = [f"--deepspeed {name}" for name in ("zero0", "zero1", "zero2_offload", "zero3", "zero3_offload")]
+    # A group takes four micro-batches or more, except that every fourth prompt is short enough for one.
+    records = [{"messages": tiny.chat(f"{n} " + "the cat sat " * (2 if n % 4 == 3 else 20))} for n in range(12)]
+    long, split = tiny.write_jsonl(tmp_path / "long.jsonl", records), f"{cut} --num_generations 8 --stop_words zzz"
+    system = f"{cut} --system '{'a red mat ' * 15}'"
     results = compare(
         [
-            ("sft", model_folder(), rows, f"{cut} {full}", 4, 1, layouts + presets),
+            ("grpo", model_folder(), long, split, 8, 1, [DDP, ZERO3]),
+            ("grpo", model_folder("qwen2"), long, f"{split} {full} --gradient_checkpointing true", 8, 1, [ZERO3]),
+            ("dpo", model_folder(), rows, system, 3, 1, [ZERO3]),
+            ("sft", model_folder(), rows, f"{system} {full}", 4, 1, layouts + presets),
             ("sft", model_folder("qwen2"), rows, f"{cut} {checked} --lorap_lr_ratio 2", 2, 2, [ZERO2, ZERO3]),
             ("dpo", model_folder("qwen2"), rows, f"{cut} {full} {checked}", 2, 2, layouts),
             ("dpo", model_folder(), rows, cut, 2, 1, [ZERO2, ZERO3]),
@@ -70,9 +77,14 @@ def test_text(compare, model_folder, rows):
             ("grpo", model_folder(), rows, f"{full} --beta 0 --reward_funcs half_dead", 4, 1, [ZERO2, ZERO3]),
         ]
     )
+    for _, _, first, _ in results[:3]:  # each of three steps has a prompt, and four micro-batches that continue it
+        assert len(first.continuing) >= 3 * 4 and max(first.continuing) < 40
+    for _, _, first, second in results[3:13]:
+        assert first.continuing and second.continuing
     for case, layout, first, second in results:
         assert "each prompt once" in first.mode
         assert len(first.tokens) == len(second.tokens)
+        assert first.kept_gathered == second.kept_gathered == 0, (case, layout)
         if layout in (ZERO3, ZERO3_OFFLOAD, LOCKSTEP):  # the policy and any reference
             assert len(first.bytes_held) == 1 + (full in case[3] and case[0] != "sft" and "--beta 0" not in case[3])
             assert [2 * held for held in first.bytes_held] == first.bytes_whole
@@ -132,7 +144,7 @@ def test_vision(compare, tmp_path, monkeypatch):
             ("dpo", qwen3, rows, f"--tuner_type full {tower}", 1, 1, [ZERO2, ZERO3]),
             ("dpo", qwen, rows, aligner, 2, 1, [ZERO2, ZERO3]),
             ("grpo", qwen, rows, "", 4, 1, [ZERO3, LOCKSTEP]),
-            ("grpo", qwen3, rows, tower, 4, 1, [ZERO2, ZERO3_OFFLOAD]),
+            ("grpo", qwen3, rows, f"{tower} --max_tokens_per_micro_batch 2", 4, 1, [ZERO2, ZERO3_OFFLOAD]),
         ]
     )
 

@@ -23,7 +23,7 @@ MIB, GIB = 2**20, 2**30
 SYNC_BUDGETS = {
     "sft": 16, "dpo": 18, "kto": 18, "orpo": 16, "simpo": 16, "cpo": 16, "rm": 17, "grpo": 26, "ppo": 33, "gkd": 21,
 }  # fmt: skip
-SAMPLER_BUDGET = 2 * 10 + 40  # two for each of ten tokens; the rest for the prefill, and for rows that finish
+SAMPLER_BUDGET = 2  # for ten tokens
 
 
 @pytest.fixture(autouse=True)
@@ -172,6 +172,16 @@ def test_beside_vllm_the_peak_is_what_the_driver_lost():
     peak.sample()
     gpu.taken -= 3 * GIB
     assert peak.gib == pytest.approx(3, abs=0.1)
+
+
+def test_the_sampler_decodes_as_many_completions_as_fit_and_a_resume_repeats_that(run):
+    flags = "--gradient_accumulation_steps 16 --max_completion_length 200 --stop_words e t a o --save_steps 1"
+    gpu.taken = gpu.free - int(GIB / 0.9) - 2 * MIB
+    assert "the sampler decodes up to" in run("grpo", flags).out
+    rows, gpu.taken = json.loads(Path("out/args.json").read_text())["sampler_max_num_seqs"], 0
+    printed = run("grpo", f"{flags} --resume_from_checkpoint out/checkpoint-1 --output_dir roomier")
+    assert 4 <= rows < 16 and f"the sampler decodes up to {rows} completions" in printed.out
+    torch.testing.assert_close(weights(Path("roomier/checkpoint-2")), weights(Path("out/checkpoint-2")), rtol=0, atol=0)
 
 
 def test_cudnn_attention_is_off(words):

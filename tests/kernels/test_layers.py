@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from swiftrl.kernels import gated, lora
+from swiftrl.kernels import gated, lora, norm, rotary
 from swiftrl.kernels.install import apply_kernels, apply_layer_kernels
 from swiftrl.model.checkpointing import set_checkpointing
 from swiftrl.model.load import causal_lm
@@ -18,6 +18,11 @@ from tests.packing.test_forward import assert_outputs_alike, gradients, plain_ou
 from tests.running import argv, assert_close, assert_same_steps, build, record, recorded
 
 IDS = torch.arange(2, 42).view(2, 20)
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_count_as_large(monkeypatch):
+    monkeypatch.setattr(norm, "LARGE", 30 * tiny.SIZES["hidden_size"])
 
 
 def tuned(model):
@@ -106,10 +111,15 @@ def test_half_precision_is_as_near_to_float32_as_pefts(weights, mixed):
 
 def test_fewer_activations_are_kept():
     model, kept = adapted(), []
+
+    def saved_bytes(ids):
+        with TensorBytes() as tracker:
+            logits = model(input_ids=ids, use_cache=False).logits
+        return tracker.live - logits.nbytes
+
     for change in (nullcontext, apply_layer_kernels):
-        with change(model), TensorBytes() as tracker:
-            logits = model(input_ids=IDS, use_cache=False).logits
-        kept.append(tracker.live - logits.nbytes)
+        with change(model):  # the difference leaves out the scaled copies of the adapters' weights
+            kept.append(saved_bytes(IDS.repeat(2, 1)) - saved_bytes(IDS))
     two_wide_tensors = 2 * IDS.numel() * tiny.SIZES["intermediate_size"] * 4
     assert kept[0] - kept[1] >= 0.9 * tiny.SIZES["num_hidden_layers"] * two_wide_tensors
 
@@ -125,6 +135,19 @@ def test_the_last_mlp_sees_only_tokens_that_predict_a_scored_one():
 def test_only_an_mlp_that_is_written_like_llamas_is_replaced():
     suits = {family: gated.suits(tiny.model(family).model.layers[0]) for family in ("qwen3", "gemma3", "glm4", "moe")}
     assert suits == {"qwen3": True, "gemma3": True, "glm4": False, "moe": False}
+
+
+def test_only_norms_and_rotary_embeddings_that_compute_like_ours_are_replaced():
+    def kinds(family):
+        layer = tiny.model(family).model.layers[-1]
+        return (
+            norm.is_llamas(layer.input_layernorm),
+            norm.is_gemmas(layer.input_layernorm),
+            rotary.suits(layer.self_attn),
+        )
+
+    assert kinds("qwen3") == (True, False, True) and kinds("gemma3") == kinds("hybrid") == (False, True, True)
+    assert kinds("glm4") == (True, False, False)  # it rotates neighbouring pairs
 
 
 def test_the_flag_and_the_fallback(model_folder, tmp_path, monkeypatch, capsys):

@@ -1,5 +1,5 @@
 import random
-from collections import Counter
+from statistics import fmean
 
 from swiftrl.packing.balance import balance
 from swiftrl.packing.micro_batches import UnitSize, token_count
@@ -26,9 +26,24 @@ def test_random_steps():
         assert sorted(place for own in wanted for place in own) == [
             (rank, index) for rank in range(count) for index in range(size * groups)
         ]
-        assert all(list(Counter(size.group for size in own).values()) == [size] * groups for own in dealt)
         before, after = ([token_count(own, SHARED) for own in deal] for deal in (ranks, dealt))
         assert max(after) <= max(before)
+        if groups >= 4 and size == 8:
+            assert max(after) <= 1.05 * fmean(after)
+
+
+def test_one_long_row_is_matched_by_many_short_ones():
+    ranks = [[UnitSize(100 * rank + index, 1, (99,)) for index in range(16)] for rank in range(2)]
+    ranks[0][0] = UnitSize(0, 1, (2499,))
+    assert list(map(len, balance(ranks, SHARED))) == [4, 28]
+
+
+def test_a_group_is_split_only_if_that_saves_more_than_its_prompt():
+    def counts(prompt):
+        ranks = [[UnitSize(0, prompt, (300,))] * 8, [UnitSize(1, prompt, (10,))] * 8]
+        return list(map(len, balance(ranks, SHARED)))
+
+    assert counts(50) == [5, 11] and counts(900) == [8, 8]
 
 
 def test_a_lopsided_step_is_evened_and_an_even_one_is_left():

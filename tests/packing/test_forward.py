@@ -100,6 +100,7 @@ def test_trees_of_any_depth(family, monkeypatch):
     monkeypatch.setattr(tree, "MIN_SHARED_TOKENS", 2)
     for seed in range(8):
         monkeypatch.setattr(attention, "LONG", 4 if seed % 2 else 512)  # half of them take the path of long completions
+        monkeypatch.setattr(attention, "CPU_BLOCK", 3 + seed)
         assert_outputs_alike(packed, plain, random_groups(random.Random(seed), range(9, 9 + seed * 3)), seed)
         assert_outputs_alike(packed, plain, random_tree(random.Random(seed), seed % 4, turn=(2, 6)), seed)
 

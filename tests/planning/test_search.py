@@ -8,6 +8,7 @@ import pytest
 from swiftrl.planning import flags
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.layout import KNOBS
+from swiftrl.planning.passes import largest_pass
 from swiftrl.planning.search import EVERYTHING, estimate, fastest, layouts
 from swiftrl.planning.suggestions import minimum_gpus
 
@@ -20,13 +21,15 @@ PPO = "rlhf --rlhf_type ppo --tuner_type full"
 
 
 def test_knobs_that_memory_does_not_need_are_dropped(planned):
-    for gpus, checkpointing in (("2xA100-80GB", False), ("2xRTX4090", True)):
+    for gpus, splits_groups in (("2xA100-80GB", False), ("2xRTX4090", True)):
         job, given, cluster = planned(f"{SEEING} --gpus {gpus}")
         best = fastest(job, given, cluster, EVERYTHING)
         layout = best.layout
         assert best.fits and best.seconds < 0.8 * estimate(job, given, cluster).seconds
         assert not (layout.deepspeed or layout.sleep_level or layout.offload_model or layout.offload_optimizer)
-        assert layout.gradient_checkpointing == checkpointing
+        # A group that is split computes its prompt once, so that is cheaper than checkpointing.
+        assert not layout.gradient_checkpointing
+        assert bool(largest_pass(job, layout).kept_prefix) == splits_groups
 
 
 def test_dpo_on_long_rows_fits_16_gb_and_logits_do_not_grow(planned):

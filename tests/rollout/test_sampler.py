@@ -106,6 +106,21 @@ def test_a_prefill_in_several_passes_gives_the_same_samples(monkeypatch):
     assert calls[:2] == [9 + 1, 21 + 4]
 
 
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "llama4", "hybrid"])
+def test_a_system_prompt_is_prefilled_once(family):
+    model, calls, sampling = tiny.model(family, lora=True), [], Sampling(stop_ids=STOPS)
+    engine = sampler(model)
+    batch = [replace(each, prompt_ids=[*range(30, 50), *each.prompt_ids]) for each in requests(most=6)]
+    batch.append(replace(batch[1], prompt_ids=batch[1].prompt_ids[:20]))
+    expected = [completion for request in batch for completion in engine.generate([request], sampling)]
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: calls.append(args[0].numel()))
+    for engine.max_num_seqs in (None, 5):
+        for completion, alone in zip(engine.generate(batch, sampling), expected, strict=True):
+            assert completion.token_ids == alone.token_ids
+            assert_close(completion.log_probs, alone.log_probs)
+    assert calls[0] == 9 + 1 + 21 + 4 + (5 * 20 if family == "hybrid" else 20 + 1)  # a state cannot be rewound
+
+
 def test_a_sample_depends_on_its_seed_alone():
     engine, batch, sampling = sampler(tiny.model("llama")), requests(), Sampling(stop_ids=STOPS)
     state = torch.get_rng_state()
@@ -121,6 +136,43 @@ def test_a_sample_does_not_depend_on_when_it_was_added(family, packing):
     engine = sampler(tiny.model(family, lora=True), packing)
     for seed in range(3):
         assert_same_when_added_later(engine, requests(seed), Sampling(repetition_penalty=1.2, stop_ids=STOPS), seed)
+
+
+@pytest.mark.parametrize(("family", "packing"), [("mistral", SHARED), ("hybrid", SHARED), ("llama", PADDED)])
+def test_a_sample_does_not_depend_on_refilling(family, packing):
+    model, calls = tiny.model(family, lora=True), []
+    engine, sampling = sampler(model, packing), Sampling(repetition_penalty=1.2, stop_ids=STOPS)
+    expected = engine.generate(requests(), sampling)
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: calls.append(args[0].shape))
+    for limit in (1, 3, 4):
+        engine.max_num_seqs = limit
+        calls.clear()
+        for completion, alone in zip(engine.generate(requests(), sampling), expected, strict=True):
+            assert (completion.token_ids, completion.truncated) == (alone.token_ids, alone.truncated)
+            assert_close(completion.log_probs, alone.log_probs)
+        assert max(rows for rows, _ in calls) == limit
+        if packing.packed:  # each prompt is prefilled once, and the batch is full until the last rows have started
+            decoded = sum(len(completion.token_ids) - 1 for completion in expected)
+            assert sum(rows * tokens for rows, tokens in calls) == 9 + 1 + 21 + 4 + decoded
+            assert len(calls) <= 4 + (decoded + 10) / limit + 45
+
+
+def test_a_row_does_not_inherit_a_nan_from_the_row_whose_place_it_takes():
+    engine, batch = (
+        sampler(tiny.model("llama")),
+        [Request([5, 6], 1, 20, 0), Request([7], 1, 9, 1), Request([8], 1, 5, 2)],
+    )
+    expected, engine.max_num_seqs = engine.generate(batch, Sampling())[2], 2
+    with engine.session(Sampling()) as session:
+        for request in batch:
+            session.add_request(request)
+        while not session.step():
+            pass
+        for layer in session.batches[0].decoder.cache.layers:
+            layer.values[1] = torch.nan
+        while not (outputs := session.step()):
+            pass
+    assert_close(outputs[0].completions[0].log_probs, expected.log_probs)
 
 
 def test_a_step_advances_every_batch_and_reports_a_request_as_it_finishes():
@@ -296,3 +348,18 @@ def test_a_gpu_decodes_from_the_shared_store(dtype):
     engine = sampler(model, ForwardMode(True, True, has_varlen(torch.device("cuda"), dtype)))
     assert len(engine.generate(requests(), Sampling(top_k=50, stop_ids=STOPS))) == 10
     assert engine.shared
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "hybrid"])
+def test_a_gpu_reads_its_tokens_a_step_late_and_samples_the_same(family):
+    model, computed = tiny.model(family, lora=True).to("cuda"), []
+    plain, engine, sampling = tiny.model(family, lora=True), sampler(model), Sampling(stop_ids=STOPS)
+    expected, engine.max_num_seqs = sampler(tiny.model(family, lora=True)).generate(requests(most=12), sampling), 4
+    for completion, on_cpu in zip(engine.generate(requests(most=12), sampling), expected, strict=True):
+        assert (completion.token_ids, completion.truncated) == (on_cpu.token_ids, on_cpu.truncated)
+        assert_close(completion.log_probs, on_cpu.log_probs)
+    for prompt, completion in play_episodes(engine, 0, False, computed)[0]:
+        ids = torch.tensor([prompt + completion.token_ids])
+        log_probs = (plain(input_ids=ids).logits[0, len(prompt) - 1 : -1] / 0.8).log_softmax(-1)
+        assert_close(completion.log_probs, log_probs.gather(1, ids[0, len(prompt) :, None])[:, 0])

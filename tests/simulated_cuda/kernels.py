@@ -30,8 +30,9 @@ def flash_attention(q, k, v, q_edges, k_edges, most_q, most_k, *, scale=None, wi
     if others.get("return_aux"):  # SDPA gives no log-sum-exp. This one does, but stores the scores
         settings = {"scale": scale, "window_size": window_size, "context": _in_kernel}
         return flash.varlen_attn(q, k, v, q_edges, k_edges, most_q, most_k, **settings, **others)
-    outputs = []
-    with _in_kernel():
+
+    def attend(q, k, v):
+        outputs = []
         for rows, columns in zip(pairwise(q_edges.tolist()), pairwise(k_edges.tolist()), strict=True):
             parts = q[slice(*rows)], k[slice(*columns)], v[slice(*columns)]
             query, key, value = (part.transpose(0, 1)[None].float() for part in parts)
@@ -42,12 +43,41 @@ def flash_attention(q, k, v, q_edges, k_edges, most_q, most_k, *, scale=None, wi
                 visible = visible.triu(keys - queries - window_size[0])
             output = scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).to(q.dtype)
+        return torch.cat(outputs).to(q.dtype)
+
+    return OneKernel.apply("flash_attention", attend, q, k, v)
+
+
+def fused_rms_norm(x, normalized_shape, weight=None, eps=None):
+    """torch has this kernel only for CUDA, and for an input of the weight's type."""
+    assert x.dtype == weight.dtype
+
+    def normalise(x, weight):
+        return torch.rms_norm(x.float(), normalized_shape, weight.float(), eps).to(x.dtype)
+
+    return OneKernel.apply("rms_norm", normalise, x, weight)
+
+
+class OneKernel(torch.autograd.Function):
+    """A function that takes one launch forward and one backward, and keeps only its inputs."""
+
+    @staticmethod
+    def forward(ctx, name, function, *inputs):
+        ctx.name, ctx.function = name, function
+        ctx.save_for_backward(*inputs)
+        with _in_kernel(name):
+            return function(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        inputs = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        with _in_kernel(f"{ctx.name}_backward"), torch.enable_grad():
+            return None, None, *torch.autograd.grad(ctx.function(*inputs), inputs, gradient)
 
 
 @contextmanager
-def _in_kernel():
-    with gpu.kernel(), torch.autocast("cpu", enabled=False):
+def _in_kernel(name="flash_attention"):
+    with gpu.kernel(name), torch.autocast("cpu", enabled=False):
         yield
 
 
@@ -62,5 +92,5 @@ class TritonKernel:
 
     def __call__(self, *args, enable_fp_fusion=None, **kwargs):
         assert all(tensor.is_cuda for tensor in tensors_in(args)), "Triton was given a CPU tensor"
-        with gpu.kernel():
+        with gpu.kernel("triton"):
             return self.tile(*args, **kwargs)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.simulated_cuda.kernels import fused_rms_norm
 from tests.simulated_cuda.state import device_of, gpu, tag, tensors_in
 
 CUDA = torch.device("cuda", 0)
@@ -13,6 +14,10 @@ INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 SYNCHRONISING = {
     "_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "equal",
     "bincount", "masked_scatter_backward",
+}  # fmt: skip
+NO_LAUNCH = {
+    "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh", "set_",
+    "_local_scalar_dense",
 }  # fmt: skip
 
 
@@ -26,6 +31,8 @@ class Operators(TorchDispatchMode):
             on_host = any(device_of(tensor) == "cpu" and tensor.ndim for tensor in inputs)  # a scalar suits both
             if on_gpu:
                 _check(name, args, on_host)
+                if not func.is_view and name not in NO_LAUNCH:
+                    gpu.launch(name)
             result = func(*args, **kwargs)
             if name != "copy_" and (on_gpu or on_host or devices == {"cpu"}):
                 tag(result, "cuda" if on_gpu else "cpu")
@@ -60,6 +67,8 @@ class Calls(TorchFunctionMode):
             return _moved(args[0], name)
         if name == "to" and isinstance(args[0], Tensor):
             return _to(func, args, kwargs)
+        if name == "rms_norm" and device_of(args[0]) == "cuda" and not gpu.in_kernel:
+            return fused_rms_norm(*args, **kwargs)
         if name == "histc" and not args[0].is_floating_point():  # only CUDA counts integers
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         if name in ("mm", "bmm", "addmm") and "out_dtype" in kwargs:

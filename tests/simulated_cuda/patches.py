@@ -25,6 +25,19 @@ class NoDeviceSwitch(nullcontext):
         super().__init__()
 
 
+class Event:
+    """The GPU has reached an event once the host has launched something after it, as when launches limit speed."""
+
+    def record(self, stream=None):
+        self.launches = gpu.launches.total()
+
+    def query(self):
+        return gpu.launches.total() > self.launches
+
+    def synchronize(self):
+        gpu.synchronise()
+
+
 def patch_cuda():
     properties = partial(SimpleNamespace, name=NAME, major=9, minor=0, multi_processor_count=132, clock_rate=1980000)
     answers = {
@@ -54,7 +67,7 @@ def patch_cuda():
         for module in (torch.cuda, torch.cuda.random):
             if hasattr(module, name):
                 setattr(module, name, lambda *args, answer=answer, **kwargs: answer())
-    torch.cuda.device = NoDeviceSwitch
+    torch.cuda.device, torch.cuda.Event, torch.cuda.current_stream = NoDeviceSwitch, Event, nothing
     torch.optim.Optimizer._accelerator_graph_capture_health_check = nothing
     torch.optim.Optimizer._cuda_graph_capture_health_check = nothing
 

@@ -21,6 +21,7 @@ class Gpu:
     allocated: int = 0
     peak: int = 0
     syncs: Counter = field(default_factory=Counter)  # by the line of code that caused them
+    launches: Counter = field(default_factory=Counter)  # by operator
     in_kernel: bool = False
 
     @property
@@ -46,9 +47,14 @@ class Gpu:
             frame = frame.f_back
         self.syncs[f"{'/'.join(Path(frame.f_code.co_filename).parts[-3:])}:{frame.f_lineno}"] += 1
 
+    def launch(self, name):
+        if not self.in_kernel:
+            self.launches[name] += 1
+
     @contextmanager
-    def kernel(self):
-        """Python that plays one kernel may read values without a synchronisation."""
+    def kernel(self, name):
+        """Python that plays one kernel counts as one launch, and may read values without a synchronisation."""
+        self.launch(name)
         outer, self.in_kernel = self.in_kernel, True
         try:
             yield

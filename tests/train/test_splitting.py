@@ -72,6 +72,42 @@ def test_a_group_over_two_micro_batches_is_computed_once_in_every_pass(run, tmp_
     assert all(prompt <= tokens < prompt + 4 * 10 for _, tokens in steps.passes)
 
 
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("grpo", "--num_generations 8 --num_iterations 2"),
+        ("grpo", "--num_generations 8 --tuner_type full --gradient_checkpointing true"),
+        ("sft", "--gradient_checkpointing true"),
+        ("dpo", ""),
+        ("dpo", "--precompute_ref_log_probs true"),
+        ("ppo", "--num_ppo_epochs 1"),
+        ("rm", ""),
+        ("gkd", "--lmbda 0 --teacher_model {teacher}"),
+    ],
+)
+def test_a_prefix_that_four_micro_batches_share_is_computed_once(method, flags, tmp_path, model_folder):
+    """In GRPO it is a group's prompt, and elsewhere a system prompt."""
+    rows = [
+        row | {"messages": tiny.chat(str(index), row["messages"][1]["content"])}
+        for index, row in enumerate(tiny.rows(8))
+    ]
+    data = tiny.write_jsonl(tmp_path / "short.jsonl", rows)
+    flags = flags.format(teacher=model_folder("qwen2"))
+    flags += f" {batch(8, 1)} --max_steps 2 --system '{'the cat sat ' * 40}' --val_dataset {data} --eval_steps 2"
+
+    def train(budget):
+        trainer = build(argv(method, model_folder(), data, f"{flags} --max_tokens_per_micro_batch {budget}"))
+        return record(trainer), [row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row]
+
+    (whole, whole_eval), (split, split_eval) = train(9999), train(160)
+    assert_same_steps(split, whole)
+    assert split_eval and split_eval == pytest.approx(whole_eval, rel=1e-4, abs=1e-6)
+    assert len(whole.trained_tokens) == 2 and len(split.trained_tokens) >= 2 * (4 + 1)
+    for trains in (True, False):
+        tokens = [sum(count for kind, count in steps.passes if kind == trains) for steps in (split, whole)]
+        assert tokens[0] <= 1.05 * tokens[1]
+
+
 def test_a_step_of_zero_variance_groups_still_reaches_the_optimizer(run):
     steps = run("grpo", f"{batch(4, 2)} --beta 0 --reward_funcs constant")
     assert steps.trained_tokens == [1, 1]
