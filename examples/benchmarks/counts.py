@@ -175,7 +175,10 @@ def _launches_a_call(step: Step, kind: str) -> float:
 
 
 def busiest_rank(ranks: int, groups: int, group_size: int, seed: int) -> float:
-    """Its tokens over the mean. Lengths are log-normal with sigma 1, and cut at ten times their median."""
+    """Its tokens over the mean. Lengths are log-normal with sigma 1, and cut at ten times their median.
+
+    In a group, the completions' median is itself such a length, and no completion has more than 4,096 tokens.
+    """
     rng, mode = random.Random(seed), ForwardMode(True, True)
 
     def length(middle: int) -> int:
@@ -184,7 +187,7 @@ def busiest_rank(ranks: int, groups: int, group_size: int, seed: int) -> float:
     per_rank: list[list[UnitSize]] = [[] for _ in range(ranks)]
     for group in range(ranks * groups):
         prompt, middle = length(100), length(300)
-        completions = [length(middle // 2) for _ in range(group_size)] if group_size > 1 else [middle]
+        completions = [min(4096, length(middle // 2)) for _ in range(group_size)] if group_size > 1 else [middle]
         per_rank[group % ranks] += [UnitSize(group, prompt, (tokens,)) for tokens in completions]
     loads = [token_count([per_rank[rank][index] for rank, index in own], mode) for own in balance(per_rank, mode)]
     return max(loads) / fmean(loads)

@@ -84,15 +84,27 @@ def _swap(heavy: Load, light: Load) -> bool:
 
 
 def _split_group(heavy: Load, light: Load) -> bool:
-    """Move some of a group's units, if that saves the heavier rank more tokens than their prompt adds to the other."""
-    for group in sorted(heavy.groups, key=attrgetter("prompt")):
-        room, moved = (heavy.tokens - light.tokens - group.prompt) // 2, {}
-        for origin, tokens in sorted(group.completions.items(), key=lambda item: -item[1]):
-            if tokens <= room:
-                moved[origin], room = tokens, room - tokens
-        if sum(moved.values()) > group.prompt:
-            kept = {origin: tokens for origin, tokens in group.completions.items() if origin not in moved}
-            heavy.exchange(group, Group.of(group.prompt, kept))
-            light.exchange(NOTHING, Group.of(group.prompt, moved))
-            return True
-    return False
+    """Swap part of a group for another group or for nothing, if that gains more tokens than the repeated prompt."""
+    gap, best_gain, best = heavy.tokens - light.tokens, 0, None
+    for group in (group for group in heavy.groups if len(group.completions) > 1):
+        for taken in (NOTHING, *(other for other in light.groups if other.tokens < group.tokens)):
+            part = _part_of(group, taken.tokens + (gap - group.prompt) // 2)
+            moved = part.tokens - part.prompt - taken.tokens
+            if (gain := min(moved, gap - moved - group.prompt) - group.prompt) > best_gain:
+                best_gain, best = gain, (group, part, taken)
+    if best:
+        group, part, taken = best
+        kept = {origin: tokens for origin, tokens in group.completions.items() if origin not in part.completions}
+        heavy.exchange(group, Group.of(group.prompt, kept))
+        heavy.exchange(NOTHING, taken)
+        light.exchange(taken, part)
+    return bool(best)
+
+
+def _part_of(group: Group, room: int) -> Group:
+    """Those of its units whose completions fill `room` tokens, taken from the longest down."""
+    completions = {}
+    for origin, tokens in sorted(group.completions.items(), key=lambda item: -item[1]):
+        if tokens <= room:
+            completions[origin], room = tokens, room - tokens
+    return Group.of(group.prompt, completions)

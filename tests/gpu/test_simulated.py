@@ -159,7 +159,9 @@ def test_memory_that_goes_in_the_middle_of_a_run_costs_no_step(words, long_rows,
         assert logged(Path("out"), name) == pytest.approx(logged(Path("measured"), name), rel=0.02)
 
 
-def test_a_row_that_cannot_fit_stops_the_run_before_step_1(run, long_rows, peak_of):
+def test_a_row_that_cannot_fit_stops_the_run_before_step_1(run, tmp_path, peak_of):
+    rows = [{"messages": tiny.chat(str(index), "a dog " * 60)} for index in range(8)]  # longer than the parity check's
+    long_rows = f"--dataset {tiny.write_jsonl(tmp_path / 'long.jsonl', rows)} --max_steps 1"
     leave_allocatable(0.8 * peak_of(f"{long_rows} --gradient_checkpointing true --max_tokens_per_micro_batch 1"))
     printed = run("sft", long_rows, code=2)
     assert "not even one row of" in printed.err and "--max_length" in printed.err
@@ -172,16 +174,6 @@ def test_beside_vllm_the_peak_is_what_the_driver_lost():
     peak.sample()
     gpu.taken -= 3 * GIB
     assert peak.gib == pytest.approx(3, abs=0.1)
-
-
-def test_the_sampler_decodes_as_many_completions_as_fit_and_a_resume_repeats_that(run):
-    flags = "--gradient_accumulation_steps 16 --max_completion_length 200 --stop_words e t a o --save_steps 1"
-    gpu.taken = gpu.free - int(GIB / 0.9) - 2 * MIB
-    assert "the sampler decodes up to" in run("grpo", flags).out
-    rows, gpu.taken = json.loads(Path("out/args.json").read_text())["sampler_max_num_seqs"], 0
-    printed = run("grpo", f"{flags} --resume_from_checkpoint out/checkpoint-1 --output_dir roomier")
-    assert 4 <= rows < 16 and f"the sampler decodes up to {rows} completions" in printed.out
-    torch.testing.assert_close(weights(Path("roomier/checkpoint-2")), weights(Path("out/checkpoint-2")), rtol=0, atol=0)
 
 
 def test_cudnn_attention_is_off(words):

@@ -32,6 +32,17 @@ def test_knobs_that_memory_does_not_need_are_dropped(planned):
         assert bool(largest_pass(job, layout).kept_prefix) == splits_groups
 
 
+def test_the_sampler_decodes_as_many_completions_as_fit(planned):
+    line = """rlhf --rlhf_type grpo --model @Qwen2.5-7B --reward_funcs accuracy --max_length 512
+        --max_completion_length 4096 --gradient_accumulation_steps 512"""
+    roomy, tight = (estimate(*planned(f"{line} --gpus {gpus}")) for gpus in ("1xH200", "1xA100-80GB"))
+    assert roomy.fits and tight.fits and 4 < tight.memory.sampler_rows < roomy.memory.sampler_rows < 512
+    assert estimate(*planned(f"{line} --gpus 1xH200 --max_completion_length 256")).memory.sampler_rows is None
+    assert not estimate(*planned(f"{line} --gpus 1xA100-80GB --sampler_max_num_seqs 512")).fits
+    # Here the weights are what does not fit, which fewer rows would not cure.
+    assert estimate(*planned(f"{line} --gpus 1xV100-16GB")).memory.sampler_rows is None
+
+
 def test_dpo_on_long_rows_fits_16_gb_and_logits_do_not_grow(planned):
     line = "rlhf --rlhf_type dpo --model @Qwen2.5-0.5B --tuner_type full --gpus 8xV100-16GB --deepspeed zero3_offload"
     short, long = (estimate(*planned(f"{line} --max_length {length}")) for length in (4096, 8192))

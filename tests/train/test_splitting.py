@@ -108,6 +108,14 @@ def test_a_prefix_that_four_micro_batches_share_is_computed_once(method, flags, 
         assert tokens[0] <= 1.05 * tokens[1]
 
 
+def test_a_limit_on_the_sampler_changes_no_update_and_a_resume_keeps_it(run, capsys):
+    flags = f"{batch(8, 1)} --save_strategy steps --save_steps 1 --add_version false"
+    assert_same_steps(run("grpo", f"{flags} --sampler_max_num_seqs 3"), run("grpo", batch(8, 1) + " --output_dir all"))
+    assert capsys.readouterr().out.count("the sampler decodes up to 3 completions at once") == 1
+    run("grpo", f"{flags} --resume_from_checkpoint out/checkpoint-1 --output_dir resumed")
+    assert "the sampler decodes up to 3 completions at once" in capsys.readouterr().out
+
+
 def test_a_step_of_zero_variance_groups_still_reaches_the_optimizer(run):
     steps = run("grpo", f"{batch(4, 2)} --beta 0 --reward_funcs constant")
     assert steps.trained_tokens == [1, 1]
