@@ -14,7 +14,7 @@ from limit import needed_flops
 from measure import Figures, measure
 from workloads import WORKLOADS, Workload
 
-SFT, SHORT = replace(WORKLOADS["sft"], steps=2), WORKLOADS["grpo-short"]
+SFT, SHORT = (replace(WORKLOADS[name], steps=1) for name in ("sft", "grpo-short"))
 SMALL = replace(SHORT, accumulate=1, generations=4, completion=32)
 FULL, NO_KL = "--tuner_type full", "--beta 0 --dataset_shuffle false --train_dataloader_shuffle false"
 PAIRS = {  # two runs, each a workload and further flags
@@ -23,12 +23,16 @@ PAIRS = {  # two runs, each a workload and further flags
     "GRPO, `--beta 0`: no group dead, then half": ((SHORT, NO_KL), (replace(SHORT, data="half-dead"), NO_KL)),
     "SFT: 8 rows a step, then 80": (
         (replace(SFT, data="many-rows"), ""),
-        (replace(SFT, data="many-rows", accumulate=10, steps=1), ""),
+        (replace(SFT, data="many-rows", accumulate=10), ""),
     ),
     "GRPO: a group of 4, then of 40": ((SMALL, ""), (replace(SMALL, generations=40, accumulate=10), "")),
     "GRPO: prompts to 380 tokens, then to 3,800": (
         (replace(SMALL, data="prompt-380"), ""),
         (replace(SMALL, data="prompt-3800"), ""),
+    ),
+    "GRPO: 2 turns, then 20": (
+        (replace(SMALL, completion=8, turns=2), ""),
+        (replace(SMALL, completion=8, turns=20), ""),
     ),
 }
 
