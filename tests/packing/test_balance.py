@@ -43,7 +43,7 @@ def test_a_group_is_split_only_if_that_saves_more_than_its_prompt():
         ranks = [[UnitSize(0, prompt, (300,))] * 8, [UnitSize(1, prompt, (10,))] * 8]
         return [token_count([ranks[rank][index] for rank, index in own], SHARED) for own in balance(ranks, SHARED)]
 
-    assert max(loads(50)) < 1.07 * min(loads(50)) and loads(900) == [900 + 2400, 900 + 80]
+    assert loads(50) == [50 + 1200 + 130, 50 + 1200] and loads(900) == [900 + 2400, 900 + 80]
 
 
 def test_a_lopsided_step_is_evened_and_an_even_one_is_left():

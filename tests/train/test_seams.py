@@ -11,6 +11,7 @@ import trl.models.utils
 from transformers import Trainer, core_model_loading
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from swiftrl.distributed.zero import PENDING_GRADIENTS
 from swiftrl.train.trainer import PolicyTrainer, ReferenceTrainer, StepMixin
 
 DEEPSPEED_FIELDS = ("id", "numel", "shape", "tensor", "status")
@@ -36,6 +37,7 @@ ATTRIBUTES = [
     (transformers.PretrainedConfig, "def _attn_implementation"),
     (deepspeed.runtime.zero.stage3, "self.grad_partitions_flat_buffers"),
     *((deepspeed.runtime.zero.partition_parameters, f"param.ds_{name}") for name in DEEPSPEED_FIELDS),
+    (deepspeed.runtime.zero.parameter_offload, f"module.{PENDING_GRADIENTS} = 0"),
     (trl.models.utils, "def remove_hooks"),
     (trl.models.utils, "def add_hooks"),
     (deepspeed.DeepSpeedEngine, "self._global_grad_norm"),
