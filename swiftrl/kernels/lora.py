@@ -71,9 +71,19 @@ def _prepared(layers: list[lora.Linear]) -> list[tuple[Tensor, Tensor]]:
     ups, device = [layer.lora_B[name].weight for layer, name in named], downs[0].device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     if dtype in (None, ups[0].dtype):
-        return list(zip(_ScaledCopies.apply(scales, dtype, *downs), ups, strict=True))
-    copies = _ScaledCopies.apply(scales + [1.0] * len(ups), dtype, *downs, *ups)
+        return list(zip(_scaled_copies(downs, scales, dtype), ups, strict=True))
+    copies = _scaled_copies(downs + ups, scales + [1.0] * len(ups), dtype)
     return list(zip(copies[: len(downs)], copies[len(downs) :], strict=True))
+
+
+def _scaled_copies(weights: list[Tensor], scales: list[float], dtype: torch.dtype | None) -> tuple[Tensor, ...]:
+    """ZeRO-1 and ZeRO-2 add up the ranks' gradients in their order of arrival, so it must be the same on all ranks.
+
+    Autograd has no fixed order for the weights of one operation. A view of each weight gives it one.
+    """
+    views = [weight.view_as(weight) for weight in weights] if torch.is_grad_enabled() else weights
+    copies: tuple[Tensor, ...] = _ScaledCopies.apply(scales, dtype, *views)
+    return copies
 
 
 class _ScaledCopies(torch.autograd.Function):

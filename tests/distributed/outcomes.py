@@ -49,7 +49,8 @@ def outcome(words):
     layers, gathered = layers_in(text_part(causal_lm(trainer.model))), [0]
 
     def count_gathered(gradient):
-        gathered.append(sum(shards.is_sharded(p) and p.numel() > 0 for p in layers[-1].parameters()))
+        released = [p for p in layers[-1].parameters() if shards.is_sharded(p) and not p.ds_persist]
+        gathered.append(sum(p.numel() > 0 for p in released))
 
     def watch_backward(module, args, output):
         if isinstance(output, torch.Tensor) and output.requires_grad:

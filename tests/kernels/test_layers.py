@@ -77,6 +77,22 @@ def test_kinds_of_adapter(settings):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_gradients_arrive_in_one_order_whatever_else_is_in_the_graph(mixed_precision):
+    """ZeRO-1 and ZeRO-2 add up the ranks' gradients in their order of arrival, and ranks' graphs differ."""
+    model, arrived, orders = tuned(adapted()), [], set()
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda _, name=name: arrived.append(name))
+    for count in range(8):
+        waiting = [torch.ones((), requires_grad=True).exp() for _ in range(count)]
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed_precision):
+            sum(waiting, model(input_ids=IDS).logits.float().sum()).backward()
+        orders.add(tuple(arrived))
+        arrived.clear()
+    assert len(orders) == 1 and len(orders.pop()) == 28
+
+
 def test_adapters_that_are_off_or_several():
     model = adapted()
     model.add_adapter("other", LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))

@@ -3,12 +3,13 @@
 import json
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests.running import each, on_ranks
-from tests.train.released_runs import REPEATED_ON_TWO_RANKS, RESUMED, RESUMED_ON_TWO_RANKS, trained
+from tests.train.released_runs import REPEATED_ON_TWO_RANKS, RESUMED, trained
 
 
 @pytest.fixture
@@ -20,6 +21,14 @@ def expected(tmp_path):
 
 def resumed(name):
     return trained(name, f"--resume_from_checkpoint {name}/checkpoint-1 --output_dir resumed-{name}")
+
+
+def resumed_with_the_released_balance(name):
+    """A row's dropout mask depends on which rank trains it, so each row goes where the released version put it."""
+    second = [[(0, 0), (1, 1)], [(0, 1), (1, 0)]]
+    third = [[(0, 0), (0, 1), (0, 3), (1, 3)], [(0, 2), (1, 0), (1, 1), (1, 2)]]
+    with patch("swiftrl.train.step.balance", side_effect=[second, third]):
+        return resumed(name)
 
 
 def assert_same(got, expected, name):
@@ -38,7 +47,8 @@ def test_a_released_checkpoint_reaches_the_weights_that_it_would_have(name, expe
 
 
 def test_two_ranks_under_zero3(expected, tmp_path):
-    cases = [(resumed, name) for name in RESUMED_ON_TWO_RANKS] + [(trained, name) for name in REPEATED_ON_TWO_RANKS]
+    cases = [(resumed_with_the_released_balance, "sft-zero3"), (resumed, "grpo-zero3")]
+    cases += [(trained, name) for name in REPEATED_ON_TWO_RANKS]
     (results, _), _ = on_ranks(each, cases, tmp_path)
     for (_, name), got in zip(cases, results, strict=True):
         assert_same(got, expected[name], name)
