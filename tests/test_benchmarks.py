@@ -2,6 +2,7 @@
 
 import json
 import sys
+from argparse import ArgumentTypeError
 from functools import partial
 
 import pytest
@@ -70,6 +71,16 @@ def test_ratios_are_against_the_best_peer_that_ran():
     tools = {"swiftrl": runs(1, 2, 9), "trl": runs(8), "ms-swift": runs(10), "trl-vllm": []}
     assert against_best(tools, "step_s") == 0.25
     assert against_best({"swiftrl": runs(1)}, "step_s") is None
+
+
+def test_a_workload_can_name_its_peers():
+    from compare import TOOLS, selection
+
+    assert selection("dpo") == ("dpo", list(TOOLS))
+    assert selection("grpo-long:trl-vllm:ms-swift") == ("grpo-long", ["swiftrl", "trl-vllm", "ms-swift"])
+    for word in ("dpo:verl", "ppo"):
+        with pytest.raises(ArgumentTypeError, match="give one of"):
+            selection(word)
 
 
 def test_the_needed_products_are_those_that_torch_counts():
