@@ -97,7 +97,7 @@ class LongProbe:
     def _problem(self, mode: ForwardMode) -> str | None:
         got = self._run(self.rows, mode)
         for name, error in _errors(got, self.expected).items():
-            least = TOLERANCE[self.dtype] if name == "weight gradients" else LEAST_LIMIT
+            least = self._least_weight_limit(got) if name == "weight gradients" else LEAST_LIMIT
             if not error <= max(least, NOISE_FACTOR * self.noise[name]):
                 return f"on long rows its {name} are off by {error:.1%}"
         with torch.no_grad():
@@ -105,6 +105,16 @@ class LongProbe:
         leak = max(map(_median_error, changed.states[1:], got.states[1:]))
         allowed = self.noise["hidden states"] * (NOISE_FACTOR if rounds_by_batch(self.model) else 0.1)
         return None if leak <= max(LEAST_LIMIT, allowed) else f"one completion changes the others by {leak:.1%}"
+
+    def _least_weight_limit(self, got: Result) -> float:
+        """A weight's gradient sums all tokens, so no median can leave out one that rounding sent to another expert.
+
+        The hidden states of all tokens together show how much such tokens changed.
+        """
+        if self.dtype == torch.float32 or not rounds_by_batch(self.model):
+            return TOLERANCE[self.dtype]
+        states, expected = torch.cat(got.states), torch.cat(self.expected.states)
+        return max(TOLERANCE[self.dtype], NOISE_FACTOR * ((states - expected).norm() / expected.norm()).item())
 
     def _one_by_one(self) -> Result:
         results = [self._run([row], PADDED) for row in self.rows]

@@ -62,6 +62,16 @@ def test_a_leak_that_is_smaller_than_rounding_is_caught():
     assert "one completion changes the others" in verdict(model)[1]
 
 
+def test_a_fault_in_the_weight_gradients_alone_is_caught_in_a_mixture_of_experts():
+    model = causal_lm(tiny.model("moe", lora=True)).to(torch.bfloat16)
+    probe = LongProbe(model)
+    use_mode(model, SHARED)
+    assert probe.problem(SHARED) is None
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        weight.register_hook(lambda gradient: gradient / 2)
+    assert "its weight gradients are off by 5" in probe.problem(SHARED)
+
+
 def test_a_fault_that_shows_only_in_train_mode_is_caught():
     model = tiny.model("llama")
     model.model.layers[0].mlp.register_forward_hook(
