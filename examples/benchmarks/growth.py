@@ -20,7 +20,7 @@ FULL, NO_KL = "--tuner_type full", "--beta 0 --dataset_shuffle false --train_dat
 PAIRS = {  # two runs, each a workload and further flags
     "SFT: full tuning, then LoRA": ((SFT, FULL), (SFT, "")),
     "GRPO: full tuning, then LoRA": ((replace(SHORT, completion=48), FULL), (replace(SHORT, completion=48), "")),
-    "GRPO, `--beta 0`: no group dead, then half": ((SHORT, NO_KL), (replace(SHORT, data="half-dead"), NO_KL)),
+    "GRPO, `--beta 0`: no zero-variance groups, then half": ((SHORT, NO_KL), (replace(SHORT, data="half-dead"), NO_KL)),
     "SFT: 8 rows a step, then 80": (
         (replace(SFT, data="many-rows"), ""),
         (replace(SFT, data="many-rows", accumulate=10), ""),
@@ -50,12 +50,12 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=lambda path: Path(path).resolve())
     parser.add_argument("--only", nargs="+", default=[""], help="pairs whose names hold one of these")
     options = parser.parse_args()
-    print(f"| Pair | Seconds a step | Of that, training | Peak GiB | Arithmetic |\n{'|---' * 5}|")
+    print(f"| Pair | Seconds a step | Of that, training | Peak GiB | FLOPs |\n{'|---' * 5}|")
     for name, pair in PAIRS.items():
         if any(word in name for word in options.only):
             (first, before), (second, after) = (run(load, flags, options.folder) for load, flags in pair)
             values = [(getattr(first, field), getattr(second, field)) for field in ("step_s", "passes_s", "peak_gib")]
             cells = [f"{one:.1f}, {other:.1f} ({other / one:.2f}x)" for one, other in values]
-            # The count knows neither of full tuning nor of dead groups.
+            # The count knows neither of full tuning nor of zero-variance groups.
             cells.append("-" if any(flags for _, flags in pair) else f"{after / before:.1f}x")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
