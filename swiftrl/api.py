@@ -9,7 +9,7 @@ from pathlib import Path
 from swiftrl import outcome
 from swiftrl.scratch import Scratch
 
-COMMANDS = ("sft", "pt", "rlhf", "train", "infer", "export", "merge-lora")
+COMMANDS = ("sft", "pt", "rlhf", "train", "infer", "compare", "eval", "sample", "export", "merge-lora")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from swiftrl.redact import redacted
 # The module in `commands` and the function that runs each command. All other commands train.
 RUNNERS = {
     "data": ("data", "preview"), "rollout": ("rollout", "serve"), "infer": ("infer", "infer"),
-    "export": ("export", "export"), "deploy": ("deploy", "deploy"),
+    "export": ("export", "export"), "deploy": ("deploy", "deploy"), "sample": ("sample", "sample"),
+    "eval": ("evaluate", "evaluate"),
 }  # fmt: skip
 WRITE_WEIGHTS = {"sft", "pt", "rlhf", "train", "export", "merge-lora", "merge_lora"}
 
@@ -91,10 +92,18 @@ def _run(words: list[str]) -> int:
         from swiftrl.commands.report import report
 
         return report(words)
-    if words[:1] == ["train"] and has_work:
-        from swiftrl.commands.llama_factory import equivalent_words
+    if words[:1] == ["compare"] and has_work:
+        quieten_libraries()
+        from swiftrl.commands.compare import compare
 
-        words = equivalent_words(words[1:])
+        return compare(words[1:])
+    if words[:1] == ["compare"]:
+        words = ["compare", "--help"]
+    if has_work and words[0] in ("train", "chat", "api", "export"):
+        from swiftrl.commands.llama_factory import equivalent_words, is_their_export
+
+        if words[0] != "export" or is_their_export(words[1:]):
+            words = equivalent_words(words[1:], words[0])
     # The process that started the ranks has given the notices about flags.
     with redirect_stderr(io.StringIO()) if RELAUNCHED in os.environ else nullcontext():
         options = parse(words)
@@ -102,7 +111,7 @@ def _run(words: list[str]) -> int:
         print(json.dumps(options.as_dict(), indent=2))
         return 0
     quieten_libraries()
-    if options.command == "infer" and options.has_validation:
+    if options.command == "sample" or (options.command == "infer" and options.has_validation):
         outlast_output()
     module, function = RUNNERS.get(options.command, ("train", "run"))
     return int(getattr(import_module(f"swiftrl.commands.{module}"), function)(options))

@@ -71,7 +71,7 @@ def describe(episodes: EpisodeLoop) -> str:
 def _with_reward_weights(options: Options, has_own_reward: bool) -> Options:
     count, weights = len(options.reward_funcs + options.reward_model), options.reward_weights
     require(
-        count or has_own_reward or not options.has_rewards,
+        count or has_own_reward or options.has_teacher or not options.has_rewards,
         f"{options.method.upper()} needs a reward, and no environment gives one. Add --reward_funcs, "
         + ("or a method `get_reward`." if options.environment else "or --use_gym_env true."),
     )

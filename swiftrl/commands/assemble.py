@@ -1,29 +1,31 @@
 """From checked options and rows to a run that is ready to go."""
 
-import math
 from dataclasses import replace
 from pkgutil import resolve_name
 
-import torch
+from datasets import Dataset
 from peft import LoraConfig
 from transformers import EarlyStoppingCallback, Mxfp4Config, PreTrainedModel, PrinterCallback, TrainerCallback
 
-from swiftrl.commands.agents import describe, environment_rewards, open_episode_loop, with_server_agent
-from swiftrl.commands.aux_models import AuxModels, open_aux_models
+from swiftrl.commands.agents import describe, open_episode_loop, with_server_agent
+from swiftrl.commands.aux_models import open_aux_models
 from swiftrl.commands.datasets import pretraining_rows, settle_packing, training_sets
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed, with_server_limits
 from swiftrl.commands.folders import run_folder
+from swiftrl.commands.held_out import held_out_prompts, prompt_encoder
 from swiftrl.commands.memory_estimate import MemoryEstimate, checked_job, explaining_memory
 from swiftrl.commands.micro_batching import MicroBatching
 from swiftrl.commands.new_tokens import tokens_to_train
 from swiftrl.commands.run import Run
 from swiftrl.commands.summary import print_plan
 from swiftrl.console import notice, quoted, say
+from swiftrl.data.encode import Encoder
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, stats_of
 from swiftrl.data.tokenised import Tokenised
+from swiftrl.distributed.zero import loading_teacher
 from swiftrl.errors import require
 from swiftrl.model.device import choose_device
 from swiftrl.model.families import is_mxfp4
@@ -36,11 +38,6 @@ from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
 from swiftrl.rewards.pool import Pool
-from swiftrl.rewards.scorer import Scorer
-from swiftrl.rewards.scoring import Scoring
-from swiftrl.rewards.sharded import ShardedPlugin
-from swiftrl.rewards.worker import InProcessWorker
-from swiftrl.rollout.collector import Rewards
 from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
 from swiftrl.runs.folder import RunFolder
@@ -50,6 +47,7 @@ from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
 from swiftrl.runs.timing import Timing
 from swiftrl.train.config import trl_config
+from swiftrl.train.generated_scores import GeneratedScores, HeldOutPrompts
 from swiftrl.train.method import Resources
 from swiftrl.train.trackers import own_trackers
 from swiftrl.train.trainer import PolicyTrainer, ReferenceTrainer, StepMixin
@@ -59,13 +57,16 @@ from swiftrl.train.vision import Vision
 class _Start(TrainerCallback):
     """Under DeepSpeed a model can first run as training begins, so the parity check and the plan wait for that."""
 
-    def __init__(self, trainer: StepMixin, batching: MicroBatching) -> None:
-        self.trainer = trainer
-        self.batching = batching
+    def __init__(
+        self, trainer: StepMixin, batching: MicroBatching, encoder: Encoder, prompts: HeldOutPrompts | None
+    ) -> None:
+        self.trainer, self.batching, self.encoder, self.prompts = trainer, batching, encoder, prompts
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         trainer, runner = self.trainer, self.trainer.runner
         trainer.setup()
+        if trainer.options.generates_in_evaluation:
+            trainer.generated_scores = GeneratedScores(trainer.method, self.encoder, self.prompts)
         self.batching.try_out(trainer.method)
         parts = Parts(causal_lm(trainer.model)) if runner.vision else None
         print_plan(trainer.options, trainer.model, runner.mode, parts)
@@ -86,17 +87,25 @@ def assemble(options: Options, splits: Splits) -> Run:
         options = replace(options, lora_dropout=peft_config.lora_dropout)
     image = _probe(options, source, splits)
     options, episode_loop = open_episode_loop(options, encoder, set().union(*_columns(splits).values()))
-    pool = Pool.of(options, source.tokenizer, _columns(splits)) if options.has_rewards else None
+    columns = (
+        _columns(splits)
+        if options.has_rewards
+        else {"the validation data": stats_of(splits.validation).columns | {"labels"}}
+    )
+    pool = Pool.of(options, source.tokenizer, columns) if options.calls_rewards else None
     aux = open_aux_models(options, source, has_media=bool(image))
     job = checked_job(options, source)
     config = trl_config(options)  # which also starts the process group, if there are several ranks
     if is_mxfp4(source.config):  # for TRL, which loads full tuning's reference
         config.model_init_kwargs["quantization_config"] = Mxfp4Config(dequantize=True)
     ptx_rows = pretraining_rows(options, splits, encoder)
-    train_set, eval_set, checked, counts = training_sets(options, splits, encoder)
+    train_set, validation, checked, counts = training_sets(options, splits, encoder)
+    eval_set, eval_sizes = (validation.dataset, validation.set_sizes) if validation else (None, {})
     if options.engine == "colocate":
         options = replace(options, vllm_max_model_len=context_needed(options, source, [train_set, eval_set]))
     options = _with_data_facts(options, checked, ptx_rows)
+    for_prompts = prompt_encoder(options, source, encoder)
+    held_out = held_out_prompts(splits, for_prompts) if options.predict_with_generate else None
 
     folder = run_folder(options, splits)
     config.output_dir = str(folder.path)
@@ -126,26 +135,35 @@ def assemble(options: Options, splits: Splits) -> Run:
     with explaining_memory(estimate, lambda: "loading the models"):
         base, trained_tokens = _load_base(options, source, peft_config, checked)
         reference = {"ref_model": aux.reference.frozen()} if aux.reference else {}
-        teacher = aux.teacher.frozen() if aux.teacher else None
+        teacher = None
+        if aux.teacher:
+            with loading_teacher(options, config):
+                teacher = aux.teacher.frozen()
         critic = aux.load_critic(options, base)
         policy = with_adapter(base, options, tokens=trained_tokens)
         if options.adapters:
             options = with_adapter_shape(options, policy)
-        rewards = _rewards(options, pool, aux, splits, folder, config.device) if pool else None
+        rewards = aux.rewards(options, pool, columns, config.device) if pool else None
+        if rewards and options.has_rewards and options.log_completions:
+            rewards = replace(rewards, completion_log=CompletionLog(folder))
         ptx_set = ptx_rows and ptx_rows.dataset
         resources = Resources(
-            folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_set, episode_loop
-        )
+            folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_set, episode_loop, eval_sizes,
+            aux.teacher_server,
+        )  # fmt: skip
+        no_rows = Dataset.from_dict({}) if options.eval_use_evalscope else None  # the Trainer evaluates only with a set
         method_class = resolve_name(options.spec.path)
         timing = Timing(lambda: trainer.runner.current_options(), peak_memory)
         trainer: StepMixin = (ReferenceTrainer if options.has_reference else PolicyTrainer)(
             options, source, vision, timing, lambda runner: method_class(runner, resources),
             model=policy, args=config, peft_config=peft_config, processing_class=source.tokenizer,
-            train_dataset=train_set, eval_dataset=eval_set, callbacks=callbacks, **reference,
+            train_dataset=train_set, eval_dataset=eval_set or no_rows, callbacks=callbacks, **reference,
         )  # fmt: skip
         trainer.remove_callback(PrinterCallback)
         batching.attach(trainer.runner)
-        start = _Start(trainer, batching)
+        start = _Start(
+            trainer, batching, for_prompts, HeldOutPrompts(*held_out, rewards) if held_out and rewards else None
+        )
         if options.deepspeed:
             trainer.callback_handler.callbacks.insert(0, start)
         else:
@@ -172,23 +190,6 @@ def _load_base(
     if peft_config:
         train_token_rows(peft_config, base, tokens, whole_layers=zero_stage(options) == 3)
     return base, tokens
-
-
-def _rewards(
-    options: Options, functions: Pool, aux: AuxModels, splits: Splits, folder: RunFolder, device: torch.device
-) -> Rewards:
-    rewards, models = aux.rewards(options, device)
-    rewards += environment_rewards(options)
-    columns = _columns(splits)
-    # Under ZeRO-3 every rank must call a reward model equally often, so a call that fails is not tried again.
-    retry_seconds = 0 if zero_stage(options) == 3 else math.inf
-    return Rewards(
-        Scoring(functions, Pool([InProcessWorker(Scorer(rewards, columns))], functions.skips, retry_seconds)),
-        models,
-        [reward.function for reward in rewards if isinstance(reward.function, ShardedPlugin)],
-        CompletionLog(folder) if options.log_completions else None,
-        has_solutions=any("solution" in names for names in columns.values()),
-    )
 
 
 def _without_conflicts(options: Options, source: ModelSource) -> Options:
@@ -227,7 +228,7 @@ def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
 def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:
     """An image for the parity checks, if the data has any, or is a stream that may have."""
     stats = stats_of(splits.train + splits.validation)
-    if not source.multimodal or not (options.streaming or stats.first_with(*MEDIA)):
+    if not source.multimodal or not (options.streaming or options.eval_use_evalscope or stats.first_with(*MEDIA)):
         require(
             not (source.multimodal and options.freeze_llm),
             "--freeze_llm true leaves only the vision parts to train, and the data has no images. Leave it out.",

@@ -1,12 +1,14 @@
 """The models that a run has beside its policy. All are checked before any weights load."""
 
 import copy
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
 
+from swiftrl.commands.agents import environment_rewards
 from swiftrl.console import notice
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.rows import BadRow
@@ -15,11 +17,18 @@ from swiftrl.model.aux_model import AuxModel
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.options.zero import zero_stage
+from swiftrl.redact import redacted
 from swiftrl.rewards import rm_plugins
 from swiftrl.rewards.build import Reward
+from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.reward_models import RewardModel, open_reward_models
+from swiftrl.rewards.scorer import Scorer
+from swiftrl.rewards.scoring import Scoring
 from swiftrl.rewards.sharded import ShardedPlugin
 from swiftrl.rewards.styles import REWARD_MODEL
+from swiftrl.rewards.worker import InProcessWorker
+from swiftrl.rollout.collector import Rewards
+from swiftrl.rollout.teacher_server import TeacherServer
 
 
 @dataclass(frozen=True)
@@ -28,13 +37,14 @@ class AuxModels:
     reference: AuxModel | None
     teacher: AuxModel | None
     critic: AuxModel | None
+    teacher_server: TeacherServer | None = None
 
     def load_critic(self, options: Options, base: PreTrainedModel) -> PreTrainedModel | None:
         """`base` is the policy, before it gets its adapters."""
         return self.critic and self.critic.critic(base if self.critic.shares_base(options) else None)
 
-    def rewards(self, options: Options, device: torch.device) -> tuple[list[Reward], list[PreTrainedModel]]:
-        """Load the reward models. Returns a reward that calls each, and the models themselves."""
+    def rewards(self, options: Options, functions: Pool, columns: dict[str, set[str]], device: torch.device) -> Rewards:
+        """Load the reward models, and put them beside the reward functions. `columns` has those of each data set."""
         rewards: list[Reward] = []
         models = [each.load(device) for each in self.reward_models]
         plugins = options.reward_model_plugin or ["default"] * len(models)
@@ -47,12 +57,23 @@ class AuxModels:
             score = ShardedPlugin(score, model, each.probe) if zero_stage(options) == 3 else score
             label = each.label if labels.count(each.label) == 1 else f"{each.label}_{len(rewards)}"
             rewards.append(Reward(each.name, label, score, REWARD_MODEL))
-        return rewards, models
+        rewards += environment_rewards(options)
+        # Under ZeRO-3 every rank must call a reward model equally often, so a call that fails is not tried again.
+        retry_seconds = 0 if zero_stage(options) == 3 else math.inf
+        return Rewards(
+            Scoring(functions, Pool([InProcessWorker(Scorer(rewards, columns))], functions.skips, retry_seconds)),
+            models,
+            [reward.function for reward in rewards if isinstance(reward.function, ShardedPlugin)],
+            completion_log=None,
+            has_solutions=any("solution" in names for names in columns.values()),
+        )
 
     def lines(self, options: Options) -> list[str]:
         """The lines that the plan shows for them."""
         lines = [f"Reference {self.reference.name}"] if self.reference else []
         lines += [f"Teacher  {self.teacher.name}"] if self.teacher else []
+        if server := self.teacher_server:
+            lines.append(f"Teacher  {server.model}, at {redacted(server.url)}")
         lines += [f"Reward   {next(iter(each.adapters), each.name)}" for each in self.reward_models]
         if self.critic:
             shared = ", on the policy's base" if self.critic.shares_base(options) else ""
@@ -72,21 +93,31 @@ def open_aux_models(options: Options, policy: ModelSource, has_media: bool) -> A
         )
         return model
 
-    reward_models = open_reward_models(options) if options.has_rewards else []
+    reward_models = open_reward_models(options) if options.calls_rewards else []
     for each in reward_models:
         if has_media and not each.is_vlm:
             notice(f"--reward_model {each.name} takes only text, so it scores completions without their images.")
-    reference = teacher = critic = None
+    reference = teacher = critic = server = None
     if options.names_reference:
         reference = open_checked("--ref_model", options.ref_model or options.model, options.ref_adapters)
-    if options.spec.has_teacher:
+    if options.loads_teacher:
         teacher = open_checked("--teacher_model", options.teacher_model or options.model, options.teacher_adapters)
         _check_end_token(teacher, policy)
+        teacher = replace(
+            teacher, options=replace(teacher.options, deepspeed=options.teacher_deepspeed or options.deepspeed)
+        )
+        require(
+            not (has_media and zero_stage(teacher.options) == 3 and zero_stage(options) != 3),
+            "with images, a teacher is sharded only beside a sharded student. Use --deepspeed zero3.",
+        )
+    elif options.has_teacher:
+        require(not has_media, "a teacher server gets only token ids, and the data has media. Use --teacher_model.")
+        server = TeacherServer.connect(options, policy.tokenizer)
     if options.spec.has_critic:
         named = open_checked("--critic_model", options.critic_model, []) if options.critic_model else None
         itself = AuxModel("--critic_model", options, replace(policy, config=copy.deepcopy(policy.config)))
         critic = (named or _reward_model_as_critic(options, reward_models, policy, has_media) or itself).as_critic()
-    return AuxModels(reward_models, reference, teacher, critic)
+    return AuxModels(reward_models, reference, teacher, critic, server)
 
 
 def _check_end_token(teacher: AuxModel, student: ModelSource) -> None:

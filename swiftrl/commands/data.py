@@ -93,7 +93,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
     from swiftrl.data.tokenised import tokenise
 
     options, source, encoder = open_encoder(options, splits)
-    train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
+    train = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False, mix=True)
     if splits.validation:
         notice_overlap(options, train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
     _show_counts(splits, len(train.dataset), train.truncated)

@@ -25,9 +25,9 @@ def settle_packing(options: Options) -> Options:
 
 def training_sets(
     options: Options, splits: Splits, encoder: Encoder
-) -> tuple[Dataset | IterableDataset, Dataset | None, Tokenised, str]:
+) -> tuple[Dataset | IterableDataset, Tokenised | None, Tokenised, str]:
     """Return the training set, the validation set or None, the tokenised training rows, and a summary line."""
-    train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle)
+    train = tokenise(splits.train, encoder, options, splits.skipped, options.dataset_shuffle, mix=True)
     validation = tokenise(splits.validation, encoder, options, splits.skipped, False) if splits.validation else None
     notice_overlap(options, train, validation)
     capacity = options.packing_length if options.packing else None
@@ -39,7 +39,7 @@ def training_sets(
         _notice_imbalance(options, list(train.dataset["label"]))
     _check_size(options, len(train.dataset if options.streaming else train_set))
     summary = data_line(options, train, train_set, validation, splits.skipped, encoder.max_length)
-    return train_set, validation.dataset if validation else None, train, summary
+    return train_set, validation, train, summary
 
 
 def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Tokenised | None:

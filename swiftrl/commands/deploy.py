@@ -19,6 +19,7 @@ from swiftrl.options.options import Options
 from swiftrl.options.preflight import require_package
 from swiftrl.runs.signals import unwinding
 from swiftrl.scratch import Scratch
+from swiftrl.serving.checks import Served
 
 TRANSFORMERS_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
 LEAST_TOKENS = 1024  # transformers' server raises a smaller default for max_new_tokens to this
@@ -34,12 +35,20 @@ def deploy(options: Options) -> int:
     from swiftrl.commands.encoding import open_trained
     from swiftrl.export.files import writing
     from swiftrl.export.served import write_served
+    from swiftrl.export.served_adapters import settle_adapters
     from swiftrl.model.score_head import has_score_head
 
     options, source = open_trained(options)
     require(not has_score_head(options, source), "that is a reward model, which writes no text. Give a language model.")
     require(source.tokenizer.chat_template, f"{options.model} has no chat template. Give one with --chat_template.")
+    systems: dict[str, str] = {}
+    if options.served_adapters:
+        options, systems = settle_adapters(options, source)
+    takes_tools = "tools" in str(source.tokenizer.chat_template)
+    Served(options.infer_backend, takes_tools, bool(source.multimodal), systems).export()
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
+    for adapter, path in options.served_adapters.items():
+        say(f"Adapter  {adapter}: {path}")
     with unwinding(), Scratch() as scratch:
         # transformers' server knows a model by its path, so the folder has the model's name.
         folder = Path(scratch, "model" if options.use_vllm else name)
@@ -62,6 +71,7 @@ def _check(options: Options, key: str, name: str) -> None:
         notice(f"with --host {options.host}, anyone on the network can use the model. {API_KEY} sets a key.")
     servers.check_port(options)
     check_lineage(options)
+    require(name not in options.served_adapters, f"the base is served as {name} too. Give the adapter another name.")
     if options.use_vllm:
         return require_package("vllm", "--infer_backend vllm")
     require(
@@ -86,4 +96,4 @@ def _transformers_command(options: Options, name: str) -> list[str]:
         words.append("--trust-remote-code")
     os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # without a route to the hub, a GPU could not load the model
-    return [sys.executable, "-P", "-m", "transformers.cli.transformers", *words]
+    return [sys.executable, "-P", "-m", "swiftrl.serving.transformers_server", *words]

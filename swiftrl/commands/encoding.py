@@ -26,12 +26,12 @@ def open_encoder(options: Options, splits: Splits) -> tuple[Options, ModelSource
     for kind in ("image", "video"):
         if source.multimodal and (row := stats.first_with(f"<{kind}>")):
             notice(f"{row} has more <{kind}> tags than `{kind}s`. If that column has another name, add --columns.")
-    context = source.context_size
+    context, asked = source.context_size, options.max_length
     if options.max_length and options.max_length > context:
         notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
     limit = min(options.max_length or context, context)
     options = replace(options, max_length=None if limit == UNLIMITED else limit)
-    if options.has_sampler:
+    if options.has_sampler or options.teacher_samples:
         if options.engine and options.vllm_max_model_len:
             context = min(context, options.vllm_max_model_len)
         # When training, reserve room in the context for the completion, but never more than half of it.
@@ -40,7 +40,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[Options, ModelSource
     return options, source, Encoder(
         source.tokenizer, source.template, options.loss_scale, limit, options.truncation_strategy,
         options.enable_thinking, options.response_prefix, source.multimodal, options.preserve_thinking,
-        options.add_non_thinking_prefix,
+        options.add_non_thinking_prefix, is_at_context=limit < (asked or UNLIMITED) or limit == source.context_size,
     )  # fmt: skip
 
 

@@ -64,7 +64,7 @@ def context_needed(options: Options, source: ModelSource, datasets: list[Dataset
     if options.vllm_max_model_len:
         return options.vllm_max_model_len
     most = min(source.context_size, (options.max_length or source.context_size) + options.max_completion_length)
-    if options.streaming:
+    if options.streaming or options.eval_use_evalscope:
         return most
     column = "prompt" if options.row_kind == "prompts" else "input_ids"  # GKD's rows start with the prompt
     batches = (batch for rows in datasets if rows for batch in rows.select_columns(column).iter(1000))

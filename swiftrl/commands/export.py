@@ -1,6 +1,7 @@
 """`swiftrl export`: a checkpoint as a model of its own, in a folder and perhaps on the hub."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from swiftrl.console import notice, say
 from swiftrl.errors import require
 from swiftrl.export.lineage import check_lineage
 from swiftrl.options.options import Options
+from swiftrl.options.preflight import require_package
 from swiftrl.options.stored import adapter_config
 from swiftrl.runs.model_files import files_in, replace_model, require_replaceable
 from swiftrl.runs.signals import unwinding
@@ -24,14 +26,25 @@ def export(options: Options) -> int:
         return _push_adapter(options, merged_adapters)
     target = Path(options.output_dir).expanduser().resolve()
     _check_target(options, target)
+    if method := options.target.quant_method:
+        require_package("bitsandbytes" if method == "bnb" else "llmcompressor", f"--quant_method {method}")
 
+    from swiftrl.commands.calibration import calibration_rows
     from swiftrl.commands.encoding import open_trained
-    from swiftrl.export import hub
+    from swiftrl.export import hub, ollama
     from swiftrl.export.files import write_model, write_settings, writing
     from swiftrl.export.model_card import is_generated, model_card
+    from swiftrl.export.quantise import with_group_size, write_quantised
     from swiftrl.model.score_head import has_score_head
 
     options, source = open_trained(options)
+    require(
+        not ((method or options.to_ollama) and has_score_head(options, source)),
+        "a reward model is exported only as it is. Leave out --quant_method and --to_ollama.",
+    )
+    require(source.template or not options.to_ollama, "--to_ollama needs a chat template. Give one as --chat_template.")
+    ollama_file = ollama.modelfile(options, source) if options.to_ollama else None
+    options = with_group_size(options, source)
     repository = hub.claim(options) if options.push_to_hub else None
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
     if options.quant_method:
@@ -39,7 +52,13 @@ def export(options: Options) -> int:
     auto_class = "AutoModelForSequenceClassification" if has_score_head(options, source) else source.auto_class.__name__
     card = target / "README.md"
     with unwinding(), writing(target, ADVICE), draft_folder(target if target.is_dir() else target.parent) as draft:
-        write_model(options, source, draft)
+        if method:
+            drift = write_quantised(options, source, draft, *calibration_rows(options, source))
+        else:
+            drift = write_model(options, source, draft)
+        if ollama_file:
+            (draft / "Modelfile").write_text(ollama_file, encoding="utf-8")
+            ollama.add_rope_keys(draft)
         write_settings(options, draft, merged_adapters)
         if card.exists() and not is_generated(card):
             notice(f"{card} is not as swiftrl wrote it, so it is kept, and no model card is written.")
@@ -50,8 +69,11 @@ def export(options: Options) -> int:
             replace_model(draft, target)
         else:
             draft.rename(target)
-    outcome.tell(folder=target, checkpoint=target)
-    say(f"Exported {target}")
+    outcome.tell(folder=target, checkpoint=target, metrics={"kl": drift.kl, "agreement": drift.agreement})
+    size = sum(file.stat().st_size for file in target.glob("*.safetensors")) / 1e6
+    say(f"Change   {drift}\nExported {target}, with {size:,.0f} MB of weights")
+    if ollama_file:
+        say(f"Next     ollama create NAME -f {shlex.quote(str(target / 'Modelfile'))}")
     if repository:
         hub.upload(options, repository, target, files, kept=True)
         say(f"Uploaded {repository}")

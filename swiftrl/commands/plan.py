@@ -119,7 +119,7 @@ def _lengths(job: Job, most_rows: int | None) -> Lengths:
     with redirect_stderr(io.StringIO()):  # the run gives the notices about its data
         splits = read_splits(options)
         options, source, encoder = open_encoder(options, splits)
-        rows = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False)
+        rows = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False, mix=True)
     lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
     unread = options.streaming or any(part.file.stats.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)
     if unread and job.options.max_length:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from swiftrl.console import notice, say
-from swiftrl.errors import UserError, first_line, require
+from swiftrl.errors import first_line, require
 from swiftrl.options.parser import build_parser
 from swiftrl.report.logs import Logged, find_run
 
@@ -24,22 +24,13 @@ def report_on_finished(folder: Path) -> None:
 def write_report(folders: list[Path], output: str | None) -> Path:
     """Write the HTML report and return its path. A single run's default report also writes its curves to images/."""
     from swiftrl.report.curves import COLOURS, curves
-    from swiftrl.report.page import GENERATOR, page
+    from swiftrl.report.page import page, write_page
 
     require(len(folders) <= len(COLOURS), f"a report tells {len(COLOURS)} runs apart. Give no more.")
     runs = list(map(Logged.read, folders))
     is_own = len(folders) == 1 and not output
     target = folders[0] / "report.html" if is_own else Path(output or "comparison.html").expanduser().absolute()
-    try:
-        if target.exists():
-            with target.open("rb") as earlier:
-                require(GENERATOR.encode() in earlier.read(500), f"{target} is not a report. Give another --output.")
-        drawn = curves(runs)
-        files = {target.parent / "images" / curve.file: curve.png for curve in drawn if is_own}
-        for path, content in (files | {target: page(runs, drawn).encode(errors="backslashreplace")}).items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (draft := path.with_name(f".{path.name}")).write_bytes(content)
-            draft.replace(path)
-    except OSError as error:
-        raise UserError(f"{target} cannot be written: {error.strerror}. Give another --output.") from None
+    drawn = curves(runs)
+    images = {target.parent / "images" / curve.file: curve.png for curve in drawn if is_own}
+    write_page(target, page(runs, drawn), "--output", images)
     return target

@@ -52,13 +52,23 @@ def server_words(options: Options, model: str, guarded: bool) -> list[str]:
         "served_model_name": options.served_model_name,
         "data_parallel_size": options.vllm_data_parallel_size,
         "disable_uvicorn_access_log": True,
+        "max_logprobs": options.max_logprobs,
     }
-    fixed = {"model": model, "host": options.host, "port": options.port, "allowed_origins": "[]"}  # no CORS
+    fixed: dict[str, object] = {
+        "model": model,
+        "host": options.host,
+        "port": options.port,
+        "allowed_origins": "[]",
+    }  # no CORS
+    if adapters := options.served_adapters:
+        fixed["lora_modules"] = [json.dumps({"name": name, "path": path}) for name, path in adapters.items()]
     words = []
     for name, value in (engine_arguments(options, defaults) | fixed).items():
         words += _words(name.replace("_", "-"), value)
     if options.command == "rollout":
         words.append("--middleware=swiftrl.rollout.vllm.routes.Routes")
+    else:
+        words.append("--middleware=swiftrl.serving.middleware.CheckRequests")
     if guarded:  # the last middleware is the outermost, so the key is checked first
         words.append("--middleware=swiftrl.rollout.vllm.guard.RequireKey")
     return words

@@ -13,6 +13,7 @@ from swiftrl.console import is_first_rank
 from swiftrl.data.encode import check_media
 from swiftrl.data.splits import Splits, read_splits, stats_of
 from swiftrl.imports import import_and_freeze_gc
+from swiftrl.inference.evalscope import evalscope_program
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse
@@ -46,7 +47,7 @@ def prepare(options: Options) -> tuple[Options, Splits]:
     """Run the checks, load the plugins and read the data: all that can be done without torch."""
     options = _checked(options)
     load_plugins(options.external_plugins)
-    if options.has_rewards:
+    if options.calls_rewards:
         check_names(options)
     splits = read_splits(options)
     check_media(stats_of(splits.train + splits.validation).first_with("audios"), None, True)
@@ -56,6 +57,8 @@ def prepare(options: Options) -> tuple[Options, Splits]:
 def _checked(options: Options) -> Options:
     """Check that the run can start, and add what it resumes from and that checkpoint's template settings."""
     check_ready(options)
+    if options.eval_use_evalscope:
+        evalscope_program()
     environment.check_slurm()
     options = find_resumption(replace(options, template_time=environment.start_time()))
     if is_first_rank():

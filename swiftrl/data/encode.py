@@ -54,6 +54,7 @@ class Encoder:
     multimodal: "MultimodalEncoder | None" = None  # for a vision-language model
     preserve_thinking: bool | None = None
     add_non_thinking_prefix: bool = True
+    is_at_context: bool = False  # the model's context sets `max_length`, and --max_length cannot raise it
 
     def __post_init__(self) -> None:
         self._base, self._modifiers = parse_loss_scale(self.loss_scale)
@@ -63,6 +64,15 @@ class Encoder:
 
     def encode(self, row: Row, method: str) -> list[Example]:
         """Return one example, or several if the row is split. Each has `tokens` (its size), `truncated`, `problems`."""
+        try:
+            return self._encode(row, method)
+        except Unfit as problem:
+            if not self.is_at_context:
+                raise
+            limit = f"the {self.max_length:,} tokens that fit in the model's context"
+            raise Unfit(str(problem).replace(f"--max_length {self.max_length}", limit), problem.path) from None
+
+    def _encode(self, row: Row, method: str) -> list[Example]:
         if media := row.fields.keys() & MEDIA:
             location = f"{row.file}:{row.line}"
             check_media(location if "audios" in media else None, location, bool(self.multimodal))

@@ -10,6 +10,7 @@ from swiftrl.data.skipped import Skip
 
 class LoadedRow(TypedDict, total=False):
     place: str  # its file and line
+    channel: str
     media: Media | None
     skips: list[Skip]  # the rows whose media could no longer be read, and that this one stands in for
     is_unreadable: bool  # for such a held-out row, which nothing stands in for

@@ -17,13 +17,16 @@ from swiftrl.data.formats import response_of, to_row
 from swiftrl.data.readers.text import Entry, check_surrogates, parse_record
 from swiftrl.data.rows import MEDIA, BadRow, Message, Row, for_method, is_document, with_system
 from swiftrl.data.skipped import Skip, Skipped
-from swiftrl.data.sources import Part, Source
+from swiftrl.data.sources import Part, Source, metric_safe
 from swiftrl.data.work import in_chunks, length_of
 from swiftrl.errors import located
 from swiftrl.options.options import Options
 
 # The flags that affect how a record is converted, and so are part of the cache key.
-SETTINGS = "data_method columns disable_auto_column_mapping dataset_encoding system model_name model_author"
+SETTINGS = """
+    data_method columns disable_auto_column_mapping dataset_encoding system model_name model_author
+    predict_with_generate orm_model
+"""
 # In ms-swift's spelling and LLaMA-Factory's, with the flag that fills each.
 PLACEHOLDERS = {
     "{{NAME}}": "model_name", "{{name}}": "model_name", "{{AUTHOR}}": "model_author", "{{author}}": "model_author",
@@ -145,6 +148,8 @@ def _rows(part: Part, line: int, entry: dict[str, Any] | str | BadRow, options: 
         row = for_method(to_row(part.label, line, record, options.row_kind == "prompts", use_aliases), method)
         if method == "infer":
             row = replace(row, columns={"labels": response_of(record, use_aliases)} | row.columns)
+            if options.orm_model:  # ms-swift gives it the data's response as the ground truth
+                row = replace(row, columns={"solution": row.columns["labels"]} | row.columns)
         # A column that was renamed still reaches the rewards under its old name.
         old = {name: value for name, value in written.items() if name not in record and name != "messages"}
         rows.append(replace(row, columns=old | row.columns, consumed=(*row.consumed, *old)) if old else row)
@@ -180,6 +185,12 @@ def _postprocess(row: Row, source: Source, options: Options, stats: RowStats) ->
     stats.columns.update(row.columns, row.fields)
     unused = {name: value for name, value in row.columns.items() if name not in row.consumed}
     stats.unused.update(unused)
-    if options.row_kind == "prompts":
-        return replace(row, messages=messages, dataset=source.name)
-    return Row(row.file, row.line, unused, messages, rejected, row.fields)  # no reward will ask for the rest
+    row = replace(row, messages=messages, rejected=rejected, dataset=source.name, channel=_channel(row, source))
+    if options.row_kind == "prompts" or options.predict_with_generate:
+        return row
+    return replace(row, columns=unused, consumed=())  # no reward will ask for the rest
+
+
+def _channel(row: Row, source: Source) -> str:
+    named = (row.columns.get(name) for name in ("channel", "data_source"))
+    return next((metric_safe(str(value)) for value in named if value not in (None, "")), "") or source.label

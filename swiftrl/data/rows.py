@@ -48,6 +48,7 @@ class Row:
     consumed: tuple[str, ...] = ()  # the columns that the three above were made from
     format: str = "messages"
     dataset: str = ""
+    channel: str = ""  # its name in --enable_channel_loss: its `channel`, its `data_source` or its data set's label
 
     def as_record(self) -> dict[str, Any]:
         """Return the row as a line of ms-swift's `messages` JSONL."""

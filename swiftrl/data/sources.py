@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,6 +41,28 @@ class Source:
     count: int | None
     left_out: list[str] | None = None  # for a folder or a pattern, the data files that are not read
     is_from_plugin: bool = False
+
+    @cached_property
+    def label(self) -> str:
+        """Its name in metrics: the last part of its path without extensions, and any subset."""
+        subset = re.sub(r"#\d+$", "", self.spec.partition(self.name)[2])
+        name = re.sub(rf"({'|'.join(map(re.escape, KINDS))})(\.\w+)?$", "", Path(self.name).name, flags=re.IGNORECASE)
+        return metric_safe(name + subset) or "data"
+
+
+def metric_safe(text: str) -> str:
+    """Keep only the characters that every tracker takes in a metric's name."""
+    return re.sub(r"[^\w.-]+", "_", text).strip("_.")[-80:]
+
+
+def distinct_labels(sources: list[Source]) -> list[str]:
+    """Where labels are equal, they get their folder's name, and then a number."""
+    labels = [source.label for source in sources]
+    longer = [
+        metric_safe(f"{Path(source.name).parent.name}_{label}") if labels.count(label) > 1 else label
+        for source, label in zip(sources, labels, strict=True)
+    ]
+    return [f"{label}_{number}" if longer.count(label) > 1 else label for number, label in enumerate(longer, 1)]
 
 
 def find_source(spec: str, options: Options, for_training: bool = True) -> Source:

@@ -5,15 +5,17 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from functools import partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from swiftrl.console import notice, quoted
 from swiftrl.data.hooks import with_table_hooks
+from swiftrl.data.mixing import interleaved
 from swiftrl.data.reading import PLACEHOLDERS, SEVERAL_ANSWERS, RowFile, RowStats, read_source, stream_source
 from swiftrl.data.rows import Row
 from swiftrl.data.skipped import SEE_FORMATS, Skipped
-from swiftrl.data.sources import Source, find_source
+from swiftrl.data.sources import Source, distinct_labels, find_source
 from swiftrl.errors import UserError, require
 from swiftrl.options.options import Options
 
@@ -45,9 +47,14 @@ class Splits:
 
     def stream(self, options: Options) -> Iterator[Row]:
         """Yield the training rows for --streaming, skipping each source's first rows, which are held out."""
-        for selection in self.train:
+
+        def rows(selection: Selection) -> Iterator[Row]:
             source = selection.file.source
-            yield from islice(stream_source(source, options, self.skipped), selection.indices[0], source.count)
+            return islice(stream_source(source, options, self.skipped), selection.indices[0], source.count)
+
+        if not options.interleave_prob:
+            return chain.from_iterable(map(rows, self.train))
+        return (row for _, row in interleaved([partial(rows, selection) for selection in self.train], options))
 
 
 def stats_of(selections: list[Selection]) -> RowStats:
@@ -55,6 +62,10 @@ def stats_of(selections: list[Selection]) -> RowStats:
     for selection in selections:
         total.add(replace(selection.file.stats, skips=[]))
     return total
+
+
+def labels_of(selections: list[Selection]) -> list[str]:
+    return distinct_labels([selection.file.source for selection in selections])
 
 
 def read_splits(options: Options) -> Splits:

@@ -10,7 +10,8 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import accumulate, islice, pairwise
 from typing import Any, BinaryIO
 
 import datasets
@@ -23,9 +24,10 @@ from swiftrl.data.cache import Stored, stored
 from swiftrl.data.encode import Encoder, Example
 from swiftrl.data.media import downloads
 from swiftrl.data.media.sources import URL, versions, with_found_paths
+from swiftrl.data.mixing import interleaved
 from swiftrl.data.rows import MEDIA, BadRow, Row
 from swiftrl.data.skipped import Skip, Skipped
-from swiftrl.data.splits import Selection, Splits
+from swiftrl.data.splits import Selection, Splits, labels_of
 from swiftrl.data.work import CHUNK, in_chunks, length_of
 from swiftrl.errors import UserError
 from swiftrl.options.method_table import METHOD_TABLE
@@ -51,7 +53,7 @@ def _schema(method: str, with_media: bool) -> pyarrow.Schema:
         own["label"] = pyarrow.bool_()
     if spec.has_score_head:
         own["margin"] = pyarrow.float32()
-    own["place"] = pyarrow.string()
+    own |= dict.fromkeys(["place", "channel"], pyarrow.string())
     if with_media:
         names = ["media", "rejected_media"] if spec.rows == "pairs" else ["media"]
         own |= dict.fromkeys(names, pyarrow.large_binary())
@@ -76,6 +78,7 @@ class Tokenised:
     target_fingerprint: str  # of their labels, loss weights and media
     contents: numpy.ndarray  # a hash of each example's row, by which two sets are compared
     thinks: bool  # whether any row was rendered with thinking on
+    set_sizes: dict[str, int]  # the examples of each data set, by its label; unless they are mixed, in their order
 
     def token_ids(self) -> set[int]:
         names = {"prompt", "input_ids", "rejected_ids"}.intersection(self.dataset.column_names)
@@ -88,8 +91,9 @@ class Tokenised:
 
 
 def tokenise(
-    selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool
+    selections: list[Selection], encoder: Encoder, options: Options, skipped: Skipped, shuffle: bool, mix: bool = False
 ) -> Tokenised:
+    """`mix` applies --interleave_prob."""
     tables: list[datasets.Dataset] = []
     orders, chosen, truncated = [], [], 0
     for selection in selections:
@@ -102,27 +106,52 @@ def tokenise(
         starts, ends = (numpy.searchsorted(facts["row"], indices, side) for side in ("left", "right"))
         counts = ends - starts
         order = numpy.repeat(ends - counts.cumsum(), counts) + numpy.arange(counts.sum())
+        orders.append(order + sum(len(table) for table in tables))
         if len(order):
-            orders.append(order + sum(len(table) for table in tables))
             tables.append(datasets.Dataset.from_file(str(file.path)))
             chosen.append(facts[order])
             truncated += int(facts["truncated"].sum())
     skipped.check()
     if not tables:
         names = ", ".join(selection.file.source.name for selection in selections)
-        hint = " Images take fewer tokens with --max_pixels." if encoder.multimodal else ""
-        raise UserError(
-            f"no row of {names} is left:\n{skipped.reasons()}\n"
-            f"Fix the rows; for long ones, raise --max_length or set --truncation_strategy.{hint}"
-        )
-    order = numpy.concatenate(orders)
-    mixed = numpy.random.default_rng(options.data_seed).permutation(len(order)) if shuffle else slice(None)
+        raise UserError(f"no row of {names} is left:\n{skipped.reasons()}\n{_advice(encoder, options)}")
+    order, sizes = numpy.concatenate(orders), dict(zip(labels_of(selections), map(len, orders), strict=True))
+    mixed = numpy.arange(len(order))
+    if mix and options.interleave_prob and not options.streaming:
+        mixed, sizes = _drawn(sizes, options)
+    if shuffle:
+        mixed = mixed[numpy.random.default_rng(options.data_seed).permutation(len(mixed))]
     dataset = datasets.concatenate_datasets(tables).select(order[mixed], keep_in_memory=True)
     facts = numpy.concatenate(chosen)[mixed]
     digest, targets = (hashlib.sha256(facts[name].tobytes()).hexdigest()[:12] for name in ("checksum", "target"))
-    fingerprint = f"{len(order)} rows, {digest}"
+    fingerprint = f"{len(mixed)} rows, {digest}"
     thinks = bool(facts["thinks"].any())
-    return Tokenised(dataset, facts["tokens"], truncated, fingerprint, targets, facts["content"], thinks)
+    return Tokenised(dataset, facts["tokens"], truncated, fingerprint, targets, facts["content"], thinks, sizes)
+
+
+def _drawn(sizes: dict[str, int], options: Options) -> tuple[numpy.ndarray, dict[str, int]]:
+    """The indices that --interleave_prob draws from sets that lie end to end, and how many come from each."""
+    edges = pairwise(accumulate(sizes.values(), initial=0))
+    sets, indices = zip(*interleaved([partial(range, *edge) for edge in edges], options), strict=True)
+    counts = dict(zip(sizes, numpy.bincount(sets, minlength=len(sizes)).tolist(), strict=True))
+    shares = ", ".join(f"{count:,} from the {sizes[label]:,} of {label}" for label, count in counts.items())
+    notice(f"--interleave_prob with {options.stopping_strategy} draws these rows: {shares}.")
+    return numpy.array(indices), counts
+
+
+def _advice(encoder: Encoder, options: Options) -> str:
+    """Name only the flags that can still help with rows that are too long."""
+    fixes = [] if encoder.is_at_context else ["raise --max_length"]
+    if encoder.truncation == "delete":
+        fixes.append(
+            f"cut them with --truncation_strategy {'left' if options.row_kind == 'prompts' else 'proportional'}"
+        )
+    elif encoder.truncation in ("left", "right") and options.row_kind != "prompts":
+        fixes.append("keep some of both prompt and response with --truncation_strategy proportional")
+    if encoder.multimodal:
+        fixes.append("give images fewer tokens with --max_pixels")
+    limit = f" The model's context leaves room for {encoder.max_length:,} tokens." if encoder.is_at_context else ""
+    return f"Fix the rows; for long ones, {', or '.join(fixes or ['shorten them'])}.{limit}"
 
 
 def _notice_problems(problems: list[tuple[str, str]]) -> None:
@@ -184,7 +213,8 @@ def _facts(index: int, row: Row, example: Example) -> tuple[int, ...]:
 
 def _checksum(row: Row, example: Example) -> int:
     """Checksum an example's tokens, and the columns that a reward or a loss may read."""
-    columns = {name: value for name, value in row.columns.items() if name not in MEDIA}
+    left_out = MEDIA if "prompt" in example else (*MEDIA, *row.consumed)
+    columns = {name: value for name, value in row.columns.items() if name not in left_out}
     ids = array("i", [*(example.get("prompt") or example["input_ids"]), *example.get("rejected_ids", ())])
     return zlib.crc32(ids, zlib.crc32(json.dumps(columns, default=lambda _: None, skipkeys=True).encode()))
 
@@ -217,8 +247,9 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
 
 
 def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -> list[Example]:
+    labels = {"place": f"{row.file}:{row.line}", "channel": row.channel}
     try:
-        return [e | {"place": f"{row.file}:{row.line}"} for e in encoder.encode(row, options.data_method)]
+        return [e | labels for e in encoder.encode(row, options.data_method)]
     except BadRow as problem:
         skips.append(Skip.of(row.file, row.line, problem))
         return []

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,8 @@ from accelerate import Accelerator
 from filelock import FileLock
 from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config
 from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
 
 from swiftrl.distributed import shards
@@ -44,6 +47,36 @@ def deepspeed_settings(options: Options) -> dict[str, object]:
     # `check_zero` has matched the config's batch sizes to the flags. With "auto", DeepSpeed gets the Trainer's: a
     # whole step as one batch, with no accumulation.
     return zero_config(options) | dict.fromkeys(BATCH_KEYS, "auto")
+
+
+def teacher_settings(options: Options) -> dict[str, object]:
+    """DeepSpeed's config for --teacher_deepspeed. Only stage 3 does anything to a model that does not train."""
+    zero = zero_config(replace(options, deepspeed=options.teacher_deepspeed))["zero_optimization"]
+    zero = {name: value for name, value in zero.items() if value != "auto" and name != "offload_optimizer"}
+    return {
+        "zero_optimization": zero if zero["stage"] == 3 else {"stage": 0},
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": bool(options.bf16)},
+        "fp16": {"enabled": bool(options.fp16)},
+    }
+
+
+@contextmanager
+def loading_teacher(options: Options, arguments: TrainingArguments) -> Iterator[None]:
+    """transformers shards whichever model loads while a ZeRO-3 config is set, so the teacher's is set meanwhile."""
+    if not options.teacher_deepspeed:
+        yield
+        return
+    own = HfDeepSpeedConfig(teacher_settings(options))  # transformers keeps only a weak reference to it
+    yield
+    del own
+    set_hf_deepspeed_config(arguments.hf_deepspeed_config)
+
+
+def frozen_engine(teacher: nn.Module, options: Options) -> nn.Module:
+    import deepspeed
+
+    return deepspeed.initialize(model=teacher, config=teacher_settings(options))[0].eval()
 
 
 class _BuildLock:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from swiftrl import __version__
 from swiftrl.errors import UserError, first_line, require
+from swiftrl.export.drift import Drift
 from swiftrl.export.merging import load_merged
 from swiftrl.export.unloaded import copy_unloaded_weights
 from swiftrl.model.kernels import NO_HUB_KERNELS
@@ -31,7 +32,7 @@ def writing(folder: Path, suggestion: str) -> Iterator[None]:
         raise UserError(f"{folder} cannot be written ({first_line(error)}). {suggestion}") from None
 
 
-def write_model(options: Options, source: ModelSource, folder: Path) -> None:
+def write_model(options: Options, source: ModelSource, folder: Path) -> Drift:
     expected: list[torch.Tensor] = []
     model = load_merged(options, source, lambda adapted: expected.append(_log_probs(adapted)))
     model.save_pretrained(folder, max_shard_size=options.max_shard_size.upper())
@@ -48,8 +49,9 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> None:
     del model
     settings = {"dtype": "auto", "trust_remote_code": options.trust_remote_code, **NO_HUB_KERNELS}
     model = source.auto_class.from_pretrained(folder, **settings)
-    problem = disagreement(model, _log_probs(model), expected[0], slack=2)
+    problem = disagreement(model, found := _log_probs(model), expected[0], slack=2)
     require(not problem, f"the merged model does not behave as the checkpoint does: {problem}. Nothing was written.")
+    return Drift.between(expected[0], found)
 
 
 def write_preprocessing(options: Options, source: ModelSource, folder: Path) -> None:

@@ -22,9 +22,12 @@ def is_quantised(options: Options, source: ModelSource) -> bool:
 
 
 def load_merged(
-    options: Options, source: ModelSource, before_merge: Callable[[PreTrainedModel], None] = lambda model: None
+    options: Options,
+    source: ModelSource,
+    before_merge: Callable[[PreTrainedModel], None] = lambda model: None,
+    base: PreTrainedModel | None = None,
 ) -> PreTrainedModel:
-    """Load the model and merge its adapters. `before_merge` is called on it before the last adapter is merged."""
+    """Merge the adapters into `base`, or else load it. `before_merge` gets the model before the last one is merged."""
     scores = has_score_head(options, source)
     require(
         source.is_mergeable,
@@ -35,7 +38,7 @@ def load_merged(
         model = load_base(replace(options, use_cpu=True), source, scores=scores)
         model = model.cpu().dequantize(getattr(torch, str(options.torch_dtype)))
     else:
-        model = load_base(options, source, scores=scores)
+        model = base or load_base(options, source, scores=scores)
     if scores:
         add_score_head(model, options, source, spread=0.0)
     if not options.adapters:

@@ -12,7 +12,8 @@ from swiftrl.data.loaded import LoadedRow, LoadRows
 from swiftrl.data.rows import BadRow, Row, Unfit, with_system
 from swiftrl.errors import UserError
 from swiftrl.inference.generate import Generator
-from swiftrl.inference.results import Results, record_of
+from swiftrl.inference.records import record_of
+from swiftrl.inference.results import Results
 
 TAG = re.compile("<(image|video)>")
 HELP = "Type a message; end a line with \\ to go on with it. `clear` starts anew, and `exit` or Ctrl-D leaves."
@@ -85,7 +86,7 @@ class Chat:
         asked.completion = sample.text
         self.history = history
         if self.results:
-            self.results.add([record_of(sample)])
+            self.results.add([record_of(sample, self.generator.source.tokenizer)])
 
     def _fitted(self, history: list[ChatTurn]) -> tuple[list[ChatTurn], LoadedRow]:
         """Drop the oldest turns until the prompt fits. Return the turns that are left, and their prompt."""

@@ -1,34 +1,19 @@
 """A trained model behind one of training's engines."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.data.media.inputs import Prompt
-from swiftrl.export.merging import is_quantised, load_merged
-from swiftrl.model.kernels import notice_missing_kernels
-from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.source import ModelSource, generation_config
-from swiftrl.model.tower import Tower
 from swiftrl.options.no_effect import notice_no_effect
 from swiftrl.options.options import Options
-from swiftrl.packing.attention import has_varlen
-from swiftrl.packing.long_probe import LongProbe
-from swiftrl.packing.mode import ForwardMode
-from swiftrl.packing.parity_check import select_mode
 from swiftrl.rewards.styles import Sample
 from swiftrl.rollout.completions import context_size, max_new_tokens, sample_of, sampling_of, text_of
 from swiftrl.rollout.engine import Engine, Output, Request
 from swiftrl.rollout.multi_turn.loop import EpisodeLoop, EpisodeStart
 from swiftrl.rollout.multi_turn.results import PlayedEpisode
-from swiftrl.rollout.sampler import Sampler
-from swiftrl.rollout.vllm.colocated import Colocated
-from swiftrl.rollout.vllm.weight_version import WeightVersion
-from swiftrl.rollout.weights import Weights
 from swiftrl.runs.clock import PhaseClock
 from swiftrl.seeds import seeded
 
@@ -58,7 +43,10 @@ class Generator:
 
         completions = self.engine.generate(requests, sampling_of(options, source), show_text)
         owners = [prompt for prompt in prompts for _ in range(options.num_generations)]
-        return list(map(partial(sample_of, source), owners, completions))
+        samples = list(map(partial(sample_of, source), owners, completions))
+        if options.logprobs:
+            return [replace(each, log_probs=own.log_probs) for each, own in zip(samples, completions, strict=True)]
+        return samples
 
     def play(self, prompts: Sequence[LoadedRow], first: int, episode_loop: EpisodeLoop) -> list[PlayedEpisode]:
         """Each prompt's multi-turn episodes, which are seeded in the same way."""
@@ -72,9 +60,6 @@ class Generator:
 
     def _seed(self, place: int) -> int:
         return seeded((self.options.seed, place)).getrandbits(31)
-
-    def close(self) -> None:
-        self.engine.close()
 
 
 def choose_decoding(options: Options, source: ModelSource) -> Options:
@@ -91,31 +76,3 @@ def choose_decoding(options: Options, source: ModelSource) -> Options:
     options = replace(options, **chosen)
     notice_no_effect(options, not options.temperature, "top_k top_p min_p", "on greedy completions: add --temperature")
     return options
-
-
-def open_generator(options: Options, source: ModelSource, image: Prompt | None) -> Generator:
-    if not options.use_vllm:
-        return Generator(options, source, _built_in(options, source, image))
-    # This copy stays in the host's memory, and vLLM has the GPUs to itself.
-    weights = Weights(load_merged(options, source), None, False)
-    engine = Colocated(options, source, weights, WeightVersion(lambda: 0), lambda what: nullcontext(), PhaseClock())
-    return Generator(options, source, engine)
-
-
-def _built_in(options: Options, source: ModelSource, image: Prompt | None) -> Sampler:
-    model: Any
-    if is_quantised(options, source) and len(options.adapters) <= 1:  # merging would give up the memory that it saves
-        model = causal_lm(with_adapter(load_base(options, source), options)).eval().requires_grad_(False)
-    else:
-        model = load_merged(options, source)
-    if model.device.type != (device := "cpu" if options.use_cpu else "cuda"):
-        model.to(device)
-    if source.multimodal:
-        Tower(model, set(), cache=True)
-    notice_missing_kernels([model], model.device)
-    wanted = ForwardMode(True, True, has_varlen(model.device, model.dtype), bool(image))
-    mode, reason = select_mode(model, wanted, 1.0, image, LongProbe(model, gradients=False))
-    sampler = Sampler(model, source.tokenizer, mode)
-    if reason := sampler.self_check(image) or reason:
-        notice(f"replies cannot share this model's prompts: {reason}. Falling back to the model's own cache.")
-    return sampler

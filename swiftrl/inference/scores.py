@@ -45,3 +45,25 @@ class Scores:
             return f"{metrics[name]:8.3f}{error}" if name in metrics else "  not scored"
 
         return [f"  {name:<{width}} {shown(name)}" for name in self._by_row]
+
+
+def scores_by_set(
+    metrics: Sequence[Mapping[str, float]], labels: Sequence[str], threshold: float, passable: Sequence[str]
+) -> dict[str, Scores]:
+    """The scores of all rows under "", and of each data set if there are several. `labels` has each row's set."""
+    size = len(metrics) // len(labels)
+    names = list(dict.fromkeys(labels))
+    scores = {name: Scores(size, threshold) for name in ["", *(names if names[1:] else ())]}
+    for index, label in enumerate(labels):
+        for name in scores.keys() & {"", label}:
+            scores[name].add(metrics[index * size : (index + 1) * size], passable)
+    return scores
+
+
+def flat_metrics(scores: Mapping[str, Scores]) -> dict[str, float]:
+    """A data set's metrics have its label before their names."""
+    return {
+        f"{label}_{name}" if label else name: value
+        for label, own in scores.items()
+        for name, value in own.metrics().items()
+    }

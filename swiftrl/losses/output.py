@@ -20,6 +20,19 @@ class LossOutput:
     metrics: dict[str, Mean] = field(default_factory=dict)
 
 
+def channel_means(values: dict[str, Tensor], channels: list[str], sizes: list[int]) -> dict[str, Mean]:
+    """Each tensor's mean in each channel, as `NAME_CHANNEL`. Unit i is in `channels[i]`, and has `sizes[i]` entries."""
+    numbers = {channel: number for number, channel in enumerate(dict.fromkeys(channels))}
+    owners = torch.tensor([numbers[channel] for channel in channels], dtype=torch.long)
+    owners = owners.repeat_interleave(torch.tensor(sizes, dtype=torch.long))
+    owners = owners.to(next(iter(values.values())).device, non_blocking=True)
+    return {
+        f"{name}_{channel}": mean
+        for channel, number in numbers.items()
+        for name, mean in means(values, owners == number).items()
+    }
+
+
 def means(values: dict[str, Tensor], mask: Tensor | None = None) -> dict[str, Mean]:
     """Each tensor's mean over the entries that `mask` marks, or over all of them."""
     if mask is None:

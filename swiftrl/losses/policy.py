@@ -20,7 +20,7 @@ class Tokens:
 
     log_probs: Tensor  # the policy's, with gradients
     old_log_probs: Tensor  # the policy's when it sampled them
-    advantages: Tensor  # in GRPO the same for all tokens of a completion
+    advantages: Tensor  # in GRPO without a teacher, the same for all tokens of a completion
     mask: Tensor
     group_size: int = 1
     level: str = "token"  # --importance_sampling_level

@@ -9,7 +9,7 @@ from tqdm import trange
 
 from swiftrl.console import is_first_rank
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.losses.output import LossOutput, Mean, means
+from swiftrl.losses.output import LossOutput, Mean, channel_means, means
 from swiftrl.losses.preference import DPO_LOSSES, Pairs, Responses
 from swiftrl.methods.pairs import pair_units, reward_metrics, sides
 from swiftrl.model.head import STATISTICS, LogProbHead
@@ -53,8 +53,13 @@ class Dpo(Method[None]):
             ref_log_probs = self._summed(outputs.rows("ref_log_probs"), batch.mask)
         columns = (self._summed(token_log_probs, batch.mask), ref_log_probs, token_log_probs, batch.mask)
         pairs = Pairs(*map(Responses, *map(sides, columns)))
-        terms = [weight * DPO_LOSSES[name](pairs, self.options).sum() for name, weight in self.terms]
-        return LossOutput(torch.stack(terms).sum(), self._metrics(outputs, pairs))
+        terms = [weight * DPO_LOSSES[name](pairs, self.options) for name, weight in self.terms]
+        metrics = self._metrics(outputs, pairs)
+        if self.options.enable_channel_loss:
+            margins = self.options.beta * (pairs.chosen.log_ratio - pairs.rejected.log_ratio)
+            values = {"loss": torch.stack(terms).sum(0), "rewards/accuracies": margins > 0, "rewards/margins": margins}
+            metrics |= channel_means(values, [unit.channel for unit in units], [1] * len(units))
+        return LossOutput(torch.stack([term.sum() for term in terms]).sum(), metrics)
 
     def setup(self) -> None:
         """With --precompute_ref_log_probs, score every pair now, and free the reference."""

@@ -1,5 +1,6 @@
-"""Generalised knowledge distillation (Agarwal et al., 2024), on the data's responses and the student's own."""
+"""Generalised knowledge distillation (Agarwal et al., 2024), on the data's responses or sampled ones."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -8,15 +9,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.distributed import shards
+from swiftrl.losses.distillation import divergence
 from swiftrl.losses.output import LossOutput, means
 from swiftrl.methods.rollout_correction import GAP, RolloutCorrection
-from swiftrl.model.head import LmHead, LogProbHead, hidden_state_head
+from swiftrl.methods.teacher import LocalTeacher, TopK, open_teacher, vocabulary_size, without_tokens
+from swiftrl.model.head import LmHead, LogProbHead
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import TokenSequence, Unit
 from swiftrl.rollout.completions import sampling_of
 from swiftrl.rollout.episodes import Episode
+from swiftrl.rollout.generation import Generation
 from swiftrl.seeds import seeded
 from swiftrl.train.data_order import Step
 from swiftrl.train.engines import start_generation, stop_generation
@@ -29,30 +32,29 @@ from swiftrl.train.runner import ModelRunner
 class GkdInputs:
     sampler_log_probs: Tensor | None = None  # for a completion that the student sampled
     teacher_states: Tensor | None = None  # [output positions, the teacher's hidden size], on the device
+    top_k: TopK | None = None  # in their place, with --gkd_logits_topk
 
 
 class Gkd(Method[GkdInputs]):
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
         super().__init__(runner, resources)
-        teacher: PreTrainedModel = resources.teacher
-        self.teacher = runner.models.teacher = runner.backend.prepare_frozen(teacher)
-        runner.models.independent.append(teacher)
-        size, known = (
-            shards.shape(model.get_output_embeddings().weight)[0] for model in (runner.models.policy, teacher)
-        )
-        self.teacher_head = LmHead.of(teacher)
-        if size != known or self.options.offload_teacher_model or shards.is_sharded(self.teacher_head.weight):
-            self.teacher_head = self.teacher_head.resized(size)
-        sampling = sampling_of(self.options, runner.source)
-        self.sampling = replace(sampling, banned_ids=(*sampling.banned_ids, *range(known, size)))
+        self.teacher = open_teacher(runner, resources)
+        sampling, size = sampling_of(self.options, runner.source), vocabulary_size(runner.models.policy)
+        self.sampling = without_tokens(sampling, self.teacher.vocabulary, size)
+        self.teacher_sampling = without_tokens(sampling, size, self.teacher.vocabulary)
         self.correction = RolloutCorrection(self.options)
         self._is_on_policy = False  # whether this step trains on the student's own completions
 
     def setup(self) -> None:
-        if self.options.offload_teacher_model:
-            self.runner.offloader.add(self.teacher)  # first, so that vLLM finds that memory free
+        self.teacher.setup()
+        if self.options.teacher_samples:
+            runner = self.runner
+            self.teacher_generation = Generation(
+                self.context, runner.source, runner.models.policy, self.teacher.engine(), self.teacher_sampling
+            )
         if self.options.has_sampler:
             self.generation = start_generation(self.runner, self.resources, self.sampling)
+            self.engine = self.generation.engine
 
     def close(self) -> None:
         if self.options.has_sampler:
@@ -64,7 +66,7 @@ class Gkd(Method[GkdInputs]):
         draw = seeded((self.options.seed, context.global_step)).random()
         self._is_on_policy = lmbda == 1 or (context.training and draw < lmbda)
         context.meter.add({"on_policy": float(self._is_on_policy)}, 1)
-        if not self._is_on_policy:
+        if not (self._is_on_policy or self.options.seq_kd):
             return [[_unit(row, conversation(row), GkdInputs()) for row in step.rows]]
 
         indices: list[int] = []  # of the rows in the step, as a single process would have loaded it
@@ -73,12 +75,15 @@ class Gkd(Method[GkdInputs]):
             indices += range(first + context.mesh.rank * len(rows), first + (context.mesh.rank + 1) * len(rows))
             first += context.mesh.size * len(rows)
         prompts = list(map(as_prompt, step.rows))
-        if self.generation.episode_loop:
-            played = self.generation.play(list(zip(indices, prompts, strict=True)), 1, context.global_step)
+        generation = self.generation if self._is_on_policy else self.teacher_generation
+        if generation.episode_loop:
+            played = generation.play(list(zip(indices, prompts, strict=True)), 1, context.global_step)
             return [[self._episode_unit(each.episode) for each in played if each.episode.completion]]
-        requests = self.generation.requests(zip(indices, prompts, strict=True), 1, context.global_step)
+        requests = generation.requests(zip(indices, prompts, strict=True), 1, context.global_step)
+        with nullcontext() if self._is_on_policy else self.teacher.on_device():
+            completions = generation.generate(requests)
         units = []
-        for row, completion in zip(prompts, self.generation.generate(requests), strict=True):
+        for row, completion in zip(prompts, completions, strict=True):
             sequence = TokenSequence.from_completion(row["prompt"], completion.token_ids, row.get("media"))
             units.append(_unit(row, sequence, GkdInputs(torch.tensor(completion.log_probs))))
             context.meter.add({"completions/mean_length": len(completion.token_ids)}, 1)
@@ -89,27 +94,41 @@ class Gkd(Method[GkdInputs]):
         return Unit(episode.sequences, GkdInputs(episode.sampler_log_probs), len(episode.completion), episode.location)
 
     def after_balancing(self, micro_batches: list[list[Unit[GkdInputs]]]) -> list[list[Unit[GkdInputs]]]:
-        """The teacher runs first and leaves only its last hidden states, so it can be offloaded during training."""
-        units = list(chain(*micro_batches))
-        with self.runner.offloader.on_device(self.teacher):
-            states = self.runner.run_by_unit(self.teacher, list(units), hidden_state_head, "states")
-        return [
-            [replace(u, inputs=replace(u.inputs, teacher_states=own)) for u, own in zip(units, states, strict=True)]
-        ]
+        """The teacher runs first, and leaves its last hidden states or its likeliest tokens."""
+        units, k = list(chain(*micro_batches)), self.options.gkd_logits_topk
+        if k:
+            inputs = [replace(u.inputs, top_k=own) for u, own in zip(units, self.teacher.top_k(units, k), strict=True)]
+        else:
+            assert isinstance(self.teacher, LocalTeacher)
+            states = self.teacher.states(units)
+            inputs = [replace(u.inputs, teacher_states=own) for u, own in zip(units, states, strict=True)]
+        return [[replace(unit, inputs=own) for unit, own in zip(units, inputs, strict=True)]]
+
+    def _divergence(self, head: LmHead, states: Tensor, inputs: list[GkdInputs]) -> Tensor:
+        """The memory trial has states and no inputs, and gets zeros for the teacher."""
+        options, count = self.options, len(states)
+        if k := options.gkd_logits_topk:
+            known = [each.top_k for each in inputs if each.top_k]
+            known = known or [TopK(states.new_zeros(count, k, dtype=torch.long), states.new_zeros(count, k))]
+            ids, logits = torch.cat([each.ids for each in known]), torch.cat([each.logits for each in known])
+            return divergence(head.logits_of(states, ids), logits, options.beta, options.temperature)
+        assert isinstance(self.teacher, LocalTeacher)
+        theirs, weight = (
+            [each.teacher_states for each in inputs if each.teacher_states is not None],
+            self.teacher.head.weight,
+        )
+        teacher_states = torch.cat(theirs) if theirs else weight.new_zeros(count, weight.size(1))
+        return head.divergence(states, self.teacher.head, teacher_states, options.beta, options.temperature)
 
     def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[GkdInputs]]) -> Outputs:
-        options, weight = self.options, self.teacher_head.weight
-        known = [unit.inputs.teacher_states for unit in units if unit.inputs.teacher_states is not None]
-        teacher_states = torch.cat(known) if known else weight.new_zeros(len(batch.targets), weight.size(1))
+        options = self.options
 
         def head(student: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
-            divergence = LmHead.of(student).divergence(
-                states, self.teacher_head, teacher_states, options.beta, options.temperature
-            )
+            values = {"divergence": self._divergence(LmHead.of(student), states, [unit.inputs for unit in units])}
             if self._is_on_policy:
                 with torch.no_grad():
-                    return {"divergence": divergence} | LogProbHead(options.temperature)(student, states, targets)
-            return {"divergence": divergence} | (LogProbHead()(student, states, targets) if options.sft_alpha else {})
+                    return values | LogProbHead(options.temperature)(student, states, targets)
+            return values | (LogProbHead()(student, states, targets) if options.sft_alpha else {})
 
         return self.runner.forward(model, batch, head)
 

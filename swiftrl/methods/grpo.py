@@ -6,9 +6,12 @@ from torch import Tensor
 from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.losses.advantages import gives_no_advantage, group_advantages, total_rewards
-from swiftrl.losses.policy import POLICY_LOSSES
+from swiftrl.losses.policy import POLICY_LOSSES, k3_kl
 from swiftrl.methods.on_policy import OnPolicyMethod
 from swiftrl.methods.policy_objective import PolicyObjective
+from swiftrl.methods.teacher import LocalTeacher, ServedTeacher, open_teacher, vocabulary_size, without_tokens
+from swiftrl.model.head import LogProbHead
+from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.collector import ScoredEpisode
 from swiftrl.rollout.episodes import Episode
 from swiftrl.rollout.zero_variance import ZeroVarianceMonitor, resample
@@ -35,15 +38,25 @@ class Grpo(OnPolicyMethod):
             self.rewards.scoring.labels, options.reward_weights, options.num_generations
         )
         self._has_run_short = False
+        self.teacher = open_teacher(runner, resources) if options.has_teacher else None
+        if self.teacher:
+            self.sampling = without_tokens(
+                self.sampling, self.teacher.vocabulary, vocabulary_size(runner.models.policy)
+            )
+
+    def setup(self) -> None:
+        if self.teacher:
+            self.teacher.setup()
+        super().setup()
 
     def compute_advantages(self, episodes: list[Episode], scores: Tensor, own: slice) -> None:
         """It also masks the episodes that give no gradient, and adds the old policy's log-probs if they are needed."""
         options, is_zero_variance = self.options, self._zero_variance(scores)
-        if self.context.training:
+        if self.context.training and not self.teacher:
             self._monitor.update(scores, is_zero_variance)
         filtered = [(options.overlong_filter and each.truncated) or not each.completion for each in episodes]
-        # A zero-variance group needs no forward pass, unless there is a KL, router or per-micro-batch term.
-        has_other_terms = options.beta > 0 or options.router_aux_loss_coef or options.micro_batch_term
+        # A zero-variance group needs no forward pass, unless the loss has a term that does not come from rewards.
+        has_other_terms = self.teacher or options.beta > 0 or options.router_aux_loss_coef or options.micro_batch_term
         masked = [
             is_filtered or (has_equal_rewards and not has_other_terms)
             for is_filtered, has_equal_rewards in zip(filtered, is_zero_variance[own].tolist(), strict=True)
@@ -67,6 +80,22 @@ class Grpo(OnPolicyMethod):
             episode.advantages = advantage.reshape(1).clone()
             episode.is_masked = is_masked
             episode.mean_loss_tokens = mean_loss_tokens
+        if self.teacher:
+            self._add_teacher_advantages(episodes, self.teacher)
+
+    def _add_teacher_advantages(self, episodes: list[Episode], teacher: LocalTeacher | ServedTeacher) -> None:
+        """On-policy distillation: a token gains as much as the teacher finds it likelier than the policy does.
+
+        Both are taken at temperature 1, the only one at which a server scores tokens.
+        """
+        theirs = teacher.log_probs([Unit(episode.sequences, None) for episode in episodes])
+        ours = self.per_token(self.runner.models.trained, episodes, LogProbHead())
+        for episode, teacher_log_probs, log_probs in zip(episodes, theirs, ours, strict=True):
+            if not episode.is_masked and episode.advantages is not None:
+                episode.advantages = episode.advantages + self.options.teacher_kl_coef * (teacher_log_probs - log_probs)
+                self.context.meter.add(
+                    {"teacher_kl": k3_kl(log_probs, teacher_log_probs).mean().item()}, len(log_probs)
+                )
 
     def _zero_variance(self, scores: Tensor) -> Tensor:
         return gives_no_advantage(scores, self.reward_weights, self.collector.group_size, self.options.scale_rewards)

@@ -37,6 +37,7 @@ class OnPolicyMethod(Method[Episode]):
         self.rewards = resources.rewards
         self.reward_weights = torch.tensor(self.options.reward_weights, dtype=torch.float32)
         self.head = LogProbHead(self.options.temperature, ("entropy",))
+        self.sampling = sampling_of(self.options, runner.source)
         self.buffer = RolloutBuffer(self.options)
         self.correction = RolloutCorrection(self.options)
         self.reference = Reference(runner) if self.options.has_reference else None
@@ -57,7 +58,8 @@ class OnPolicyMethod(Method[Episode]):
         if options.offload_reward_model:
             for model in self.rewards.models:
                 runner.offloader.add(model)
-        self.generation = start_generation(runner, self.resources, sampling_of(options, runner.source))
+        self.generation = start_generation(runner, self.resources, self.sampling)
+        self.engine = self.generation.engine
         self.collector = RolloutCollector(self.generation, self.rewards, self.buffer, runner.offloader)
 
     def close(self) -> None:
@@ -147,8 +149,6 @@ class OnPolicyMethod(Method[Episode]):
         ]
 
     def postprocess_logs(self, logs: dict[str, float]) -> None:
-        if "eval_runtime" in logs:  # the key picks the best checkpoint, so it must exist even if no row was scored
-            logs.setdefault("eval_reward", torch.nan)
         self.correction.postprocess_logs(logs)
 
     def state_dict(self) -> dict[str, object]:

@@ -10,7 +10,7 @@ from swiftrl.train.rows import pair
 
 
 def pair_units(step: Step[LoadedRow]) -> list[list[Unit[None]]]:
-    return [[Unit(pair(row), None, location=row["place"]) for row in rows] for rows in step.micro_batches]
+    return [[Unit(pair(row), None, 1, row["place"], row["channel"]) for row in rows] for rows in step.micro_batches]
 
 
 def sides(values: Tensor) -> tuple[Tensor, Tensor]:

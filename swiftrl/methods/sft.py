@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.losses.output import LossOutput, means
+from swiftrl.losses.output import LossOutput, channel_means, means
 from swiftrl.model.head import LogProbHead, full_logits_head
 from swiftrl.packing.forward import Outputs
 from swiftrl.packing.sequence import Unit
@@ -33,21 +33,25 @@ class Sft(Method[Tensor]):
             losses = (1 - smoothing) * losses - smoothing * values["mean_log_probs"]
         elif self.options.enable_dft_loss:  # Wu et al., 2025: weight each token by its own probability
             losses = losses * values["log_probs"].detach().exp()
+        losses = losses * token_weights(outputs, units)
 
         metrics = means({"entropy": values["entropy"]})
+        if self.options.enable_channel_loss:
+            channels, sizes = [unit.channel for unit in units], [unit.count for unit in units]
+            metrics |= channel_means({"loss": losses, "token_acc": values["is_top1"]}, channels, sizes)
         if self.options.acc_strategy == "seq":
             mask = outputs.batch.mask
             metrics |= means({"seq_acc": (outputs.rows("is_top1") == mask).all(dim=1)}, mask.any(dim=1))
         else:
             metrics |= means({"token_acc": values["is_top1"]})
-        return LossOutput((losses * token_weights(outputs, units)).sum(), metrics)
+        return LossOutput(losses.sum(), metrics)
 
 
 def weighted_unit(row: LoadedRow) -> Unit[Tensor]:
     sequence = conversation(row)
     positions = sequence.output_positions
     weights = torch.tensor(row["weights"])[1:][positions] if row["weights"] else torch.ones(len(positions))
-    return Unit([sequence], weights, count=len(positions), location=row["place"])
+    return Unit([sequence], weights, count=len(positions), location=row["place"], channel=row["channel"])
 
 
 def token_weights(outputs: Outputs, units: list[Unit[Tensor]]) -> Tensor:

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
+from torch.utils.checkpoint import checkpoint
 from transformers import PretrainedConfig, PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 from trl.kernels.chunked_divergence import VOCAB_CHUNK_SIZE, ChunkedDivergenceFunction
@@ -17,6 +19,7 @@ Head = Callable[[PreTrainedModel, Tensor, Tensor], dict[str, Tensor]]
 KERNEL_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # in TRL's order
 STATISTICS = ("entropy", "mean_logits", "is_top1")  # the outputs that are only logged, and give no gradient
 MISSING_TOKEN_LOGIT = -1e4
+CHUNK = 256  # positions whose logits exist at once, for a teacher's likeliest tokens
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,28 @@ class LmHead:
                     # Under ZeRO-3, TRL's kernels ask each weight whether it has been gathered.
                     vars(tensor)["ds_status"] = vars(self.weight)["ds_status"]
         return replace(self, weight=weight, bias=bias)
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = linear(states.to(self.weight.dtype), self.weight, self.bias).float() * self.scale
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
+
+    @torch.no_grad()
+    def top_k(self, states: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The ids of the k likeliest tokens at each position, and their logits."""
+        best = [self.logits(chunk).topk(k) for chunk in states.split(CHUNK)]
+        return torch.cat([each.indices for each in best]), torch.cat([each.values for each in best])
+
+    def logits_of(self, states: Tensor, ids: Tensor) -> Tensor:
+        """The logits of the tokens in `ids`, which is [positions, k]. Only their rows of the weight are used."""
+        tokens, columns = ids.unique(return_inverse=True)
+        with maybe_gather_lm_head_ctx(self.weight, self.bias):
+            part = replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
+
+        def picked(chunk: Tensor, wanted: Tensor) -> Tensor:
+            return part.logits(chunk).gather(1, wanted)
+
+        chunks = zip(states.split(CHUNK), columns.split(CHUNK), strict=True)
+        return torch.cat([checkpoint(picked, *chunk, use_reentrant=False) for chunk in chunks])
 
     def divergence(
         self, states: Tensor, teacher: "LmHead", teacher_states: Tensor, beta: float, temperature: float

@@ -66,9 +66,7 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
-    if (rows := _vocabulary_size(options, source, model)) > model.get_input_embeddings().num_embeddings:
-        set_seed(options.seed)
-        model.resize_token_embeddings(rows)
+    grow_vocabulary(model, options, source)
     # Saved with a full checkpoint, so that the result stops where it was taught to.
     model.generation_config.eos_token_id = source.stop_ids
     model.generation_config.__class__ = _UnvalidatedGenerationConfig
@@ -76,6 +74,13 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
     if options.tuner_type == "full":
         freeze(options, source, model)
+    return model
+
+
+def grow_vocabulary(model: PreTrainedModel, options: Options, source: ModelSource) -> PreTrainedModel:
+    if (rows := _vocabulary_size(options, source, model)) > model.get_input_embeddings().num_embeddings:
+        set_seed(options.seed)
+        model.resize_token_embeddings(rows)
     return model
 
 

@@ -10,20 +10,20 @@ from swiftrl.options.batches import check_groups
 from swiftrl.options.checks_infer import check_use
 from swiftrl.options.engines import check_engine
 from swiftrl.options.loss_scale import parse_loss_scale
-from swiftrl.options.methods import check_method
+from swiftrl.options.methods import check_method, check_reward_flags
 from swiftrl.options.no_effect import notice_unused_flags
 from swiftrl.options.options import Options
 from swiftrl.options.zero import check_zero
 
 
 def check(options: Options, planning: bool = False) -> None:
-    if options.quant_method and options.command in ("sft", "pt", "rlhf", "infer"):
+    if options.quant_method and options.command not in ("data", "deploy", "export"):
         require(options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
     if options.has_sampler and options.command != "data":
         require(all(options.stop_words), "--stop_words holds an empty word, which ends every completion. Remove it.")
     if options.command == "rollout":
         return notice_unused_flags(options)
-    if options.command in ("rlhf", "infer"):
+    if options.command in ("rlhf", "infer", "compare"):
         check_agent(options)
     if not options.trains:
         _check_data(options)
@@ -34,6 +34,7 @@ def check(options: Options, planning: bool = False) -> None:
         return
     _check_model(options)
     _check_training(options)
+    _check_evaluation(options)
     check_zero(options)
     if options.method != "sft":
         check_method(options)
@@ -55,6 +56,11 @@ def _check_data(options: Options) -> None:
         "".encode(codecs.lookup(options.dataset_encoding or "utf-8").name)
     except LookupError:
         raise UserError(f"--dataset_encoding {options.dataset_encoding} is unknown. Try gb18030 or cp1252.") from None
+    require(
+        len(options.interleave_prob) in (0, len(options.dataset)),
+        f"--interleave_prob has {len(options.interleave_prob)} values for {len(options.dataset)} data sets. "
+        "Give one for each --dataset.",
+    )
     environment.media_numbers()
     base, modifiers = parse_loss_scale(options.loss_scale)
     require(
@@ -85,6 +91,29 @@ def _check_model(options: Options) -> None:
             raise UserError(f"--{name} is not a regular expression: {error}. Fix it.") from None
 
 
+def _check_evaluation(options: Options) -> None:
+    require(
+        not (options.generates_in_evaluation and options.spec.has_score_head),
+        "a reward model writes no text. Leave out --predict_with_generate and --eval_use_evalscope.",
+    )
+    require(
+        options.eval_dataset or not options.eval_use_evalscope,
+        "--eval_use_evalscope needs benchmarks. Name them in --eval_dataset, such as gsm8k.",
+    )
+    require(
+        options.eval_use_evalscope or not options.eval_dataset,
+        "--eval_dataset names EvalScope's benchmarks. Add --eval_use_evalscope true, or give a file as --val_dataset.",
+    )
+    if options.predict_with_generate:
+        require(options.has_validation, "--predict_with_generate answers held-out rows. Add --val_dataset.")
+        check_reward_flags(options)
+    elif options.method == "sft" and (options.reward_funcs or options.reward_model):
+        raise UserError(
+            "SFT learns from no reward. Add --predict_with_generate true to score its evaluations, or use "
+            "`swiftrl rlhf --rlhf_type grpo`."
+        )
+
+
 def _check_training(options: Options) -> None:
     require(options.max_steps != 0, "--max_steps 0 would train nothing. Give a positive number, or leave it out.")
     require(not options.streaming or options.max_steps > 0, "--streaming cannot count epochs. Add --max_steps.")
@@ -97,9 +126,13 @@ def _check_training(options: Options) -> None:
         require(getattr(options, name) < 1 or getattr(options, name) % 1 == 0, f"--{name} above 1 must be whole.")
     for name in ("eval_on_start", "load_best_model_at_end", "early_stop_interval"):
         require(
-            options.has_validation or not getattr(options, name),
+            options.evaluates or not getattr(options, name),
             f"--{name} needs validation data. Add --val_dataset or --split_dataset_ratio.",
         )
+    require(
+        not options.enable_channel_loss or options.method in ("sft", "dpo") or options.has_rewards,
+        "--enable_channel_loss is for SFT, DPO, GRPO and PPO. Leave it out; each --val_dataset has its own metrics.",
+    )
     weighted = set(parse_loss_scale(options.loss_scale)[1]) - {"ignore_empty_think"}
     require(
         bool(weighted) + options.enable_dft_loss + bool(options.label_smoothing_factor) <= 1,

@@ -54,6 +54,7 @@ NO_EFFECT = {
     "max_length": "there it limits generation, as `max_new_tokens` does; a row's limit is `cutoff_len`",
 }
 ATTENTION = {"auto": None, "fa2": "flash_attention_2", "fa3": "flash_attention_3", "sdpa": "sdpa", "disabled": "eager"}
+INTERLEAVING = {"interleave_under": "first_exhausted", "interleave_over": "all_exhausted"}
 FLAGS = flags_in(*FLAG_GROUPS["rlhf"])
 
 
@@ -78,6 +79,10 @@ class Settings:
 
     def switch(self, key: str, default: bool = False) -> bool:
         return BOOLEANS[self.choice(key, str(default), list(BOOLEANS))]
+
+    def is_on(self, key: str) -> bool:
+        """Unlike `switch`, it leaves the key to be translated."""
+        return BOOLEANS.get(str(self.values.get(key)).lower(), False)
 
     def choice(self, key: str, default: str, known: list[str]) -> str:
         value = str(self.take(key, default)).lower()
@@ -108,8 +113,8 @@ def translate(settings: Settings) -> Command:
     file = settings.file
     if not LLAMA_FACTORY_KEYS & settings.values.keys():
         raise UserError(f"{file} has no `model_name_or_path`. For a file of swiftrl's flags, use `swiftrl sft {file}`.")
-    if not settings.switch("do_train", True) or settings.switch("do_predict"):
-        raise UserError(f"{file} asks for no training, or for prediction. Set `do_train: true` and no `do_predict`.")
+    if not settings.switch("do_train", True):
+        raise UserError(f"{file} asks for no training and no prediction. Set `do_train: true` or `do_predict: true`.")
     stage = settings.choice("stage", "sft", ["sft", "pt", "dpo", "kto", "rm", "ppo"])
     flags: dict[str, Any] = {"model": None, **DEFAULTS}
     for part in (_method, _sampling, _tuner, _data):
@@ -168,6 +173,9 @@ def _method(settings: Settings, stage: str) -> dict[str, Any]:
 def _sampling(settings: Settings, stage: str) -> dict[str, Any]:
     if stage == "ppo":
         return SAMPLING | {"kl_coef": 0.2}  # the initial value of LLaMA-Factory's adaptive KL coefficient
+    if settings.is_on("predict_with_generate") or settings.is_on("do_predict"):
+        is_greedy = not settings.switch("do_sample", True)
+        return {"max_new_tokens": SAMPLING["max_new_tokens"]} if is_greedy else SAMPLING
     for key, default in SAMPLING.items():
         if is_default(settings.values.get(key), default):
             settings.take(key)
@@ -202,7 +210,13 @@ def _data(settings: Settings, stage: str) -> dict[str, Any]:
         flags |= {"dataset_shuffle": False, "train_dataloader_shuffle": False}
     if size := settings.number("val_size", 0):
         flags |= {"val_size": int(size)} if size > 1 else {"split_dataset_ratio": size}
+    strategy = settings.choice("mix_strategy", "concat", ["concat", *INTERLEAVING])
+    chances = settings.take("interleave_probs")
+    if strategy != "concat":
+        equal = [1] * len(listed(settings.values.get("dataset", "")))
+        flags |= {"interleave_prob": listed(chances or equal), "stopping_strategy": INTERLEAVING[strategy]}
     settings.take("do_eval")  # validation data implies it
+    settings.take("eval_on_each_dataset")  # each set always has its own metrics
     if size or "eval_dataset" in settings.values:
         flags["per_device_eval_batch_size"] = 8
         if str(settings.values.get("eval_strategy")).lower() in ("false", "no"):
@@ -232,7 +246,7 @@ def _by_name(settings: Settings, command: str) -> dict[str, Any]:
         elif name not in command_flags and name in FLAGS and is_default(value, FLAGS[name].default):
             continue  # a setting of another stage
         elif name in FLAGS and FLAGS[name].is_list and isinstance(value, str):
-            flags[name] = [item.strip() for item in value.split(",")]
+            flags[name] = listed(value)
         elif name in FLAGS or name in aliases or unsupported.is_known(name):
             flags[name] = value
         elif str(value).lower() not in ("false", "no", "off") or key in llama_factory_defaults.DEFAULTS:
@@ -240,6 +254,10 @@ def _by_name(settings: Settings, command: str) -> dict[str, Any]:
             nearest = did_you_mean(key, [*RENAMED, *NEGATED, *LLAMA_FACTORY_KEYS, *FLAGS])
             raise UserError(f"`{key}` in {settings.file} is not supported.{nearest or ' Leave it out.'}")
     return flags
+
+
+def listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [item.strip() for item in str(value).split(",")]
 
 
 def _declares_media(flags: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from swiftrl.options.flag import flags_of
-from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags
+from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, TeacherFlags
 
 RowKind = Literal["conversations", "labelled", "pairs", "prompts"]
 
@@ -68,7 +68,7 @@ METHOD_TABLE = {
     ),
     "grpo": MethodSpec(
         "swiftrl.methods.grpo:Grpo", "prompts", ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real"),
-        flags=(*_names(GrpoFlags), "offload_ref_model", "beta"),
+        flags=(*_names(GrpoFlags), *_names(TeacherFlags), "offload_ref_model", "beta"),
         has_reference=True, has_sampler=True, has_rewards=True, beta=0.04, truncation_strategy="left",
     ),
     "ppo": MethodSpec(
@@ -76,7 +76,7 @@ METHOD_TABLE = {
         has_reference=True, has_sampler=True, has_rewards=True, has_critic=True, num_generations=1,
     ),
     "gkd": MethodSpec(
-        "swiftrl.methods.gkd:Gkd", "conversations", flags=(*_names(GkdFlags), "beta"),
+        "swiftrl.methods.gkd:Gkd", "conversations", flags=(*_names(GkdFlags), *_names(TeacherFlags), "beta"),
         has_sampler=True, has_teacher=True, beta=0.5,
     ),
 }  # fmt: skip

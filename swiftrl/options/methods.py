@@ -2,7 +2,9 @@
 
 import math
 
-from swiftrl.errors import UserError, require
+from swiftrl.console import notice
+from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.options.options import Options
 
 
@@ -26,6 +28,8 @@ def check_method(options: Options) -> None:
         _check_ppo(options)
     elif spec.has_rewards:
         _check_grpo(options)
+    if options.has_teacher:
+        _check_teacher(options)
     if spec.has_teacher:
         _check_gkd(options)
     if method == "kto":
@@ -81,9 +85,7 @@ def _check_reference(options: Options) -> None:
 def _check_rewards(options: Options) -> None:
     rewards = options.reward_funcs + options.reward_model
     require(
-        rewards
-        or _may_have_environment(options)
-        or (options.method == "grpo" and (options.teacher_model or options.teacher_model_server)),
+        rewards or _may_have_environment(options) or options.has_teacher,
         f"{options.method.upper()} needs a reward. Add --reward_model, or --reward_funcs such as `accuracy`.",
     )
     check_reward_flags(options)
@@ -127,7 +129,23 @@ def _check_kto(options: Options) -> None:
 
 
 def _check_grpo(options: Options) -> None:
-    require(options.num_generations > 1, "--num_generations must be at least 2 in GRPO, which compares completions.")
+    require(
+        options.num_generations > 1 or options.has_teacher,
+        "--num_generations must be at least 2 in GRPO, which compares completions.",
+    )
+    if options.has_teacher:
+        compares = options.num_generations > 1 and options.scores_completions
+        require(
+            compares or options.teacher_kl_coef, "with --teacher_kl_coef 0 there is nothing to learn from. Raise it."
+        )
+        require(compares or not options.dynamic_sample, "--dynamic_sample needs groups with rewards. Leave it out.")
+        require(
+            compares or not (options.kl_in_reward and options.beta),
+            "a KL term in the reward needs groups with rewards. Add --kl_in_reward false.",
+        )
+        require("real" not in options.loss_type, "--loss_type real has no per-token advantage for a teacher. Keep one.")
+        if options.scores_completions and not compares:
+            notice("with one completion a prompt, rewards are only logged, and the teacher is all that is learnt from.")
     require(options.top_entropy_quantile > 0, "--top_entropy_quantile 0 would leave no token to learn. Try 0.2.")
     require(
         options.scale_rewards != "gdpo" or (options.advantage_estimator == "grpo" and not options.kl_in_reward),
@@ -173,10 +191,30 @@ def _check_ppo(options: Options) -> None:
     )
 
 
+def _check_teacher(options: Options) -> None:
+    if url := options.teacher_model_server:
+        require(
+            not (options.teacher_model or options.teacher_adapters),
+            "--teacher_model_server and a local teacher are both given. Keep one.",
+        )
+        require(
+            url.startswith(("http://", "https://")),
+            "--teacher_model_server takes one URL, such as http://127.0.0.1:8000. Several teachers are not supported.",
+        )
+    elif options.teacher_deepspeed:
+        require(options.deepspeed, "--teacher_deepspeed needs the student under DeepSpeed too. Add --deepspeed zero0.")
+        name = options.teacher_deepspeed
+        require(
+            name in ZERO_PRESETS or name.endswith(".json") or name.lstrip().startswith("{"),
+            f"--teacher_deepspeed {name} is neither a preset nor a JSON file.{did_you_mean(name, ZERO_PRESETS)}",
+        )
+
+
 def _check_gkd(options: Options) -> None:
+    require(options.has_teacher, "GKD needs a teacher. Add --teacher_model.")
     require(
-        options.teacher_model or options.teacher_adapters or options.teacher_model_server,
-        "GKD needs a teacher. Add --teacher_model.",
+        options.gkd_logits_topk or not options.teacher_model_server,
+        "a server gives only its likeliest tokens. Add --gkd_logits_topk, up to the server's --max_logprobs (20).",
     )
     require(options.beta <= 1, "in GKD --beta runs from 0, the forward KL, to 1, the reverse KL. Use a value between.")
     require(options.temperature > 0, "GKD divides logits by --temperature. Use a value above 0.")

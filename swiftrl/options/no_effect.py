@@ -4,11 +4,12 @@ from functools import partial
 
 from swiftrl.console import notice
 from swiftrl.options import environment
+from swiftrl.options.groups.evaluation import BenchmarkFlags
 from swiftrl.options.groups.rlhf import PoolFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, VllmFlags
 from swiftrl.options.groups.vision import VisionFlags
 from swiftrl.options.method_table import METHOD_TABLE, MethodSpec
-from swiftrl.options.options import Options, flags_in
+from swiftrl.options.options import GENERATING, SCORING, Options, flags_in
 from swiftrl.options.zero import zero_stage
 
 ADAPTER_SHAPE = """
@@ -55,8 +56,12 @@ def notice_unused_flags(options: Options) -> None:
     method, full = options.method, options.tuner_type == "full"
     notice_model_flags(options, template_owner="tokenizer")
     no_effect(method != "sft", "acc_strategy", "outside sft")
-    no_effect(not options.has_sampler, "response_prefix", "without sampling")
-    no_effect(options.spec.has_teacher and 0 < options.lmbda < 1, "response_prefix", "unless --lmbda is 1")
+    no_effect(not (options.has_sampler or options.generates_in_evaluation), "response_prefix", "without sampling")
+    no_effect(
+        options.spec.has_teacher and 0 < options.lmbda < 1 and not options.seq_kd,
+        "response_prefix",
+        "unless --lmbda is 1",
+    )
     unpacked = options.spec.has_sampler
     no_effect(unpacked, "packing packing_length", f"in {method.upper()}, whose batches count completions")
     no_effect(options.has_rewards and not options.dataloader_drop_last, "dataloader_drop_last", f"in {method.upper()}")
@@ -71,9 +76,17 @@ def notice_unused_flags(options: Options) -> None:
     no_effect(options.quant_bits != 4, four_bit_flags, "without 4 bits")
     no_effect(options.padding_free, "attn_impl", "in the language model: packed rows pick their own attention kernel")
     evaluation_flags = "eval_strategy eval_steps per_device_eval_batch_size"
-    no_effect(not options.has_validation, evaluation_flags, "without validation data")
+    no_effect(not options.evaluates, evaluation_flags, "without validation data")
+    no_effect(not options.eval_use_evalscope, " ".join(flags_in(BenchmarkFlags)), "without --eval_use_evalscope")
+    generating = "predict_with_generate do_predict metric"
+    no_effect(options.has_rewards, generating, f"in {method.upper()}, whose evaluations score by its rewards")
+    no_effect(not options.calls_rewards, "metric", "without --predict_with_generate")
+    if options.command != "rlhf":
+        no_effect(not options.generates_in_evaluation, " ".join(flags_in(GENERATING)), "where nothing is sampled")
+        no_effect(not options.calls_rewards, " ".join(flags_in(SCORING)), "without --predict_with_generate")
     no_effect(options.val_dataset, "split_dataset_ratio val_size", "with --val_dataset")
     no_effect(options.streaming, "dataloader_num_workers train_dataloader_shuffle", "with --streaming")
+    no_effect(not options.interleave_prob, "stopping_strategy", "without --interleave_prob")
     no_effect(not options.streaming, "shuffle_buffer_size", "without --streaming")
     resume_flags = switched_on(options, "resume_only_model ignore_data_skip")
     no_effect(not options.resume_from_checkpoint, resume_flags, "without resuming")
@@ -86,10 +99,14 @@ def notice_unused_flags(options: Options) -> None:
 
 def _notice_method_flags(options: Options) -> None:
     method, losses = options.method, set(options.loss_type)
-    unused = _other_methods_flags(options.spec)
+    used = flags_in(*[GENERATING] * options.generates_in_evaluation, *[SCORING] * options.predict_with_generate)
+    used_too = [*used, *_of_teacher_server(options)]
+    unused = [name for name in _other_methods_flags(options.spec) if name not in used_too]
     notice_no_effect(options, True, " ".join(unused), f"in {method.upper()}")
     smoothed = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "simpo"}
-    sampling = [name for name in flags_in(SamplingFlags, VllmFlags, EngineFlags) if name != "temperature"]
+    sampling = [
+        name for name in flags_in(SamplingFlags, VllmFlags, EngineFlags) if name not in ("temperature", *used_too)
+    ]
     own_reference = options.tuner_type == "full" or options.ref_model
     for condition, names, reason in (
         (not losses & smoothed, "label_smoothing", "with this --loss_type"),
@@ -109,10 +126,16 @@ def _notice_method_flags(options: Options) -> None:
         (not options.beta, switched_on(options, "kl_in_reward"), "with --beta 0"),
         (True, "local_rollout_forward_batch_size", "here: training's micro-batches are used"),
         (True, "num_sample_generations", "here: --log_completions true shows samples"),
-        (options.lmbda == 1, "sft_alpha", "with --lmbda 1, which leaves the data's responses out"),
-        (not options.has_sampler, " ".join(sampling), "with --lmbda 0"),
+        (not options.has_teacher, "teacher_kl_coef", "without a teacher"),
+        (not options.loads_teacher, "teacher_deepspeed offload_teacher_model", "without --teacher_model"),
+        (options.lmbda == 1, "sft_alpha seq_kd", "with --lmbda 1, which leaves the data's responses out"),
+        (not options.has_sampler and not options.seq_kd, " ".join(sampling), "with --lmbda 0"),
     ):  # fmt: skip
         notice_no_effect(options, condition, " ".join(name for name in names.split() if name not in unused), reason)
+
+
+def _of_teacher_server(options: Options) -> list[str]:
+    return ["vllm_server_timeout"] if options.has_teacher and options.teacher_model_server else []
 
 
 def _other_methods_flags(spec: MethodSpec) -> list[str]:
@@ -132,17 +155,19 @@ def _notice_scale_flags(options: Options) -> None:
 
     if options.command == "rollout":
         return no_effect(not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
+    samples = options.has_sampler or options.generates_in_evaluation
     unsharded, engine = zero_stage(options) not in (3, None), options.engine
     no_effect(unsharded, "zero_hpz_partition_size", "without ZeRO-3")
-    if not options.ds3_gather_for_generation and (unsharded or engine or not options.has_sampler):
+    if not options.ds3_gather_for_generation and (unsharded or engine or not samples):
         notice_no_effect(options, True, "ds3_gather_for_generation", "unless the built-in sampler runs under ZeRO-3")
     if not options.has_sampler:
         return None
-    no_effect(not engine, " ".join(flags_in(VllmFlags, EngineFlags)), "without --use_vllm true")
+    vllm_flags = [name for name in flags_in(VllmFlags, EngineFlags) if name not in _of_teacher_server(options)]
+    no_effect(not engine, " ".join(vllm_flags), "without --use_vllm true")
     no_effect(engine == "server", OFFLOAD_FLAGS, "with a server, which has its own GPUs")
     own = flags_in(EngineFlags).keys() - {"vllm_enable_lora"}
     no_effect(engine == "server", " ".join(sorted(own)), "here: give that to `swiftrl rollout`")
-    server_flags = " ".join(name for name in flags_in(VllmFlags) if "server" in name)
+    server_flags = " ".join(name for name in vllm_flags if "server" in name)
     no_effect(engine == "colocate", server_flags, "when colocated")
     has_columns = engine == "server" and (options.reward_funcs or options.reward_model)
     no_effect(has_columns, "vllm_server_pass_dataset", "here: rewards run in the trainer, and get every column")

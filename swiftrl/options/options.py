@@ -7,33 +7,43 @@ from swiftrl.options import environment
 from swiftrl.options.flag import Flag, flags_of, subset
 from swiftrl.options.groups.agents import SandboxFlags, SchedulerFlags, ToolFlags
 from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
+from swiftrl.options.groups.evaluation import (
+    BenchmarkFlags,
+    CandidateFlags,
+    CompareFlags,
+    EvalFlags,
+    MetricFlags,
+    PredictFlags,
+    SampleFlags,
+)
 from swiftrl.options.groups.inference import (
     BackendFlags,
     CheckpointFlags,
     DecodingFlags,
+    DeployFlags,
     ExportFlags,
     GroupFlags,
     InferFlags,
+    QuantiseFlags,
 )
-from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags
+from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags, TeacherFlags
 from swiftrl.options.groups.model import ModelFlags, SourceFlags, TunerFlags
 from swiftrl.options.groups.planning import AutoFlags, PlanFlags
 from swiftrl.options.groups.rlhf import MethodFlags, PoolFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
 from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
-from swiftrl.options.groups.unbuilt import FurtherMethodFlags
 from swiftrl.options.groups.vision import VisionFlags
 from swiftrl.options.method_table import METHOD_TABLE, MethodSpec, RowKind
 from swiftrl.redact import redacted_flag
 
 COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
-    AutoFlags, OutputFlags, CheckingFlags,
+    AutoFlags, OutputFlags, PredictFlags, MetricFlags, BenchmarkFlags, CheckingFlags,
 )  # fmt: skip
 EPISODES = (SchedulerFlags, ToolFlags, SandboxFlags)
 RLHF = (
     PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, PoolFlags,
-    *EPISODES, VllmFlags, EngineFlags, CorrectionFlags,
+    TeacherFlags, *EPISODES, VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
 LOADING = subset(
     "Loading and sampling",
@@ -44,7 +54,8 @@ LOADING = subset(
 PROMPTING = subset(
     "Rows and prompts",
     (DataFlags, TemplateFlags),
-    without="streaming shuffle_buffer_size loss_scale packing packing_length add_non_thinking_prefix",
+    without="streaming shuffle_buffer_size loss_scale packing packing_length add_non_thinking_prefix "
+    "interleave_prob stopping_strategy",
 )
 IMAGES = subset("Images", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
 SCORING = subset("Rewards", (RewardFlags, PoolFlags), without="offload_reward_model")
@@ -54,24 +65,46 @@ TEMPLATE = subset(
     "The template and the processor", (TemplateFlags, VisionFlags), "chat_template template processor_kwargs"
 )
 DEFAULTS = subset("Defaults of each request", (TemplateFlags,), "system enable_thinking")
+GENERATING = subset(
+    "Sampling, for those evaluations", (SamplingFlags,), without="response_length sampler_merge_weights"
+)
+BATCHES = subset("Batches", (InferFlags,), "max_batch_size write_batch_size pass_threshold")
+COMPARED = subset("Rows and scores", (InferFlags, MetricFlags), "load_data_args metric")
+CHOOSING = subset("A score without a reward", (MetricFlags,), "metric")
+ASKING = subset(
+    "Questions", (TemplateFlags, ServerFlags), "chat_template template system enable_thinking response_prefix api_key"
+)
+BNB = subset("bitsandbytes", (ModelFlags,), "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype")
+CALIBRATION = subset(
+    "Rows for calibration",
+    (DataFlags, TemplateFlags),
+    "dataset columns dataset_encoding custom_dataset_info dataset_dir dataset_num_proc data_seed strict "
+    "external_plugins max_length",
+)
+OLLAMA = subset("Defaults in the Modelfile", (DecodingFlags, DEFAULTS), without="max_new_tokens")
+FORMATS = (QuantiseFlags, BNB, CALIBRATION, OLLAMA)
+RUNNING = (SourceFlags, CheckpointFlags, BackendFlags, DecodingFlags, LOADING, IMAGES, SERVING, CheckingFlags)
+ON_ROWS = (*RUNNING, PROMPTING, SCORING)
+AGENTS = (SchedulerFlags, PLAYING, SandboxFlags)
+GENERATING_COMMANDS = ("infer", "sample", "compare", "eval")
 AFTER_TRAINING: dict[str, tuple[type, ...]] = {
-    "infer": (
-        SourceFlags, CheckpointFlags, BackendFlags, InferFlags, DecodingFlags, GroupFlags, LOADING, PROMPTING, IMAGES,
-        SCORING, SchedulerFlags, PLAYING, SandboxFlags, SERVING, CheckingFlags,
-    ),
-    "export": (SourceFlags, CheckpointFlags, ExportFlags, TEMPLATE, CheckingFlags),
+    "infer": (InferFlags, GroupFlags, MetricFlags, *ON_ROWS, *AGENTS),
+    "sample": (SampleFlags, CandidateFlags, CHOOSING, BATCHES, *ON_ROWS, SandboxFlags),
+    "compare": (CompareFlags, COMPARED, GroupFlags, BATCHES, *ON_ROWS, *AGENTS),
+    "eval": (BenchmarkFlags, EvalFlags, ASKING, *RUNNING),
+    "export": (SourceFlags, CheckpointFlags, ExportFlags, *FORMATS, TEMPLATE, CheckingFlags),
     "deploy": (
         SourceFlags, CheckpointFlags, BackendFlags, ServerFlags, DecodingFlags, DEFAULTS, TEMPLATE, SERVING,
-        CheckingFlags,
+        DeployFlags, CheckingFlags,
     ),
 }  # fmt: skip
 FLAG_GROUPS: dict[str, tuple[type, ...]] = {
-    "sft": COMMON,
-    "pt": COMMON,
-    "rlhf": (MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
+    "sft": (*COMMON, GENERATING, SCORING),
+    "pt": (*COMMON, GENERATING, SCORING),
+    "rlhf": (MethodFlags, *COMMON, *RLHF),
     "rollout": (SourceFlags, ServerFlags, EngineFlags, SchedulerFlags, CheckingFlags),
     # `data` takes every training flag, so that a training command can be previewed by changing one word.
-    "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF, FurtherMethodFlags),
+    "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF),
     **AFTER_TRAINING,
 }
 PLANNED_TURNS = 4  # of a multi-turn episode without --max_turns
@@ -84,12 +117,24 @@ def flags_in(*groups: type) -> dict[str, Flag]:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    """What an export is quantised to. In Options, the same names say how the base is loaded."""
+
+    quant_method: str | None = None
+    quant_bits: int | None = None
+    bnb_4bit_quant_type: str = "nf4"
+    bnb_4bit_use_double_quant: bool = True
+    bnb_4bit_compute_dtype: str | None = None
+
+
+@dataclass(frozen=True)
 class Options(
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, PreviewFlags, TrainingFlags, SpeedFlags,
     OutputFlags, CheckingFlags, MethodFlags, PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags,
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
-    AutoFlags, PlanFlags, PoolFlags, FurtherMethodFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
-    SchedulerFlags, ToolFlags, SandboxFlags,
+    AutoFlags, PlanFlags, PoolFlags, TeacherFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
+    SchedulerFlags, ToolFlags, SandboxFlags, MetricFlags, PredictFlags, BenchmarkFlags, EvalFlags, SampleFlags,
+    QuantiseFlags, DeployFlags,
 ):  # fmt: skip
     """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`.
 
@@ -103,6 +148,8 @@ class Options(
     chosen: str = ""  # the flags that --auto_parallel added
     planned_share: float = 0.4  # of GPU memory, for a colocated vLLM without --vllm_gpu_memory_utilization
     downloaded: dict[str, str] = field(default_factory=dict)  # maps each downloaded adapter's folder to its hub id
+    served_adapters: dict[str, str] = field(default_factory=dict)  # each one's folder by name, if deploy has several
+    target: Quantisation = Quantisation()
     needs_weights: bool = True  # false for `plan` and `data`, which download no weights
     continued_run: str | None = None  # the run folder that `--resume_from_checkpoint auto` found
     data_fingerprint: str | None = None  # of the rows' tokens and columns
@@ -117,7 +164,7 @@ class Options(
 
     @property
     def method(self) -> str:
-        if self.command == "infer":
+        if self.command in GENERATING_COMMANDS:
             return "infer"
         return self.rlhf_type if self.command == "rlhf" or "rlhf_type" in self.given else "sft"
 
@@ -130,8 +177,39 @@ class Options(
         return self.spec.has_rewards
 
     @property
+    def calls_rewards(self) -> bool:
+        """In training: to learn from them, or only to score an evaluation's completions."""
+        return self.has_rewards or self.predict_with_generate
+
+    @property
+    def scores_completions(self) -> bool:
+        return bool(self.reward_funcs or self.reward_model or self.metric or self.has_agent)
+
+    @property
+    def generates_in_evaluation(self) -> bool:
+        return self.predict_with_generate or self.eval_use_evalscope
+
+    @property
+    def runs_on_ranks(self) -> bool:
+        """Whether there is a process group, which a colocated vLLM then joins."""
+        return self.trains or self.world_size > 1
+
+    @property
     def has_sampler(self) -> bool:
         return self.lmbda > 0 if self.spec.has_teacher else self.spec.has_sampler
+
+    @property
+    def has_teacher(self) -> bool:
+        names_one = self.teacher_model or self.teacher_adapters or self.teacher_model_server
+        return "teacher_model" in self.spec.flags and bool(names_one)
+
+    @property
+    def loads_teacher(self) -> bool:
+        return self.has_teacher and not self.teacher_model_server
+
+    @property
+    def teacher_samples(self) -> bool:
+        return self.spec.has_teacher and self.seq_kd and self.lmbda < 1
 
     @property
     def has_tools(self) -> bool:
@@ -179,8 +257,8 @@ class Options(
 
     @property
     def data_method(self) -> str:
-        """The method whose row format the data must have. Fully on-policy GKD needs only prompts, as GRPO does."""
-        return "grpo" if self.spec.has_teacher and self.lmbda == 1 else self.method
+        """The method whose row format the data must have. GKD that only samples needs only prompts, as GRPO does."""
+        return "grpo" if self.spec.has_teacher and (self.lmbda == 1 or self.seq_kd) else self.method
 
     @property
     def row_kind(self) -> RowKind:
@@ -220,6 +298,10 @@ class Options(
         return bool(self.val_dataset or self.split_dataset_ratio or self.val_size)
 
     @property
+    def evaluates(self) -> bool:
+        return self.has_validation or self.eval_use_evalscope
+
+    @property
     def unfrozen_parts(self) -> set[str]:
         """The parts of a vision-language model that no --freeze_* flag freezes."""
         return {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
@@ -228,6 +310,8 @@ class Options(
         values = {name: getattr(self, name) for name in flags_in(*FLAG_GROUPS[self.command]) if name not in UNRECORDED}
         if "loss_type" in values and len(self.loss_type) < 2:  # as ms-swift writes it
             values["loss_type"] = next(iter(self.loss_type), None)
+        if self.command == "export":
+            values |= vars(self.target)
         if self.auto_parallel:
             values["auto_parallel_flags"] = self.chosen
         values = {name: redacted_flag(name, value) for name, value in values.items()}

@@ -20,6 +20,9 @@ SUMMARIES = {
     "rlhf": "Learn from preferences, rewards or a teacher, or train a reward model.",
     "plan": "Say whether a training command fits, where its memory and time go, and which layout is fastest.",
     "infer": "Chat with a model or a checkpoint, or run it on a data set and score the completions.",
+    "compare": "Say whether one checkpoint is better than another, or than its base, and on which rows.",
+    "eval": "Run public benchmarks through EvalScope.",
+    "sample": "Write the best of several completions as new training data.",
     "export": "Write a checkpoint as a model that transformers and vLLM load, or upload it.",
     "merge-lora": "export, with --merge_lora true.",
     "deploy": "Serve a model or a checkpoint on the OpenAI API.",
@@ -27,8 +30,13 @@ SUMMARIES = {
     "rollout": "Start a vLLM server that samples for --vllm_mode server.",
     "data": "Show what training would see of a data set. It takes any training command's flags.",
     "train": "Train from a LLaMA-Factory config file, and print the equivalent swiftrl command.",
+    "chat": "infer, from a LLaMA-Factory config file.",
+    "api": "deploy, from a LLaMA-Factory config file.",
 }
-ARGUMENTS = {"train": "[CONFIG.yaml [key=value ...]]", "plan": "sft|pt|rlhf|train ...", "report": "RUN [RUN ...]"}
+ARGUMENTS = {
+    **dict.fromkeys(("train", "chat", "api"), "[CONFIG.yaml [key=value ...]]"),
+    "plan": "sft|pt|rlhf|train ...", "report": "RUN [RUN ...]", "compare": "[BEFORE] AFTER",
+}  # fmt: skip
 SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
 SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox"}
 
@@ -92,7 +100,7 @@ def build_parser(chosen: str | None = None) -> Parser:
             name, prog=f"swiftrl {name}", help=summary, description=summary, allow_abbrev=False,
             usage=f"swiftrl {name} {arguments} [--flag VALUE ...]",
         )  # fmt: skip
-        if name == "train":
+        if name in ("train", "chat", "api"):
             command.add_argument(
                 "config",
                 help="The YAML or JSON file. Each key=value, then each flag, overrides it. "

@@ -1,28 +1,27 @@
-"""Checks that --print_config skips: features must be built, packages installed, and adapters present."""
+"""Checks that --print_config skips: packages must be installed, and adapters present."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
-from swiftrl.errors import UserError, require
-from swiftrl.options.groups.unbuilt import FurtherMethodFlags
-from swiftrl.options.options import Options, flags_in
+from swiftrl.errors import require
+from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config
 from swiftrl.options.zero import zero_config
 
 
 def check_ready(options: Options) -> None:
-    _check_built(options)
-    require(
-        not (options.method == "grpo" and options.teacher_model),
-        "GRPO with --teacher_model is not built yet. To learn from a teacher, use --rlhf_type gkd.",
-    )
-    for name in {"wandb", "swanlab"} & set(options.report_to):
+    for name in {"wandb", "swanlab", "mlflow"} & set(options.report_to):
         require_package(name, f"--report_to {name}")
+    if options.predict_with_generate:
+        check_metric(options)
     if options.quant_method:
         require_package("bitsandbytes", "--quant_method bnb")
     if options.deepspeed:
         require_package("deepspeed", "--deepspeed")
         zero_config(options)
+    if options.teacher_deepspeed and options.loads_teacher:
+        zero_config(replace(options, deepspeed=options.teacher_deepspeed))
     for backend in ("DEEPSPEED", "FSDP"):
         require(
             os.environ.get(f"ACCELERATE_USE_{backend}", "").lower() != "true"
@@ -41,15 +40,12 @@ def check_ready(options: Options) -> None:
     )
 
 
+def check_metric(options: Options) -> None:
+    require(
+        options.metric != "rouge" or all(map(find_spec, ("jieba", "nltk", "rouge"))),
+        "ROUGE and BLEU need three packages. Run `pip install jieba nltk rouge`, or use --metric acc or a reward.",
+    )
+
+
 def require_package(package: str, needed_by: str) -> None:
     require(find_spec(package), f"{needed_by} needs the package {package}. Run `pip install {package}`.")
-
-
-def _check_built(options: Options) -> None:
-    defaults = {name: flag.default for name, flag in flags_in(FurtherMethodFlags).items()}
-    defaults["teacher_deepspeed"] = options.deepspeed
-    if moved := [f"--{n}" for n, default in defaults.items() if n in options.given and getattr(options, n) != default]:
-        raise UserError(
-            f"{', '.join(moved)}: not built yet. Without that, a teacher is loaded here, sharded as the student is, "
-            "and compared on every token."
-        )

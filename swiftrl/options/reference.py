@@ -6,7 +6,7 @@ from swiftrl.options.groups.planning import PlanFlags
 from swiftrl.options.options import FLAG_GROUPS
 from swiftrl.options.parser import describe
 
-COMMANDS = ("sft", "rlhf", "rollout", "infer", "export", "deploy")
+COMMANDS = ("sft", "rlhf", "rollout", "infer", "compare", "eval", "sample", "export", "deploy")
 INTRODUCTION = """# Flags
 
 Generated from the options by `make docs`. [Commands and config files](commands.md) has the syntax.
@@ -28,7 +28,7 @@ def markdown() -> str:
             continue
         rows = [(", ".join(f"`--{name}`" for name in (f.name, *f.spec.aliases)), describe(f)) for f in flags]
         parts.append(_section(f"{group.__doc__}", note, "Meaning", rows))
-    after = "For `infer`, `export`, `deploy`, where the command does not have the flag."
+    after = "For the commands from `infer` to `deploy`, where the command does not have the flag."
     stops = "These stop the run, unless they ask for what happens anyway."
     for title, note, heading, table in (
         ("Accepted with a notice", "These cannot change the result.", "Why", unsupported.NO_EFFECT),

@@ -12,7 +12,7 @@ from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
 from swiftrl.options.agents import resolve_agent
 from swiftrl.options.flag import BOOLEANS, DERIVED
-from swiftrl.options.options import Options
+from swiftrl.options.options import Options, Quantisation
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
 
 GLOBAL_BATCH = 16
@@ -70,9 +70,12 @@ def _find_adapters(options: Options) -> Options:
 def _split_served_name(options: Options) -> Options:
     if not any("=" in name and not os.path.exists(name) for name in options.adapters):
         return options
-    require(len(options.adapters) == 1, "a server has one model. Start one for each NAME=FOLDER in --adapters.")
-    name, _, folder = options.adapters[0].partition("=")
-    return replace(options, adapters=[folder], served_model_name=options.served_model_name or name)
+    named = {name: folder for name, _, folder in (each.partition("=") for each in options.adapters) if name and folder}
+    require(len(named) == len(options.adapters), "write each of --adapters as NAME=FOLDER, with a name of its own.")
+    options = replace(options, adapters=list(named.values()))
+    if len(named) > 1:
+        return replace(options, served_adapters=named)
+    return replace(options, served_model_name=options.served_model_name or next(iter(named)))
 
 
 def _resolve_use(options: Options) -> Options:
@@ -80,16 +83,50 @@ def _resolve_use(options: Options) -> Options:
     can_read_adapter = options.adapters and (os.path.exists(options.adapters[0]) or not options.print_config)
     if options.model is DERIVED and can_read_adapter:
         options = replace(options, model=recorded_base(options.adapters[0]) or DERIVED)
+    if options.served_adapters:  # the server's own model is their base, and each has its own settings
+        named = dict(zip(options.served_adapters, options.adapters, strict=True))
+        options = replace(options, adapters=[], served_adapters=named)
+    if options.command == "export":
+        options = _split_target(options)
     options = restore_data(restore(options))
-    if options.command == "infer":
+    if options.method == "infer":
         options = replace(options, max_new_tokens=options.max_new_tokens or MAX_NEW_TOKENS)
+    if options.command == "sample":
+        options = _resolve_sample(options)
+    if options.command == "eval":
+        options = replace(options, temperature=options.temperature or 0.0)
     if options.command == "export":
         last = str((options.adapters or [options.model])[-1])
         trained = own_checkpoint(options) or f"output/{Path(options.downloaded.get(last, last)).name}"
-        options = _default(options, output_dir=f"{trained}-merged")
+        method, bits = options.target.quant_method, options.target.quant_bits
+        suffix = f"{method}-int{bits}" if method and method != "fp8" else method
+        options = _default(options, output_dir=f"{trained}-{suffix or ('ollama' if options.to_ollama else 'merged')}")
     backend = "vllm" if options.command == "deploy" and find_spec("vllm") else "transformers"
     options = _default(options, infer_backend=backend)
     return replace(options, use_vllm=options.infer_backend == "vllm")
+
+
+def _split_target(options: Options) -> Options:
+    """The quantisation flags of export describe its result. How the base is loaded comes from the checkpoint."""
+    target = Quantisation(**{name: getattr(options, name) for name in vars(Quantisation())})
+    merges = options.merge_lora or options.to_ollama or bool(target.quant_method)
+    given = options.given - vars(target).keys()
+    return replace(options, target=target, given=given, merge_lora=merges, **vars(Quantisation()))
+
+
+def _resolve_sample(options: Options) -> Options:
+    functions, models = list(options.reward_funcs), list(options.reward_model)
+    if name := options.orm_model:
+        is_model = os.path.isdir(name) or HUB_ID.fullmatch(name)
+        (models if is_model else functions).append(name)
+    models += filter(None, [options.prm_model])
+    options = replace(
+        options,
+        reward_funcs=functions,
+        reward_model=models,
+        temperature=1.0 if options.temperature is None else options.temperature,
+    )
+    return _default(options, output_dir="sample_output", output_format="dpo" if options.scores_completions else "sft")
 
 
 def _fold_synonyms(options: Options) -> Options:
@@ -112,7 +149,8 @@ def _fold_synonyms(options: Options) -> Options:
 def _resolve_model(options: Options) -> Options:
     if options.model is DERIVED and options.adapters and not options.print_config:
         options = replace(options, model=adapter_config(options.adapters[0]).get("base_model_name_or_path") or DERIVED)
-    if options.model is DERIVED and options.command != "data" and not (options.adapters and options.print_config):
+    needs_no_model = options.command == "data" or options.eval_url or (options.adapters and options.print_config)
+    if options.model is DERIVED and not needs_no_model:
         raise UserError("--model is missing. Give a Hugging Face id or a folder.")
     options = _default(options, model=None)
     _export_token(options)  # again, since a checkpoint may have named the other hub
@@ -122,6 +160,7 @@ def _resolve_model(options: Options) -> Options:
         learning_rate=1e-5 if options.tuner_type == "full" else 1e-4,
         share_prefix=options.padding_free,
         infer_backend="transformers",
+        output_format="sft",
     )
     if options.torch_dtype and options.trains:  # otherwise the checkpoint and the device decide
         options = resolve_mixed_precision(options)
@@ -199,19 +238,43 @@ def _resolve_batches(options: Options) -> Options:
 def _resolve_evaluation(options: Options) -> Options:
     if options.val_dataset or options.eval_strategy == "no":
         options = replace(options, split_dataset_ratio=0.0, val_size=0)
-    if not options.has_validation:
+    if not options.evaluates:
         options = replace(options, eval_strategy="no")
+    if options.trains and not options.has_rewards:
+        options = _resolve_prediction(options)
+    elif options.trains:  # their evaluations generate in any case
+        options = replace(options, predict_with_generate=False, do_predict=False)
     if "eval_steps" in options.given or options.save_strategy == "no":
         options = _default(options, eval_strategy="steps")  # evaluate even if no checkpoints are saved
-    metric: str | None = "reward" if options.has_rewards else "loss"
-    if options.spec.has_critic and not (options.load_best_model_at_end or options.early_stop_interval):
-        metric = None
-    return _default(
+    options = _default(
         options,
         eval_strategy=options.save_strategy,
         eval_steps=options.save_steps,
-        metric_for_best_model=metric,
+        metric_for_best_model=_main_metric(options),
     )
+    best = options.metric_for_best_model or ""
+    # transformers takes a metric to be better when higher, unless its name ends in `loss`.
+    if options.greater_is_better is None and ("loss_" in best or best.endswith("teacher_kl")):
+        options = replace(options, greater_is_better=False)
+    return options
+
+
+def _resolve_prediction(options: Options) -> Options:
+    predicts = options.predict_with_generate or options.do_predict
+    metric = options.metric or ("rouge" if predicts and not options.scores_completions else None)
+    return replace(options, predict_with_generate=predicts, metric=metric)
+
+
+def _main_metric(options: Options) -> str | None:
+    if options.spec.has_critic and not (options.load_best_model_at_end or options.early_stop_interval):
+        return None
+    if options.eval_dataset and options.eval_use_evalscope and not options.has_validation:
+        return f"benchmark/{options.eval_dataset[0]}"
+    if options.has_rewards:
+        return "teacher_kl" if options.has_teacher and not options.scores_completions else "reward"
+    if options.predict_with_generate:
+        return "reward" if options.reward_weights else {"acc": "acc", "rouge": "rouge-l"}[str(options.metric)]
+    return "loss"
 
 
 def _system_prompt(options: Options) -> str | None:

@@ -16,7 +16,7 @@ AS_IT_IS: dict[str, str | bool] = {
     "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
     "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
     "template_backend": "jinja", "train_sampling_strategy": "random", "packing_strategy": "binpack",
-    "num_beams": "1",
+    "num_beams": "1", "sampler_type": "sample", "eval_backend": "Native", "resume": True,
 }  # fmt: skip
 
 # Maps the reason why flags have no effect to the patterns of their names.
@@ -32,6 +32,7 @@ NO_EFFECT = {
     "each model's config.json and chat template say what it is": (
         "ref_model_type reward_model_type teacher_model_type reward_template check_model"
     ),
+    "--enable_channel_loss finds the channels in the data": "channels",
     "nothing is compiled": "torch_compile*",
     "entropy and token counts are always logged": "log_entropy include_num_input_tokens_seen include_tokens_per_second",
     "evaluation runs if there is validation data, and keeps no logits": (
@@ -67,21 +68,15 @@ UNSUPPORTED = {
     "Leave it out: each token is sampled freely.": "structured_outputs_regex num_beams",
     "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
     "Leave it out, and pick a method with --rlhf_type.": ("chord_* rlsd_* sdar_* advantage_reweight teacher_*"),
-    "Leave it out: the loss is the mean cross-entropy of the step's tokens.": (
-        "loss_type enable_channel_loss channels average_tokens_across_devices"
-    ),
+    "Leave it out: the loss is the mean cross-entropy of the step's tokens.": "loss_type average_tokens_across_devices",
     "Save the changed model to a folder, and give that as --model.": (
         "rope_scaling max_model_len init_strategy resize_vocab"
     ),
     "Leave it out: the chat template renders each turn, and --chat_template gives another.": (
         "template_backend disable_ignore_empty_think"
     ),
-    "Mix data sets with NAME#rows in --dataset.": "interleave_prob* stopping_strategy mix_strategy",
     "Use --train_dataloader_shuffle or --group_by_length.": "train_sampling_strategy",
-    "Use --val_dataset, which reports loss, accuracy and rewards.": (
-        "predict_with_generate do_predict eval_use_evalscope eval_dataset* eval_limit eval_generation_config "
-        "extra_eval_args eval_metric metric generation_*"
-    ),
+    "Use --max_new_tokens, --temperature and the other sampling flags.": "generation_*",
     "Give the flags themselves, or a config file.": "load_args load_data_args load_dataset_config",
     "Use --model or --adapters.": "ckpt_dir lora_modules",
     "Use --num_train_epochs.": "max_epochs",
@@ -96,18 +91,24 @@ UNSUPPORTED = {
 
 NO_EFFECT_ON_SERVER = {"episodes run in the trainer, so give it there": "external_plugins enable_thinking max_length"}
 
-# The same two tables, for infer, export and deploy.
+# The same two tables, for the commands that use a trained model.
 NO_EFFECT_AFTER = {
     "adapters are merged in memory, and `swiftrl export` writes the result": "merge_lora",
+    "rows are calibrated one at a time": "quant_batch_size",
     "vLLM gets merged weights": "vllm_enable_lora vllm_max_lora_rank",
     "the checkpoint says how it was trained": "tuner_type train_type",
 }
 UNSUPPORTED_AFTER = {
-    "Export the model, then convert it with that format's own tools.": "quant_* group_size to_ollama to_mcore to_hf",
+    "Export the model, then convert it with that format's own tools.": "to_mcore to_hf",
+    "Quantise with `swiftrl export`, and give its result as --model.": "quant_method quant_bits",
     "Use `swiftrl data --output`.": "to_cached_dataset",
     "Use --vllm_max_model_len.": "max_model_len",
     "Add #ROWS to the name in --val_dataset.": "val_dataset_sample",
-    "Give it to vLLM in --vllm_engine_kwargs.": "vllm_*",
+    "Give it to vLLM in --vllm_engine_kwargs.": "vllm_* engine_kwargs",
+    "Use --logprobs, or ask `swiftrl deploy` with vLLM.": "top_logprobs",
+    "Give the teacher itself as --model.": "sampler_type",
+    "Leave it out: an unfinished command resumes when it is repeated.": "cache_files resume",
+    "Only EvalScope's own benchmarks run. Use `evalscope eval` on `swiftrl deploy`.": "eval_backend local_dataset",
     "Use --infer_backend transformers or vllm.": "sglang_* lmdeploy_*",
 }
 

@@ -57,6 +57,7 @@ class Unit(Generic[LossInputs]):
     inputs: LossInputs  # what the loss needs beside the model's outputs, such as an advantage
     count: int = 1  # its share of the loss's denominator: 1 in a mean over units, its tokens in a mean over tokens
     location: str = ""  # the row's file and line
+    channel: str = ""  # the row's, for --enable_channel_loss
 
 
 def sequences_of(units: list[Unit[LossInputs]]) -> list[TokenSequence]:

@@ -18,7 +18,7 @@ def build_job(options: Options, source: ModelSource) -> Job:
     if options.names_reference or (options.has_reference and options.tuner_type == "full"):
         reference = options.ref_model or options.model
         aux_models["reference"] = _aux_model("--ref_model", reference, options.ref_adapters, options)
-    if options.spec.has_teacher:
+    if options.loads_teacher:
         teacher = options.teacher_model or options.model
         aux_models["teacher"] = _aux_model("--teacher_model", teacher, options.teacher_adapters, options)
     if options.has_rewards:

@@ -1,7 +1,7 @@
 """The memory model: the bytes on one device in each phase of a step. docs/planning.md has its assumptions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from swiftrl.planning.activations import ByteCounts, engine_tower_bytes, sampling_parts, scoring_parts, training_moments
 from swiftrl.planning.hardware import GIB, Cluster
@@ -77,7 +77,7 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
     always["runtime"] = RUNTIME
     on_device: ByteCounts = {}
     for role, sizes in job.frozen.items():
-        on_device[role], away = held(job, layout, sizes, cpu)
+        on_device[role], away = held(job, _layout_of(role, job, layout), sizes, cpu)
         is_offloaded = getattr(layout, OFFLOAD_FLAG_OF[role.split()[0]]) and not cpu
         always[role] = 0 if is_offloaded else on_device[role]
         host += away + (on_device[role] if is_offloaded else 0)
@@ -103,7 +103,7 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
         _joined(
             always | {name: size for name, size in on_device.items() if name.split()[0] == role.split()[0]},
             scoring_parts(job, sizes, micro_batch, role, cpu),
-            {"gathered": gathered(job, layout, sizes, trains=False)},
+            {"gathered": gathered(job, _layout_of(role, job, layout), sizes, trains=False)},
         )
         for role, sizes in scorers.items()
     ]
@@ -180,6 +180,11 @@ def cache_token_bytes(job: Job, width: int) -> float:
     """KV cache bytes per token on each of `width` GPUs. KV heads are replicated if there are fewer than GPUs."""
     stack = job.policy.language
     return (stack.keys + stack.values) * job.itemsize / min(width, job.policy.key_heads)
+
+
+def _layout_of(role: str, job: Job, layout: Layout) -> Layout:
+    own = job.options.teacher_deepspeed if role == "teacher" else None
+    return replace(layout, deepspeed=own) if own else layout
 
 
 def _joined(*groups: ByteCounts) -> ByteCounts:

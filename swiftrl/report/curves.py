@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from swiftrl.report.logs import Logged
+from swiftrl.runs.metric_names import BENCHMARK, ONE_REWARD, set_labels
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -17,6 +18,10 @@ TITLES = {
     "reward": "Reward",
     "loss": "Loss",
     "kl": "KL from the reference",
+    "teacher_kl": "KL from the teacher",
+    "acc": "Exact matches",
+    "rouge-l": "ROUGE-L",
+    "completions/clipped_ratio": "Share of truncated completions",
     "completions/mean_length": "Completion length, in tokens",
     "num_turns": "Turns in an episode",
     "tools/call_frequency": "Tool calls in an episode",
@@ -30,7 +35,6 @@ TITLES = {
     "frac_reward_zero_std": "Share of groups with equal rewards",
     "grad_norm": "Gradient norm",
 }
-ONE_REWARD = re.compile(r"(?:eval_)?(rewards/(.+)/mean)")
 SMOOTHED_FROM = 40  # points
 
 
@@ -45,6 +49,10 @@ def curves(runs: Sequence[Logged]) -> list[Curve]:
     logged = dict.fromkeys(name for run in runs for _, row in run.rows for name in row)
     rewards = {found[1]: f"Reward: {found[2]}" for name in logged if (found := ONE_REWARD.fullmatch(name))}
     titles = TITLES | (rewards if len(rewards) > 1 else {})
+    main = "reward" if "eval_reward" in logged else "loss"
+    sets = [label for run in runs for _, row in run.rows for label in set_labels(row)]
+    singles = [*(f"{label}_{main}" for label in sets), *(name[5:] for name in logged if name.startswith(BENCHMARK))]
+    titles |= {name: f"Held out: {name}" for name in singles}
     return [
         Curve(re.sub(r"[^\w-]", "_", metric)[:100] + ".png", title, _drawn(runs, metric))
         for metric, title in titles.items()
@@ -65,7 +73,12 @@ def _drawn(runs: Sequence[Logged], metric: str) -> bytes:
         if points := run.series(f"eval_{metric}"):
             style = {"linestyle": ":", "linewidth": 1, "marker": "o", "markersize": 5, "markerfacecolor": "white"}
             axes.plot(*zip(*points, strict=True), color=colour, **style)
-    axes.set_title(TITLES.get(metric, "One reward"), loc="left", fontsize=10, fontweight="bold")
+    axes.set_title(
+        TITLES.get(metric, "One reward" if metric.startswith("rewards/") else "One set"),
+        loc="left",
+        fontsize=10,
+        fontweight="bold",
+    )
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_formatter("{x:.4g}")

@@ -12,7 +12,8 @@ from swiftrl.report.curves import TITLES
 from swiftrl.report.logs import Logged, numbers, records
 from swiftrl.runs import advice
 
-HEADLINES = ("reward", "rewards/accuracies", "token_acc", "seq_acc", "rewards/margins", "loss")
+HEADLINES = ("reward", "teacher_kl", "acc", "rouge-l", "token_acc", "seq_acc", "loss")
+PREFERENCES = ("rewards/accuracies", "rewards/margins")  # shown together, where they are logged
 MAX_REASONS = 12
 
 
@@ -35,12 +36,24 @@ def headline(run: Logged) -> str | None:
 
     One training step is too noisy, so a tenth of the steps at each end is averaged.
     """
+    for prefix in ("eval_", ""):
+        if metrics := [metric for metric in PREFERENCES if run.series(prefix + metric)]:
+            return _change(run, prefix, metrics + ["reward"] * bool(run.series(prefix + "reward")))
     for least, prefix, metric in product((2, 1), ("eval_", ""), HEADLINES):
-        if len(points := run.series(prefix + metric)) >= least:
-            count = 1 if prefix else max(1, len(points) // 10)
-            ends = dict.fromkeys(map(_mean_of, (points[:count], points[-count:])))
-            return f"{'Held out' if prefix else 'In training'}, {TITLES[metric].lower()}: {' → '.join(ends)}"
+        if len(run.series(prefix + metric)) >= least:
+            return _change(run, prefix, [metric])
     return None
+
+
+def _change(run: Logged, prefix: str, metrics: list[str]) -> str:
+    parts = []
+    for metric in metrics:
+        points = run.series(prefix + metric)
+        count = 1 if prefix else max(1, len(points) // 10)
+        ends = dict.fromkeys(map(_mean_of, (points[:count], points[-count:])))
+        title = TITLES[metric]
+        parts.append(f"{title.lower() if title[1].islower() else title}: {' → '.join(ends)}")
+    return f"{'Held out' if prefix else 'In training'}, {'; '.join(parts)}"
 
 
 def _mean_of(points: list[tuple[int, float]]) -> str:

@@ -1,13 +1,14 @@
 """The page: one file with no script, and nothing to fetch. The template escapes every value."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from swiftrl.console import printable
+from swiftrl.errors import UserError, require
 from swiftrl.options.method_table import METHOD_TABLE
 from swiftrl.report import facts
 from swiftrl.report.curves import COLOURS, Curve
@@ -20,12 +21,30 @@ MAX_CHARACTERS = 3000
 
 
 def page(runs: list[Logged], curves: Sequence[Curve]) -> str:
-    templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "text": _text}
-    template = templates.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     views = [_view(run) | {"colour": colour} for run, colour in zip(runs, COLOURS, strict=False)]
     differences = facts.differing_flags(runs)
-    return str(template.render(runs=views, curves=curves, differences=differences, colours=PART_COLOURS))
+    return rendered("page.html", runs=views, curves=curves, differences=differences, colours=PART_COLOURS)
+
+
+def rendered(template: str, **values: object) -> str:
+    settings = {"autoescape": True, "undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), **settings)
+    templates.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "text": _text}
+    return str(templates.get_template(template).render(**values))
+
+
+def write_page(target: Path, text: str, flag: str, images: Mapping[Path, bytes] = {}) -> None:
+    """It replaces only a page of ours."""
+    try:
+        if target.exists():
+            with target.open("rb") as earlier:
+                require(GENERATOR.encode() in earlier.read(500), f"{target} is not a report. Give another {flag}.")
+        for path, content in {**images, target: text.encode(errors="backslashreplace")}.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_name(f".{path.name}")).write_bytes(content)
+            draft.replace(path)
+    except OSError as error:
+        raise UserError(f"{target} cannot be written: {error.strerror}. Give another {flag}.") from None
 
 
 def _view(run: Logged) -> dict[str, Any]:

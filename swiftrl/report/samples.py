@@ -65,7 +65,7 @@ def _groups(entry: Record) -> list[Group]:
         Group(
             prompt,
             _at(entry, "solution", indices[prompt, media][0]),
-            [(Path(name).name, _thumbnail(name)) for name in media[:IMAGES]],
+            [(Path(name).name, thumbnail(name)) for name in media[:IMAGES]],
             [_completion(entry, index) for index in indices[prompt, media][:COMPLETIONS]],
             max(0, len(indices[prompt, media]) - COMPLETIONS),
         )
@@ -86,7 +86,7 @@ def _completion(entry: Record, index: int) -> tuple[list[Part], float | None, di
     return parts, scores.pop("reward", None), dict(sorted(scores.items()))
 
 
-def _thumbnail(name: str) -> bytes | None:
+def thumbnail(name: str) -> bytes | None:
     """Return a JPEG thumbnail of a local image file, or None. Nothing is downloaded."""
     with suppress(OSError, ValueError, Image.DecompressionBombError):
         if Path(name).is_file():

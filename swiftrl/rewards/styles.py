@@ -27,6 +27,7 @@ class Sample:
     empty_thinking: str = ""  # the block that ends the prompt when thinking is off
     stripped: str | None = None  # the text without special tokens, if it has any
     transcript: Transcript | None = None  # of a multi-turn episode, whose last reply is `text`
+    log_probs: Sequence[float] = ()  # of its tokens, for --logprobs
 
     def value(self, column: str) -> object:
         return self.row.columns.get(column, self.row.fields.get(column))

@@ -124,12 +124,21 @@ class RolloutCollector:
         """Add the rollout's metrics, and its completions to the log. Its advantages must be known."""
         context, labels = self.context, self.rewards.scoring.labels
         rewards = total_rewards(scores, torch.tensor(self.options.reward_weights))
-        add_reward_metrics(
-            context.meter, scores, labels, rewards, self.group_size, self.options.scale_rewards == "batch"
-        )
+        if labels:  # a teacher may be all that GRPO learns from
+            by_batch = self.options.scale_rewards == "batch"
+            add_reward_metrics(context.meter, scores, labels, rewards, self.group_size, by_batch)
+            self._add_channel_rewards(rollout, rewards[own].tolist())
         self._add_length_metrics(rollout)
         if completion_log := self.rewards.completion_log:
             completion_log.add(list(map(self._record, rollout, rewards[own].tolist())), context.split)
+
+    def _add_channel_rewards(self, rollout: list[ScoredEpisode], rewards: list[float]) -> None:
+        for scored, reward in zip(rollout, rewards, strict=True):
+            row = scored.sample.row
+            if self.options.enable_channel_loss or row.columns.get("data_source"):
+                scores = zip(self.rewards.scoring.labels, scored.episode.scores, strict=True)
+                values = {"reward": reward} | {f"rewards/{label}/mean": score for label, score in scores}
+                self.context.meter.add({f"{name}_{row.channel}": value for name, value in values.items()}, 1)
 
     def _sample(
         self, prompts: list[LoadedRow], next_prompts: list[LoadedRow], seed_key: tuple[int, ...]

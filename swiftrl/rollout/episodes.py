@@ -23,7 +23,7 @@ class Episode:
     is_masked: bool = False  # it gives no gradient, and so needs no forward pass
     old_log_probs: Tensor | None = None  # the policy's when it was sampled; None if the policy has not changed since
     ref_log_probs: Tensor | None = None
-    advantages: Tensor | None = None  # in GRPO a single value
+    advantages: Tensor | None = None  # in GRPO without a teacher, a single value
     old_values: Tensor | None = None  # PPO: the critic's when it was sampled
     returns: Tensor | None = None
     mean_loss_tokens: float = 0.0  # over its rollout's completions, with 0 for a filtered one; dapo divides by it

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from swiftrl.options.groups.evaluation import BenchmarkFlags, PredictFlags
 from swiftrl.options.groups.planning import AutoFlags
 from swiftrl.options.groups.rlhf import PoolFlags
 from swiftrl.options.groups.scale import EngineFlags, VllmFlags, ZeroFlags
@@ -16,6 +17,7 @@ BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_si
 # Flags that may differ. The data's fingerprint stands in for its paths, and the global batch for its factors.
 HARMLESS = {
     *flags_in(OutputFlags, SpeedFlags, CheckingFlags, AutoFlags, PoolFlags, ZeroFlags, EngineFlags, VllmFlags), *BATCH,
+    *flags_in(PredictFlags, BenchmarkFlags), "do_predict", "teacher_deepspeed",
     "format_version", "swiftrl_version", "auto_parallel_flags", "steps_per_generation", "resume_from_checkpoint",
     "resume_only_model", "ignore_data_skip", "dataset", "val_dataset", "cached_dataset", "cached_val_dataset",
     "dataset_dir", "custom_dataset_info", "dataset_num_proc", "load_from_cache_file", "strict", "use_cpu", "use_hf",
@@ -28,11 +30,12 @@ HARMLESS = {
 HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {
     *flags_in(ZeroFlags), *BATCH, "max_tokens_per_micro_batch", "gradient_checkpointing", "use_vllm", "vllm_mode",
     "vllm_tensor_parallel_size", "sleep_level", "move_model_batches", "logging_steps", "logging_strategy", "save_steps",
-    "save_strategy", "eval_steps", "eval_strategy",
+    "save_strategy", "eval_steps", "eval_strategy", *flags_in(PredictFlags), "teacher_deepspeed",
 }  # fmt: skip
 TITLES = {
     "data_fingerprint": "the data",
     "target_fingerprint": "the data's labels, loss weights or media",
+    "weights": "the model's files",
     "batch": "the global batch",
     "env": "the media variables",
     "command": "the command",

@@ -22,7 +22,10 @@ from swiftrl.runs import lock
 from swiftrl.runs.model_files import MODEL_FILE, has_weights, require_replaceable
 
 FORMAT_VERSION = 1
-LOGS = ("logging.jsonl", "completions.jsonl", "skipped_rows.jsonl", "skipped_steps.jsonl", "val_dataset.jsonl")
+LOGS = (
+    "logging.jsonl", "completions.jsonl", "predict.jsonl", "skipped_rows.jsonl", "skipped_steps.jsonl",
+    "val_dataset.jsonl",
+)  # fmt: skip
 FACTS = ("data_fingerprint", "target_fingerprint", "template_time", "trained_on_reasoning")  # in args.json
 FINISHED = "finished"  # an empty file, written last of all
 
@@ -126,7 +129,7 @@ class RunFolder:
                     if line.endswith("\n") and _step_of(json.loads(line)) <= step:
                         yield line
 
-        for name in ("logging.jsonl", "completions.jsonl", "skipped_steps.jsonl"):
+        for name in ("logging.jsonl", "completions.jsonl", "predict.jsonl", "skipped_steps.jsonl"):
             if is_first_rank() and (self.path / name).exists():
                 with (self.path / name).open(encoding="utf-8", errors="replace") as lines:
                     self.replace(name, kept(lines))
@@ -134,7 +137,7 @@ class RunFolder:
     def _write(self, name: str, lines: Iterable[str], mode: str) -> None:
         try:
             if is_first_rank():
-                with (self.path / name).open(mode, encoding="utf-8") as stream:
+                with (self.path / name).open(mode, encoding="utf-8", errors="backslashreplace") as stream:
                     stream.writelines(lines)
         except OSError as error:
             raise UserError(

@@ -44,7 +44,9 @@ def build_engine(runner: ModelRunner, resources: Resources) -> Engine:
 def _built_in(runner: ModelRunner) -> Engine:
     options, backend = runner.options, runner.backend
     model, tokenizer = causal_lm(runner.models.policy), runner.source.tokenizer
-    sampler = Sampler(model, tokenizer, runner.mode, options.sampler_merge_weights, runner.sampler_max_num_seqs)
+    # The memory plan has room for a merged copy only in a method that samples.
+    merge = options.sampler_merge_weights and (options.has_sampler or options.use_cpu)
+    sampler = Sampler(model, tokenizer, runner.mode, merge, runner.sampler_max_num_seqs)
     engine: Engine = sampler
     full_weights: AbstractContextManager[None] = nullcontext()
     if isinstance(backend, ZeroBackend) and backend.shards_weights:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice, pairwise, tee
+from itertools import accumulate, chain, islice, pairwise, tee
 from typing import Any
 
 import datasets
@@ -103,20 +103,24 @@ class TrainingLoader:
 
 
 def evaluation_loader(
-    rows: datasets.Dataset, load: LoadRows, options: Options, mesh: Mesh
-) -> DataLoader[Step[Example]]:
-    """Each held-out row goes to exactly one rank, so in the last batch some ranks may have fewer rows, or none.
+    rows: datasets.Dataset, set_sizes: dict[str, int], load: LoadRows, options: Options, mesh: Mesh
+) -> tuple[DataLoader[Step[Example]], list[str]]:
+    """Return the loader, and for each of its batches the label of the one data set that it is from.
+
+    Each held-out row goes to exactly one rank, so in the last batch some ranks may have fewer rows, or none.
 
     Each row is a micro-batch of its own, so that no batch size changes a term that is defined over a micro-batch.
     """
     size = options.per_device_eval_batch_size
     if options.has_rewards:  # the flag counts completions
         size = max(1, size // options.num_generations_eval)
-    steps = []
-    for batch in chunks(range(len(rows)), size * mesh.size):
-        share = math.ceil(len(batch) / mesh.size)
-        steps.append(_row_by_row(batch[mesh.rank * share : (mesh.rank + 1) * share]))
-    return _loader(rows, load, steps, options.dataloader_num_workers, None)
+    steps, labels = [], []
+    for label, edges in zip(set_sizes, pairwise(accumulate(set_sizes.values(), initial=0)), strict=True):
+        for batch in chunks(range(*edges), size * mesh.size):
+            share = math.ceil(len(batch) / mesh.size)
+            steps.append(_row_by_row(batch[mesh.rank * share : (mesh.rank + 1) * share]))
+            labels.append(label)
+    return _loader(rows, load, steps, options.dataloader_num_workers, None), labels
 
 
 def _loader(

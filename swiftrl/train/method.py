@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,9 @@ from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.collector import Rewards
+from swiftrl.rollout.engine import Engine
 from swiftrl.rollout.multi_turn.loop import EpisodeLoop
+from swiftrl.rollout.teacher_server import TeacherServer
 from swiftrl.rollout.vllm.remote import Servers
 from swiftrl.train.data_order import Step
 from swiftrl.train.runner import ModelRunner
@@ -38,6 +40,8 @@ class Resources:
     critic: nn.Module | None = None
     ptx_rows: Dataset | None = None
     episode_loop: EpisodeLoop | None = None
+    eval_sizes: dict[str, int] = field(default_factory=dict)  # the rows of each set in `eval_rows`, by its label
+    teacher_server: TeacherServer | None = None
 
 
 class Method(ABC, Generic[LossInputs]):
@@ -47,6 +51,7 @@ class Method(ABC, Generic[LossInputs]):
     # Further losses that training adds, each with its own denominator. Only their `prepare`, `forward` and `loss` run.
     auxiliary: Sequence["Method[Any]"] = ()
     is_auxiliary = False
+    engine: Engine | None = None  # from `setup` on, if it samples from the policy
 
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
         self.runner = runner

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from swiftrl.console import notice
 from swiftrl.data.media.inputs import Prompt
+from swiftrl.distributed import shards
 from swiftrl.errors import require
 from swiftrl.kernels.install import apply_kernels
 from swiftrl.model.families import has_indexer
@@ -41,8 +42,8 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
     ddp = runner.backend.accelerator.ddp_handler
     if ddp and any(_may_leave_weights_unused(model, bool(vision)) for model in models):
         ddp.find_unused_parameters = True  # or DDP would wait for their gradients
-    if runner.backend.shards_weights:
-        for model, own in zip(models, runner.models.all, strict=True):
+    for model, own in zip(models, runner.models.all, strict=True):
+        if shards.is_sharded(next(model.parameters())):
             engine = wrapped if model is policy else partial(wrapped, "critic") if own is runner.models.critic else own
             _warm_up(model, engine, image)
 

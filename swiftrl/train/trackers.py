@@ -1,4 +1,4 @@
-"""Sending metrics to TensorBoard, wandb and swanlab."""
+"""Sending metrics to TensorBoard, wandb, swanlab and MLflow."""
 
 import os
 from pathlib import Path
@@ -18,6 +18,9 @@ def own_trackers(options: Options, config: TrainingArguments) -> list[TrainerCal
         os.environ["TENSORBOARD_LOGGING_DIR"] = options.logging_dir
     if "wandb" in options.report_to:
         os.environ.setdefault("WANDB_PROJECT", PROJECT)
+    if "mlflow" in options.report_to:
+        os.environ.setdefault("MLFLOW_EXPERIMENT_NAME", PROJECT)
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     if "swanlab" not in options.report_to:
         return []
     # transformers' callback fails on today's swanlab, and swanlab fails on the variable that the callback reads.

@@ -5,6 +5,7 @@ the optimizer and its files. The loader, the step and the loss are ours.
 """
 
 import copy
+import math
 import signal
 import warnings
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ from swiftrl.distributed import collectives
 from swiftrl.distributed.backend import Backend
 from swiftrl.distributed.mesh import Mesh
 from swiftrl.distributed.zero import ZeroBackend
-from swiftrl.errors import Stopped, require
+from swiftrl.errors import Stopped, did_you_mean, require
 from swiftrl.model.load import causal_lm
 from swiftrl.model.score_head import save_as_classifier
 from swiftrl.model.source import ModelSource
@@ -48,6 +49,7 @@ from swiftrl.seeds import seeded
 from swiftrl.train import loading, rates
 from swiftrl.train.checkpoints import Checkpointer
 from swiftrl.train.data_order import Step
+from swiftrl.train.generated_scores import GeneratedScores
 from swiftrl.train.guard import NonFiniteGuard
 from swiftrl.train.half_precision import keep_small_updates
 from swiftrl.train.method import Method
@@ -106,6 +108,8 @@ class StepMixin(Trainer):
         self.loader = loading.TrainingLoader(self.train_dataset, self.runner.load_rows, options, self.context.mesh)
         for callback in (Seeds(), timing, self.loader.order, *self.method.callbacks):
             self.add_callback(callback)
+        self.generated_scores: GeneratedScores | None = None  # from the start of training on, if the flags ask for any
+        self._eval_labels: Iterator[str] = iter(())  # of each held-out batch's data set, if there are several
         self._has_ended = False  # true if the checkpoint that it resumes from is the end of its run
         self._group_settings: list[rates.GroupSettings] = []  # empty if DeepSpeed builds the optimizer from its config
 
@@ -118,6 +122,8 @@ class StepMixin(Trainer):
 
     def close(self) -> None:
         """Call it once everything is saved."""
+        if self.generated_scores:
+            self.generated_scores.close()
         self.method.close()
         if torch.distributed.is_initialized():
             self.accelerator.end_training()
@@ -185,22 +191,43 @@ class StepMixin(Trainer):
 
     # Evaluation and logs
 
+    def evaluate(self, *args: object, **kwargs: object) -> dict[str, float]:
+        sizes, meter = self.method.resources.eval_sizes, self.context.meters["eval"]
+        meter.add({f"{label}_num_rows": size for label, size in sizes.items() if len(sizes) > 1}, 1)
+        if self.generated_scores:
+            self.runner.models.trained.eval()
+            if hasattr(self.optimizer, "eval"):  # a schedule-free optimizer
+                self.optimizer.eval()
+            try:
+                meter.add(self.generated_scores.measure(), 1)
+            except StopTraining as reason:
+                self._stop(2, f"error: {reason}")
+        metrics: dict[str, float] = super().evaluate(*args, **kwargs)
+        best = self.args.metric_for_best_model
+        if best and f"eval_{best.removeprefix('eval_')}" not in metrics:
+            names = [name.removeprefix("eval_") for name in metrics]
+            hint = did_you_mean(best, names) or f" Choose from: {', '.join(names)}."
+            self._stop(2, f"error: --metric_for_best_model {best} is not among the evaluation's metrics.{hint}")
+        return metrics
+
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> DataLoader[Step[Example]]:
-        rows = self.eval_dataset if eval_dataset is None else eval_dataset
-        vision = self.runner.vision
+        vision, sizes = self.runner.vision, self.method.resources.eval_sizes
         load = vision.loader.without_spares() if vision else without_media
         self.method.start_evaluation()
-        return loading.evaluation_loader(rows, load, self.options, self.context.mesh)
+        loader, labels = loading.evaluation_loader(self.eval_dataset, sizes, load, self.options, self.context.mesh)
+        self._eval_labels = iter(labels if len(sizes) > 1 else [])
+        return loader
 
     def prediction_step(
         self, model: nn.Module, step: Step[LoadedRow], *args: object, **kwargs: object
     ) -> tuple[None, None, None]:
         self.runner.report_skips(step.rows)
+        label = next(self._eval_labels, None)
         readable = [rows for rows in step.micro_batches if not any(row.get("is_unreadable") for row in rows)]
         if any(self.context.mesh.gather(len(readable))):
             self.runner.models.trained.eval()
             try:
-                with self.context.evaluating():
+                with self.context.evaluating(), self.context.meter.also_for(label):
                     evaluation_step(self.method, Step(readable))
             except StopTraining as reason:
                 self._stop(2, f"error: {reason}")
@@ -213,10 +240,12 @@ class StepMixin(Trainer):
         else:
             measured = meters["eval"].take(mesh)
             require(
-                measured or "eval_runtime" not in logs,
+                "loss" in measured or "eval_runtime" not in logs or not self.options.has_validation,
                 "no held-out row can be read any more. Check that their media are still there, and resume.",
             )
             logs |= {f"eval_{name}": value for name, value in measured.items()}
+            if "eval_runtime" in logs and self.options.reward_weights and self.options.has_validation:
+                logs.setdefault("eval_reward", math.nan)  # it may pick the best checkpoint, even if no row was scored
         self.method.postprocess_logs(logs)
         super().log(logs, start_time)
 

@@ -37,9 +37,9 @@ class MediaLoader:
         self._earlier: dict[MediaSpec, MediaTensors] = {}
         self._media: dict[tuple[bytes, tuple[int, ...]], Media] = {}
 
-    def without_spares(self) -> "MediaLoader":
-        """Return a loader for held-out rows, which marks an unreadable row instead of replacing it."""
-        return MediaLoader(self.processing, [], marks_unreadable=True)
+    def without_spares(self, marks_unreadable: bool = True) -> "MediaLoader":
+        """Return a loader for held-out rows, which marks an unreadable row, or else raises, and never replaces it."""
+        return MediaLoader(self.processing, [], marks_unreadable)
 
     def __call__(self, batch: list[Example]) -> list[LoadedRow]:
         # Keep the last step's tensors, since all the steps of one rollout have the same prompts.

@@ -17,6 +17,12 @@ class DataFlags:
         0.0, "Share of each data set to hold out, if there is no --val_dataset.", least=0, below=1
     )
     val_size: int = flag(0, "The same, as a number of rows of all data sets together.", least=0)
+    interleave_prob: list[float] = flag([], "Draw each row from one --dataset, with these chances.", above=0)
+    stopping_strategy: str = flag(
+        "first_exhausted",
+        "An epoch of such draws ends when one data set runs out, or, repeating rows, when all have.",
+        choices=("first_exhausted", "all_exhausted"),
+    )
     max_samples: int | None = flag(None, "Read only the first this many rows of each data set.", least=1)
     columns: dict[str, Any] = flag({}, """Rename columns before the format is recognised: '{"old": "new"}'.""")
     disable_auto_column_mapping: bool = flag(False, "Do not take `question` for `query`, `answer` for `response`, ...")

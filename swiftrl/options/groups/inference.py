@@ -17,7 +17,7 @@ class BackendFlags:
 
     infer_backend: str = flag(
         DERIVED, "What runs the model. Default: transformers; for deploy, vllm if it is installed.",
-        choices=("transformers", "vllm"), synonyms={"pt": "transformers"},
+        choices=("transformers", "vllm"), synonyms={"pt": "transformers"}, aliases=("sampler_engine",),
     )  # fmt: skip
 
 
@@ -44,13 +44,36 @@ class GroupFlags:
 class InferFlags:
     """Completions and their scores"""
 
-    result_path: str | None = flag(None, "A new JSONL file of completions. Default: see docs/after-training.md.")
+    result_path: str | None = flag(None, "A JSONL file to start or resume. Default: see docs/after-training.md.")
+    logprobs: bool = flag(False, "Also write each token's log-probability.")
     load_data_args: bool = flag(False, "Answer the rows that the checkpoint's run held out.")
     max_batch_size: int = flag(32, "transformers: completions sampled at once; at least one row's.", least=1)
     write_batch_size: int = flag(1000, "vllm: completions to sample, then score and write, at a time.", least=1)
     stream: bool | None = flag(None, "Show each completion as it is written. Default: in a chat.")
-    metric: str | None = flag(None, "Also score exact matches with the data's responses.", choices=("acc",))
     pass_threshold: float = flag(1.0, "For pass@k, the score with which a completion passes.")
+
+
+@flag_group
+class DeployFlags:
+    """Log-probabilities"""
+
+    max_logprobs: int | None = flag(
+        None, "vllm: most tokens whose log-probs a request may ask for. Default: 20.", least=1
+    )
+
+
+@flag_group
+class QuantiseFlags:
+    """A quantised export"""
+
+    quant_method: str | None = flag(
+        None, "The format; gptq and awq need --dataset.", choices=("bnb", "fp8", "gptq", "awq")
+    )
+    quant_bits: int | None = flag(None, "Bits a weight: 4 or 8.")
+    group_size: int | None = flag(
+        None, "gptq, awq: weights that share a scale. Default: 128, or the most that fits.", least=1
+    )
+    quant_n_samples: int = flag(256, "gptq, awq: rows to calibrate on.", least=1)
 
 
 @flag_group
@@ -58,9 +81,12 @@ class ExportFlags:
     """Export"""
 
     merge_lora: bool = flag(False, "Merge the adapters into the base model. `swiftrl merge-lora` implies it.")
-    output_dir: str = flag(DERIVED, "The folder to write. Default: the checkpoint's, with -merged after it.")
+    output_dir: str = flag(
+        DERIVED, "The folder to write. Default: the checkpoint's, with -merged, -ollama or the like."
+    )
     exist_ok: bool = flag(False, "Replace the model in a folder, or on the hub, that exists already.")
     max_shard_size: str = flag("5GB", "Largest file of weights.")
+    to_ollama: bool = flag(False, "Also write a Modelfile, from which `ollama create` imports the folder.")
     push_to_hub: bool = flag(False, "Upload the result to Hugging Face.")
     hub_model_id: str | None = flag(None, "Its name there, as owner/name.")
     hub_private_repo: bool = flag(False, "Make a new repository private.")

@@ -47,6 +47,7 @@ class GrpoFlags:
     fipo_safety_threshold: float | None = flag(
         4, "fipo: above this ratio, a token with a negative advantage gets a weight from 0.8 to 1.", above=0
     )
+    teacher_kl_coef: float = flag(1, "With a teacher: weight of its log-ratio in each token's advantage.", least=0)
     real_tau: float = flag(0.5, "real: the temperature.", above=0)
 
 
@@ -75,11 +76,21 @@ class PpoFlags:
 
 
 @flag_group
-class GkdFlags:
-    """GKD"""
+class TeacherFlags:
+    """The teacher: GKD and GRPO"""
 
     teacher_model: str | None = flag(None, "The teacher. It needs the student's vocabulary.")
     teacher_adapters: list[str] = flag([], "The teacher's LoRA adapter.")
-    offload_teacher_model: bool = flag(False, "Keep the teacher, but for its LM head, offloaded to the CPU.")
+    offload_teacher_model: bool = flag(False, "Keep the teacher on the CPU between uses. GKD needs its LM head.")
+    teacher_model_server: str | None = flag(None, "In its place, the URL of `swiftrl deploy` or `vllm serve`.")
+    teacher_deepspeed: str | None = flag(None, "A ZeRO setting for the teacher that differs from --deepspeed.")
+
+
+@flag_group
+class GkdFlags:
+    """GKD"""
+
+    gkd_logits_topk: int | None = flag(None, "Compare only the teacher's k likeliest tokens.", least=2)
+    seq_kd: bool = flag(False, "In place of the data's responses, learn from completions that the teacher samples.")
     lmbda: float = flag(0.5, "Share of steps that learn from the student's own samples.", least=0, most=1)
     sft_alpha: float = flag(0, "Weight of an SFT loss, added in the steps that use the data's responses.", least=0)

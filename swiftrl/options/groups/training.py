@@ -119,13 +119,16 @@ class OutputFlags:
     logging_steps: float = flag(5, "Log every this many steps; below 1, a share of the run.", above=0)
     logging_first_step: bool = flag(True, "Log the first step too.")
     acc_strategy: str = flag("token", "SFT: log token_acc, or seq_acc for whole rows.", choices=("token", "seq"))
+    enable_channel_loss: bool = flag(
+        False, "Also log training's metrics for each value of the column `channel`, or else for each data set."
+    )
     disable_tqdm: bool = flag(False, "Draw no progress bar.")
     report_to: list[str] = flag(
-        ["tensorboard"], "Where else metrics go.", choices=("tensorboard", "wandb", "swanlab", "none")
+        ["tensorboard"], "Where else metrics go.", choices=("tensorboard", "wandb", "swanlab", "mlflow", "none")
     )
     write_report: bool = flag(True, "End the run by writing report.html and images/.")
     run_name: str | None = flag(
-        None, "The run's name in wandb and swanlab. Default: its folder's.", aliases=("swanlab_exp_name",)
+        None, "The run's name in those trackers. Default: its folder's.", aliases=("swanlab_exp_name",)
     )
     swanlab_project: str | None = flag(None, "Its project in swanlab. Default: swiftrl.")
     swanlab_workspace: str | None = flag(None, "That project's workspace.")

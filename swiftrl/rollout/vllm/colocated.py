@@ -39,7 +39,7 @@ class Colocated(Engine):
     ) -> None:
         self.weights, self.weight_version, self.offload, self.clock = weights, weight_version, offload, clock
         self.sleep_level = options.sleep_level
-        self.width = options.vllm_tensor_parallel_size if options.trains else 1
+        self.width = options.vllm_tensor_parallel_size if options.runs_on_ranks else 1
         # These ranks exchange their new requests at every step. Over NCCL, each exchange would wait for the GPU.
         self.group = dist.new_subgroups(self.width, backend="gloo")[0] if self.width > 1 else None
         self.device = "cpu" if options.use_cpu else "cuda"
@@ -162,12 +162,12 @@ def _start(options: Options, folder: str, weights: Weights) -> Any:
     from vllm import LLM
 
     rows = max(options.generation_batch_size // options.world_size, options.per_device_eval_batch_size)
-    own_workers = "mp" if options.vllm_tensor_parallel_size > 1 else "uni"  # `infer` has no ranks to run it in
+    own_workers = "mp" if options.vllm_tensor_parallel_size > 1 else "uni"  # `infer` may have no ranks to run it in
     defaults: dict[str, Any] = {
         "model": folder,
         "load_format": "dummy",
         "dtype": "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype,
-        "distributed_executor_backend": "external_launcher" if options.trains else own_workers,
+        "distributed_executor_backend": "external_launcher" if options.runs_on_ranks else own_workers,
         "max_num_seqs": rows * options.vllm_tensor_parallel_size,
         "enable_sleep_mode": bool(options.sleep_level) and not options.use_cpu,
         "seed": options.seed,

@@ -49,7 +49,7 @@ def engine_arguments(options: Options, defaults: dict[str, Any], lora_rank: int 
     if options.vllm_enable_lora:
         least = max(lora_rank, options.vllm_max_lora_rank)
         rank = next((rank for rank in LORA_RANKS if rank >= least), LORA_RANKS[-1])
-        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+        arguments |= {"enable_lora": True, "max_loras": len(options.served_adapters) or 1, "max_lora_rank": rank}
     if is_cpu_build() and "vllm_enforce_eager" not in options.given:
         arguments["enforce_eager"] = True  # compiling takes minutes there
     return arguments | options.vllm_engine_kwargs

@@ -1,0 +1,1 @@
+"""What `swiftrl deploy` adds inside the servers of vLLM and transformers."""
