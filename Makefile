@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+EXTRAS ?= .venv-extras
 PEERS ?= .venv-peers
 BENCH ?= output/bench
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -12,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Two workers of one thread each: the models are too small for more threads to help.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q --numprocesses 2 --dist $(2)
 
-.PHONY: install install-vllm demo test test-slow test-simulated test-vllm gpu-check lint docs bench bench-counts
+.PHONY: install install-vllm demo test test-slow test-simulated test-vllm test-extras gpu-check lint docs bench bench-counts
 
 install: $(VENV)/.installed
 install-vllm: $(VLLM_VENV)/.installed
@@ -55,6 +56,19 @@ gpu-check:
 
 test-vllm: install-vllm
 	$(call PYTEST,$(VLLM_VENV),loadfile) -m vllm $(FLAGS)
+
+# EvalScope needs an older datasets, so it has an environment of its own. llm-compressor needs an older transformers,
+# so both go in a folder that these tests put first on the path.
+$(EXTRAS)/.installed: $(VENV)/.installed
+	test -d $(EXTRAS) || $(PYTHON) -m venv $(EXTRAS)
+	$(EXTRAS)/bin/python -m $(INSTALL) evalscope==1.16.0
+	$(VENV)/bin/python -m $(INSTALL) --no-deps --upgrade --target $(EXTRAS)/compress \
+		llmcompressor==0.15.0 compressed-tensors==0.20.1 auto-round loguru transformers==5.21.0
+	touch $@
+
+test-extras: $(EXTRAS)/.installed
+	PATH="$$PATH:$(abspath $(EXTRAS))/bin" PYTHONPATH=$(abspath $(EXTRAS))/compress \
+		$(call PYTEST,$(VENV),worksteal) -m extras $(FLAGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

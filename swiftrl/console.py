@@ -76,6 +76,7 @@ def quieten_libraries() -> None:
         logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         warnings.filterwarnings("ignore", "This DataLoader will create")  # swiftrl gives its own notice, once
+        warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")  # by llm-compressor
         # With new tokens PEFT saves both layers whole, and so some of their tensors under two names.
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True`")
         duplicate_keys = r"Found unexpected adapter keys: \[('\S+(tokens_delta|to_save.weight)',? ?)+\]"

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,6 +44,8 @@ def frozen_imports():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("vLLM is not installed; `make test-vllm` runs this")
+    if item.get_closest_marker("extras") and not (find_spec("llmcompressor") and shutil.which("evalscope")):
+        pytest.skip("EvalScope or llm-compressor is not installed; `make test-extras` runs this")
     is_simulated = item.config.pluginmanager.has_plugin("tests.simulated_cuda.plugin")
     if item.get_closest_marker("simulated") and not is_simulated:
         pytest.skip("needs the simulated GPU; `make test-simulated` runs this")

@@ -31,7 +31,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[Options, ModelSource
         notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
     limit = min(options.max_length or context, context)
     options = replace(options, max_length=None if limit == UNLIMITED else limit)
-    if options.has_sampler or options.teacher_samples:
+    if options.samples_completions:
         if options.engine and options.vllm_max_model_len:
             context = min(context, options.vllm_max_model_len)
         # When training, reserve room in the context for the completion, but never more than half of it.

@@ -34,7 +34,7 @@ def export(options: Options) -> int:
     from swiftrl.export import hub, ollama
     from swiftrl.export.files import write_model, write_settings, writing
     from swiftrl.export.model_card import is_generated, model_card
-    from swiftrl.export.quantise import with_group_size, write_quantised
+    from swiftrl.export.quantise import check_device, with_group_size, write_quantised
     from swiftrl.model.score_head import has_score_head
 
     options, source = open_trained(options)
@@ -44,6 +44,7 @@ def export(options: Options) -> int:
     )
     require(source.template or not options.to_ollama, "--to_ollama needs a chat template. Give one as --chat_template.")
     ollama_file = ollama.modelfile(options, source) if options.to_ollama else None
+    check_device(options)
     options = with_group_size(options, source)
     repository = hub.claim(options) if options.push_to_hub else None
     say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")

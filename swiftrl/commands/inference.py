@@ -1,5 +1,6 @@
 """From checked options and rows to a chat, to a file of completions and its summary, or to benchmark scores."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -41,8 +42,10 @@ from swiftrl.options.options import Options
 from swiftrl.rewards.pool import Pool
 from swiftrl.rewards.reward_models import open_reward_models
 from swiftrl.runs.context import StopTraining
+from swiftrl.runs.recorder import duration
 
 MAX_NUM_SEQS = 256  # completions that vLLM decodes at once, unless --vllm_max_num_seqs is given
+LINE_SECONDS = 60  # between two lines of progress, where there is no bar
 CHAT_CONTEXT = 8192  # vLLM's context in a chat or a benchmark; its KV cache must hold all of it
 
 
@@ -105,6 +108,7 @@ def _run(inference: BatchInference, rows: Dataset, labels: list[str], results: R
     metrics = list(inference.mesh.gather(results.metrics if results else [])[0])
     done, size = len(metrics) // options.num_generations, options.num_generations
     hidden = None if is_first_rank() and not options.stream else True
+    started = last_line = time.monotonic()
     try:
         with tqdm(total=len(rows), initial=done, unit="row", dynamic_ncols=True, disable=hidden) as bar:
             for records, scores in inference.batches(rows, labels, done):
@@ -112,6 +116,10 @@ def _run(inference: BatchInference, rows: Dataset, labels: list[str], results: R
                 if results:
                     results.add(records, scores)
                 bar.update(len(records) // size)
+                count, now = len(metrics) // size, time.monotonic()
+                if bar.disable and not options.stream and now - last_line > LINE_SECONDS and count < len(rows):
+                    left, last_line = (now - started) * (len(rows) - count) / (count - done), now
+                    say(f"row {count:,}/{len(rows):,}  | {duration(left)} left")
     except StopTraining as reason:
         path = inference.mesh.gather(results and results.path)[0]
         raise Stopped(2, f"error: {reason}\nThe completions so far are in {path}. The same command resumes.") from None

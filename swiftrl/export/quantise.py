@@ -1,7 +1,10 @@
 """Quantised exports, each by its format's own library: bitsandbytes, or llm-compressor for FP8, GPTQ and AWQ."""
 
+import io
 import math
 import os
+import sys
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +30,13 @@ from swiftrl.scratch import draft_folder
 SENSITIVE = ("mlp.gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
 GROUP_SIZES = (128, 64, 32, 16)
 Rows = list[list[int]]  # of token ids
+
+
+def check_device(options: Options) -> None:
+    require(
+        options.target.quant_method != "awq" or torch.cuda.is_available(),
+        "llm-compressor's AWQ needs a GPU. Use --quant_method gptq, which also runs on a CPU.",
+    )
 
 
 def with_group_size(options: Options, source: ModelSource) -> Options:
@@ -55,7 +65,9 @@ def write_quantised(options: Options, source: ModelSource, folder: Path, calibra
             write_model(options, source, merged)
             config = AutoConfig.from_pretrained(merged, trust_remote_code=options.trust_remote_code)
             options, plain = replace(options, model_revision=None), replace(source, path=str(merged), config=config)
-        drift = _quantise(options, plain, folder, calibration, probe)
+        # The libraries' progress bars cannot be turned off, and in a file or a pipe they are only noise.
+        with nullcontext() if sys.stderr.isatty() or is_debugging() else redirect_stderr(io.StringIO()):
+            drift = _quantise(options, plain, folder, calibration, probe)
     require(drift.kl < math.inf, "the quantised model gives NaN. Nothing was written. Try --torch_dtype bfloat16.")
     write_preprocessing(options, source, folder)
     return drift

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,12 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from swiftrl.child import ends_with_parent
+from swiftrl.console import notice, quoted
 from swiftrl.errors import UserError, require
 from swiftrl.options.config_file import as_text
 from swiftrl.options.options import Options
 from swiftrl.redact import redacted
 
 LOG = "evalscope.log"
+COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+NOT_PASSED_ON = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "PYTHONPATH")  # it is no rank, and has its own packages
 PATIENCE = 24 * 3600  # seconds for a request, which waits for all the others in its batch
 
 
@@ -43,7 +47,7 @@ def running(options: Options, model: str, url: str, key: str, folder: Path) -> I
             words += [f"--{name.replace('_', '-')}", *map(as_text, values)]
     no_proxy = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
     variables = os.environ | {"EVALSCOPE_API_KEY": key or "EMPTY", "no_proxy": no_proxy, "NO_PROXY": no_proxy}
-    variables = {name: value for name, value in variables.items() if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    variables = {name: value for name, value in variables.items() if name not in NOT_PASSED_ON}
     folder.mkdir(parents=True, exist_ok=True)
     with (
         (folder / LOG).open("wb") as log,
@@ -60,10 +64,12 @@ def running(options: Options, model: str, url: str, key: str, folder: Path) -> I
 
 def read_scores(folder: Path, exit_code: int) -> dict[str, float]:
     """Each benchmark's main score, by its name."""
+    lines = COLOUR.sub("", (folder / LOG).read_text(errors="replace")).strip().splitlines() or [f"exit {exit_code}"]
     if exit_code:
-        lines = (folder / LOG).read_text(errors="replace").strip().splitlines() or [f"exit code {exit_code}"]
         cause = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
         raise UserError(f"EvalScope failed: {redacted(cause.strip())[:400]}\nIts log is {folder / LOG}.")
+    if errors := [line.partition(" - ERROR: ")[2] for line in lines if " - ERROR: " in line]:
+        notice(f"EvalScope went on after {len(errors):,} errors, which may lower its scores: {quoted(errors[0])}.")
     reports = [json.loads(file.read_bytes()) for file in sorted(folder.glob("reports/*/*.json"))]
     scores = {report["dataset_name"]: score for report in reports if (score := _main_score(report)) is not None}
     require(scores, f"EvalScope gave no score. Check --eval_dataset_args; its log is {folder / LOG}.")

@@ -129,7 +129,7 @@ def _notice_method_flags(options: Options) -> None:
         (not options.has_teacher, "teacher_kl_coef", "without a teacher"),
         (not options.loads_teacher, "teacher_deepspeed offload_teacher_model", "without --teacher_model"),
         (options.lmbda == 1, "sft_alpha seq_kd", "with --lmbda 1, which leaves the data's responses out"),
-        (not options.has_sampler and not options.seq_kd, " ".join(sampling), "with --lmbda 0"),
+        (not options.samples_completions, " ".join(sampling), "with --lmbda 0"),
     ):  # fmt: skip
         notice_no_effect(options, condition, " ".join(name for name in names.split() if name not in unused), reason)
 

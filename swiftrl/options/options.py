@@ -212,6 +212,11 @@ class Options(
         return self.spec.has_teacher and self.seq_kd and self.lmbda < 1
 
     @property
+    def samples_completions(self) -> bool:
+        """From the policy, or from the teacher."""
+        return self.has_sampler or self.teacher_samples
+
+    @property
     def has_tools(self) -> bool:
         return bool(self.tools or self.environment or self.tool_config_path or self.mcp_servers)
 

@@ -84,7 +84,7 @@ def zero_config(options: Options) -> dict[str, Any]:
         zero.pop("stage3_gather_fp16_weights_on_model_save", None)
         zero["stage3_gather_16bit_weights_on_model_save"] = True  # so that checkpoints hold unsharded weights
         on_shards = options.generates_in_evaluation and not options.ds3_gather_for_generation
-        if options.has_sampler or options.teacher_samples or on_shards:
+        if options.samples_completions or on_shards:
             zero["stage3_prefetch_bucket_size"] = 0  # prefetching assumes that each forward pass repeats the last
         if options.zero_hpz_partition_size:
             zero["zero_hpz_partition_size"] = options.zero_hpz_partition_size

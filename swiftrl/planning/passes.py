@@ -144,6 +144,8 @@ def _pass(job: Job, rows: list[RowLengths], micro_batch: list[UnitSize], kept: i
 
 def _unit_size(job: Job, group: int, row: RowLengths) -> UnitSize:
     """Here a unit's count is always its number of output positions."""
-    if job.options.has_sampler and max(row.responses, default=0) < (length := job.completion_length(row.prompt)):
+    if job.options.samples_completions and max(row.responses, default=0) < (
+        length := job.completion_length(row.prompt)
+    ):
         return UnitSize(group, row.prompt, (length,), length)
     return UnitSize(group, row.prompt, row.responses, row.scored)

@@ -111,7 +111,7 @@ def _units(runner: ModelRunner, rows: Iterable[Example], completion_tokens: int 
     options = runner.options
     for stored in rows:
         (row,) = runner.load_rows([stored])
-        if not options.has_sampler:
+        if not options.samples_completions:
             yield Unit(pair(row) if "rejected_ids" in row else [conversation(row)], None)
             continue
         row = as_prompt(row)

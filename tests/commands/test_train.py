@@ -198,7 +198,7 @@ def test_a_borrowed_template_is_saved_and_skipped_rows_are_listed(run, tmp_path,
         ("sft", "--agent_template hermes", "no tool syntax"),
         ("sft", "--dataset images.jsonl", "images.jsonl:1 has images"),
         ("grpo", "--loss_type real --top_entropy_quantile 0.5", "one loss a group"),
-        ("gkd", "--teacher_model t --seq_kd true", "--seq_kd: not built"),
+        ("sft", "--dataset long.jsonl", "context (first at long.jsonl:1)\nFix the rows; for long ones, cut"),
         ("grpo", "--async_generate true", "needs an engine with GPUs of its own"),
         ("grpo", "--reward_model weightless", "no reward head"),
         ("sft", "--model ./absent", "does not exist"),
@@ -225,6 +225,7 @@ def test_mistakes_exit_2_before_weights_load(method, flags, message, words, mode
     shutil.copytree(model_folder(), "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
     shutil.copytree("weightless", "untemplated", ignore=shutil.ignore_patterns("*.jinja"))
     tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": tiny.chat("why")}])
+    tiny.write_jsonl(tmp_path / "long.jsonl", [{"messages": tiny.chat("a cat " * 300, "b")}])
     tiny.write_jsonl(tmp_path / "images.jsonl", [{"messages": tiny.chat("<image>", "a"), "images": ["a.png"]}])
     capsys.readouterr()
     assert main(words(method, f"--model weightless {flags}")) == 2

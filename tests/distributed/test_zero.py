@@ -161,6 +161,11 @@ def test_the_other_methods(compare, model_folder, rows, tmp_path, monkeypatch):
     roles = f"{ppo} {full} --reward_model {judge} --offload_ref_model true --offload_reward_model true"
     synced = f"{full} --sync_ref_model true --ref_model_sync_steps 1 --beta 0.5"
     dynamic = "--loss_type dapo --dynamic_sample true --reward_funcs half_dead --max_resample_times 6"
+    teacher, judged = (
+        f"--teacher_model {llama}",
+        f"--predict_with_generate true --reward_model {judge} --max_new_tokens 5",
+    )
+    own_zero3, own_zero0 = f"{ZERO2} {ZERO3.replace('--', '--teacher_')}", f"{ZERO3} --teacher_deepspeed zero0"
     results = compare(
         [
             ("ppo", model_folder("glm4"), rows, roles, 2, 1, [ZERO3]),
@@ -182,10 +187,16 @@ def test_the_other_methods(compare, model_folder, rows, tmp_path, monkeypatch):
             ("rm", seeing, shown, "", 2, 1, [ZERO3]),
             ("dpo", llama, rows, f"{full} --precompute_ref_log_probs true", 2, 1, [ZERO3]),
             ("gkd", qwen, rows, f"{full} --teacher_model {llama} --sft_alpha 0.5 --lmbda 0.6", 1, 2, [ZERO3]),
+            ("gkd", qwen, rows, f"{full} {teacher} --gkd_logits_topk 9 --seq_kd true", 1, 2, [ZERO3, own_zero3]),
+            ("grpo", qwen, rows, f"{teacher} --max_tokens_per_micro_batch 90", 4, 1, [own_zero3, own_zero0]),
+            ("sft", llama, rows, f"{checked} --val_dataset {rows}#3 {judged}", 2, 1, [ZERO3]),
             ("grpo", llama, rows, f"{dynamic} {synced}", 6, 1, [ZERO3]),
         ]
     )
     for case, layout, first, _ in results:
+        if layout in (own_zero3, own_zero0):  # of the student and the teacher, exactly one is sharded
+            shares = [held / whole for held, whole in zip(first.bytes_held, first.bytes_whole, strict=True)]
+            assert shares == ([1, 0.5] if layout == own_zero3 else [0.5, 1])
         if layout == ZERO3 and full in case[3]:
             assert [2 * held for held in first.bytes_held] == first.bytes_whole, case
     assert len(results[0][2].bytes_held) == 4  # PPO's actor, reference, critic and reward model

@@ -18,9 +18,10 @@ import requests
 from swiftrl.cli import main
 from tests import tiny, tiny_vision
 from tests.inference import plain
-from tests.running import environment, free_port, swiftrl
+from tests.running import argv, assert_same_steps, environment, free_port, recorded, swiftrl
 
 KEY, SYSTEM = "a-key-for-this-test", """the "{{ 7 * 6 }}" \\ %} mat é"""
+JSON = {"type": "json_object"}
 
 
 @contextmanager
@@ -76,12 +77,29 @@ def assert_serves(client, name, model, base, **limit):
     )
 
 
+def assert_refused(client, body, name):
+    response = requests.post(f"{client.base_url}chat/completions", json=body, headers=client.auth_headers, timeout=60)
+    assert response.status_code == 400 and name in response.json()["error"]["message"], response.text
+
+
+def assert_refuses_malformed(client, asked):
+    image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
+    for messages in ("a", [], [{"content": "a"}], [{"role": "user"}], tiny.chat([{"type": "text"}]), tiny.chat(image)):
+        assert_refused(client, asked | {"messages": messages}, "messages")
+    assert_refused(client, asked | {"temprature": 0}, "temprature")
+    assert_refused(client, [asked], "JSON object")
+
+
 @pytest.mark.slow
 def test_transformers_serves_a_checkpoint_and_leaves_its_files_alone(trained, model_folder):
     checkpoint = trained(f"--tuner_type full --system {shlex.quote(SYSTEM)}")
     before = {file: file.read_bytes() for file in checkpoint.iterdir() if file.is_file()}
     with deployed(f"--model {checkpoint} --infer_backend pt --max_new_tokens 6 --served_model_name me/it") as client:
         assert_serves(client, "me/it", plain.load(checkpoint), model_folder(), max_tokens=6)
+        asked = {"model": "me/it", "messages": tiny.chat("a"), "max_tokens": 2}
+        for fields in ({"n": 2}, {"logprobs": True}, {"response_format": JSON}, {"tool_choice": "none"}):
+            assert_refused(client, asked | fields, *fields)
+        assert_refuses_malformed(client, asked)
     assert "--max_new_tokens: no effect below 1024" in Path("server.log").read_text()
     assert all(file.read_bytes() == content for file, content in before.items())
 
@@ -105,11 +123,55 @@ def test_vllm_serves_an_adapter_behind_a_key(trained, model_folder):
     checkpoint = trained(f"--modules_to_save embed_tokens --system {shlex.quote(SYSTEM)}", base)
     with deployed(f"--adapters tuned={checkpoint} --api_key {KEY} --max_new_tokens 6") as client:
         assert_serves(client, "tuned", plain.load(base, checkpoint), base)
+        asked = {"model": "tuned", "messages": tiny.chat("a")}
+        assert_refuses_malformed(client, asked)
+        assert_refused(client, asked | {"tool_choice": "required"}, "tool_choice")
+        first, _ = client.chat.completions.create(**asked, n=2, temperature=1, logprobs=True).choices
+        assert first.logprobs.content[0].logprob < 0
+        assert client.chat.completions.create(**asked, response_format=JSON).choices[0].message.content[0] == "{"
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="another").models.list()
         assert (
             requests.post(str(client.base_url.join("/tokenize")), json={"prompt": "a"}, timeout=30).status_code == 401
         )
+
+
+@pytest.mark.vllm
+def test_vllm_serves_several_adapters_and_their_base_teaches_as_a_local_model_does(trained, model_folder, rows):
+    """The two share one server, since starting it takes a minute."""
+    base = model_folder("qwen2", wide=True)
+    first = trained(f"--system {shlex.quote(SYSTEM)} --learning_rate 1", base, out="first")
+    second = trained("--lora_rank 20 --use_rslora true --learning_rate 0.3 --seed 1", base, out="second")
+    with deployed(f"--adapters one={first} two={second} --served_model_name base --max_logprobs 24") as client:
+        question, texts = tiny.chat("why the cat"), set()
+        for name, adapters, system in (("one", [first], SYSTEM), ("two", [second], None), ("base", [], None)):
+            choice = client.chat.completions.create(model=name, messages=question, max_tokens=1, logprobs=True).choices[
+                0
+            ]
+            messages = [{"role": "system", "content": system}] * bool(system) + question
+            best = plain.logits(plain.load(base, *adapters), plain.inputs(base, messages))[0, -1].log_softmax(0).max()
+            # vLLM's CPU build applies adapters in half precision.
+            assert choice.logprobs.content[0].logprob == pytest.approx(best.item(), abs=0.02), name
+            texts.add(round(best.item(), 1))
+        assert len(texts) == 3
+        for method, flags in (
+            ("grpo", "--per_device_train_batch_size 8"),
+            ("gkd", "--gkd_logits_topk 24 --lmbda 0.5 --max_steps 3"),
+            ("gkd", "--gkd_logits_topk 5 --lmbda 0 --seq_kd true --top_k 1 --stop_words qqq"),
+        ):
+            words = argv(method, model_folder(), rows, f"--max_steps 2 --gradient_accumulation_steps 2 {flags}")
+            served = recorded([*words, "--teacher_model_server", str(client.base_url)])
+            assert_same_steps(served, recorded([*words, "--teacher_model", base]))
+
+
+def test_adapters_that_vllm_would_apply_in_part_are_refused(trained, model_folder, capsys, monkeypatch):
+    monkeypatch.setattr("swiftrl.commands.deploy.require_package", lambda *args: None)
+    first = trained(out="first")
+    for index, (flags, model, words) in enumerate(
+        [("--modules_to_save norm", None, "modules_to_save"), ("", model_folder("qwen2"), "for each base")]
+    ):
+        line = f"deploy --infer_backend vllm --port {free_port()} --adapters a={first} b={trained(flags, model, out=str(index))}"
+        assert main(line.split()) == 2 and words in capsys.readouterr().err
 
 
 @pytest.mark.vllm
@@ -122,3 +184,16 @@ def test_vllm_answers_about_images_as_the_built_in_sampler_does(trained, tmp_pat
     done = swiftrl(f"{line} vllm.jsonl --infer_backend vllm --stream true".split())
     assert done.returncode == 0, done.stderr[-5000:]
     assert tiny.read_jsonl(Path("vllm.jsonl")) == tiny.read_jsonl(Path("own.jsonl"))
+
+
+@pytest.mark.vllm
+def test_vllm_on_two_ranks_compares_as_the_built_in_sampler_does(trained, model_folder, rows):
+    checkpoint = trained("--learning_rate 1", model_folder("qwen2", wide=True))
+    line = f"compare {checkpoint} --val_dataset {rows} --metric acc --max_new_tokens 6 --output_dir"
+    assert main(f"{line} own".split()) == 0
+    done = swiftrl(f"{line} vllm --infer_backend vllm --write_batch_size 3".split(), NPROC_PER_NODE="2")
+    assert done.returncode == 0, done.stderr[-5000:]
+    own, theirs = (
+        [Path(name, f"{side}.jsonl").read_text() for side in ("before", "after")] for name in ("own", "vllm")
+    )
+    assert own == theirs and own[0] != own[1]

@@ -6,6 +6,7 @@ import shlex
 import sys
 import zlib
 from datetime import datetime
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from unittest.mock import Mock
@@ -130,18 +131,18 @@ def test_completions_are_kept_when_a_reward_fails(model_folder, rows, capsys):
     line += "--max_new_tokens 4 --max_batch_size 2 --result_path r.jsonl"
     assert main(line.split()) == 2 and "ZeroDivisionError" in capsys.readouterr().err
     assert ["reward" in row for row in tiny.read_jsonl(Path("r.jsonl"))] == [True] * 4 + [False] * 2
-    assert main(line.split()) == 2 and "holds earlier completions" in capsys.readouterr().err
+    assert main(line.split()) == 2 and "Resume   after the 4 completions" in capsys.readouterr().out
     results = infer(line.removeprefix("infer") + " --reward_on_error skip --result_path s.jsonl", "s.jsonl")
     assert [row["reward"] is None for row in results] == [place == 5 for place in range(8)]
 
 
 def test_commands_that_start_in_one_second_write_files_of_their_own(monkeypatch):
     monkeypatch.setattr("swiftrl.inference.results.datetime", Mock(now=lambda: datetime(2030, 1, 2, 3, 4, 5)))
-    options = parse(["infer", "--model", "a/model"])
-    first, second = Results(options), Results(options)  # side by side, before either has a completion
+    opened = partial(Results, Path("result/model/infer_result"), None, None)
+    first, second = opened(), opened()  # side by side, before either has a completion
     first.add([{"response": "1"}])
     second.add([{"response": "2"}])
-    Results(options).add([{"response": "3"}])
+    opened().add([{"response": "3"}])
     assert {path.name: tiny.read_jsonl(path) for path in Path("result/model/infer_result").iterdir()} == {
         "20300102-030405.jsonl": [{"response": "1"}],
         "20300102-030405-2.jsonl": [{"response": "2"}],
@@ -214,10 +215,10 @@ def test_ms_swifts_settings_come_back_but_none_that_runs_or_reads_a_file(model_f
         ("infer --val_dataset bare.jsonl --metric acc", "these rows have none"),
         ("infer --infer_backend sglang", "Choose from: transformers, vllm"),
         ("infer --learning_rate 1", "a flag of `swiftrl rlhf`"),
-        ("export --quant_method awq", "that format's own tools"),
+        ("export --quant_method awq", "needs --quant_bits"),
         ("export --push_to_hub true", "--hub_model_id"),
         ("export --max_shard_size big", "like 5GB"),
-        ("deploy --adapters a=one b=two", "one for each"),
+        ("deploy --adapters a=one b=two", "only vLLM serves several"),
     ],
 )
 def test_mistakes_are_named_with_their_fix(model_folder, rows, capsys, line, words):

@@ -105,7 +105,7 @@ def test_discopop_tau_gets_no_notice_if_any_loss_reads_it(capsys):
         ("gkd", "--teacher_model kin", "is a reward model"),
         ("dpo", "--ref_model untied", "has no trained lm_head.weight"),
         ("dpo", "--ref_adapters {llama}", "Pass it as --ref_model"),
-        ("grpo", "--teacher_model {llama}", "use --rlhf_type gkd"),
+        ("grpo", "--teacher_model other_vocab", "has another vocabulary"),
     ],
 )
 def test_wrong_data_and_models(method, flags, message, model_folder, capsys):

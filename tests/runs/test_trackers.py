@@ -1,4 +1,4 @@
-"""TensorBoard, wandb and swanlab, offline."""
+"""TensorBoard, wandb, swanlab and MLflow, offline."""
 
 import json
 from pathlib import Path
@@ -13,8 +13,9 @@ from tests.running import argv, logged, swiftrl
 @pytest.mark.slow
 def test_each_receives_a_runs_losses(model_folder):
     data = tiny.write_jsonl(Path("rows.jsonl"), tiny.rows(8))
-    flags = "--max_steps 3 --add_version false --report_to tensorboard wandb swanlab --swanlab_project mine"
+    flags = "--max_steps 3 --add_version false --report_to tensorboard wandb swanlab mlflow --swanlab_project mine"
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(Path.cwd())}
+    offline |= {"MLFLOW_TRACKING_URI": Path("mlruns").resolve().as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
     done = swiftrl(
         argv("sft", model_folder(), data, f"{flags} --swanlab_workspace team --swanlab_mode offline"), **offline
     )
@@ -25,6 +26,10 @@ def test_each_receives_a_runs_losses(model_folder):
     assert [event.value for event in EventAccumulator(str(events)).Reload().Scalars("train/loss")] == pytest.approx(
         losses
     )
+
+    (file,) = Path("mlruns").glob("*/*/metrics/loss")
+    assert [float(line.split()[1]) for line in file.read_text().splitlines()] == pytest.approx(losses)
+    assert "name: swiftrl" in (file.parents[2] / "meta.yaml").read_text()
 
     from swanlab.converter.wb.wbdatastore import WBDataStoreReader
     from swanlab.proto.swanlab.record.v1.record_pb2 import Record as SwanlabRecord
