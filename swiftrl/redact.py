@@ -33,7 +33,7 @@ def redacted_flag(name: str, value: Any) -> Any:
     """Mask secrets in a flag's JSON object or URL. Other values, such as prompts and paths, must read back intact."""
     if isinstance(value, list):
         return [redacted_flag(name, item) for item in value]
-    if isinstance(value, dict) or name.endswith(("_url", "_kwargs", "deepspeed")):
+    if isinstance(value, dict) or name.endswith(("_url", "_server", "_kwargs", "deepspeed")):
         return _redacted_values(name, value)
     return value
 

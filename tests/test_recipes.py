@@ -53,7 +53,7 @@ def commands_of(name, **variables):
 @pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"plan/five_runs.sh"}))  # tests/planning has that
 def test_a_recipe_says_what_it_needs_and_resolves(name, capsys, monkeypatch):
     assert re.match(r"#!/usr/bin/env bash\n(# .*\n){1,2}# Hardware: .*\n#   ", RECIPES[name])
-    for words, variables in commands_of(name, CHECKPOINT="checkpoint"):
+    for words, variables in commands_of(name, CHECKPOINT="checkpoint", OUT="round"):
         os.environ.update(variables)
         assert main([*words, "--print_config"]) == 0
         out, err = capsys.readouterr()
@@ -86,9 +86,9 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("a cat\n"))
     for words, variables in commands_of(name, CHECKPOINT="adapter", NPROC_PER_NODE="1"):
         os.environ.update(variables)
-        small = ["--model", "model", *["--teacher_model", "teacher"] * ("gkd" in words)]
+        small = ["--model", "model", *["--teacher_model", "teacher"] * ("--teacher_model" in words)]
         small += ["--processor_kwargs", "{}"] * is_vlm
-        small += ["--max_samples", "8", "--max_new_tokens", "4"] * (words[0] == "infer")
+        small += ["--max_samples", "8", "--max_new_tokens", "4"] * (words[0] in ("infer", "compare"))
         if trains := words[0] in ("sft", "pt", "rlhf"):
             small += ["--max_samples", "20", "--max_steps", "2", "--use_cpu", "true", "--report_to", "none"]
             small += ["--write_report", "false", "--logging_steps", "1", *rewarded(parse(words))]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A round of rejection sampling: sample, keep the best, train on them, compare with the base, export and serve.
-# Hardware: a CPU. The last step needs the `serve` or `vllm` extra, and runs until Ctrl-C.
+# Hardware: one GPU, or a CPU. The last step needs the `vllm` or `serve` extra, and runs until Ctrl-C.
 #   [OUT=FOLDER] bash examples/after/round.sh
 set -euo pipefail
 root=$(dirname "$0")/../..

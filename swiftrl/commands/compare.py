@@ -31,7 +31,7 @@ def compare(words: list[str]) -> int:
         return _compare_files(names, flags)
     sides = _sides(names, flags)
     if sides[1].print_config:
-        print(json.dumps(dict(zip(SIDES, (side.as_dict() for side in sides), strict=True)), indent=2))
+        print(json.dumps(sides[1].as_dict() | {"before": sides[0].as_dict()}, indent=2))
         return 0
     outlast_output()
     check_lineage(sides[0])
@@ -46,8 +46,9 @@ def compare(words: list[str]) -> int:
             for name, side, rows in zip(SIDES, sides, splits, strict=True)
         ]
         import_and_freeze_gc("swiftrl.commands.inference")
-        from swiftrl.commands.inference import Engines, answer
+        from swiftrl.commands.inference import Engines, answer, with_one_context
 
+        sides = with_one_context(sides, splits) if sides[0].use_vllm else sides
         with closing(Engines.for_all(sides)) as engines:
             for name, side, rows, results in zip(SIDES, sides, splits, files, strict=True):
                 say(f"== {name.title()}")

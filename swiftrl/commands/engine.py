@@ -27,6 +27,10 @@ def check_engine(options: Options, source: ModelSource, servers: Servers) -> Non
     if not options.engine:
         return
     require(
+        source.is_mergeable or options.trains,
+        f"vLLM takes {options.model} only as a server. Leave out --infer_backend, or use `swiftrl deploy`.",
+    )
+    require(
         source.is_mergeable,
         f"{options.model} is quantised in a way that an update cannot be merged into. Leave out --use_vllm, or train "
         "the original model.",

@@ -35,6 +35,8 @@ def infer(options: Options) -> int:
     folder, name = home / "infer_result", None
     if options.result_path:
         folder, name = Path(options.result_path).parent, Path(options.result_path).name
+    if options.do_predict and name:  # LLaMA-Factory's configs are run again as they are
+        Results.set_aside_finished(folder.expanduser() / name)
     is_written = options.has_validation or options.result_path
     with opened(folder if is_written else None, name, options, splits) as results:
         import_and_freeze_gc("swiftrl.commands.inference")

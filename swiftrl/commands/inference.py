@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -91,6 +92,15 @@ def answer(options: Options, splits: Splits, results: Results | None, engines: E
     return flat_metrics(scores)
 
 
+def with_one_context(sides: list[Options], splits: list[Splits]) -> list[Options]:
+    """vLLM starts once for all the models, so its context must fit the longest prompt of any."""
+    needed = []
+    for options, rows in zip(sides, splits, strict=True):
+        options, source, encoder, _ = _open(options, rows)
+        needed.append(context_needed(options, source, [_rows(options, rows, encoder)[0]]))
+    return [replace(options, vllm_max_model_len=max(needed)) for options in sides]
+
+
 def benchmark(options: Options, engines: Engines, folder: Path) -> dict[str, float]:
     splits = Splits([], [], Skipped(None))
     options, source, encoder, mesh = _open(options, splits)
@@ -134,7 +144,9 @@ def _open(options: Options, splits: Splits) -> tuple[Options, ModelSource, Encod
             options.use_cpu or torch.cuda.device_count() >= environment.ranks_a_node(),
             f"{environment.ranks_a_node()} processes need as many GPUs. Lower NPROC_PER_NODE, or show more of them.",
         )
-        PartialState(cpu=options.use_cpu, backend="gloo" if options.use_cpu else None)  # starts the process group
+        # This starts the process group. A rank may wait long for another's batch.
+        backend, timeout = "gloo" if options.use_cpu else None, timedelta(seconds=options.ddp_timeout)
+        PartialState(cpu=options.use_cpu, backend=backend, timeout=timeout)
     options, source, encoder = open_encoder(options, splits)
     require(
         not has_score_head(options, source), "that is a reward model, which writes no text. Pass it as --reward_model."

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from filelock import FileLock
 from torch import Tensor, nn
 from torch.autograd.graph import register_multi_grad_hook
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config
 from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
 
@@ -73,10 +73,16 @@ def loading_teacher(options: Options, arguments: TrainingArguments) -> Iterator[
     set_hf_deepspeed_config(arguments.hf_deepspeed_config)
 
 
-def frozen_engine(teacher: nn.Module, options: Options) -> nn.Module:
+def frozen_engine(teacher: PreTrainedModel, options: Options) -> nn.Module:
     import deepspeed
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
-    return deepspeed.initialize(model=teacher, config=teacher_settings(options))[0].eval()
+    engine: nn.Module = deepspeed.initialize(model=teacher, config=teacher_settings(options))[0]
+    engine.eval()
+    for weight in teacher.get_output_embeddings().parameters():
+        # Beside a student under ZeRO-3, TRL's kernels ask each weight of an LM head whether it has been gathered.
+        vars(weight).setdefault("ds_status", ZeroParamStatus.AVAILABLE)
+    return engine
 
 
 class _BuildLock:

@@ -1,5 +1,6 @@
 """Inference on a data set: each rank samples a batch and scores it, and all get the results in the rows' order."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -44,8 +45,9 @@ class BatchInference:
         completions = options.write_batch_size if options.use_vllm else options.max_batch_size
         step = 1 if options.stream else options.num_sampling_batch_size or max(1, completions // size)
         for start in range(done, len(rows), step * mesh.size):
-            first = start + mesh.rank * step
-            prompts = self.load([rows[index] for index in range(first, min(first + step, len(rows)))])
+            share = min(step, math.ceil((len(rows) - start) / mesh.size))  # so that the last rows use all ranks too
+            first = start + mesh.rank * share
+            prompts = self.load([rows[index] for index in range(first, min(first + share, len(rows)))])
             records, metrics = self._episodes(prompts, first) if self.episode_loop else self._batch(prompts, first)
             if has_several_sets:
                 for index, record in enumerate(records):

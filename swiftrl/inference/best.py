@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from swiftrl.inference.metrics import NAMES
+from swiftrl.inference.metrics import NAMES, is_score
 from swiftrl.inference.results import Record
 from swiftrl.options.options import Options
 
 # What infer added to the row, and KTO's label, which was about the data's own response.
-NOT_COPIED = {"response", "labels", "finish_reason", "val_dataset", "label", "reward", *NAMES["acc"], *NAMES["rouge"]}
+NOT_COPIED = {"response", "labels", "finish_reason", "val_dataset", "label"}
 
 
 class NoChoice(Exception):
@@ -52,6 +52,8 @@ def _best(group: list[Record], options: Options) -> list[Record]:
     if not better:
         raise NoChoice("its completions score alike, and so make no pair; --output_format sft keeps such rows")
     rejected = {"rejected_response": worst["response"], "rejected_reward": score(worst)}
+    if worst["messages"][-2]["role"] != "user":  # `rejected_response` would replace the tool calls before it too
+        rejected = {"rejected_messages": worst["messages"], "rejected_reward": score(worst)}
     return [_row(each) | {"reward": score(each)} | rejected for each in better[: options.n_best_to_keep]]
 
 
@@ -63,4 +65,8 @@ def _distinct(records: list[Record]) -> list[Record]:
 
 
 def _row(record: Record) -> Record:
-    return {name: value for name, value in record.items() if name not in NOT_COPIED and not name.startswith("rewards/")}
+    return {
+        name: value
+        for name, value in record.items()
+        if name not in NOT_COPIED and not is_score(name.removeprefix("data_"))
+    }

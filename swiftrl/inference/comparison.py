@@ -97,6 +97,11 @@ def differences_of(pairs: list[Pair]) -> list[Difference]:
     """For all rows and then for each data set, with the main score first."""
     found = dict.fromkeys(name for pair in pairs for record in pair.after for name in numbers(record))
     rewards = [name for name in found if name.startswith("rewards/")]
+    if {name for pair in pairs for each in pair.before for name in numbers(each) if name.startswith("rewards/")} != {
+        *rewards
+    }:
+        notice("the two sides were scored by different rewards, so their sums are not compared.")
+        found.pop("reward", None)
     metrics = [*(name for name in SCORES if name in found), *(rewards if rewards[1:] or "reward" not in found else ())]
     labels = list(dict.fromkeys(pair.label for pair in pairs))
     differences = []

@@ -39,7 +39,7 @@ class Engines:
     def __init__(self, shares_base: bool = False) -> None:
         self.shares_base = shares_base
         self._bases: dict[object, PreTrainedModel] = {}  # on the host, by dtype
-        self._vllm: tuple[Colocated, int | None] | None = None  # with its context size
+        self._vllm: Colocated | None = None
 
     @classmethod
     def for_all(cls, models: Sequence[Options]) -> "Engines":
@@ -59,15 +59,13 @@ class Engines:
         # This copy stays in the host's memory, and vLLM has the GPUs to itself.
         weights, version = Weights(self._merged(options, source), None, False), WeightVersion(lambda: 0)
         if not self._vllm:
-            engine = Colocated(options, source, weights, version, lambda what: nullcontext(), PhaseClock())
-            self._vllm = engine, options.vllm_max_model_len
-        engine, context = self._vllm
-        engine.weights, engine.weight_version = weights, version
-        return Generator(replace(options, vllm_max_model_len=context), source, engine)
+            self._vllm = Colocated(options, source, weights, version, lambda what: nullcontext(), PhaseClock())
+        self._vllm.weights, self._vllm.weight_version = weights, version
+        return Generator(options, source, self._vllm)
 
     def close(self) -> None:
         if self._vllm:
-            self._vllm[0].close()
+            self._vllm.close()
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
 

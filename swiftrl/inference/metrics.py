@@ -7,6 +7,11 @@ ROUGE = ("rouge-1", "rouge-2", "rouge-l", "bleu-4")
 NAMES = {"acc": ("acc",), "rouge": ROUGE}  # the scores of each metric
 
 
+def is_score(name: str) -> bool:
+    """Whether this key of a line of results is kept for a score."""
+    return name in ("reward", "acc", *ROUGE) or name.startswith("rewards/")
+
+
 def reference_scores(metric: str | None, completion: str, response: object) -> dict[str, float]:
     """A row without a response has no scores."""
     if not metric or response is None:

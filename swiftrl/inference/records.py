@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from swiftrl.data.encode import Example
 from swiftrl.data.media.sources import without_url_secrets
+from swiftrl.inference.metrics import is_score
 from swiftrl.inference.results import Record
 from swiftrl.rewards.styles import Sample
 from swiftrl.runs.folder import RunFolder, json_line
@@ -26,7 +27,8 @@ def record_of(sample: Sample, tokenizer: "PreTrainedTokenizerBase") -> Record:
         **({"rollout_infos": sample.infos} if sample.transcript else {}),
         "finish_reason": "length" if sample.truncated else "stop",
     }
-    return own | {name: value for name, value in without_url_secrets(row).as_record().items() if name not in own}
+    columns = without_url_secrets(row).as_record().items()
+    return own | {f"data_{name}" if is_score(name) else name: value for name, value in columns if name not in own}
 
 
 def _tokens(sample: Sample, tokenizer: "PreTrainedTokenizerBase") -> list[Record]:

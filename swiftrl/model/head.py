@@ -85,7 +85,7 @@ class LmHead:
             weight = pad(self.weight.detach(), (0, 0, 0, extra))
             bias = None if bias is None else pad(bias.detach(), (0, extra), value=MISSING_TOKEN_LOGIT)
             for tensor in (weight, bias):
-                if tensor is not None and shards.is_sharded(self.weight):
+                if tensor is not None and "ds_status" in vars(self.weight):
                     # Under ZeRO-3, TRL's kernels ask each weight whether it has been gathered.
                     vars(tensor)["ds_status"] = vars(self.weight)["ds_status"]
         return replace(self, weight=weight, bias=bias)

@@ -193,10 +193,7 @@ def _check_ppo(options: Options) -> None:
 
 def _check_teacher(options: Options) -> None:
     if url := options.teacher_model_server:
-        require(
-            not (options.teacher_model or options.teacher_adapters),
-            "--teacher_model_server and a local teacher are both given. Keep one.",
-        )
+        require(not options.teacher_adapters, "--teacher_adapters is for a local teacher. Give it to the server.")
         require(
             url.startswith(("http://", "https://")),
             "--teacher_model_server takes one URL, such as http://127.0.0.1:8000. Several teachers are not supported.",

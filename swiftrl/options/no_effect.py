@@ -79,6 +79,8 @@ def notice_unused_flags(options: Options) -> None:
     no_effect(not options.evaluates, evaluation_flags, "without validation data")
     no_effect(not options.eval_use_evalscope, " ".join(flags_in(BenchmarkFlags)), "without --eval_use_evalscope")
     generating = "predict_with_generate do_predict metric"
+    evaluating = switched_on(options, "predict_with_generate do_predict eval_use_evalscope")
+    no_effect(options.eval_strategy == "no", evaluating, "with --eval_strategy no")
     no_effect(options.has_rewards, generating, f"in {method.upper()}, whose evaluations score by its rewards")
     no_effect(not options.calls_rewards, "metric", "without --predict_with_generate")
     if options.command != "rlhf":

@@ -49,7 +49,7 @@ LOADING = subset(
     "Loading and sampling",
     (ModelFlags, SpeedFlags, TrainingFlags, SamplingFlags),
     "use_cpu quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype model_kwargs "
-    "attn_impl experts_impl seed stop_words",
+    "attn_impl experts_impl seed stop_words ddp_timeout",
 )
 PROMPTING = subset(
     "Rows and prompts",

@@ -95,6 +95,9 @@ NO_EFFECT_ON_SERVER = {"episodes run in the trainer, so give it there": "externa
 NO_EFFECT_AFTER = {
     "adapters are merged in memory, and `swiftrl export` writes the result": "merge_lora",
     "rows are calibrated one at a time": "quant_batch_size",
+    "the command places the model itself; CUDA_VISIBLE_DEVICES chooses the GPUs": "device_map",
+    "requests are not logged": "verbose log_interval",
+    "the engine chooses it": "port max_batch_size",
     "vLLM gets merged weights": "vllm_enable_lora vllm_max_lora_rank",
     "the checkpoint says how it was trained": "tuner_type train_type",
 }
@@ -104,7 +107,7 @@ UNSUPPORTED_AFTER = {
     "Use `swiftrl data --output`.": "to_cached_dataset",
     "Use --vllm_max_model_len.": "max_model_len",
     "Add #ROWS to the name in --val_dataset.": "val_dataset_sample",
-    "Give it to vLLM in --vllm_engine_kwargs.": "vllm_* engine_kwargs",
+    "Give it to vLLM in --vllm_engine_kwargs.": "vllm_*",
     "Use --logprobs, or ask `swiftrl deploy` with vLLM.": "top_logprobs",
     "Give the teacher itself as --model.": "sampler_type",
     "Leave it out: an unfinished command resumes when it is repeated.": "cache_files resume",

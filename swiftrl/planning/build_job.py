@@ -21,7 +21,7 @@ def build_job(options: Options, source: ModelSource) -> Job:
     if options.loads_teacher:
         teacher = options.teacher_model or options.model
         aux_models["teacher"] = _aux_model("--teacher_model", teacher, options.teacher_adapters, options)
-    if options.has_rewards:
+    if options.calls_rewards:
         for index, name in enumerate(options.reward_model):
             adapters = options.reward_adapters[index : index + 1]
             key = f"reward {index + 1}" if index else "reward"

@@ -41,7 +41,10 @@ class TeacherServer:
     def connect(cls, options: Options, tokenizer: PreTrainedTokenizerBase) -> "TeacherServer":
         """Wait for the server, and check that it has the student's vocabulary and gives enough log-probs."""
         server = cls(str(options.teacher_model_server).rstrip("/").removesuffix("/v1"), options.vllm_server_timeout)
-        server = replace(server, model=server._model_name())
+        names = server._model_names()
+        if (options.teacher_model or names[1:]) and options.teacher_model not in names:
+            raise server._problem(f"it serves {', '.join(names)}. Name one as --teacher_model")
+        server = replace(server, model=options.teacher_model or names[0])
         server._check_vocabulary(tokenizer)
         probe = TokenSequence.from_completion(*[tokenizer.encode("a b", add_special_tokens=False)] * 2)
         server.log_probs(probe, options.gkd_logits_topk or 0)
@@ -66,18 +69,21 @@ class TeacherServer:
         )  # fmt: skip
         return Completion(choice["token_ids"], [], truncated=choice["finish_reason"] == "length")
 
-    def _model_name(self) -> str:
+    def _model_names(self) -> list[str]:
         deadline, has_said = time.monotonic() + self.timeout, False
         while True:
             try:
-                return str(self._call("/v1/models")["data"][0]["id"])
+                first, *others = (str(each["id"]) for each in self._call("/v1/models")["data"])
+                return [first, *others]
             except NoAnswer:
                 if time.monotonic() > deadline:
                     raise
-            except (LookupError, TypeError):
+            except (LookupError, TypeError, ValueError):
                 raise self._problem("it lists no model. Start it with `swiftrl deploy --infer_backend vllm`") from None
             if not has_said:
-                notice(f"the teacher server at {self.url} does not answer. Waiting up to {self.timeout:g} s for it.")
+                notice(
+                    f"the teacher server at {redacted(self.url)} does not answer. Waiting up to {self.timeout:g} s for it."
+                )
             has_said = True
             time.sleep(0.5)
 

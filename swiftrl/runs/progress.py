@@ -38,12 +38,16 @@ class Progress(TrainerCallback):
         self.with_bar, self.peak_memory = with_bar, peak_memory
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        self._started, self._first_step = time.perf_counter(), state.global_step
+        self._first_step = state.global_step
         # In a file or a pipe a bar is only noise, and the step lines tell the same.
         hidden = None if self.with_bar and is_first_rank() else True
         self.bar = tqdm(
             total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True, disable=hidden
         )
+
+    def on_step_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
+        if state.global_step == self._first_step:
+            self._started = time.perf_counter()
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self.bar.update()

@@ -63,7 +63,8 @@ def checked(route: str, body: object, served: Served, fields: Collection[str]) -
             hint = ". Deploy with --infer_backend vllm" if served.backend != "vllm" and name in NEUTRAL else ""
             raise BadRequest(name, f"is not supported by this server{hint}")
         least, most = NUMBERS.get(name, (0, 0))
-        if name in NUMBERS and value is not None and not (type(value) in (int, float) and least <= value <= most):
+        is_checked = name in NUMBERS and served.backend != "vllm"  # which has limits of its own
+        if is_checked and value is not None and not (type(value) in (int, float) and least <= value <= most):
             raise BadRequest(name, f"must be a number from {least:g} to {most:g}")
     body = {name: value for name, value in body.items() if name in fields}
     _check_tools(body.get("tools"), route, served)

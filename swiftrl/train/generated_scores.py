@@ -13,6 +13,7 @@ from swiftrl.inference.generate import Generator
 from swiftrl.inference.records import write_predictions
 from swiftrl.inference.results import Metrics, Record
 from swiftrl.inference.scores import scores_by_set
+from swiftrl.model.oom import is_oom, release_memory
 from swiftrl.options.options import Options
 from swiftrl.rollout.collector import Rewards
 from swiftrl.runs.context import StopTraining
@@ -44,9 +45,15 @@ class GeneratedScores:
 
     def measure(self) -> dict[str, float]:
         """Every rank must call it. If a reward or a benchmark fails, all raise StopTraining."""
-        with self.context.autocast():
-            scores = self._predict(self.prompts) if self.prompts else {}
-            return scores | (self._benchmark() if self.context.options.eval_use_evalscope else {})
+        try:
+            with self.context.autocast():
+                scores = self._predict(self.prompts) if self.prompts else {}
+                return scores | (self._benchmark() if self.context.options.eval_use_evalscope else {})
+        except (RuntimeError, MemoryError) as error:
+            if not is_oom(error) or self.context.mesh.size > 1:  # other ranks would not join in saving
+                raise
+        release_memory()
+        raise StopTraining("out of memory in an evaluation's generation. Resume with a low --sampler_max_num_seqs.")
 
     def close(self) -> None:
         if self.prompts:

@@ -93,6 +93,18 @@ def test_completions_stay_text_and_rows_are_paired_in_any_order():
     assert "Won: 2 rows" in page
 
 
+def test_neither_a_datas_column_nor_a_sum_of_other_rewards_passes_for_a_score(model_folder):
+    data = tiny.write_jsonl(Path("data.jsonl"), [row | {"reward": 1} for row in tiny.rows(2)])
+    line = f"{model_folder()} {model_folder()} --val_dataset {data} --metric acc --max_new_tokens 2"
+    assert list(compared(line)) == [("", "acc")]
+    first = {"response": "a", "messages": tiny.chat("q", "a"), "rewards/x": 1, "reward": 1}
+    (
+        tiny.write_jsonl(Path("a.jsonl"), [first]),
+        tiny.write_jsonl(Path("b.jsonl"), [first | {"rewards/y": 1, "reward": 2}]),
+    )
+    assert list(compared("a.jsonl b.jsonl", "files")) == [("", "rewards/x")]
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -154,13 +154,14 @@ def test_vllm_serves_several_adapters_and_their_base_teaches_as_a_local_model_do
             assert choice.logprobs.content[0].logprob == pytest.approx(best.item(), abs=0.02), name
             texts.add(round(best.item(), 1))
         assert len(texts) == 3
+        assert main(argv("grpo", base, rows, f"--teacher_model_server {client.base_url}")) == 2  # which of the three?
         for method, flags in (
             ("grpo", "--per_device_train_batch_size 8"),
             ("gkd", "--gkd_logits_topk 24 --lmbda 0.5 --max_steps 3"),
             ("gkd", "--gkd_logits_topk 5 --lmbda 0 --seq_kd true --top_k 1 --stop_words qqq"),
         ):
             words = argv(method, model_folder(), rows, f"--max_steps 2 --gradient_accumulation_steps 2 {flags}")
-            served = recorded([*words, "--teacher_model_server", str(client.base_url)])
+            served = recorded([*words, "--teacher_model_server", str(client.base_url), "--teacher_model", "base"])
             assert_same_steps(served, recorded([*words, "--teacher_model", base]))
 
 

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from swiftrl.cli import main
+from swiftrl.data.formats import to_row
 from swiftrl.inference.best import best_rows
 from swiftrl.inference.results import Results
 from swiftrl.options.parser import parse
 from tests import tiny
 from tests.inference import plain
 from tests.running import PLUGIN, argv, swiftrl
+from tests.test_recipes import TOOLS
 
 SCORED = f"--external_plugins {PLUGIN} --reward_funcs checksum --reward_timeout 0 --stop_words e t --max_new_tokens 8"
 # It ends the process as a kill would, when it meets the fifth row while the file `kill` exists.
@@ -24,7 +26,7 @@ def killing(completions, solution):
     if "4" in solution and os.path.exists("kill"):
         os.remove("kill")
         os.kill(os.getpid(), signal.SIGKILL)
-    return [zlib.crc32(text.encode()) / 2**32 for text in completions]
+    return [zlib.crc32(repr(each).encode()) / 2**32 for each in completions]
 """
 
 
@@ -33,23 +35,35 @@ def sample(model, data, flags=""):
     return shlex.split(line)
 
 
-@pytest.mark.parametrize("form", ["messages", "alpaca", "pairs"])
+@pytest.mark.parametrize("form", ["messages", "alpaca", "pairs", "tools"])
 def test_the_best_completions_train_as_they_are(model_folder, form):
     questions = [row["messages"][0]["content"] for row in tiny.rows(6)]
     columns = {"messages": lambda q: {"messages": tiny.chat(q, "own"), "label": False}}
     columns["alpaca"] = lambda q: {"instruction": q, "input": "", "output": "own", "answer": "own"}
     columns["pairs"] = lambda q: {"prompt": q, "chosen": "own", "rejected": "other"}
+    call = [{"role": "tool_call", "content": '{"name": "f", "arguments": {}}'}, {"role": "tool", "content": "1"}]
+    columns["tools"] = lambda q: {"messages": tiny.chat(q) + call, "reward": 9}
+    Path("tools.jinja").write_text(TOOLS)
     data = tiny.write_jsonl(Path("prompts.jsonl"), list(map(columns[form], questions)))
-    assert main(sample(model_folder(), data, "--output_file best.jsonl --n_best_to_keep 1")) == 0
+    assert (
+        main(sample(model_folder(), data, "--output_file best.jsonl --n_best_to_keep 1 --chat_template tools.jinja"))
+        == 0
+    )
     everything, best = (tiny.read_jsonl(Path("sample_output", name, "best.jsonl")) for name in (".completions", ""))
     assert len(everything) == 24 and len(best) > 3
     for row in best:
         group = [each for each in everything if each["messages"][0] == row["messages"][0]]
         finished = [each for each in group if each["finish_reason"] == "stop"]
         assert row["messages"] == max(finished, key=lambda each: each["reward"])["messages"]
-        assert row["rejected_response"] == min(group, key=lambda each: each["reward"])["response"]
+        rejected = to_row("", 0, row).rejected
+        assert rejected == min(group, key=lambda each: each["reward"])["messages"] and row["reward"] < 1
     for method in ("sft", "dpo"):
-        words = argv(method, model_folder(), "sample_output", f"--strict true --output {method}.jsonl")
+        words = argv(
+            method,
+            model_folder(),
+            "sample_output",
+            f"--chat_template tools.jinja --strict true --output {method}.jsonl",
+        )
         assert main(["data", *words[1:]]) == 0
         assert [row["messages"] for row in tiny.read_jsonl(Path(f"{method}.jsonl"))] == [r["messages"] for r in best]
 
@@ -59,13 +73,13 @@ def test_which_completions_are_kept():
         line = f"sample --model m --dataset d --reward_funcs format --num_return_sequences {len(completions)} {flags}"
         records = [
             {"response": text, "reward": reward, "finish_reason": "length" if text == "cut" else "stop"}
-            | {"messages": [text]}
+            | {"messages": tiny.chat("why", text)}
             for text, reward in completions
         ]
         left_out = Counter()
         rows = list(best_rows(records, parse(line.split()), left_out))
         assert len(left_out) == (not rows)
-        return [(row["messages"][0], row.get("rejected_response")) for row in rows] or next(iter(left_out))
+        return [(row["messages"][1]["content"], row.get("rejected_response")) for row in rows] or next(iter(left_out))
 
     mixed = ("a", 0.5), ("cut", 1), ("b", 0.9), ("b", 0.9), ("c", 0), ("d", None), (" ", 1)
     assert kept("", *mixed) == [("b", "c"), ("a", "c")]

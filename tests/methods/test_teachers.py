@@ -151,7 +151,7 @@ def test_a_teacher_server_that_fails_is_named(fault, words, model_folder, capsys
     ("method", "flags", "words"),
     [
         ("gkd", "--teacher_model_server http://127.0.0.1:1", "Add --gkd_logits_topk"),
-        ("grpo", "--teacher_model_server http://127.0.0.1:1 --teacher_model t", "Keep one"),
+        ("grpo", "--teacher_model_server http://127.0.0.1:1 --teacher_adapters t", "for a local teacher"),
         ("grpo", """--teacher_model_server '[{"url": "a"}]'""", "one URL"),
         ("gkd", "--teacher_model t --teacher_deepspeed zero3", "Add --deepspeed zero0"),
         ("gkd", "--teacher_model t --teacher_deepspeed zero4 --deepspeed zero2", "neither a preset"),

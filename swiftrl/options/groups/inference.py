@@ -67,7 +67,10 @@ class QuantiseFlags:
     """A quantised export"""
 
     quant_method: str | None = flag(
-        None, "The format; gptq and awq need --dataset.", choices=("bnb", "fp8", "gptq", "awq")
+        None,
+        "The format; gptq and awq need --dataset.",
+        choices=("bnb", "fp8", "gptq", "awq"),
+        synonyms={"gptq_v2": "gptq"},
     )
     quant_bits: int | None = flag(None, "Bits a weight: 4 or 8.")
     group_size: int | None = flag(

@@ -79,10 +79,12 @@ class PpoFlags:
 class TeacherFlags:
     """The teacher: GKD and GRPO"""
 
-    teacher_model: str | None = flag(None, "The teacher. It needs the student's vocabulary.")
+    teacher_model: str | None = flag(
+        None, "The teacher, which needs the student's vocabulary; or its name on the server."
+    )
     teacher_adapters: list[str] = flag([], "The teacher's LoRA adapter.")
     offload_teacher_model: bool = flag(False, "Keep the teacher on the CPU between uses. GKD needs its LM head.")
-    teacher_model_server: str | None = flag(None, "In its place, the URL of `swiftrl deploy` or `vllm serve`.")
+    teacher_model_server: str | None = flag(None, "The teacher's URL, from `swiftrl deploy` or `vllm serve`.")
     teacher_deepspeed: str | None = flag(None, "A ZeRO setting for the teacher that differs from --deepspeed.")
 
 

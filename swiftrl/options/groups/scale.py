@@ -49,7 +49,9 @@ class EngineFlags:
     vllm_limit_mm_per_prompt: dict[str, Any] = flag(
         {}, "Media per prompt that vLLM reserves memory for.", aliases=("limit_mm_per_prompt",)
     )
-    vllm_engine_kwargs: dict[str, Any] = flag({}, "Further arguments of vLLM's engine. They win over the flags.")
+    vllm_engine_kwargs: dict[str, Any] = flag(
+        {}, "Further arguments of vLLM's engine. They win over the flags.", aliases=("engine_kwargs",)
+    )
 
 
 @flag_group
