@@ -61,7 +61,7 @@ test-vllm: install-vllm
 # so both go in a folder that these tests put first on the path.
 $(EXTRAS)/.installed: $(VENV)/.installed
 	test -d $(EXTRAS) || $(PYTHON) -m venv $(EXTRAS)
-	$(EXTRAS)/bin/python -m $(INSTALL) evalscope==1.16.0
+	$(EXTRAS)/bin/python -m $(INSTALL) evalscope==1.16.0 httpx
 	$(VENV)/bin/python -m $(INSTALL) --no-deps --upgrade --target $(EXTRAS)/compress \
 		llmcompressor==0.15.0 compressed-tensors==0.20.1 auto-round loguru transformers==5.21.0
 	touch $@

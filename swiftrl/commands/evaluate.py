@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import requests
@@ -14,6 +15,7 @@ from swiftrl.console import is_first_rank, say
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.imports import import_and_freeze_gc
 from swiftrl.inference import evalscope
+from swiftrl.inference.results import claim
 from swiftrl.options import environment
 from swiftrl.options.options import Options
 from swiftrl.redact import redacted
@@ -27,7 +29,10 @@ def evaluate(options: Options) -> int:
     if not options.eval_url and (code := on_all_ranks(options)) is not None:
         return code
     if is_first_rank():
-        folder = _claimed(folder)
+        try:
+            folder = claim(folder, partial(Path.mkdir, parents=True))
+        except OSError as error:
+            raise UserError(f"{folder} cannot be made: {error.strerror}. Give another --eval_output_dir.") from None
     if options.eval_url:
         scores = _on_server(options, options.eval_url.partition("/chat/completions")[0].rstrip("/"), folder)
     else:
@@ -42,20 +47,6 @@ def evaluate(options: Options) -> int:
     say(f"EvalScope's completions and reports: {folder}")
     outcome.tell(folder=folder, metrics=scores)
     return 0
-
-
-def _claimed(wanted: Path) -> Path:
-    """Make the folder, with a number after its name if another command started in the same second."""
-    folder, number = wanted, 1
-    while True:
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            number += 1
-            folder = wanted.with_name(f"{wanted.name}-{number}")
-        except OSError as error:
-            raise UserError(f"{folder} cannot be made: {error.strerror}. Give another --eval_output_dir.") from None
 
 
 def _on_server(options: Options, url: str, folder: Path) -> dict[str, float]:

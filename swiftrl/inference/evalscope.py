@@ -67,7 +67,9 @@ def read_scores(folder: Path, exit_code: int) -> dict[str, float]:
     lines = COLOUR.sub("", (folder / LOG).read_text(errors="replace")).strip().splitlines() or [f"exit {exit_code}"]
     if exit_code:
         cause = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
-        raise UserError(f"EvalScope failed: {redacted(cause.strip())[:400]}\nIts log is {folder / LOG}.")
+        missing = re.search(r"No module named '(\w+)", cause)
+        fix = f"Check --eval_dataset, or run `pipx inject evalscope {missing[1]}`. " if missing else ""
+        raise UserError(f"EvalScope failed: {redacted(cause.strip())[:400]}\n{fix}Its log is {folder / LOG}.")
     if errors := [line.partition(" - ERROR: ")[2] for line in lines if " - ERROR: " in line]:
         notice(f"EvalScope went on after {len(errors):,} errors, which may lower its scores: {quoted(errors[0])}.")
     reports = [json.loads(file.read_bytes()) for file in sorted(folder.glob("reports/*/*.json"))]

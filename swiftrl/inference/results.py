@@ -3,9 +3,10 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -40,7 +41,7 @@ class Results:
         with self._writing():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not name:
-                self.path = next(self._unfinished(), None) or _claim(self.path)
+                self.path = next(self._unfinished(), None) or claim(self.path, partial(Path.touch, exist_ok=False))
             is_used = self.path.is_file() and self.path.stat().st_size
             require(
                 not is_used or (settings and _progress_file(self.path).is_file()),
@@ -141,12 +142,12 @@ def _is_in_use(file: BinaryIO) -> bool:
     return False
 
 
-def _claim(wanted: Path) -> Path:
-    """Create an empty file of this name, numbered if that exists: two commands may start in the same second."""
+def claim(wanted: Path, create: Callable[[Path], None]) -> Path:
+    """Create a file or folder of this name, numbered if that exists: two commands may start in the same second."""
     path, number = wanted, 1
     while True:
         try:
-            path.touch(exist_ok=False)
+            create(path)
             return path
         except FileExistsError:
             number += 1

@@ -81,9 +81,7 @@ class TeacherServer:
             except (LookupError, TypeError, ValueError):
                 raise self._problem("it lists no model. Start it with `swiftrl deploy --infer_backend vllm`") from None
             if not has_said:
-                notice(
-                    f"the teacher server at {redacted(self.url)} does not answer. Waiting up to {self.timeout:g} s for it."
-                )
+                notice(f"the teacher server at {redacted(self.url)} does not answer. Waiting up to {self.timeout:g} s.")
             has_said = True
             time.sleep(0.5)
 

@@ -70,7 +70,8 @@ def rendered(modelfile, messages):
 
     text = re.search(r'TEMPLATE """(.*)"""\n', modelfile)[1]
     for go, jinja in (
-        ("{{ if .System }}", "{% if system %}"), ("{{ .System }}{{ \"", "{{ system }}{{ \""), ("{{ else }}", "{% else %}"),
+        ("{{ if .System }}", "{% if system %}"), ("{{ .System }}{{ \"", "{{ system }}{{ \""),
+        ("{{ else }}", "{% else %}"),
         ("{{ $answered := false }}{{ range .Messages }}", "{% set s = namespace() %}{% for m in messages %}"),
         ('{{ if eq .Role "assistant" }}', '{% if m.role == "assistant" %}'), ("{{ .Content }}", "{{ m.content }}"),
         ('{{ else if ne .Role "system" }}', '{% elif m.role != "system" %}'), ("{{ if $answered }}", "{% if s.on %}"),

@@ -93,6 +93,20 @@ def test_a_resumed_run_ends_where_the_whole_run_does(method, run):
     assert sum((ours[name] - theirs[name]).abs().mean() for name in theirs) / len(theirs) < 1e-5
 
 
+def test_teachers_channels_and_generated_scores(run, model_folder):
+    teacher = f"--teacher_model {model_folder('llama')} --offload_teacher_model true"
+    predicting = "--val_dataset rows.jsonl#2 --predict_with_generate true --metric acc --max_new_tokens 3"
+    for method, flags, name in (
+        ("grpo", teacher, "teacher_kl"),
+        ("gkd", f"{teacher} --gkd_logits_topk 8 --seq_kd true --lmbda 0", "divergence"),
+        ("dpo", f"{predicting} --enable_channel_loss true", "loss_rows"),
+    ):
+        assert "Falling back" not in run(method, f"{flags} --max_steps 1 --output_dir {method}").err
+        assert 0 < logged(Path(method), name)[0] < 1000
+    line = "compare dpo/checkpoint-1 gkd/checkpoint-1 --val_dataset rows.jsonl#2 --metric acc --max_new_tokens 3"
+    assert logged(Path("dpo"), "eval_acc") == [0] and main(line.split()) == 0
+
+
 def test_infer_and_export(run, model_folder, capsys):
     run("sft")
     infer = "infer --adapters out/checkpoint-2 --val_dataset rows.jsonl#3 --max_new_tokens 4 --result_path infer.jsonl"

@@ -171,7 +171,8 @@ def test_adapters_that_vllm_would_apply_in_part_are_refused(trained, model_folde
     for index, (flags, model, words) in enumerate(
         [("--modules_to_save norm", None, "modules_to_save"), ("", model_folder("qwen2"), "for each base")]
     ):
-        line = f"deploy --infer_backend vllm --port {free_port()} --adapters a={first} b={trained(flags, model, out=str(index))}"
+        second = trained(flags, model, out=str(index))
+        line = f"deploy --infer_backend vllm --port {free_port()} --adapters a={first} b={second}"
         assert main(line.split()) == 2 and words in capsys.readouterr().err
 
 
