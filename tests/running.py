@@ -51,7 +51,7 @@ def measure_once(options, source, **kind):
     if options.adapters or options.resume_from_checkpoint:
         return measure(options, source, **kind)
     flags = [getattr(options, name) for name in (*flags_in(ModelFlags, TunerFlags, VisionFlags), *ALSO_MEASURED)]
-    key = repr((source.config.to_json_string(), source.is_vlm, flags, kind))
+    key = repr((source.config.to_json_string(), source.context_size, source.is_vlm, flags, kind))
     if key not in SIZES:
         SIZES[key] = measure(options, source, **kind)
     return SIZES[key]

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import NoReturn
 
 from swiftrl.commands import servers
@@ -22,15 +23,15 @@ def serve(options: Options) -> NoReturn:
     )
     servers.check_port(options)
     require_package("vllm", "swiftrl rollout")
-    from transformers import AutoConfig
+    from swiftrl.model.rope import vllm_config_overrides
+    from swiftrl.model.source import open_config
 
-    from swiftrl.model.source import hub_arguments, locate, opening
-
-    with opening("--model", options.model):
-        path = locate(options.model, options, options.model_revision)
-        AutoConfig.from_pretrained(path, **hub_arguments(options))
+    source = open_config(options)
+    if options.rope_scaling:
+        overrides = {"hf_overrides": vllm_config_overrides(source.config)}
+        options = replace(options, vllm_engine_kwargs=overrides | options.vllm_engine_kwargs)
     named = {name: getattr(options, name) for name in flags_in(SchedulerFlags) if name in options.given}
     os.environ[SERVER_EPISODES] = json.dumps(named)
-    command = servers.vllm_command(options, path, key)
+    command = servers.vllm_command(options, source.path, key)
     say(f"Starting vLLM with {options.model} on {options.host}:{options.port}. A trainer waits until it is up.")
     os.execv(command[0], command)

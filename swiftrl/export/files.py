@@ -71,7 +71,7 @@ def write_settings(options: Options, folder: Path, merged_adapters: list[str]) -
     record = {"format_version": FORMAT_VERSION, "swiftrl_version": __version__, "command": "export"}
     record |= {name: getattr(options, name) for name in ("torch_dtype", *PROMPTING.split(), "preserve_thinking")}
     if options.adapters and not options.merge_lora:  # whoever uses the adapter loads its base
-        record |= {name: getattr(options, name) for name in BASE.split()}
+        record |= {name: getattr(options, name) for name in (*BASE.split(), "rope_scaling", "max_model_len")}
     media = environment.portable_media_settings()
     record |= {"env": media, "merged_adapters": merged_adapters}
     (folder / "args.json").write_text(json.dumps(record, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -32,6 +32,8 @@ def write_served(options: Options, source: ModelSource, folder: Path) -> None:
         write_model(options, source, folder)
     else:
         write_preprocessing(options, source, folder)
+        if options.rope_scaling:
+            source.config.save_pretrained(folder)
     _write_decoding(options, source, folder)
     if not options.adapters:
         for file in _files(options, source):  # linked last, so that nothing is written through a link

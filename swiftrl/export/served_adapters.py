@@ -26,6 +26,10 @@ def settle_adapters(options: Options, source: ModelSource) -> tuple[Options, dic
     first = next(iter(each.values()))
     for own in each.values():
         _check_adapter(own, source, vision)
+        require(
+            own.rope_scaling == options.rope_scaling,
+            f"{own.adapters[0]} was trained with RoPE scaling. Give --rope_scaling for all, or serve it alone.",
+        )
         differing = [name for name in SHARED if getattr(own, name) != getattr(first, name)]
         require(
             not differing,

@@ -47,10 +47,11 @@ class Engines:
             first, *others = (identity(open_config(options).config) for options in models)
             require(
                 all(other == first for other in others),
-                "vLLM compares only models of one architecture and size. Run `swiftrl infer` on each, and compare "
+                "vLLM compares only models of one architecture, size and RoPE scaling. Run `swiftrl infer` on each, and compare "
                 "the two files.",
             )
-        return cls(shares_base=len({(options.model, options.model_revision) for options in models}) == 1)
+        bases = {(each.model, each.model_revision, each.rope_scaling, each.max_model_len) for each in models}
+        return cls(shares_base=len(bases) == 1)
 
     def open(self, options: Options, source: ModelSource, image: Prompt | None) -> Generator:
         if not options.use_vllm:

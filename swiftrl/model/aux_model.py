@@ -14,7 +14,7 @@ from swiftrl.model.score_head import add_score_head, has_score_head
 from swiftrl.model.source import ModelSource, open_model
 from swiftrl.model.tuner import lora_config, skeleton
 from swiftrl.options.options import Options
-from swiftrl.options.stored import adapter_config
+from swiftrl.options.stored import adapter_config, take_rope_scaling
 from swiftrl.options.zero import zero_stage
 
 
@@ -28,10 +28,13 @@ def base_and_adapters(name: str, adapters: Sequence[str]) -> tuple[str, list[str
 def aux_options(name: str, adapters: Sequence[str], run: Options) -> Options:
     """Return the run's options as if `name` were its --model."""
     name, adapters = base_and_adapters(name, adapters)
-    return replace(
+    if name not in (run.model, run.ref_model):  # any other model keeps its own context
+        run = replace(run, rope_scaling=None, max_model_len=None, given=run.given - {"rope_scaling", "max_model_len"})
+    options = replace(
         run, model=name, adapters=adapters, model_revision=run.model_revision if name == run.model else None,
         chat_template=None, agent_template=None, enable_thinking=None, processor_kwargs={},
     )  # fmt: skip
+    return take_rope_scaling(options)
 
 
 @dataclass(frozen=True)

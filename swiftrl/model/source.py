@@ -33,6 +33,7 @@ from swiftrl.model import foreign
 from swiftrl.model.families import is_mxfp4
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.processor import open_processor
+from swiftrl.model.rope import apply_rope_scaling
 from swiftrl.options.options import Options
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class ModelSource:
     stop_ids: list[int]
     multimodal: "MultimodalEncoder | None" = None  # None for a text-only model
     new_token_ids: tuple[int, ...] = ()  # those that this run adds to the vocabulary
+    max_model_len: int | None = None
 
     @property
     def is_vlm(self) -> bool:
@@ -78,7 +80,8 @@ class ModelSource:
 
     @property
     def context_size(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
+        own = getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
+        return min(own, self.max_model_len or own)
 
 
 def hub_arguments(options: Options) -> dict[str, Any]:
@@ -123,10 +126,10 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
     if is_mxfp4(config):
         config.quantization_config["dequantize"] = True
     foreign.refuse_value_head(options)
-    foreign.apply_rope_scaling(options, config)
+    apply_rope_scaling(options, config)
     if not scores:
         _is_vlm(options.model, config)
-    return ModelSource(path, config, None, None, [])
+    return ModelSource(path, config, None, None, [], max_model_len=options.max_model_len)
 
 
 def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
@@ -163,7 +166,8 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
     if template:
         foreign.notice_template(options)
     stop_ids = template.stop_ids if template else stop_ids
-    return ModelSource(path, config, tokenizer, template, stop_ids, multimodal, tuple(range(known, len(tokenizer))))
+    new_ids = tuple(range(known, len(tokenizer)))
+    return ModelSource(path, config, tokenizer, template, stop_ids, multimodal, new_ids, options.max_model_len)
 
 
 def settle_thinking(options: Options, template: ChatTemplate | None) -> Options:

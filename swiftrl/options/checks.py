@@ -13,10 +13,12 @@ from swiftrl.options.loss_scale import parse_loss_scale
 from swiftrl.options.methods import check_method, check_reward_flags
 from swiftrl.options.no_effect import notice_unused_flags
 from swiftrl.options.options import Options
+from swiftrl.options.rope import check_rope_scaling
 from swiftrl.options.zero import check_zero
 
 
 def check(options: Options, planning: bool = False) -> None:
+    check_rope_scaling(options)
     if options.quant_method and options.command not in ("data", "deploy", "export"):
         require(options.quant_bits in (4, 8), "--quant_method bnb needs --quant_bits 4 or 8.")
     if options.has_sampler and options.command != "data":

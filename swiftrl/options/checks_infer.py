@@ -26,6 +26,8 @@ def check_use(options: Options) -> None:
         _check_eval(options)
     if options.method == "infer" and options.use_vllm and options.world_size > 1:
         check_engine(options)
+    has_no_limit = options.command == "export" or (options.command == "deploy" and not options.use_vllm)
+    notice_no_effect(options, has_no_limit and not options.rope_scaling, "max_model_len", "here without --rope_scaling")
     require(
         options.use_vllm or not options.served_adapters,
         "only vLLM serves several adapters. Add --infer_backend vllm, or start a server for each.",

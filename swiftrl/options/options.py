@@ -249,7 +249,8 @@ class Options(
     @property
     def names_reference(self) -> bool:
         """Whether the reference is a separate model, loaded from --ref_model and --ref_adapters."""
-        return bool(self.ref_model or (self.ref_adapters and self.tuner_type == "full"))
+        differs_from_files = self.ref_adapters or (self.rope_scaling and self.has_reference)
+        return bool(self.ref_model or (differs_from_files and self.tuner_type == "full"))
 
     @property
     def keeps_base(self) -> bool:

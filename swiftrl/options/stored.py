@@ -89,7 +89,14 @@ def restore(options: Options) -> Options:
     options = _take(options, first, BASE)
     if "swiftrl_version" in first:  # ms-swift defaults to ModelScope, which says little about where the model is
         options = _take(options, first, "use_hf")
-    return _take_swift_tokens(options, args)
+    return take_rope_scaling(_take_swift_tokens(options, args))
+
+
+def take_rope_scaling(options: Options) -> Options:
+    """An adapter needs the scaling that it was trained with. A full checkpoint has its own in its config."""
+    args = read_record(Path(options.adapters[-1], "args.json")) if options.adapters else {}
+    is_wanted = args.get("rope_scaling") and "rope_scaling" not in options.given
+    return _take(options, args, "rope_scaling max_model_len") if is_wanted else options
 
 
 def _take_swift_tokens(options: Options, args: dict[str, Any]) -> Options:
@@ -106,7 +113,7 @@ def inherit(options: Options) -> Options:
     folder = checkpoint_of(options)
     args = read_record(folder / "args.json") if folder else {}
     options = _take(options, args, "system norm_bbox")
-    options = _take_swift_tokens(options, args)
+    options = take_rope_scaling(_take_swift_tokens(options, args))
     if options.has_sampler:
         options = _take(options, args, "enable_thinking")
         options = _take_thinking(options, args)

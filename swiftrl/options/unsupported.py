@@ -69,9 +69,7 @@ UNSUPPORTED = {
     "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
     "Leave it out, and pick a method with --rlhf_type.": ("chord_* rlsd_* sdar_* advantage_reweight teacher_*"),
     "Leave it out: the loss is the mean cross-entropy of the step's tokens.": "loss_type average_tokens_across_devices",
-    "Save the changed model to a folder, and give that as --model.": (
-        "rope_scaling max_model_len init_strategy resize_vocab"
-    ),
+    "Save the changed model to a folder, and give that as --model.": "init_strategy resize_vocab",
     "Leave it out: the chat template renders each turn, and --chat_template gives another.": (
         "template_backend disable_ignore_empty_think"
     ),
@@ -105,7 +103,6 @@ UNSUPPORTED_AFTER = {
     "Export the model, then convert it with that format's own tools.": "to_mcore to_hf",
     "Quantise with `swiftrl export`, and give its result as --model.": "quant_method quant_bits",
     "Use `swiftrl data --output`.": "to_cached_dataset",
-    "Use --vllm_max_model_len.": "max_model_len",
     "Add #ROWS to the name in --val_dataset.": "val_dataset_sample",
     "Give it to vLLM in --vllm_engine_kwargs.": "vllm_*",
     "Use --logprobs, or ask `swiftrl deploy` with vLLM.": "top_logprobs",

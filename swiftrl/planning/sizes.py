@@ -15,7 +15,7 @@ from swiftrl.model.families import needs_eager_attention, packing_obstacle
 from swiftrl.model.load import causal_lm
 from swiftrl.model.merged import is_plain_lora
 from swiftrl.model.parts import Parts, backbone_end, decoder_of
-from swiftrl.model.source import UNLIMITED, ModelSource
+from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config
 from swiftrl.options.options import Options
 from swiftrl.planning.layers import Stack, guessed, layers_of, stacked, traced
@@ -92,7 +92,7 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         hidden=model.get_input_embeddings().weight.size(1),
         heads=heads,
         key_heads=min(getattr(layer, "num_key_value_heads", None) or heads for layer in layer_configs),
-        context=getattr(text, "max_position_embeddings", None) or UNLIMITED,
+        context=source.context_size,
         head_trains=not scores and any(weight.requires_grad for weight in head.parameters()),
         tied=head is not None and head.weight is model.get_input_embeddings().weight,
         packs=not packing_obstacle(decoder, text),

@@ -18,7 +18,7 @@ from swiftrl.commands.encoding import open_trained
 from swiftrl.export.served import write_served
 from swiftrl.options.parser import parse
 from tests import tiny
-from tests.running import argv
+from tests.running import argv, build
 
 IDS = torch.arange(2, 40)[None]
 
@@ -100,8 +100,8 @@ def test_ms_swifts_rope_scaling_is_applied_and_its_template_named(model_folder, 
     assert export("--adapters theirs") == 0 and "template `default`" in capsys.readouterr().err
     assert_exported(expected)
     assert AutoConfig.from_pretrained("merged").max_position_embeddings == 1024
-    assert main(argv("sft", model_folder(), rows, "--adapters theirs")) == 2
-    assert "RoPE scaling" in capsys.readouterr().err
+    config = build(argv("sft", model_folder(), rows, "--adapters theirs")).model.config
+    assert (config.rope_parameters["factor"], config.max_position_embeddings) == (4, 1024)
 
 
 @pytest.mark.parametrize("tool", ["ms-swift", "LLaMA-Factory"])

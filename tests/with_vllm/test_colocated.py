@@ -25,6 +25,7 @@ from tests.with_vllm.watching import ROOMS, assert_engine_follows, watched, word
 
 pytestmark = pytest.mark.vllm
 FULL, APART = "--tuner_type full --learning_rate 0.03", "--vllm_enable_lora true"
+LINEAR = "--rope_scaling linear --max_model_len 512"
 TOWER = "--freeze_vit false --freeze_aligner false"
 
 
@@ -55,7 +56,7 @@ def test_one_rank(launch, model_folder, rows):
                 untied, rows, "--target_modules q_proj down_proj --resume_from_checkpoint kept/checkpoint-2"
             ),
             "full": words(tied, rows, f"{FULL} --val_dataset {rows}#2 --eval_steps 1"),
-            "apart": words(tied, rows, f"{APART} --use_rslora true --lora_alpha 8"),
+            "apart": words(tied, rows, f"{APART} --use_rslora true --lora_alpha 8 {LINEAR}"),
             "discarded": words(
                 untied, rows, f"{APART} --sleep_level 2 --modules_to_save norm --val_dataset {rows}#2 --eval_steps 2"
             ),

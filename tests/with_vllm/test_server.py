@@ -21,6 +21,7 @@ from tests.with_vllm.watching import ROOMS, STEPS, assert_engine_follows, watche
 
 pytestmark = pytest.mark.vllm
 KEY = "a-key-for-this-test"
+YARN = "--rope_scaling yarn --max_model_len 1024"
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def serving(model, folder, flags=""):
 
 @pytest.fixture(scope="module")
 def server(model_folder, tmp_path_factory):
-    flags = "--vllm_enable_lora true --vllm_max_lora_rank 8"
+    flags = f"--vllm_enable_lora true --vllm_max_lora_rank 8 {YARN}"
     with serving(model_folder("qwen2", wide=True), tmp_path_factory.mktemp("server"), flags) as server:
         yield server
 
@@ -56,7 +57,7 @@ def server(model_folder, tmp_path_factory):
 def line(server, model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(24))
-    return lambda flags="": words(model_folder("qwen2", wide=True), rows, f"{server.flags} {flags}")
+    return lambda flags="": words(model_folder("qwen2", wide=True), rows, f"{server.flags} {YARN} {flags}")
 
 
 def test_one_server_follows_one_run_after_another(line, tmp_path):
@@ -118,7 +119,7 @@ def test_overlap_is_one_rollout_stale_and_takes_its_ratio_against_the_sampler(li
 )
 def test_ppo_and_gkd_sample_from_the_current_policy(method, flags, server, line, model_folder):
     teacher = f"--teacher_model {model_folder()}" * (method == "gkd")
-    flags += f" {STEPS} {server.flags} {teacher} --gradient_accumulation_steps 1 --learning_rate 0.05"
+    flags += f" {STEPS} {server.flags} {YARN} {teacher} --gradient_accumulation_steps 1 --learning_rate 0.05"
     seen = watched(argv(method, model_folder("qwen2", wide=True), "rows.jsonl", flags))
     assert len(seen.syncs) == 4 and max(seen.logged("sampler/log_prob_gap")) < 1e-4 < min(seen.logged("grad_norm"))
     assert not any("score" in name for sent in seen.syncs for name in sent)
@@ -151,6 +152,7 @@ def test_mistakes_name_the_server(server, line, model_folder, monkeypatch, capsy
         return error
 
     assert "model_type is qwen2, and the policy's is llama" in refused(f"--model {model_folder('llama', wide=True)}")
+    assert "rope_scaling is yarn x 4, and the policy's is None" in refused("--rope_scaling default")
     assert "--vllm_max_lora_rank 16" in refused("--lora_rank 16")
     first = build(line("--max_steps 1"))
     first.train()

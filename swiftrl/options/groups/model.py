@@ -22,6 +22,10 @@ class SourceFlags:
         "Type of the weights. Default: the checkpoint's, or the nearest one that the device computes natively.",
         choices=DTYPES,
     )
+    rope_scaling: str | None = flag(
+        None, "Extend the context to --max_model_len: yarn, linear, default (no scaling), or `rope_parameters` as JSON."
+    )
+    max_model_len: int | None = flag(None, "The context's size in tokens. Default: the model's own.", least=2)
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
     model_type: str | None = flag(None, "Not applied: the model's config.json says what it is.")
 

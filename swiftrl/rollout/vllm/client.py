@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 
 from swiftrl.console import notice, printable
 from swiftrl.errors import UserError
+from swiftrl.model.rope import SCALED, rope_parameters
 from swiftrl.options.environment import API_KEY
 
 PREFIX, PROTOCOL_HEADER, PROTOCOL = "/swiftrl/", "x-swiftrl-protocol", "1"
@@ -21,7 +22,12 @@ SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention
 
 def identity(config: PretrainedConfig) -> dict[str, Any]:
     """The config values in which the trainer's model and the server's must agree."""
-    return {"model_type": config.model_type} | {name: getattr(config.get_text_config(), name, None) for name in SIZES}
+    rope = rope_parameters(config)
+    scaling = (
+        f"{rope['rope_type']} x {rope['factor']:g}" if rope.get("rope_type") in SCALED and rope.get("factor") else None
+    )
+    sizes = {name: getattr(config.get_text_config(), name, None) for name in SIZES}
+    return {"model_type": config.model_type, "rope_scaling": scaling} | sizes
 
 
 def in_background(work: Callable[..., Any], *args: object) -> Future[Any]:

@@ -38,10 +38,10 @@ def connect(options: Options) -> Servers:
 def check_servers(servers: Servers, config: PretrainedConfig, tied: bool | None = None, adapter_rank: int = 0) -> None:
     for server, info in servers.items():
         for name, value in identity(config).items():
-            if info["model"][name] != value:
+            if info["model"].get(name) != value:
                 raise server.problem(
-                    f"its model's {name} is {info['model'][name]}, and the policy's is {value}. "
-                    "Give `swiftrl rollout` the same --model"
+                    f"its model's {name} is {info['model'].get(name)}, and the policy's is {value}. "
+                    "Give `swiftrl rollout` the same --model and --rope_scaling"
                 )
         if tied not in (None, info["tied"]):
             suggestion = json.dumps({"load_format": "dummy", "hf_overrides": {"tie_word_embeddings": tied}})
