@@ -47,8 +47,8 @@ class Engines:
             first, *others = (identity(open_config(options).config) for options in models)
             require(
                 all(other == first for other in others),
-                "vLLM compares only models of one architecture, size and RoPE scaling. Run `swiftrl infer` on each, and compare "
-                "the two files.",
+                "vLLM compares only models of one architecture, size and RoPE scaling. Run `swiftrl infer` on each, "
+                "and compare the two files.",
             )
         bases = {(each.model, each.model_revision, each.rope_scaling, each.max_model_len) for each in models}
         return cls(shares_base=len(bases) == 1)

@@ -47,7 +47,7 @@ def apply_rope_scaling(options: Options, config: PretrainedConfig) -> None:
         wanted = wanted or int(original * factor)
         require(
             wanted <= original * factor or scaling["rope_type"] not in SCALED,
-            f"--max_model_len {wanted} is over the {int(original * factor)} tokens that --rope_scaling gives. Lower it.",
+            f"--max_model_len {wanted} is over the {int(original * factor)} tokens of --rope_scaling. Lower it.",
         )
         if scaling["rope_type"] != "linear":
             scaling["original_max_position_embeddings"] = original
