@@ -11,7 +11,7 @@ KINDS = ("yarn", "linear", "default", "llama3")
 
 def parse_rope_scaling(text: str) -> dict[str, Any]:
     require(text.isidentifier() or text.startswith("{"), "--rope_scaling takes a name such as yarn, or inline JSON.")
-    given = {"type": text} if text.isidentifier() else json_object("rope_scaling", text)
+    given: dict[str, Any] = {"type": text} if text.isidentifier() else json_object("rope_scaling", text)
     kind = given.get("rope_type") or given.get("type") or "default"
     scaling = {name: value for name, value in given.items() if name != "type" and value is not None}
     for name in ("factor", "original_max_position_embeddings"):
