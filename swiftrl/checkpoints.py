@@ -12,6 +12,7 @@ from typing import Any
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+FSDP_SHARDS = "fsdp_shards"  # a folder, with each rank's float32 weights and optimizer state
 DRAFTS, DISCARDED = ".saving", ".discarded"
 RECORDS = (
     "trainer_state.json", "args.json", "config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json",

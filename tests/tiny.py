@@ -2,12 +2,13 @@
 
 import json
 import random
-from contextlib import nullcontext
 
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from swiftrl.distributed import shards
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
@@ -189,17 +190,10 @@ def perturb(policy, seed=1):
     with torch.no_grad():
         for _, parameter in sorted(policy.named_parameters()):
             if parameter.requires_grad:
-                with _editable(parameter):
-                    parameter += 0.02 * torch.randn(parameter.shape, generator=generator).to(parameter)
+                with shards.gathered([parameter], to_change=True):
+                    whole = shards.whole(parameter)
+                    whole += 0.02 * torch.randn(whole.shape, generator=generator).to(whole)
     return policy
-
-
-def _editable(parameter):
-    if not hasattr(parameter, "ds_id"):
-        return nullcontext()
-    from deepspeed.runtime.zero import GatheredParameters
-
-    return GatheredParameters(parameter, modifier_rank=0)
 
 
 def sentence(rng, least=1, most=12):

@@ -25,9 +25,11 @@ from swiftrl.data.media.inputs import Prompt
 from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, stats_of
 from swiftrl.data.tokenised import Tokenised
+from swiftrl.distributed import fsdp
 from swiftrl.distributed.zero import loading_teacher
 from swiftrl.errors import require
 from swiftrl.model.device import choose_device
+from swiftrl.model.divisors import check_divisors
 from swiftrl.model.families import is_mxfp4
 from swiftrl.model.load import causal_lm, load_base, with_adapter, with_adapter_shape
 from swiftrl.model.parts import Parts
@@ -69,7 +71,8 @@ class _Start(TrainerCallback):
             trainer.generated_scores = GeneratedScores(trainer.method, self.encoder, self.prompts)
         self.batching.try_out(trainer.method)
         parts = Parts(causal_lm(trainer.model)) if runner.vision else None
-        print_plan(trainer.options, trainer.model, runner.mode, parts)
+        with runner.backend.plain_layers():
+            print_plan(trainer.options, trainer.model, runner.mode, parts)
         say(f"Batching {self.batching}\n")
 
 
@@ -135,6 +138,8 @@ def assemble(options: Options, splits: Splits) -> Run:
     with explaining_memory(estimate, lambda: "loading the models"):
         base, trained_tokens = _load_base(options, source, peft_config, checked)
         reference = {"ref_model": aux.reference.frozen()} if aux.reference else {}
+        if reference and options.fsdp:  # before TRL would move all of it to the GPU
+            fsdp.shard(reference["ref_model"], options, config.device)
         teacher = None
         if aux.teacher:
             with loading_teacher(options, config):
@@ -216,6 +221,7 @@ def _with_data_facts(options: Options, rows: Tokenised, ptx_rows: Tokenised | No
 def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
     """Try the tuning flags on a model without weights, and return the adapters' config."""
     model = skeleton(options, source)
+    check_divisors(options, model)
     if options.tuner_type == "full":
         freeze(options, source, model)
     if options.max_tokens_per_micro_batch and (term := options.micro_batch_term):

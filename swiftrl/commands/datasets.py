@@ -69,7 +69,7 @@ def _check_size(options: Options, rows: int) -> None:
         )
     elif options.dataloader_drop_last:
         require(
-            rows >= options.per_device_train_batch_size * options.world_size,
+            rows >= options.per_device_train_batch_size * options.loading_ranks,
             f"--dataloader_drop_last true would drop all {rows} rows. Leave it out, or use a smaller batch.",
         )
 

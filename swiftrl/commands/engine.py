@@ -60,7 +60,7 @@ def _check_colocated(options: Options, source: ModelSource) -> None:
         return
     for flag, what in (("offload_model", "param"), ("offload_optimizer", "optimizer")):
         if getattr(options, flag):
-            notice_no_effect(options, offloads(options, what), flag, "where DeepSpeed offloads already")
+            notice_no_effect(options, offloads(options, what), flag, "where DeepSpeed or FSDP2 offloads already")
 
 
 def context_needed(options: Options, source: ModelSource, datasets: list[Dataset | None]) -> int:

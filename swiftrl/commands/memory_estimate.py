@@ -28,7 +28,7 @@ from swiftrl.planning.memory import MARGIN, usable
 from swiftrl.planning.passes import mean_pass
 from swiftrl.planning.report import in_one_line
 from swiftrl.planning.search import BATCH, Estimate, estimate, fastest, ranked
-from swiftrl.planning.suggestions import shorter_rows
+from swiftrl.planning.suggestions import shorter_rows, splitting_rows
 
 WORTH_SAYING = 0.15  # the share of a step's time that another layout must save to be suggested
 LEANER = 0.75  # after an OOM, suggest a layout that needs at most this share of the failed peak
@@ -124,6 +124,7 @@ class MemoryEstimate:
             lines.append("That should have fitted, so look for another program that holds memory there.")
         elif (shortfall := given.memory.peak - usable(self.cluster)) > 0:
             lines.append(f"With a margin of {MARGIN:.0%}, that is {shortfall / GIB:.2f} GiB too much.")
+        lines += filter(None, [splitting_rows(self.job, given.layout, self.cluster)])
         if not found:
             shorter = not given.fits and shorter_rows(self.job, given.layout, self.cluster, micro_batches.FLAGS)
             return "\n".join([*lines, f"No layout needs less. Try {shorter or SMALLER}."])

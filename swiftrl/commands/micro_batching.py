@@ -171,10 +171,9 @@ class MicroBatching:
     def _require_one_row(self, method: Method[LossInputs], longest: int, shortest: int) -> None:
         """Called if the worst case does not fit. It stops the run only for a row that the run is sure to meet."""
         options = self.options
-        rows_a_step = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
         epochs = options.num_train_epochs
         if options.max_steps > 0:
-            epochs = options.max_steps * rows_a_step / len(self.rows.dataset)
+            epochs = options.max_steps * options.global_batch / len(self.rows.dataset)
         meets_all = epochs >= 1 and not (options.streaming or options.dataloader_drop_last or options.has_sampler)
         index = longest if meets_all and not options.resume_from_checkpoint else shortest
         unit = memory_trial.smallest_unit(method.runner, self.rows.dataset[index])
@@ -205,7 +204,10 @@ def _stored_args(options: Options) -> dict[str, Any]:
     if not options.resume_from_checkpoint or options.resume_only_model:
         return {}
     stored = read_record(Path(options.resume_from_checkpoint, "args.json"))
-    return stored if "swiftrl_version" in stored and stored.get("world_size") == options.world_size else {}
+    ranks = stored.get("world_size"), stored.get("sequence_parallel_size", 1)
+    return (
+        stored if "swiftrl_version" in stored and ranks == (options.world_size, options.sequence_parallel_size) else {}
+    )
 
 
 def _stored_setting(options: Options) -> MicroBatchSetting | None:

@@ -27,7 +27,7 @@ from swiftrl.planning.hardware import Cluster, cluster_of
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Lengths, sampled
-from swiftrl.planning.plan import make_plan, runners_up
+from swiftrl.planning.plan import confidence, make_plan, runners_up
 from swiftrl.planning.report import report
 from swiftrl.planning.search import ranked
 from swiftrl.planning.suggestions import suggestions
@@ -67,8 +67,9 @@ def auto_parallel(options: Options) -> str:
     settled = free - set(micro_batches.FLAGS)  # the run chooses those, and can lower them after an OOM
     chosen = flags.as_text({name: v for name, v in flags.settings(best, given, cluster).items() if name in settled})
     say(f"Layout   {chosen or 'as given'}")
-    for found, why in runners_up(best, others):
+    for found, why in (nearest := runners_up(best, others)):
         say(f"         not {flags.changes(found.layout, best.layout)}, which {why.replace('as fast', 'is as fast')}")
+    say(f"         {confidence(best, nearest, cluster)}")
     return chosen
 
 

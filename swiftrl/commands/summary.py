@@ -48,7 +48,7 @@ def print_plan(options: Options, model: PreTrainedModel, packing: ForwardMode, p
     tuning = f"LoRA rank {options.lora_rank}" if options.tuner_type == "lora" else "full tuning"
     mixed = "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype
     precision = options.torch_dtype if mixed == options.torch_dtype else f"{options.torch_dtype} mixed with {mixed}"
-    batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
+    batch = options.global_batch
     unit = "pairs" if options.row_kind == "pairs" else "rows"
     if options.has_rewards:
         unit = f"completions in groups of {options.num_generations}" if options.num_generations > 1 else "completions"
@@ -80,10 +80,11 @@ def _quantisation(options: Options, model: PreTrainedModel, total: int) -> str:
 
 
 def _sharding(options: Options) -> str:
-    if not options.deepspeed:
-        return ""
     moved = [name for name, what in (("optimizer", "optimizer"), ("weights", "param")) if offloads(options, what)]
-    return f", ZeRO-{zero_stage(options)}" + (f" with the {' and '.join(moved)} offloaded" if moved else "")
+    engine = f", ZeRO-{zero_stage(options)}" if options.deepspeed else ", FSDP2" if options.fsdp else ""
+    sizes = zip(("sequence", "tensor", "expert"), options.parallel_sizes, strict=True)
+    split = "".join(f", {kind} parallel {size}" for kind, size in sizes if size > 1)
+    return engine + (f" with the {' and '.join(moved)} offloaded" if moved else "") + split
 
 
 def _engine(options: Options) -> str:

@@ -12,13 +12,11 @@ ModelCall = Callable[..., dict[str, Tensor]]
 
 class Backend:
     steps_optimizer = False  # whether `step` does; otherwise transformers' Trainer does, after the training step
+    shards_weights = False
 
-    def __init__(self, accelerator: Accelerator) -> None:
+    def __init__(self, accelerator: Accelerator, policy: nn.Module) -> None:
         self.accelerator = accelerator
-
-    @property
-    def shards_weights(self) -> bool:
-        return False
+        self.policy = policy
 
     def start(self, wrapped: nn.Module) -> None:
         """Called with the wrapped model, before it first runs."""
@@ -47,3 +45,15 @@ class Backend:
     def step(self) -> bool:
         """Update the weights, if `steps_optimizer`. False if the gradients were not finite, and nothing changed."""
         raise NotImplementedError
+
+    def needs_all_ranks(self, trained: bool) -> bool:
+        """Whether the vision parts must now run on every rank or none: to gather weights, or to reduce gradients."""
+        return False
+
+    def plain_layers(self) -> AbstractContextManager[None]:
+        """A context in which the policy has its own layers and names of weights. Those may still be sharded."""
+        return nullcontext()
+
+    def gather_full_params(self) -> AbstractContextManager[None]:
+        """A context in which every rank holds the policy's full weights, and can run it on its own."""
+        return nullcontext()

@@ -104,6 +104,8 @@ def join_ranks() -> None:
     if hasattr(cpp_extension, "FileBaton"):
         cpp_extension.FileBaton = _BuildLock
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # AutoTP would sum over CPU ranks in shared memory, which crashes unless DeepSpeed's own launcher has set that up.
+    deepspeed.comm.comm.cdb.shm_vector_kernel_level = 0
 
 
 class ZeroBackend(Backend):
@@ -111,13 +113,9 @@ class ZeroBackend(Backend):
     engine: "DeepSpeedEngine"  # from `start` on: it exists only once training begins
 
     def __init__(self, accelerator: Accelerator, policy: nn.Module) -> None:
-        super().__init__(accelerator)
-        self.policy = policy
+        super().__init__(accelerator, policy)
+        self.shards_weights = self.is_stage_3 = accelerator.state.deepspeed_plugin.zero_stage == 3
         self._is_gathered = False
-
-    @property
-    def shards_weights(self) -> bool:
-        return bool(self.accelerator.state.deepspeed_plugin.zero_stage == 3)
 
     def start(self, wrapped: "DeepSpeedEngine") -> None:
         self.engine = wrapped
@@ -151,7 +149,7 @@ class ZeroBackend(Backend):
             )
             return outputs
 
-        return call if self.shards_weights and torch.is_grad_enabled() else model
+        return call if self.is_stage_3 and torch.is_grad_enabled() else model
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """DeepSpeed does not know how many micro-batches a step has, so it is told which one is the last."""
@@ -171,12 +169,11 @@ class ZeroBackend(Backend):
         return bool(engine.was_step_applied())
 
     def needs_all_ranks(self, trained: bool) -> bool:
-        """Whether a layer must now run on every rank or none: to gather its weights, or to reduce its gradients."""
-        return (self.shards_weights and not self._is_gathered) or (trained and torch.is_grad_enabled())
+        return (self.is_stage_3 and not self._is_gathered) or (trained and torch.is_grad_enabled())
 
     @contextmanager
     def gather_full_params(self) -> Iterator[None]:
-        """Every rank holds the policy's full weights, without ZeRO-3's hooks, so that each can run it on its own."""
+        """ZeRO-3's hooks are off meanwhile."""
         self.engine.empty_partition_cache()
         with shards.gathered(self.policy.parameters()):
             remove_hooks(self.engine)

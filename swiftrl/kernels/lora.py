@@ -19,12 +19,12 @@ PREPARED = "swiftrl_prepared"  # a LoRA layer's attribute while its block runs: 
 
 
 def suits(layer: nn.Module) -> bool:
-    """The weights are read directly, which neither quantised nor sharded ones allow."""
+    """The weights are read directly, which neither quantised ones nor ZeRO-3 allow."""
     return type(layer) is lora.Linear and is_plain_lora(layer) and is_whole_linear(layer.base_layer)
 
 
 def is_whole_linear(layer: object) -> bool:
-    return type(layer) is nn.Linear and not shards.is_sharded(layer.weight)
+    return type(layer) is nn.Linear and not shards.under_zero3(layer.weight)
 
 
 def forward(layer: lora.Linear, x: Tensor) -> Tensor:

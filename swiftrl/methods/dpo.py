@@ -74,15 +74,15 @@ class Dpo(Method[None]):
 
     def _precompute(self, rows: Dataset) -> list[tuple[int, list[float]]]:
         """For this rank's share of the rows, as many at a time as it has in a step."""
-        runner, mesh, options = self.runner, self.context.mesh, self.options
-        size = options.per_device_train_batch_size * options.gradient_accumulation_steps * mesh.size
+        runner, mesh, options = self.runner, self.context.loading_mesh, self.options
+        size = options.global_batch
         is_hidden = None if is_first_rank() and not options.disable_tqdm else True
         known = []
         for start in trange(0, len(rows), size, desc="Scoring by the reference", leave=False, disable=is_hidden):
             own = [rows[index] for index in range(start + mesh.rank, min(start + size, len(rows)), mesh.size)]
             step = load_step(runner.load_rows, Step([own]))
             runner.report_skips(step.rows)
-            (units,) = pair_units(step)
+            (units,) = runner.for_model_ranks(pair_units(step))
             known += runner.retrying_after_oom(partial(self._score_pairs, units))
         return known
 

@@ -70,10 +70,10 @@ class Gkd(Method[GkdInputs]):
             return [[_unit(row, conversation(row), GkdInputs()) for row in step.rows]]
 
         indices: list[int] = []  # of the rows in the step, as a single process would have loaded it
-        first = 0
+        first, mesh = 0, context.loading_mesh
         for rows in step.micro_batches:
-            indices += range(first + context.mesh.rank * len(rows), first + (context.mesh.rank + 1) * len(rows))
-            first += context.mesh.size * len(rows)
+            indices += range(first + mesh.rank * len(rows), first + (mesh.rank + 1) * len(rows))
+            first += mesh.size * len(rows)
         prompts = list(map(as_prompt, step.rows))
         generation = self.generation if self._is_on_policy else self.teacher_generation
         if generation.episode_loop:
@@ -104,33 +104,38 @@ class Gkd(Method[GkdInputs]):
             inputs = [replace(u.inputs, teacher_states=own) for u, own in zip(units, states, strict=True)]
         return [[replace(unit, inputs=own) for unit, own in zip(units, inputs, strict=True)]]
 
-    def _divergence(self, head: LmHead, states: Tensor, inputs: list[GkdInputs]) -> Tensor:
-        """The memory trial has states and no inputs, and gets zeros for the teacher."""
-        options, count = self.options, len(states)
-        if k := options.gkd_logits_topk:
+    def _teacher_outputs(self, batch: PackedBatch, inputs: list[GkdInputs]) -> tuple[Tensor, ...]:
+        """The teacher's likeliest tokens and their logits, or its states. The memory trial has no inputs: zeros."""
+        count = len(batch.targets)
+        if k := self.options.gkd_logits_topk:
             known = [each.top_k for each in inputs if each.top_k]
-            known = known or [TopK(states.new_zeros(count, k, dtype=torch.long), states.new_zeros(count, k))]
-            ids, logits = torch.cat([each.ids for each in known]), torch.cat([each.logits for each in known])
+            zeros = batch.targets.new_zeros(count, k)
+            known = known or [TopK(zeros, zeros.float())]
+            return torch.cat([each.ids for each in known]), torch.cat([each.logits for each in known])
+        assert isinstance(self.teacher, LocalTeacher)
+        states = [each.teacher_states for each in inputs if each.teacher_states is not None]
+        weight = self.teacher.head.weight
+        return (torch.cat(states) if states else weight.new_zeros(count, weight.size(1)),)
+
+    def _divergence(self, head: LmHead, states: Tensor, theirs: tuple[Tensor, ...]) -> Tensor:
+        options = self.options
+        if options.gkd_logits_topk:
+            ids, logits = theirs
             return divergence(head.logits_of(states, ids), logits, options.beta, options.temperature)
         assert isinstance(self.teacher, LocalTeacher)
-        theirs, weight = (
-            [each.teacher_states for each in inputs if each.teacher_states is not None],
-            self.teacher.head.weight,
-        )
-        teacher_states = torch.cat(theirs) if theirs else weight.new_zeros(count, weight.size(1))
-        return head.divergence(states, self.teacher.head, teacher_states, options.beta, options.temperature)
+        return head.divergence(states, self.teacher.head, theirs[0], options.beta, options.temperature)
 
     def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[GkdInputs]]) -> Outputs:
         options = self.options
 
-        def head(student: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
-            values = {"divergence": self._divergence(LmHead.of(student), states, [unit.inputs for unit in units])}
+        def head(student: PreTrainedModel, states: Tensor, targets: Tensor, *theirs: Tensor) -> dict[str, Tensor]:
+            values = {"divergence": self._divergence(LmHead.of(student), states, theirs)}
             if self._is_on_policy:
                 with torch.no_grad():
                     return values | LogProbHead(options.temperature)(student, states, targets)
             return values | (LogProbHead()(student, states, targets) if options.sft_alpha else {})
 
-        return self.runner.forward(model, batch, head)
+        return self.runner.forward(model, batch, head, extras=self._teacher_outputs(batch, [u.inputs for u in units]))
 
     def loss(self, outputs: Outputs, units: list[Unit[GkdInputs]]) -> LossOutput:
         terms = {"divergence": outputs.values["divergence"]}

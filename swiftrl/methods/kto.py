@@ -46,7 +46,7 @@ class Kto(Method[KtoInputs]):
         if not self.context.training:
             return [[unit] for unit in self._held_out_units(step.rows)]
         # A micro-batch spans all ranks. Its first row gets the response of its last, unless that is the row itself.
-        gathered = [self.context.mesh.concatenate(list(map(_response, rows))) for rows in step.micro_batches]
+        gathered = [self.context.loading_mesh.concatenate(list(map(_response, rows))) for rows in step.micro_batches]
         last = gathered[-1][0][-1]
         before = last if len(gathered) > 1 else self._previous["train"] or last
         prepared = []
@@ -59,7 +59,7 @@ class Kto(Method[KtoInputs]):
 
     def _held_out_units(self, rows: list[LoadedRow]) -> list[Unit[KtoInputs]]:
         """Each gets the response before it in the data, whatever the batch size. The first keeps its own."""
-        responses, own = self.context.mesh.concatenate(list(map(_response, rows)))
+        responses, own = self.context.loading_mesh.concatenate(list(map(_response, rows)))
         shifted = [self._previous["eval"] or responses[0], *responses]
         self._previous["eval"] = responses[-1]
         return list(map(self._unit, rows, shifted[own]))
@@ -83,7 +83,7 @@ class Kto(Method[KtoInputs]):
     def loss(self, outputs: Outputs, units: list[Unit[KtoInputs]]) -> LossOutput:
         options = self.options
         kl = torch.stack([outputs.values["kl"].sum(), outputs.values["kl"].new_full((), len(units))])
-        total, count = self.context.mesh.sum(kl) if self.context.training else kl
+        total, count = self.context.loading_mesh.sum(kl) if self.context.training else kl
         kl = (total / count.clamp(min=1)).clamp(min=0)
 
         log_probs = outputs.rows("log_probs").sum(dim=1)

@@ -69,7 +69,7 @@ class OnPolicyMethod(Method[Episode]):
 
     def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[Episode]]]:
         micro_batches = self._training_episodes(step) if self.context.training else self._held_out_episodes(step)
-        tokens = [episode.mean_loss_tokens for episode in chain(*micro_batches)]
+        tokens = self.runner.for_model_ranks([episode.mean_loss_tokens for episode in chain(*micro_batches)])
         self._mean_loss_tokens = fmean(tokens) if any(tokens) else 1.0  # without tokens the loss is 0 in any case
         return [list(map(self.unit, episodes)) for episodes in micro_batches]
 

@@ -55,7 +55,7 @@ class PolicyObjective:
 
     def _entropy_threshold(self, entropies: Tensor) -> Tensor | float:
         """In training, a micro-batch spans all ranks."""
-        mesh = self.context.mesh
+        mesh = self.context.meshes.data
         if self.context.training and mesh.size > 1:
             entropies = torch.cat(mesh.gather(entropies.cpu()))
         return entropies.float().quantile(1 - self.entropy_share) if len(entropies) else 0.0

@@ -78,8 +78,8 @@ class AuxModel:
 
     def shares_base(self, run: Options) -> bool:
         """Whether it can reuse the policy's base weights. They must not change in training, and must not be 8-bit."""
-        # An 8-bit weight hands its scales to the first layer that runs it.
-        untouched = run.tuner_type == "lora" and run.keeps_base and run.quant_bits != 8
+        # An 8-bit weight hands its scales to the first layer that runs it, and FSDP2 shards each model on its own.
+        untouched = run.tuner_type == "lora" and run.keeps_base and run.quant_bits != 8 and not run.fsdp
         return untouched and Path(self.options.model).resolve() == Path(run.model).resolve()
 
     def as_critic(self) -> "AuxModel":

@@ -14,8 +14,9 @@ from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from swiftrl.distributed import shards
 
-# It takes the model, the states [outputs, hidden size] and the tokens that they predict [outputs].
-Head = Callable[[PreTrainedModel, Tensor, Tensor], dict[str, Tensor]]
+# It takes the model, the states [outputs, hidden size] and the tokens that they predict [outputs]; then any
+# `extras` of the forward pass.
+Head = Callable[..., dict[str, Tensor]]
 KERNEL_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # in TRL's order
 STATISTICS = ("entropy", "mean_logits", "is_top1")  # the outputs that are only logged, and give no gradient
 MISSING_TOKEN_LOGIT = -1e4
@@ -80,9 +81,10 @@ class LmHead:
     def resized(self, vocabulary: int) -> "LmHead":
         """An unsharded copy for this many tokens. Models of one family pad their vocabularies differently."""
         with shards.gathered([self.weight, self.bias]):
-            extra = vocabulary - len(self.weight)
-            bias = self.weight.new_zeros(len(self.weight)) if self.bias is None and extra > 0 else self.bias
-            weight = pad(self.weight.detach(), (0, 0, 0, extra))
+            weight, bias = shards.whole(self.weight), None if self.bias is None else shards.whole(self.bias)
+            extra = vocabulary - len(weight)
+            bias = weight.new_zeros(len(weight)) if bias is None and extra > 0 else bias
+            weight = pad(weight.detach(), (0, 0, 0, extra))
             bias = None if bias is None else pad(bias.detach(), (0, extra), value=MISSING_TOKEN_LOGIT)
             for tensor in (weight, bias):
                 if tensor is not None and "ds_status" in vars(self.weight):

@@ -21,7 +21,7 @@ from swiftrl.distributed import shards
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.model.families import needs_eager_attention
 from swiftrl.model.kernels import NO_HUB_KERNELS
-from swiftrl.model.parts import Parts
+from swiftrl.model.parts import Parts, has_dense_mlp, layers_in, text_part
 from swiftrl.model.source import ModelSource, hub_arguments, opening
 from swiftrl.model.token_rows import expose_head_bias, load_with_new_rows, train_token_rows
 from swiftrl.model.tuner import freeze, skeleton
@@ -59,9 +59,12 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
     if flag != "--model" or not options.trains:
         missing = [name for name in report["missing_keys"] if not scores or "lm_head" not in name]
         require_loaded(flag, options.model, missing)
-    if shards.is_sharded(next(model.parameters())):
+    if shards.under_zero3(next(model.parameters())):
         # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
         model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]
+        if options.sequence_parallel_size > 1:  # an MLP then runs in tiles, and ranks have unequally many
+            for layer in filter(has_dense_mlp, layers_in(text_part(model))):
+                shards.gather_as_one(layer.mlp)
     for module in model.modules():
         # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
         if getattr(module, "support_avx512bf16_for_cpu", False):

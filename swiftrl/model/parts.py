@@ -48,6 +48,11 @@ def layers_in(module: nn.Module) -> list[GradientCheckpointingLayer]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
+def has_dense_mlp(layer: nn.Module) -> bool:
+    names = dict(getattr(layer, "mlp", layer).named_children()).keys()
+    return "down_proj" in names and bool({"gate_proj", "up_proj", "gate_up_proj"} & names)
+
+
 class Parts:
     """Assigns a model's modules and parameters to its parts, by their names in the unwrapped transformers model."""
 

@@ -27,7 +27,7 @@ FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of 
 
 @dataclass(frozen=True)
 class DummyForward:
-    """Under DeepSpeed, ranks run the tower equally often. A rank with fewer images encodes this one in their place."""
+    """Under DeepSpeed and FSDP2, ranks run the tower equally often. One with fewer images encodes this instead."""
 
     item: MediaTensors
     needed: Callable[[bool], bool]  # whether this forward pass must run so, given whether a vision part trains
@@ -103,7 +103,7 @@ class Tower:
     def _features(self, items: list[MediaTensors]) -> ModelOutput:
         cached = items[0].feature_cache.setdefault(self.cache_key, {}) if self.cache else {}
         # Skipping stages would leave this rank out of their gathers.
-        if "vit" in self.training or (self.trains and shards.is_sharded(next(self.backbone.parameters()))):
+        if "vit" in self.training or (self.trains and shards.under_zero3(next(self.backbone.parameters()))):
             return self._run(items)
         if "aligner" in self.training:
             with self._caching(cached):

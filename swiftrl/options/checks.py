@@ -13,6 +13,7 @@ from swiftrl.options.loss_scale import parse_loss_scale
 from swiftrl.options.methods import check_method, check_reward_flags
 from swiftrl.options.no_effect import notice_unused_flags
 from swiftrl.options.options import Options
+from swiftrl.options.parallel import check_parallel
 from swiftrl.options.rope import check_rope_scaling
 from swiftrl.options.zero import check_zero
 
@@ -38,6 +39,7 @@ def check(options: Options, planning: bool = False) -> None:
     _check_training(options)
     _check_evaluation(options)
     check_zero(options)
+    check_parallel(options)
     if options.method != "sft":
         check_method(options)
     if options.has_rewards:

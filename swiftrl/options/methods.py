@@ -122,7 +122,7 @@ def check_reward_flags(options: Options) -> None:
 
 def _check_kto(options: Options) -> None:
     require(
-        options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size > 1,
+        options.global_batch > 1,
         "KTO's KL pairs each prompt with another row's response, and a step has one row. Use a larger batch.",
     )
     require(options.desirable_weight or options.undesirable_weight, "both of KTO's weights are 0. Raise one.")

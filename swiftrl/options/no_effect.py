@@ -158,10 +158,11 @@ def _notice_scale_flags(options: Options) -> None:
     if options.command == "rollout":
         return no_effect(not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
     samples = options.has_sampler or options.generates_in_evaluation
-    unsharded, engine = zero_stage(options) not in (3, None), options.engine
-    no_effect(unsharded, "zero_hpz_partition_size", "without ZeRO-3")
+    without_zero3, engine = zero_stage(options) not in (3, None), options.engine
+    unsharded = without_zero3 and not options.fsdp
+    no_effect(without_zero3, "zero_hpz_partition_size", "without ZeRO-3")
     if not options.ds3_gather_for_generation and (unsharded or engine or not samples):
-        notice_no_effect(options, True, "ds3_gather_for_generation", "unless the built-in sampler runs under ZeRO-3")
+        notice_no_effect(options, True, "ds3_gather_for_generation", "unless the sampler runs under ZeRO-3 or FSDP2")
     if not options.has_sampler:
         return None
     vllm_flags = [name for name in flags_in(VllmFlags, EngineFlags) if name not in _of_teacher_server(options)]
@@ -174,7 +175,8 @@ def _notice_scale_flags(options: Options) -> None:
     has_columns = engine == "server" and (options.reward_funcs or options.reward_model)
     no_effect(has_columns, "vllm_server_pass_dataset", "here: rewards run in the trainer, and get every column")
     no_effect(engine == "server" and options.vllm_server_base_url, "vllm_server_host vllm_server_port", "beside a URL")
-    no_effect(engine and unsharded, "move_model_batches", "without ZeRO-3: weights are sent a layer at a time")
+    is_whole = unsharded and options.parallel_sizes[1:] == (1, 1)
+    no_effect(engine and is_whole, "move_model_batches", "without sharded weights: they are sent a layer at a time")
     no_effect(engine == "colocate" and not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
     offloading = options.offload_model or options.offload_optimizer
     no_effect(engine == "colocate" and not offloading, "gc_collect_after_offload", "with nothing offloaded")

@@ -30,7 +30,7 @@ from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, Prefer
 from swiftrl.options.groups.model import ModelFlags, SourceFlags, TunerFlags
 from swiftrl.options.groups.planning import AutoFlags, PlanFlags
 from swiftrl.options.groups.rlhf import MethodFlags, PoolFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
-from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, ServerFlags, VllmFlags, ZeroFlags
+from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, ParallelFlags, ServerFlags, VllmFlags, ZeroFlags
 from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
 from swiftrl.options.groups.vision import VisionFlags
 from swiftrl.options.method_table import METHOD_TABLE, MethodSpec, RowKind
@@ -38,7 +38,7 @@ from swiftrl.redact import redacted_flag
 
 COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
-    AutoFlags, OutputFlags, PredictFlags, MetricFlags, BenchmarkFlags, CheckingFlags,
+    ParallelFlags, AutoFlags, OutputFlags, PredictFlags, MetricFlags, BenchmarkFlags, CheckingFlags,
 )  # fmt: skip
 EPISODES = (SchedulerFlags, ToolFlags, SandboxFlags)
 RLHF = (
@@ -134,7 +134,7 @@ class Options(
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
     AutoFlags, PlanFlags, PoolFlags, TeacherFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
     SchedulerFlags, ToolFlags, SandboxFlags, MetricFlags, PredictFlags, BenchmarkFlags, EvalFlags, SampleFlags,
-    QuantiseFlags, DeployFlags,
+    QuantiseFlags, DeployFlags, ParallelFlags,
 ):  # fmt: skip
     """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`.
 
@@ -249,8 +249,10 @@ class Options(
     @property
     def names_reference(self) -> bool:
         """Whether the reference is a separate model, loaded from --ref_model and --ref_adapters."""
-        differs_from_files = self.ref_adapters or (self.rope_scaling and self.has_reference)
-        return bool(self.ref_model or (differs_from_files and self.tuner_type == "full"))
+        # Otherwise TRL loads full tuning's reference, which leaves no chance to change or shard it first.
+        is_changed = self.rope_scaling or self.fsdp or self.sequence_parallel_size > 1
+        not_by_trl = self.ref_adapters or (is_changed and self.has_reference)
+        return bool(self.ref_model or (not_by_trl and self.tuner_type == "full"))
 
     @property
     def keeps_base(self) -> bool:
@@ -295,6 +297,25 @@ class Options(
         return environment.world_size()
 
     @property
+    def parallel_sizes(self) -> tuple[int, int, int]:
+        """Sequence, tensor and expert."""
+        return self.sequence_parallel_size, self.deepspeed_autotp_size, self.expert_parallel_size
+
+    @property
+    def model_parallel_size(self) -> int:
+        """The ranks that run each micro-batch together."""
+        return self.sequence_parallel_size * self.deepspeed_autotp_size
+
+    @property
+    def loading_ranks(self) -> int:
+        """The ranks that load rows of their own, as in ms-swift. With rollouts all do, so that all sample and score."""
+        return self.world_size if self.has_rewards else max(1, self.world_size // self.model_parallel_size)
+
+    @property
+    def global_batch(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.loading_ranks
+
+    @property
     def engine(self) -> str | None:
         """Where vLLM samples: colocate or server. None if it does not."""
         return self.vllm_mode if self.use_vllm and self.has_sampler else None
@@ -321,4 +342,5 @@ class Options(
         if self.auto_parallel:
             values["auto_parallel_flags"] = self.chosen
         values = {name: redacted_flag(name, value) for name, value in values.items()}
-        return {"command": self.command, **values, "world_size": self.world_size, "env": environment.media_settings()}
+        ranks = {"world_size": self.world_size, "loading_ranks": self.loading_ranks}
+        return {"command": self.command, **values, **ranks, "env": environment.media_settings()}

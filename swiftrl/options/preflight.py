@@ -22,12 +22,10 @@ def check_ready(options: Options) -> None:
         zero_config(options)
     if options.teacher_deepspeed and options.loads_teacher:
         zero_config(replace(options, deepspeed=options.teacher_deepspeed))
-    for backend in ("DEEPSPEED", "FSDP"):
-        require(
-            os.environ.get(f"ACCELERATE_USE_{backend}", "").lower() != "true"
-            or (backend == "DEEPSPEED" and options.deepspeed),
-            f"accelerate is set to use {backend}. Launch without that, and give swiftrl --deepspeed.",
-        )
+    require(
+        os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() != "true" or options.deepspeed,
+        "accelerate is set to use DeepSpeed. Launch without that, and give swiftrl --deepspeed.",
+    )
     if options.engine == "colocate":
         require_package("vllm", "--use_vllm true")
     for name in ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters"):

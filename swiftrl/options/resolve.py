@@ -12,8 +12,10 @@ from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
 from swiftrl.options.agents import resolve_agent
 from swiftrl.options.flag import BOOLEANS, DERIVED
+from swiftrl.options.fsdp import resolve_fsdp
 from swiftrl.options.options import Options, Quantisation
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
+from swiftrl.options.zero import with_sizes_of_config
 
 GLOBAL_BATCH = 16
 MAX_NEW_TOKENS = 2048
@@ -34,7 +36,7 @@ def resolve(options: Options) -> Options:
     options = _resolve_model(options)
     options = resolve_agent(_resolve_method(options))
     if options.trains:
-        options = inherit(options)
+        options = with_sizes_of_config(resolve_fsdp(inherit(options)))
     options = _resolve_batches(options)
     return _resolve_evaluation(options)
 

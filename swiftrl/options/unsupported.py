@@ -14,7 +14,7 @@ from swiftrl.options.options import AFTER_TRAINING, FLAG_GROUPS, flags_in
 # For each flag, the value that matches swiftrl's behaviour and is accepted silently.
 AS_IT_IS: dict[str, str | bool] = {
     "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
-    "sequence_parallel_size": "1", "tuner_backend": "peft", "lora_dtype": "float32",
+    "tuner_backend": "peft", "lora_dtype": "float32",
     "template_backend": "jinja", "train_sampling_strategy": "random", "packing_strategy": "binpack",
     "num_beams": "1", "sampler_type": "sample", "eval_backend": "Native", "resume": True,
 }  # fmt: skip
@@ -58,9 +58,8 @@ UNSUPPORTED = {
         "llamapro_* fourier_* adapter_act adapter_length lora_ga_* optimizer use_unsloth use_badam use_apollo"
     ),
     "Leave it out: adapters are kept in float32.": "lora_dtype",
-    "Use --deepspeed zero3 to shard the model. Rows and layers are never split over GPUs.": (
-        "fsdp* sequence_parallel_size device_map max_memory deepspeed_autotp_size parallelism_config "
-        "accelerator_config use_ray device_groups"
+    "Use --deepspeed, --fsdp or --sequence_parallel_size; docs/scaling.md says which.": (
+        "fsdp_* device_map max_memory parallelism_config accelerator_config use_ray device_groups"
     ),
     "Only --task_type causal_lm is trained.": "num_labels problem_type mrl_dims",
     "Use --multi_turn_scheduler; docs/agents.md shows one.": "multi_turn_func",

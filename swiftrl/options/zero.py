@@ -1,6 +1,7 @@
 """Builds DeepSpeed's config from --deepspeed, a preset or a user's file, and checks it against the flags."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from swiftrl.errors import UserError, did_you_mean, require
@@ -11,8 +12,23 @@ from swiftrl.options.options import Options
 TO_CPU = {"device": "cpu", "pin_memory": True}
 LOSS_SCALING = {"loss_scale": 0, "initial_scale_power": 16, "loss_scale_window": 1000, "hysteresis": 2}
 BLOCKS = ("zero_optimization", "fp16", "bf16", "optimizer", "scheduler")
-# These split sequences or layers over ranks, which packed rows do not support.
-OTHER_PARALLELISM = ("tensor_parallel", "sequence_parallel_size", "pipeline", "expert_parallel", "hybrid_engine")
+UNSUPPORTED = {
+    "sequence_parallel_size": "Use the flag --sequence_parallel_size.",
+    "pipeline": "Remove it; ZeRO-3 shards a large model.",
+    "hybrid_engine": "Remove it.",
+}
+# Each flag, with the block and the key that stand for it in a config.
+SIZE_KEYS = {
+    "deepspeed_autotp_size": ("tensor_parallel", "autotp_size"),
+    "expert_parallel_size": ("expert_parallel", "autoep_size"),
+}
+LAYERS = r"(base_model\.model\.)?model\.(language_model\.)?layers\.\d+\."  # a vision tower's are left whole
+# The embedding and the LM head stay whole, since the chunked loss reads the head's weight itself.
+TENSOR_PARALLEL_LAYERS = [
+    {"patterns": [rf"{LAYERS}(self_attn\.[qkv]|mlp\.gate|mlp\.up)_proj\.weight$"], "partition_type": "column"},
+    {"patterns": [rf"{LAYERS}(self_attn\.o|mlp\.down)_proj\.weight$"], "partition_type": "row"},
+    {"patterns": [rf"{LAYERS}self_attn\.[qk]_norm\.weight$"], "partition_type": "skip", "grad_allreduce": True},
+]
 
 
 def check_zero(options: Options) -> None:
@@ -23,8 +39,8 @@ def check_zero(options: Options) -> None:
         raise UserError(f"--deepspeed {name} is neither a preset nor a JSON file.{did_you_mean(name, ZERO_PRESETS)}")
     config = zero_config(options)
     _check_agreement(config, options)
-    for key in OTHER_PARALLELISM:
-        require(key not in config, f"--deepspeed: `{key}` is not supported. Remove it; ZeRO-3 shards a large model.")
+    for key, fix in UNSUPPORTED.items():
+        require(key not in config, f"--deepspeed: `{key}` is not supported. {fix}")
     replaced = {
         "optimizer": "optim optim_args vit_lr aligner_lr lorap_lr_ratio critic_learning_rate",
         "scheduler": "lr_scheduler_kwargs",
@@ -48,6 +64,24 @@ def check_zero(options: Options) -> None:
         )
 
 
+def with_sizes_of_config(options: Options) -> Options:
+    """A config's own tensor-parallel or expert-parallel size counts as that flag."""
+    name = options.deepspeed or ""
+    if not (name.lstrip().startswith("{") or os.path.isfile(name)):
+        return options
+    config = json_object("deepspeed", name)
+    for flag, (block, key) in SIZE_KEYS.items():
+        own = config.get(block, {})
+        require(isinstance(own, dict), f"--deepspeed: `{block}` must be a JSON object. Fix it.")
+        if others := own.keys() - {key, "enabled", "preset_model", "use_grouped_mm"}:
+            raise UserError(f"--deepspeed: `{block}.{min(others)}` is not supported. Give only `{key}`.")
+        size = own.get(key, 1) or 1 if own.get("enabled", True) else 1
+        require(type(size) is int and size > 0, f"--deepspeed: `{block}.{key}` must be a whole number. Fix it.")
+        if flag not in options.given:
+            options = replace(options, **{flag: size})
+    return options
+
+
 def zero_stage(options: Options) -> int | None:
     """The ZeRO stage: 0 without DeepSpeed, and None if the config file does not exist."""
     if not options.deepspeed:
@@ -56,7 +90,9 @@ def zero_stage(options: Options) -> int | None:
 
 
 def offloads(options: Options, what: str) -> bool:
-    """Whether DeepSpeed offloads `what`, which is "optimizer" or "param"."""
+    """Whether DeepSpeed or FSDP2 offloads `what`, which is "optimizer" or "param"."""
+    if options.fsdp:
+        return options.fsdp.endswith("_offload")
     block = options.deepspeed and zero_config(options)["zero_optimization"].get(f"offload_{what}")
     return isinstance(block, dict) and block.get("device", "none") != "none"
 
@@ -80,6 +116,7 @@ def zero_config(options: Options) -> dict[str, Any]:
     zero = config.setdefault("zero_optimization", {})
     stage = zero.setdefault("stage", 0)
     require(type(stage) is int and 0 <= stage <= 3, f"--deepspeed: ZeRO has no stage {stage!r}. Use 0, 1, 2 or 3.")
+    _set_parallelism(config, options)
     if stage == 3:
         zero.pop("stage3_gather_fp16_weights_on_model_save", None)
         zero["stage3_gather_16bit_weights_on_model_save"] = True  # so that checkpoints hold unsharded weights
@@ -89,6 +126,17 @@ def zero_config(options: Options) -> dict[str, Any]:
         if options.zero_hpz_partition_size:
             zero["zero_hpz_partition_size"] = options.zero_hpz_partition_size
     return config
+
+
+def _set_parallelism(config: dict[str, Any], options: Options) -> None:
+    config.pop("tensor_parallel", None)
+    if (size := options.deepspeed_autotp_size) > 1:
+        layers = {"use_default_specs": False, "layer_specs": TENSOR_PARALLEL_LAYERS}
+        config["tensor_parallel"] = {"autotp_size": size, "partition_config": layers}
+    experts = config.pop("expert_parallel", {})
+    if (size := options.expert_parallel_size) > 1:
+        own = {"enabled": True, "autoep_size": size, "moe_layer_pattern": f"{LAYERS}mlp"}
+        config["expert_parallel"] = {"use_grouped_mm": bool(options.bf16) and not options.use_cpu} | experts | own
 
 
 def _preset(name: str) -> dict[str, Any]:
@@ -115,7 +163,7 @@ def _check_agreement(config: dict[str, Any], options: Options) -> None:
     expected = {
         "train_micro_batch_size_per_gpu": batch,
         "gradient_accumulation_steps": steps,
-        "train_batch_size": batch * steps * options.world_size,
+        "train_batch_size": options.global_batch,
         "gradient_clipping": options.max_grad_norm,
         "fp16.enabled": options.fp16,
         "bf16.enabled": options.bf16,

@@ -5,7 +5,7 @@ pass. Any other call gets plain SDPA, or under `EAGER_NAME` the model's own eage
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from swiftrl.model.families import QueryTemperature, attention_chunk
-from swiftrl.packing import prefix_cache
+from swiftrl.packing import prefix_cache, row_shard
 from swiftrl.packing import recurrence as recurrence_module
 from swiftrl.packing.recurrence import Recurrence
 
@@ -74,9 +74,25 @@ def _dispatch(
     )
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
+    if shard := kwargs.get(row_shard.KEYWORD):
+        query, key, value, settings = _by_heads(shard, query, key, value, settings)
     if cache := kwargs.get(prefix_cache.KEYWORD):
         key, value = cache.extended((module, "keys"), key), cache.extended((module, "values"), value)
-    return attention(query, key, value, settings), None
+    output = attention(query, key, value, settings)
+    return shard.by_tokens(output) if shard else output, None
+
+
+def _by_heads(
+    shard: row_shard.RowShard, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
+) -> tuple[Tensor, Tensor, Tensor, AttentionSettings]:
+    """From this rank's tokens with all heads, to all tokens with this rank's heads."""
+    if settings.temperature:  # the layer has counted the tokens from the start of the shard
+        indices = torch.arange(shard.start, shard.start + shard.width, device=query.device)
+        query = settings.temperature.corrected(query, indices[None])
+    if settings.sinks is not None:
+        settings = replace(settings, sinks=settings.sinks[shard.own_heads(query.size(1))])
+    query, key, value = (shard.by_heads(each.transpose(1, 2)).transpose(1, 2) for each in (query, key, value))
+    return query, key, value, settings
 
 
 def _explicit_mask(**settings: Any) -> Tensor | None:

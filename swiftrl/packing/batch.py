@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Media
 from swiftrl.model import tower
+from swiftrl.packing import row_shard
 from swiftrl.packing.attention import SegmentAttention
 from swiftrl.packing.attention_interface import mixing_inputs
 from swiftrl.packing.media import items_of, padded_inputs, positions, segment_attention
@@ -121,13 +122,15 @@ def _packed_row(
     segments = [Segment(node.end - node.start, node.parent) for node in nodes]
     media = [sequences[node.members[0]].media for node in nodes]
     held_media = [own if node.start == 0 else None for node, own in zip(nodes, media, strict=True)]
-    read = None if sequences[0].in_router_loss else sorted(set(output_index))
+    read = None if sequences[0].in_router_loss or mode.ranks.size > 1 else sorted(set(output_index))
     if start:
         attention = SegmentAttention(_after_prefix(segments, start), mode.varlen, read)
     else:
         attention = segment_attention(model, segments, held_media, mode.varlen, read)
     inputs = mixing_inputs(attention, SegmentRecurrence(segments), model.device)
     inputs |= {"input_ids": torch.tensor([ids]), "position_ids": _position_ids(nodes, media, model)}
+    if mode.ranks.size > 1:
+        inputs[row_shard.KEYWORD] = row_shard.RowShard.of(mode.ranks, len(ids), output_index, model.device)
     if any(held_media):
         inputs[tower.KEYWORD] = items_of(held_media)
     repeats = numpy.repeat([len(node.members) for node in nodes], [segment.length for segment in segments])

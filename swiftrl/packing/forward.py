@@ -6,6 +6,7 @@ The head runs inside the model's own call, so that DDP and DeepSpeed see it as p
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -13,8 +14,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from swiftrl.model.families import needs_eager_attention
 from swiftrl.model.head import Head, hidden_state_head
-from swiftrl.model.parts import run_backbone, text_part
-from swiftrl.packing import prefix_cache
+from swiftrl.model.parts import decoder_of, run_backbone, text_part
+from swiftrl.packing import prefix_cache, row_shard
 from swiftrl.packing.attention_interface import EAGER_NAME, NAME
 from swiftrl.packing.batch import PackedBatch, pack
 from swiftrl.packing.mode import ForwardMode
@@ -32,6 +33,7 @@ class HeadRequest:
     output_index: Tensor
     targets: Tensor
     repeats: Tensor | None = None  # `PackedBatch.repeats`, if the router loss is wanted
+    extras: tuple[Tensor, ...] = ()  # further arguments of the head, each with one entry for each output position
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,15 @@ class Outputs:
 
 
 def forward(
-    model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False, cache: PrefixCache | None = None
+    model: ModelCall,
+    batch: PackedBatch,
+    head: Head,
+    with_router_loss: bool = False,
+    cache: PrefixCache | None = None,
+    extras: tuple[Tensor, ...] = (),
 ) -> Outputs:
     repeats = batch.to_device(batch.repeats) if with_router_loss else None
-    request = HeadRequest(head, batch.output_index, batch.targets, repeats)
+    request = HeadRequest(head, batch.output_index, batch.targets, repeats, extras)
     keywords = {KEYWORD: request, prefix_cache.KEYWORD: cache} if cache else {KEYWORD: request}
     return Outputs(batch, model(**batch.inputs, **keywords))
 
@@ -96,13 +103,31 @@ def _accept_heads(model: PreTrainedModel) -> None:
         if request.repeats is not None:
             keywords["output_router_logits"] = True
         output = run_backbone(model, plain_forward, **keywords | {"use_cache": False})
-        states = output.last_hidden_state.flatten(0, 1).index_select(0, request.output_index)
-        values = request.head(model, states, request.targets)
+        shard = cast(row_shard.RowShard | None, keywords.get(row_shard.KEYWORD))
+        values = _run_head(model, output.last_hidden_state.flatten(0, 1), request, shard)
         if request.repeats is not None:
-            values["aux_loss"] = _router_loss(model, output.router_logits, request.repeats)
+            logits = output.router_logits or ()
+            logits = tuple(map(shard.all_tokens, logits)) if shard else logits
+            values["aux_loss"] = _router_loss(model, logits, request.repeats)
         return values
 
     model.forward = forward_with_head
+
+
+def accept_row_shards(model: PreTrainedModel) -> None:
+    decoder_of(model).register_forward_pre_hook(row_shard.keep_own_tokens, with_kwargs=True)
+
+
+def _run_head(
+    model: PreTrainedModel, states: Tensor, request: HeadRequest, shard: row_shard.RowShard | None
+) -> dict[str, Tensor]:
+    """If ranks split the row, each runs the head on the outputs among its own tokens, and all get all the values."""
+    per_output = request.output_index, request.targets, *request.extras
+    if not shard:
+        return request.head(model, states.index_select(0, per_output[0]), *per_output[1:])
+    index, *arguments = (each[shard.outputs] for each in per_output)
+    values = request.head(model, states.index_select(0, index - shard.start), *arguments)
+    return {name: shard.all_outputs(own, len(request.targets)) for name, own in values.items()}
 
 
 def _router_loss(model: PreTrainedModel, logits: tuple[Tensor, ...], repeats: Tensor) -> Tensor:

@@ -56,8 +56,7 @@ class LongProbe:
         use_mode(model, PADDED)
         self.model = model
         self.dtype = rounding_dtype(model)
-        # Under ZeRO-3 only DeepSpeed's engine can run a backward pass.
-        self.gradients = gradients and not shards.is_sharded(model.get_input_embeddings().weight)
+        self.gradients = gradients
         self.rows, self.other_rows = _rows(model)
         self.layers = layers_in(text_part(model))
         kinds = getattr(model.config.get_text_config(), "layer_types", None) or []

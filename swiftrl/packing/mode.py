@@ -1,6 +1,8 @@
 """The ways of running a micro-batch through a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from swiftrl.distributed.mesh import Mesh
 
 
 @dataclass(frozen=True, order=True)
@@ -11,6 +13,7 @@ class ForwardMode:
     share_prefix: bool = False
     varlen: bool = False  # attention in one variable-length call, in place of SDPA on each segment
     features: bool = False  # the Tower encodes each image once; otherwise the model encodes those of every row
+    ranks: Mesh = field(default=Mesh(), compare=False)  # those that split a packed row between them
 
     def __str__(self) -> str:
         if not self.packed:

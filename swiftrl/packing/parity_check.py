@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Prompt
+from swiftrl.distributed.mesh import Mesh
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.families import image_attention, packing_obstacle, rope_follows_length
 from swiftrl.model.head import LogProbHead
@@ -115,6 +116,21 @@ def shared_prefix_problem(model: PreTrainedModel, mode: ForwardMode) -> str | No
         except Exception as error:  # whatever a model raises here, each micro-batch can compute its own prefix
             return f"it failed with {first_line(error)}"
     return disagreement(model, outputs.values["log_probs"], expected)
+
+
+def row_shard_problem(model: PreTrainedModel, mode: ForwardMode, image: Prompt | None) -> str | None:
+    """Run a row on all of the mode's ranks, and say how that differs from the whole row on one."""
+    ids = probe_tokens(model, 61).tolist()
+    prompt, media = (image.ids.tolist(), image.media) if image else (ids[:21], None)
+    sequences = [TokenSequence.from_completion(prompt, ids[start : start + 20], media) for start in (21, 41)]
+    with evaluating(model):
+        expected = _log_probs(model, sequences, replace(mode, ranks=Mesh()))
+        try:
+            return disagreement(model, _log_probs(model, sequences, mode), expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a layer has an input for each token that was not split
+            return f"it failed with {first_line(error)}"
 
 
 def _obstacle(model: PreTrainedModel, image: Prompt | None) -> str | None:

@@ -1,7 +1,5 @@
 """What a forward pass over a prefix leaves for the passes that continue it: keys, values and recurrent states."""
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor, nn
 
@@ -10,13 +8,16 @@ KEYWORD = "swiftrl_prefix_cache"  # of a model's call
 Slot = tuple[nn.Module, str]  # a layer's attention or mixer, and which of its tensors is meant
 
 
-@dataclass
 class PrefixCache:
-    """One forward pass's view of it. Gradient checkpointing passes the same object to the recomputation."""
+    """One forward pass's view of it. Gradient checkpointing passes the same object to the recomputation.
 
-    earlier: dict[Slot, Tensor]  # from the prefix that this pass continues; empty if it starts at the first token
-    is_recording: bool = False  # true while a prefix runs for the first time
-    recorded: dict[Slot, Tensor] = field(default_factory=dict)
+    It is no dataclass, since FSDP2 would give each layer a copy of one.
+    """
+
+    def __init__(self, earlier: dict[Slot, Tensor], is_recording: bool = False) -> None:
+        self.earlier = earlier  # from the prefix that this pass continues; empty if it starts at the first token
+        self.is_recording = is_recording  # true while a prefix runs for the first time
+        self.recorded: dict[Slot, Tensor] = {}
 
     def record(self, slot: Slot, tensor: Tensor) -> None:
         if not self.is_recording:

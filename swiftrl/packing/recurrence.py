@@ -29,6 +29,9 @@ class Scan(Protocol):
     def step(self, state: Tensor, /, *inputs: Tensor) -> Tensor:
         """For decoding: one token, with inputs and outputs that have no token axis. It updates `state` in place."""
 
+    def for_heads(self, heads: slice) -> "Scan":
+        """The same recurrence, for inputs that have only these heads."""
+
 
 class Recurrence(Protocol):
     """How a recurrent layer's tokens reach the tokens before them. Tensors are [rows, tokens, ...]."""

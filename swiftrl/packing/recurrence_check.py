@@ -42,7 +42,8 @@ def recurrence_problem(model: PreTrainedModel, mode: ForwardMode, gradients: boo
 
     shape = 1, PROMPT + SIBLING + COMPLETION, shards.shape(model.get_input_embeddings().weight)[1]
     hidden = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
-    with torch.set_grad_enabled(gradients):
+    # FSDP2 gathers weights only when the whole decoder layer is called.
+    with torch.set_grad_enabled(gradients), shards.gathered(filter(shards.under_fsdp, mixers[0].parameters())):
         return _layer_problem(mixers[0], hidden.requires_grad_(gradients), mode.share_prefix)
 
 

@@ -7,7 +7,7 @@ which run flash-linear-attention's or mamba-ssm's kernels on a GPU if those are 
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from transformers.activations import ACT2FN
 
 from swiftrl.model.families import RecurrentKind, is_mamba, recurrent_kind
 from swiftrl.model.parts import layers_in
-from swiftrl.packing import prefix_cache
+from swiftrl.packing import prefix_cache, row_shard
 from swiftrl.packing.recurrence import KEYWORD, ContinuedRecurrence, Recurrence
 
 Mixer = Any  # a module of transformers, of one of the classes in families.py
@@ -48,6 +48,9 @@ class DeltaRule:
         memory.addcmul_(key[:, :, None], update[:, None])
         output = for_query + (query * key).sum(dim=1, keepdim=True) * update
         return (output * key.size(1) ** -0.5).view_as(inputs[2]).to(inputs[2].dtype)
+
+    def for_heads(self, heads: slice) -> "DeltaRule":
+        return self
 
 
 def gated_delta_net(mixer: Mixer, recurrence: Recurrence, hidden: Tensor) -> Tensor:
@@ -93,6 +96,9 @@ class StateSpace:
         state.mul_((time_step * self.a).exp()[..., None, None])
         state.addcmul_((x * time_step[..., None])[..., None], b[:, :, None])
         return (state @ c[..., None])[..., 0] + x * self.d[:, None]
+
+    def for_heads(self, heads: slice) -> "StateSpace":
+        return replace(self, a=self.a[heads], d=self.d[heads])
 
 
 def mamba2(mixer: Mixer, recurrence: Recurrence, hidden: Tensor) -> Tensor:
@@ -148,6 +154,8 @@ def _forward(
     recurrence = kwargs[KEYWORD]
     if cache := kwargs.get(prefix_cache.KEYWORD):
         recurrence = ContinuedRecurrence(recurrence, cache, mixer)
+    if shard := kwargs.get(row_shard.KEYWORD):
+        recurrence = row_shard.ShardedRecurrence(recurrence, shard)
     return ADAPTERS[kind](mixer, recurrence, hidden_states)
 
 

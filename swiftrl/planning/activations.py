@@ -4,8 +4,9 @@ import math
 
 from trl.kernels.chunked_divergence import TOKEN_CHUNK_SIZE, VOCAB_CHUNK_SIZE
 
+from swiftrl.kernels import tiled_mlp
 from swiftrl.kernels.head import TOKENS, WORDS
-from swiftrl.planning.job import Job, as_run, has_tuned_head, is_zero3, zero_of
+from swiftrl.planning.job import Job, as_run, has_tuned_head, is_fully_sharded, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import Pass, largest_pass, mean_pass, step_tokens
 from swiftrl.planning.sizes import Sizes
@@ -17,6 +18,7 @@ from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 
 # float32 copies of a logits tile that TRL's LM head holds on a CPU, where it has no in-place kernel.
 TILES_FORWARD, TILES_BACKWARD, TILES_DIVERGENCE = 4.25, 7.25, 9
+WIDE_AT_PEAK = 5  # tensors as wide as an MLP, at the peak of its backward pass
 SCORE_BYTES = 12  # per query, key and head, where attention scores are materialised
 
 
@@ -39,17 +41,22 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
     policy, checkpointing = job.policy, layout.gradient_checkpointing
     models = [as_run(job, layout, sizes) for sizes in trained_models(job)]
     kept = sum(_kept(job, sizes, micro_batch, checkpointing) for sizes in models)
-    kept += kept_prefix_bytes(job, micro_batch)
-    kept += 0 if layout.deepspeed else sum(sizes.casts for sizes in models)
+    kept += kept_prefix_bytes(job, micro_batch) / layout.deepspeed_autotp_size
+    kept += 0 if layout.sharding else sum(sizes.casts for sizes in models)
     layer = max(_layer_peak(job, sizes, micro_batch, checkpointing) for sizes in models)
-    layer += _widened_key_gradients(job, micro_batch, cpu)
+    layer += _widened_key_gradients(job, micro_batch, cpu) / layout.deepspeed_autotp_size
+    if layout.sequence_parallel_size > 1:
+        # Attention's output is kept twice: by heads for its own backward pass, and by tokens for the next layer's.
+        outputs = micro_batch.tokens * models[0].language.attention / 2 * job.itemsize
+        kept += 0 if checkpointing else outputs
+        layer += outputs / policy.layers - checkpointing * _saved_by_tiles(job, models[0], micro_batch)
     passes = mean_pass(job, layout)[1]
     first, last = passing_gradients(job, layout, passes)
     distinct = models[:1] if job.critic_shares_base else models
     whole = sum(gathered(job, layout, sizes, trains=True) for sizes in distinct)
     head = policy.vocabulary * policy.hidden * policy.head_trains  # TRL sums its gradient in float32
     # The embedding's gradient is held in full until it is added to a tied head's, an earlier one or a ZeRO shard.
-    zero = zero_of(job, layout.deepspeed)
+    zero = zero_of(job, layout.sharding)
     unsummed = policy.tied + (passes > 1 or bool(zero and zero.stage > 1))
     tiles = TILES_DIVERGENCE if job.options.spec.has_teacher else TILES_BACKWARD
     logits = _logits(job, policy, micro_batch, cpu, tiles, backward=True) + 4 * micro_batch.scored * policy.hidden
@@ -60,6 +67,12 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
         {"gradients": last + unsummed * head * job.itemsize, "gathered": gathered(job, layout, policy, trains=False)},
         {"activations": _tower_peak(policy, micro_batch) + kept * policy.tower_trains, "gradients": first},
     ]  # fmt: skip
+
+
+def _saved_by_tiles(job: Job, sizes: Sizes, micro_batch: Pass) -> float:
+    """The bytes of an MLP's wide activations that do not exist, since it takes a tile at a time."""
+    wide = min(WIDE_AT_PEAK * sizes.mlp_width * job.itemsize, sizes.language.training_peak / 2)
+    return max(0, micro_batch.tokens - tiled_mlp.TOKENS) * wide * job.options.tuned_layers
 
 
 def kept_prefix_bytes(job: Job, micro_batch: Pass) -> float:
@@ -74,17 +87,17 @@ def activation_bytes(job: Job, layout: Layout, cpu: bool) -> float:
     micro_batch = largest_pass(job, layout)
     moments = training_moments(job, layout, micro_batch, cpu)
     size = max(moment.get("activations", 0) + moment.get("logits", 0) for moment in moments)
-    budget = min(layout.max_tokens_per_micro_batch or 0, step_tokens(job, job.batch // layout.ranks))
-    return size * max(1, budget / micro_batch.tokens)
+    budget = min(layout.max_tokens_per_micro_batch or 0, step_tokens(job, job.batch // layout.data_parallel_size))
+    return size * max(1, budget / layout.sequence_parallel_size / micro_batch.tokens)
 
 
 def sampling_parts(job: Job, layout: Layout, cpu: bool, rows: int) -> ByteCounts:
     """`rows` decode at once. When others take the place of those that finish, each may have a prompt of its own."""
-    policy, prompt, completions = job.policy, job.lengths.longest.prompt, job.rollout // layout.ranks
+    policy, prompt, completions = job.policy, job.lengths.longest.prompt, job.rollout // job.loading_ranks(layout)
     with_cache = completions if job.options.has_agent else rows  # an episode keeps its KV cache between turns
     prompts = min(with_cache, math.ceil(completions / job.group))
-    sharded = is_zero3(job, layout)
-    lockstep = sharded and not layout.ds3_gather_for_generation
+    sharded = is_fully_sharded(job, layout) or layout.splits_layers
+    lockstep = is_fully_sharded(job, layout) and not layout.ds3_gather_for_generation
     copied = policy.linear if cpu and job.packing.share_prefix else policy.adapted * (not job.options.quant_method)
     whole = gathered(job, layout, policy, trains=False) if lockstep else policy.parameters * job.itemsize * sharded
     prefill = prompt * (min(prompts, max(1, PREFILL_TOKENS // prompt)) if job.packing.share_prefix else prompts)

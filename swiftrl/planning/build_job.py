@@ -13,7 +13,6 @@ from swiftrl.planning.sizes import measure
 def build_job(options: Options, source: ModelSource) -> Job:
     """Build a job whose rows are as long as the flags allow. ZeRO-3 must not be set up yet."""
     policy = measure(options, source, scores=options.spec.has_score_head)
-    batch = options.per_device_train_batch_size * options.gradient_accumulation_steps * options.world_size
     aux_models: dict[str, AuxModel] = {}
     if options.names_reference or (options.has_reference and options.tuner_type == "full"):
         reference = options.ref_model or options.model
@@ -30,7 +29,7 @@ def build_job(options: Options, source: ModelSource) -> Job:
         name: measure(aux.options, aux.source, trains=False, scores=name.startswith("reward"))
         for name, aux in aux_models.items()
     }
-    job = Job(options, policy, at_limits(options, policy), batch, frozen=frozen)
+    job = Job(options, policy, at_limits(options, policy), options.global_batch, frozen=frozen)
     if not options.spec.has_critic:
         return job
     critic = _critic(options, source, aux_models)

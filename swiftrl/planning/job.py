@@ -5,11 +5,13 @@ import math
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from swiftrl.options.groups.scale import FSDP_PRESETS
 from swiftrl.options.options import Options
 from swiftrl.options.zero import offloads, zero_config
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.lengths import Lengths
+from swiftrl.planning.rank_share import share_of
 from swiftrl.planning.sizes import Sizes, compute_dtype
 
 
@@ -47,6 +49,10 @@ class Job:
         packed = self.options.padding_free and self.policy.packs
         return ForwardMode(packed, packed and self.options.share_prefix)
 
+    def loading_ranks(self, layout: Layout) -> int:
+        """As `Options.loading_ranks`."""
+        return layout.ranks if self.options.has_rewards else layout.data_parallel_size
+
     def completion_length(self, prompt: float) -> int:
         """The completion length after a prompt of this length. Every completion is assumed to reach its limit."""
         context = min(self.policy.context, (self.options.engine and self.options.vllm_max_model_len) or math.inf)
@@ -55,7 +61,7 @@ class Job:
 
 @dataclass(frozen=True)
 class ZeroSettings:
-    """DeepSpeed's settings. Sizes count parameters."""
+    """DeepSpeed's settings, or those that FSDP2 amounts to. Sizes count parameters."""
 
     stage: int
     offloads_optimizer: bool
@@ -66,10 +72,12 @@ class ZeroSettings:
 
 
 @functools.lru_cache(256)
-def zero_of(job: Job, deepspeed: str | None) -> ZeroSettings | None:
-    if not deepspeed:
+def zero_of(job: Job, sharding: str | None) -> ZeroSettings | None:
+    if not sharding:
         return None
-    options = replace(job.options, deepspeed=deepspeed)
+    if sharding in FSDP_PRESETS:
+        return ZeroSettings(3, "offload" in sharding, "offload" in sharding, bucket=0, kept=0, group=0)
+    options = replace(job.options, deepspeed=sharding, fsdp=None)
     config = zero_config(options)["zero_optimization"]
 
     def number(name: str, default: float) -> int:
@@ -82,14 +90,15 @@ def zero_of(job: Job, deepspeed: str | None) -> ZeroSettings | None:
     )  # fmt: skip
 
 
-def is_zero3(job: Job, layout: Layout) -> bool:
-    zero = zero_of(job, layout.deepspeed)
+def is_fully_sharded(job: Job, layout: Layout) -> bool:
+    zero = zero_of(job, layout.sharding)
     return zero is not None and zero.stage == 3
 
 
 def as_run(job: Job, layout: Layout, sizes: Sizes) -> Sizes:
-    """Return `sizes` with the costs of the layers that this layout runs: swiftrl's kernels, except under ZeRO-3."""
-    return sizes if is_zero3(job, layout) else replace(sizes, language=sizes.tuned)
+    """Return one rank's `sizes`, with the costs of the layers that it runs: swiftrl's kernels, except under ZeRO-3."""
+    own = share_of(sizes, layout)
+    return own if layout.deepspeed and is_fully_sharded(job, layout) else replace(own, language=own.tuned)
 
 
 def has_tuned_head(job: Job, sizes: Sizes, cpu: bool, backward: bool) -> bool:

@@ -18,6 +18,10 @@ class Layout:
     gradient_checkpointing: bool = False
     deepspeed: str | None = None
     zero_hpz_partition_size: int | None = None
+    fsdp: str | None = None
+    sequence_parallel_size: int = 1
+    deepspeed_autotp_size: int = 1
+    expert_parallel_size: int = 1
     offload_ref_model: bool = False
     offload_reward_model: bool = False
     offload_teacher_model: bool = False
@@ -37,6 +41,23 @@ class Layout:
         values["gradient_checkpointing"] = options.gradient_checkpointing is not False  # until it has been chosen
         values["use_vllm"] = bool(options.engine)
         return cls(options.world_size, servers if options.engine == "server" else 0, **values)
+
+    @property
+    def sharding(self) -> str | None:
+        return self.deepspeed or self.fsdp
+
+    @property
+    def model_parallel_size(self) -> int:
+        """The ranks that run each micro-batch together."""
+        return self.sequence_parallel_size * self.deepspeed_autotp_size
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.ranks // self.model_parallel_size
+
+    @property
+    def splits_layers(self) -> bool:
+        return self.deepspeed_autotp_size * self.expert_parallel_size > 1
 
     @property
     def colocated(self) -> bool:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from swiftrl.planning.activations import ByteCounts, engine_tower_bytes, sampling_parts, scoring_parts, training_moments
 from swiftrl.planning.hardware import GIB, Cluster
-from swiftrl.planning.job import Job, is_zero3
+from swiftrl.planning.job import Job, is_fully_sharded
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import largest_pass
+from swiftrl.planning.rank_share import share_of
 from swiftrl.planning.states import gathered, held, trained_states, update_bytes
 from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 
@@ -59,8 +60,14 @@ def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
             host += job.policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
     totals = {phase: sum(parts.values()) for phase, parts in phases.items()}
     fullest = max(totals, key=totals.__getitem__)
-    saving = job.policy.parameters * job.itemsize if is_zero3(job, layout) else 0  # gathered on rank 0 to save
-    host = min(layout.ranks, cluster.per_node) * (totals[fullest] if cluster.is_cpu else host + PROCESS) + saving
+    is_sharded = is_fully_sharded(job, layout) or layout.splits_layers
+    saving = job.policy.parameters * job.itemsize * is_sharded  # gathered on rank 0 to save
+    ranks = min(layout.ranks, cluster.per_node)
+    host = ranks * (totals[fullest] if cluster.is_cpu else host + PROCESS) + saving
+    if layout.fsdp or layout.splits_layers:
+        # Each rank loads a whole model. The ranks share the pages of its files, but each fuses the experts for itself.
+        fused = (job.policy.in_experts + getattr(job.frozen.get("reference"), "in_experts", 0)) * job.itemsize
+        host = max(host, ranks * (fused + PROCESS * (not cluster.is_cpu)))
     if totals[fullest] > usable(cluster) + 1:
         obstacle = f"{fullest} needs {totals[fullest] / GIB:,.1f} GiB"
     fits_device = not obstacle
@@ -102,7 +109,7 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
     scorings = [
         _joined(
             always | {name: size for name, size in on_device.items() if name.split()[0] == role.split()[0]},
-            scoring_parts(job, sizes, micro_batch, role, cpu),
+            scoring_parts(job, share_of(sizes, _layout_of(role, job, layout)), micro_batch, role, cpu),
             {"gathered": gathered(job, _layout_of(role, job, layout), sizes, trains=False)},
         )
         for role, sizes in scorers.items()
@@ -116,7 +123,7 @@ def _trainer(job: Job, layout: Layout, cluster: Cluster) -> tuple[dict[str, Byte
 
 def _add_sampler(job: Job, layout: Layout, cluster: Cluster, phases: dict[str, ByteCounts]) -> int | None:
     """Add the built-in sampler to `phases`. Return how many completions it decodes at once, or None for all."""
-    completions, flag = job.rollout // layout.ranks, job.options.sampler_max_num_seqs
+    completions, flag = job.rollout // job.loading_ranks(layout), job.options.sampler_max_num_seqs
 
     def generation(rows: int) -> ByteCounts:
         return _joined(phases["generation"], sampling_parts(job, layout, cluster.is_cpu, rows))
@@ -137,7 +144,7 @@ def _sync_parts(job: Job, layout: Layout) -> ByteCounts:
     layers = math.ceil(policy.layers / (layout.move_model_batches or policy.layers))
     whole = max(layers * policy.largest_layer, policy.vocabulary * policy.hidden) * job.itemsize
     merging = policy.largest_layer * (job.itemsize + 4) if policy.adapted else 0
-    return {"gathered": (whole if is_zero3(job, layout) else 0) + merging}
+    return {"gathered": (whole if is_fully_sharded(job, layout) or layout.splits_layers else 0) + merging}
 
 
 def _add_engine(
@@ -183,6 +190,8 @@ def cache_token_bytes(job: Job, width: int) -> float:
 
 
 def _layout_of(role: str, job: Job, layout: Layout) -> Layout:
+    if role.startswith("reward") and (layout.fsdp or layout.splits_layers):  # only ZeRO-3 shards a reward model
+        return replace(layout, fsdp=None, deepspeed_autotp_size=1, expert_parallel_size=1)
     own = job.options.teacher_deepspeed if role == "teacher" else None
     return replace(layout, deepspeed=own) if own else layout
 

@@ -66,7 +66,7 @@ class Chooser:
         self.last_resorts = last_resorts(options)
         budgets: list[int | None] = [options.max_tokens_per_micro_batch]
         if options.max_tokens_per_micro_batch is None and options.has_token_budget:
-            budgets = [*token_budgets(job, job.batch // layout.ranks)]
+            budgets = [*token_budgets(job, job.batch // layout.data_parallel_size)]
         switches = [False, True] if options.gradient_checkpointing is None else [options.gradient_checkpointing]
         if options.streaming and "max_length" not in options.given:  # a row that is still unread may be of any length
             switches = switches[-1:]
@@ -123,7 +123,7 @@ class Chooser:
         passes = fastest.estimate.phases["training"] + fastest.estimate.phases.get("reference", 0)
         fast = [candidate for candidate in candidates if candidate.seconds <= fastest.seconds + AS_FAST * passes]
         best = min(fast, key=lambda candidate: (candidate.setting.max_tokens is None, candidate.activations))
-        group = group_tokens(self.job, self.job.batch // self.layout.ranks)
+        group = group_tokens(self.job, self.job.batch // self.layout.data_parallel_size)
         if best.tokens >= group:
             return best
         whole = [c for c in candidates if c.tokens >= group and c.setting.checkpointing == best.setting.checkpointing]

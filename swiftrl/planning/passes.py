@@ -28,12 +28,13 @@ class Pass:
 
 def largest_pass(job: Job, layout: Layout) -> Pass:
     """The largest pass of a step that has the longest row, and otherwise rows from the longest quarter."""
-    return _largest(job, layout.per_device_train_batch_size, *_limits(layout))
+    return _on_one_rank(_largest(job, layout.per_device_train_batch_size, *_limits(job, layout)), layout)
 
 
 def mean_pass(job: Job, layout: Layout) -> tuple[Pass, float]:
     """The mean pass, and how many passes a rank makes in a step."""
-    return _mean(job, layout.per_device_train_batch_size, *_limits(layout))
+    whole, count = _mean(job, layout.per_device_train_batch_size, *_limits(job, layout))
+    return _on_one_rank(whole, layout), count
 
 
 def token_budgets(job: Job, count: int) -> list[int]:
@@ -60,8 +61,18 @@ def group_tokens(job: Job, count: int) -> int:
     return token_count([_unit_size(job, 0, job.lengths.longest)] * size, job.packing)
 
 
-def _limits(layout: Layout) -> tuple[int, int | None]:
-    return layout.per_device_train_batch_size * layout.gradient_accumulation_steps, layout.max_tokens_per_micro_batch
+def _on_one_rank(whole: Pass, layout: Layout) -> Pass:
+    """Under sequence parallelism all scored tokens may lie on one rank, and every rank encodes all images."""
+    if (ranks := layout.sequence_parallel_size) == 1:
+        return whole
+    share = Pass(*(size / ranks for size in vars(whole).values()))
+    return replace(share, scored=min(whole.scored, share.tokens), images=whole.images)
+
+
+def _limits(job: Job, layout: Layout) -> tuple[int, int | None]:
+    """The units that the ranks of one micro-batch have in a step, and the token budget."""
+    count = layout.per_device_train_batch_size * layout.gradient_accumulation_steps
+    return count * job.loading_ranks(layout) // layout.data_parallel_size, layout.max_tokens_per_micro_batch
 
 
 @functools.lru_cache(1024)

@@ -14,6 +14,7 @@ from swiftrl.planning.search import BATCH, EVERYTHING, Estimate, ranked
 from swiftrl.planning.suggestions import minimum_gpus, suggestions
 
 RUNNERS_UP = 3  # of each kind: slower, and too large
+MEMORY_ERROR, CLEAR_LEAD = 0.15, 0.2  # see Accuracy in docs/planning.md
 MINOR = {*BATCH, "max_tokens_per_micro_batch", "move_model_batches", "vllm_gpu_memory_utilization"}
 
 
@@ -54,6 +55,7 @@ class TrainingPlan:
             "fewest_cards": self.min_gpus and self.min_gpus[0],
             "longest_row_tokens": self.job.lengths.longest.longest,
             "notes": self.notes,
+            "confidence": confidence(self.best, self.runners_up, self.cluster),
             "cures": self.suggestions,
             "given": record(self.given),
             "runners_up": [record(found) | {"lost_because": why} for found, why in self.runners_up],
@@ -103,6 +105,21 @@ def runners_up(best: Estimate, others: list[Estimate]) -> list[tuple[Estimate, s
                 seen.append(turned)
                 chosen.append((found, why_lost(found, best)))
     return chosen
+
+
+def confidence(best: Estimate, others: list[tuple[Estimate, str]], cluster: Cluster) -> str:
+    """How far the estimates may be off before the choice would be wrong."""
+    spare = cluster.free / best.memory.peak - 1
+    if not best.fits:
+        is_clear = spare < -MEMORY_ERROR or best.memory.fits_device
+        return "It is clear that nothing fits." if is_clear else "The leanest layout is close, and may fit after all."
+    memory = "It should fit" if spare >= MEMORY_ERROR else "It may not fit"
+    memory += f": {spare:.0%} more memory is free, and estimates have been up to {MEMORY_ERROR:.0%} off."
+    slower = [found.seconds / best.seconds - 1 for found, _ in others if found.fits]
+    if not slower:
+        return f"{memory} No other layout fits."
+    order = "It is likely the fastest" if min(slower) >= CLEAR_LEAD else "It is not clearly the fastest"
+    return f"{memory} {order}: the next takes an estimated {min(slower):.0%} longer."
 
 
 def why_lost(found: Estimate, best: Estimate) -> str:

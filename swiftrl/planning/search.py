@@ -1,26 +1,23 @@
 """Enumerates the layouts that give the same training result, and ranks those that fit by estimated time."""
 
 import math
-import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any
 
-from swiftrl.options.groups.scale import ZERO_PRESETS
 from swiftrl.planning.hardware import Cluster
-from swiftrl.planning.job import Job, is_zero3, zero_of
+from swiftrl.planning.job import Job, is_fully_sharded, zero_of
 from swiftrl.planning.layout import KNOBS, PLAIN, Layout
 from swiftrl.planning.memory import OFFLOAD_FLAG_OF, Memory, memory
 from swiftrl.planning.passes import MAX_TOKENS, token_budgets
+from swiftrl.planning.shardings import Choice, choices, keeps_micro_batch, shardings
 from swiftrl.planning.time_model import seconds
 
 EVERYTHING = frozenset({"ranks", *KNOBS})
 BATCH = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 OLDEST_FOR_VLLM = 7.5
-ELEMENTWISE = re.compile(r"(paged_|schedule_free_)?(adamw|radam|sgd|lion|rmsprop|adagrad|ademamix)\w*")
-
-Choice = dict[str, Any]
+TRIED_IN_FULL = 3
 
 
 @dataclass(frozen=True)
@@ -67,21 +64,28 @@ def can_fit(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) ->
     return any(not memory(job, layout, cluster).obstacle for layout in layouts(job, given, cluster, free, lean=True))
 
 
-def layouts(job: Job, given: Layout, cluster: Cluster, free: Collection[str], lean: bool = False) -> dict[Layout, int]:
-    def choices(**values: Collection[object]) -> list[Choice]:
-        """Return every combination of the values. A flag that is not in `free` keeps its given value."""
-        own = [options if name in free else [getattr(given, name)] for name, options in values.items()]
-        return [dict(zip(values, picked, strict=True)) for picked in product(*own)]
+def layouts(job: Job, given: Layout, cluster: Cluster, free: Collection[str], lean: bool = False) -> list[Layout]:
+    """Of the many that split rows or layers, only those that do best with the leanest sampler are tried in full."""
+    offloading = choices(given, free, **{f: _offload_choices(job, cluster, r) for r, f in OFFLOAD_FLAG_OF.items()})
 
-    found = {}
-    checkpointing = choices(gradient_checkpointing=[True] if lean else [False, True])
-    offloading = choices(**{flag: _offload_choices(job, cluster, role) for role, flag in OFFLOAD_FLAG_OF.items()})
+    def variants(start: Layout, only_leanest_sampler: bool) -> list[Layout]:
+        batches = _batches(job, given, start, free)[: 1 if lean else None]
+        checkpointing = choices(given, free, gradient_checkpointing=[True] if lean else [False, True])
+        samplers = _samplers(job, start, cluster, partial(choices, given, free))
+        others = list(product(offloading, samplers))[-1 if only_leanest_sampler else 0 :]
+        return [replace(start, **a, **b, **c, **d) for a, b, (c, d) in product(batches, checkpointing, others)]
+
+    def best_rank(start: Layout) -> tuple[bool, float]:
+        estimates = [estimate(job, layout, cluster) for layout in variants(start, only_leanest_sampler=True)]
+        return min((not each.fits, each.seconds if each.fits else each.memory.peak) for each in estimates)
+
+    found: list[Layout] = []
     for ranks, servers in _splits(job, given, cluster, free):
-        batches = _batches(job, given, ranks, free)[: 1 if lean else None]
-        for sharding in _shardings(job, ranks, cluster, choices):
-            samplers = _samplers(job, replace(given, ranks=ranks, servers=servers, **sharding), cluster, choices)
-            for a, b, c, d in product(batches, checkpointing, offloading, samplers):
-                found[Layout(ranks, servers, **sharding, **a, **b, **c, **d)] = 0
+        starts = [Layout(ranks, servers, **sharding) for sharding in shardings(job, given, ranks, cluster, free)]
+        split = [start for start in starts if start.model_parallel_size > 1 or start.splits_layers]
+        dropped = sorted(split, key=best_rank)[TRIED_IN_FULL:] if job.options.has_sampler else []
+        for start in starts:
+            found += [] if start in dropped else variants(start, only_leanest_sampler=False)
     return found
 
 
@@ -92,7 +96,7 @@ def _splits(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) ->
         return
     options = job.options
     unit = cluster.per_node if cluster.nodes > 1 else 1
-    even = math.gcd(job.batch, job.rollout)
+    even = math.gcd(job.batch, job.rollout) * given.ranks // job.loading_ranks(given)
     counts = [ranks for ranks in range(cluster.devices, 0, -unit) if even % ranks == 0]
     if options.has_rewards and options.has_validation:
         counts = [n for n in counts if n * options.per_device_eval_batch_size % options.num_generations_eval == 0]
@@ -105,21 +109,15 @@ def _splits(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) ->
         yield from ((ranks, cluster.devices - ranks) for ranks in spare[:3])
 
 
-def keeps_micro_batch(job: Job) -> bool:
-    """Whether the micro-batch size must stay, because it affects the loss, the rollout or an epoch's dropped rows."""
-    options = job.options
-    drops = options.dataloader_drop_last and not options.has_rewards
-    return bool(options.micro_batch_term or drops or options.group_by_length or "steps_per_generation" in options.given)
-
-
-def _batches(job: Job, given: Layout, ranks: int, free: Collection[str]) -> list[Choice]:
+def _batches(job: Job, given: Layout, layout: Layout, free: Collection[str]) -> list[Choice]:
     """List the batch settings, smallest first. With a token budget, the batch size changes only to suit the ranks."""
+    ranks = job.loading_ranks(layout)
     count, row = job.batch // ranks, job.lengths.longest
     limit = "max_tokens_per_micro_batch"
     tokens = row.longest + job.completion_length(row.prompt) * job.options.has_sampler
     sizes, limits = [given.per_device_train_batch_size], [given.max_tokens_per_micro_batch]
     if limit in free and job.options.has_token_budget:
-        limits = [*token_budgets(job, count)]
+        limits = [*token_budgets(job, job.batch // layout.data_parallel_size)]
     if not BATCH - set(free) and not keeps_micro_batch(job):
         even = math.gcd(count, job.rollout // ranks)
         sizes = [math.gcd(even, given.per_device_train_batch_size)]
@@ -132,26 +130,6 @@ def _batches(job: Job, given: Layout, ranks: int, free: Collection[str]) -> list
     ]
 
 
-def _shardings(job: Job, ranks: int, cluster: Cluster, choices: Callable[..., list[Choice]]) -> Iterator[Choice]:
-    options = job.options
-    presets = [name for name in ZERO_PRESETS[1:] if (not cluster.is_cpu if "offload" in name else ranks > 1)]
-    if options.quant_method or options.init_weights.startswith(("pissa", "olora")):
-        presets = [name for name in presets if "zero3" not in name]
-    pure_half = options.torch_dtype != "float32" and not (options.bf16 or options.fp16)
-    if pure_half or (options.save_only_model and options.load_best_model_at_end):
-        presets = []
-    candidates: list[str | None] = [None, *presets]
-    if not ELEMENTWISE.fullmatch(options.optim):  # ZeRO hands an optimizer flat shards
-        candidates = [options.deepspeed]
-    elif options.deepspeed and job.policy.trained_bytes < 4 * job.policy.trained:
-        # Only DeepSpeed keeps float32 copies of half-precision weights, and without them small updates round away.
-        candidates = list(dict.fromkeys(["zero1", *presets]))
-    for choice in choices(deepspeed=candidates):
-        zero = zero_of(job, choice["deepspeed"])
-        in_node = [cluster.per_node] if zero and zero.stage == 3 and ranks > cluster.per_node > 1 else []
-        yield from (choice | other for other in choices(zero_hpz_partition_size=[None, *in_node]))
-
-
 def _offload_choices(job: Job, cluster: Cluster, role: str) -> list[bool]:
     can = any(name.startswith(role) for name in job.frozen) and job.options.spec.has_sampler
     return [False, True] if can and not cluster.is_cpu else [False]
@@ -160,10 +138,10 @@ def _offload_choices(job: Job, cluster: Cluster, role: str) -> list[bool]:
 def _samplers(job: Job, layout: Layout, cluster: Cluster, choices: Callable[..., list[Choice]]) -> list[Choice]:
     if not job.options.has_sampler:
         return [{}]
-    zero = zero_of(job, layout.deepspeed)
+    zero = zero_of(job, layout.sharding)
     can_offload = not layout.servers and not cluster.is_cpu
     has_vllm = cluster.gpu.capability >= OLDEST_FOR_VLLM
-    engines = [layout.use_vllm] if cluster.is_cpu else [False, True] if has_vllm else [False]
+    engines = [bool(job.options.engine)] if cluster.is_cpu else [False, True] if has_vllm else [False]
     devices = math.gcd(layout.servers or layout.ranks, cluster.per_node if cluster.nodes > 1 else 0)
     widths = [w for w in (1, 2, 4, 8) if devices % w == job.policy.heads % w == 0 and _shares_heads(job, w)]
     found = []
@@ -175,10 +153,10 @@ def _samplers(job: Job, layout: Layout, cluster: Cluster, choices: Callable[...,
                 sleep_level=[0, 1, 2] if can_offload else [0],
                 offload_optimizer=[False, True] if can_offload and not (zero and zero.offloads_optimizer) else [False],
                 offload_model=[False, True] if can_offload and not (zero and zero.offloads_weights) else [False],
-                move_model_batches=[None, 4] if is_zero3(job, layout) else [None],
+                move_model_batches=[None, 4] if is_fully_sharded(job, layout) else [None],
             )
         else:
-            gathering = [True, False] if is_zero3(job, layout) else [True]
+            gathering = [True, False] if is_fully_sharded(job, layout) else [True]
             knobs = choices(ds3_gather_for_generation=gathering, sampler_merge_weights=[True, False])
         found += [engine | choice for choice in knobs]
     return found

@@ -11,10 +11,11 @@ from peft import PeftConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel
 
+from swiftrl.model.divisors import Divisors
 from swiftrl.model.families import needs_eager_attention, packing_obstacle
 from swiftrl.model.load import causal_lm
 from swiftrl.model.merged import is_plain_lora
-from swiftrl.model.parts import Parts, backbone_end, decoder_of
+from swiftrl.model.parts import Parts, backbone_end, decoder_of, has_dense_mlp
 from swiftrl.model.source import ModelSource
 from swiftrl.model.tuner import freeze, lora_config
 from swiftrl.options.options import Options
@@ -35,6 +36,11 @@ class Sizes:
     adapted: int  # parameters of the weights that have adapters
     linear: int  # parameters of the language model's linear layers
     largest_layer: int
+    in_layers: int  # parameters of the decoder layers
+    in_experts: int  # of those, the routed experts'
+    experts_a_token: int
+    mlp_width: int  # of a dense MLP; 0 in a mixture
+    divisors: Divisors
     tensors: int
     layers: int
     vocabulary: int
@@ -86,6 +92,11 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         adapted=sum(m.base_layer.weight.numel() for m in model.modules() if is_plain_lora(m)),
         linear=sum(m.weight.numel() for m in linear),
         largest_layer=max(sum(p.numel() for p in layer.parameters()) for layer in layers_of(decoder)),
+        in_layers=sum(p.numel() for layer in layers_of(decoder) for p in layer.parameters()),
+        in_experts=sum(p.numel() for name, p in decoder.named_parameters() if "experts" in name and p.ndim == 3),
+        experts_a_token=getattr(text, "num_experts_per_tok", None) or 0,
+        mlp_width=min(layer.mlp.down_proj.in_features if has_dense_mlp(layer) else 0 for layer in layers_of(decoder)),
+        divisors=Divisors.of(model),
         tensors=len(weights),
         layers=len(layers_of(decoder)),
         vocabulary=0 if scores else len(head.weight),

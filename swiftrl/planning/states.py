@@ -1,8 +1,9 @@
-"""The bytes of weights, gradients and optimizer state on one rank, with and without ZeRO."""
+"""The bytes of weights, gradients and optimizer state on one rank, with and without sharding."""
 
 from swiftrl.options.options import Options
-from swiftrl.planning.job import Job, is_zero3, zero_of
+from swiftrl.planning.job import Job, is_fully_sharded, zero_of
 from swiftrl.planning.layout import Layout
+from swiftrl.planning.rank_share import share_of
 from swiftrl.planning.sizes import Sizes
 from swiftrl.train.half_precision import BUCKET
 
@@ -17,20 +18,30 @@ def trained_count(job: Job) -> int:
     return job.policy.trained + (job.critic.trained if job.critic else 0)
 
 
+def optimizer_shard(job: Job, layout: Layout) -> float:
+    """The parameters whose optimizer state one rank holds, if that is sharded."""
+    if (ranks := layout.deepspeed_autotp_size) > 1:  # each of these ranks updates the weights that are not split
+        return share_of(job.policy, layout).trained * ranks / layout.ranks
+    return trained_count(job) / layout.ranks
+
+
 def gradient_bytes(job: Job, layout: Layout) -> int:
-    """The bytes of the unsharded gradients. DeepSpeed holds every weight in the compute dtype."""
-    return trained_count(job) * job.itemsize if layout.deepspeed else sum(s.trained_bytes for s in trained_models(job))
+    """The bytes of a rank's gradients before ZeRO or FSDP2 shards them. Both compute them in one dtype."""
+    models = [share_of(sizes, layout) for sizes in trained_models(job)]
+    return sum(sizes.trained * job.itemsize if layout.sharding else sizes.trained_bytes for sizes in models)
 
 
 def held(job: Job, layout: Layout, sizes: Sizes, cpu: bool) -> tuple[float, float]:
     """The bytes of a model's weights that one rank keeps on the device, and on the host."""
-    if not (zero := zero_of(job, layout.deepspeed)):
+    if not (zero := zero_of(job, layout.sharding)):
         return sizes.weight_bytes, 0
     if job.options.quant_method:
         return sizes.weight_bytes - sizes.trained_bytes + sizes.trained * job.itemsize, 0
-    whole = sizes.parameters * job.itemsize
+    whole = share_of(sizes, layout).parameters * job.itemsize
     if zero.stage < 3:
         return whole, 0
+    if layout.fsdp:  # the shards that train are in float32, and there is no other copy of them
+        whole += sizes.trained * (4 - job.itemsize)
     second = whole / group if (group := layout.zero_hpz_partition_size or 1) > 1 else 0
     return (second, whole / layout.ranks) if zero.offloads_weights and not cpu else (second + whole / layout.ranks, 0)
 
@@ -41,16 +52,20 @@ def kept_whole(job: Job, layout: Layout) -> int:
     It keeps none unless each pass runs the modules in the order of the one before. Sampling on shards breaks that
     order, and so does a reference that is the policy without its adapters, if it scores beside each training pass.
     """
-    options, zero = job.options, zero_of(job, layout.deepspeed)
+    options, zero = job.options, zero_of(job, layout.sharding)
     on_shards = options.has_sampler and not (layout.ds3_gather_for_generation or layout.use_vllm)
     beside = options.has_reference and not options.has_rewards and not options.precomputes_reference
     return zero.kept if zero and not on_shards and not (beside and "reference" not in job.frozen) else 0
 
 
 def gathered(job: Job, layout: Layout, sizes: Sizes, trains: bool) -> float:
-    """The bytes that ZeRO-3 gathers at once: the LM head, and two layers or those kept for the backward pass."""
-    if not is_zero3(job, layout):
+    """The bytes that are gathered at once. Under ZeRO-3: the LM head, and two layers or those that it keeps."""
+    if not is_fully_sharded(job, layout):
         return 0
+    if layout.fsdp:
+        # All that is outside the layers stays gathered for a whole pass. Gathering goes through a buffer of that size.
+        outside = sizes.parameters - sizes.in_layers
+        return (outside + max(3 * sizes.largest_layer, outside * (not trains))) * job.itemsize
     whole = max(sizes.vocabulary, 1) * sizes.hidden + max(2 * sizes.largest_layer, kept_whole(job, layout) * trains)
     return min(sizes.parameters, whole) * job.itemsize
 
@@ -67,7 +82,7 @@ def moment_bytes(options: Options, itemsize: float) -> float:
 
 def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[ByteCounts, float]:
     """The bytes that persist between steps: on the device by part, and on the host in total."""
-    zero, count, gradients = zero_of(job, layout.deepspeed), trained_count(job), gradient_bytes(job, layout)
+    zero, count, gradients = zero_of(job, layout.sharding), trained_count(job), gradient_bytes(job, layout)
     weights, host = held(job, layout, job.policy, cpu)
     parts = {"weights": weights}
     if job.options.adapters and job.options.has_reference and "reference" not in job.frozen:
@@ -82,7 +97,10 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[ByteCounts, flo
         parts["gradients"] = gradients if layout.ranks > 1 else 0  # DDP's buckets
         parts["optimizer"] = round(count * moment_bytes(job.options, gradients / count))
         return parts, host
-    shard = count / layout.ranks if zero.stage else count
+    shard = optimizer_shard(job, layout) if zero.stage else count
+    if layout.fsdp:
+        own = {"gradients": 4 * shard, "optimizer": shard * moment_bytes(job.options, 4)}
+        return (parts, host + sum(own.values())) if zero.offloads_optimizer and not cpu else (parts | own, host)
     master = 4 if job.itemsize < 4 or zero.stage in (1, 2) or zero.offloads_optimizer else 0
     optimizer = shard * (master + moment_bytes(job.options, 4))
     partition = shard * job.itemsize if zero.stage == 3 else 0
@@ -97,12 +115,17 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[ByteCounts, flo
 
 def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, float]:
     """The bytes of temporary gradients at the start and at the end of a step's last backward pass."""
-    zero, whole = zero_of(job, layout.deepspeed), gradient_bytes(job, layout)
+    zero, whole = zero_of(job, layout.sharding), gradient_bytes(job, layout)
     if not zero or not zero.stage:
         return whole * (passes > 1), whole
+    if layout.fsdp:  # a unit's gradients are whole until they are reduced, through a float32 buffer
+        policy = job.policy
+        outside = (policy.parameters - policy.in_layers) * policy.head_trains
+        return 0, max(outside, policy.largest_layer * policy.trained / policy.parameters) * (4 + 4 / layout.ranks)
     if zero.stage == 3:
         return 0, 0
-    bucket, shard = zero.bucket * job.itemsize, 0 if zero.offloads_optimizer else whole / layout.ranks
+    bucket = zero.bucket * job.itemsize
+    shard = 0 if zero.offloads_optimizer else optimizer_shard(job, layout) * job.itemsize
     if zero.stage == 1:
         return whole * (passes > 1), whole + bucket
     return bucket + shard * (passes > 1), bucket + shard * (1 + (passes > 1))
@@ -110,16 +133,16 @@ def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, f
 
 def update_bytes(job: Job, layout: Layout, cpu: bool) -> ByteCounts:
     """The extra bytes that the optimizer step needs."""
-    zero, whole, count = zero_of(job, layout.deepspeed), gradient_bytes(job, layout), trained_count(job)
+    zero, whole, count = zero_of(job, layout.sharding), gradient_bytes(job, layout), trained_count(job)
     if not zero and (widened := _widened_bytes(job, whole, cpu)):
         return {"gradients": widened}
     if not zero:
         return {"gradients": whole * (1 if "fused" in job.options.optim or cpu else 2)}
     if not zero.stage:
         return {"gradients": 2 * whole + 4 * count * (job.itemsize < 4)}
-    if zero.offloads_optimizer and not cpu:
+    if layout.fsdp or (zero.offloads_optimizer and not cpu):
         return {}
-    shard = count / layout.ranks
+    shard = optimizer_shard(job, layout)
     if zero.stage == 3:
         return {"gradients": min(shard, zero.group) * (4 + job.itemsize * (job.itemsize < 4))}
     return {"gradients": shard * (4 + job.itemsize + job.itemsize * (job.itemsize < 4))}

@@ -7,14 +7,17 @@ from dataclasses import replace
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 from swiftrl.planning.build_job import build_job
-from swiftrl.planning.hardware import Cluster
+from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
 from swiftrl.planning.layout import KNOBS, Layout
 from swiftrl.planning.lengths import capped
-from swiftrl.planning.search import can_fit, keeps_micro_batch
+from swiftrl.planning.memory import memory, usable
+from swiftrl.planning.search import can_fit
+from swiftrl.planning.shardings import keeps_micro_batch
 
 GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 SHORTEST = 128
+LONG_ROW_SHARE = 0.4  # of the memory in training; a row whose activations take more is the cause of an OOM
 
 
 def minimum_gpus(job: Job, given: Layout, cluster: Cluster, offloading: bool = True) -> tuple[int, int] | None:
@@ -22,8 +25,9 @@ def minimum_gpus(job: Job, given: Layout, cluster: Cluster, offloading: bool = T
     if cluster.is_cpu:
         return None
     unit = given.per_device_train_batch_size if keeps_micro_batch(job) else 1
-    free = set(KNOBS) if offloading else set(KNOBS) - {"deepspeed"}
-    given = given if offloading else replace(given, deepspeed="zero3")
+    free = set(KNOBS) if offloading else set(KNOBS) - {"deepspeed", "fsdp"}
+    given = replace(given, sequence_parallel_size=1, deepspeed_autotp_size=1, expert_parallel_size=1)
+    given = given if offloading else replace(given, deepspeed="zero3", fsdp=None)
     for count in GPU_COUNTS:
         batch = math.lcm(job.batch, count * unit)
         layout = replace(
@@ -59,6 +63,22 @@ def suggestions(job: Job, source: ModelSource, given: Layout, cluster: Cluster, 
     elif options.quant_bits != 4 and fits(tuned(replace(adapters, quant_method="bnb", quant_bits=4))):
         found.append(f"{flags}--quant_method bnb --quant_bits 4")
     return found or ["GPUs with more memory, or a smaller model"]
+
+
+def splitting_rows(job: Job, layout: Layout, cluster: Cluster) -> str | None:
+    """Advice for an OOM whose cause is the length of one row, which no sharding of the weights can help."""
+    single = replace(layout, max_tokens_per_micro_batch=1, gradient_checkpointing=True)
+    parts = memory(job, single, cluster).phases["training"]
+    size, heads = parts.get("activations", 0), job.policy.divisors.heads // layout.deepspeed_autotp_size
+    larger = [each for each in range(layout.sequence_parallel_size + 1, heads + 1) if heads % each == 0]
+    if size < LONG_ROW_SHARE * sum(parts.values()) or not larger or not job.packing.packed:
+        return None
+    room = usable(cluster) - (sum(parts.values()) - size)
+    ranks = next((each for each in larger if size * layout.sequence_parallel_size / each <= room), larger[0])
+    return (
+        f"One row of {job.lengths.longest.longest:,} tokens needs {size / GIB:.1f} GiB of activations, which ZeRO does "
+        f"not shard. --sequence_parallel_size {ranks} splits each row over {ranks} GPUs."
+    )
 
 
 def shorter_rows(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) -> str | None:

@@ -6,18 +6,28 @@ No GPU time has been measured. docs/planning.md lists the assumptions, which are
 import math
 from dataclasses import dataclass
 
+from swiftrl.kernels import tiled_mlp
 from swiftrl.planning.hardware import Cluster
-from swiftrl.planning.job import Job, as_run, has_tuned_head, is_zero3, zero_of
+from swiftrl.planning.job import Job, as_run, has_tuned_head, is_fully_sharded, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.memory import OFFLOAD_FLAG_OF, Memory, cache_token_bytes
 from swiftrl.planning.passes import Pass, mean_pass
 from swiftrl.planning.sizes import Sizes
-from swiftrl.planning.states import gradient_bytes, held, kept_whole, moment_bytes, trained_count, trained_models
+from swiftrl.planning.states import (
+    gradient_bytes,
+    held,
+    kept_whole,
+    moment_bytes,
+    optimizer_shard,
+    trained_count,
+    trained_models,
+)
 
 EFFICIENCY = 0.6  # the share of the rated FLOPS and memory bandwidth that is reached
 CALL = 12e-6  # seconds of Python for each kernel
 DRAIN = 5e-3  # seconds that a GPU waits in each micro-batch, while the host packs it and reads its metrics
 HOOK = 250e-6  # seconds of Python for each weight that ZeRO-3 gathers or reduces
+FSDP_HOOK = 40e-6  # the same under FSDP2, which makes one collective call for a whole layer
 LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
 CPU_LATENCY = 2e-3  # between CPU ranks
 HOST_LINK = 12e9  # bytes a second, to or from a GPU
@@ -37,6 +47,12 @@ class Machine:
     latency: float
     drain: float  # seconds that the device waits in each micro-batch
     cpu: bool
+    node: int  # its devices
+
+    @property
+    def exchange_latency(self) -> float:
+        """Of a collective call on activations, with the copies around it. The next layer must wait for it."""
+        return self.latency if self.cpu else LATENCY + 4 * CALL
 
     def work(self, flops: float, traffic: float, calls: float) -> float:
         """The seconds that this work takes. On a GPU, kernels run while Python queues the next ones."""
@@ -73,7 +89,7 @@ def _machine(job: Job, layout: Layout, cluster: Cluster) -> Machine:
     across = min(gpu.link, cluster.network) if spans else gpu.link
     latency = CPU_LATENCY if cluster.is_cpu and layout.ranks > 1 else LATENCY * (5 if spans else 1)
     rates = tflops * 1e12 * EFFICIENCY, gpu.bandwidth * 1e9 * EFFICIENCY, gpu.link * 1e9, across * 1e9
-    return Machine(*rates, latency, 0 if cluster.is_cpu else DRAIN, cluster.is_cpu)
+    return Machine(*rates, latency, 0 if cluster.is_cpu else DRAIN, cluster.is_cpu, cluster.per_node)
 
 
 def _scorers(job: Job) -> list[Sizes]:
@@ -116,33 +132,77 @@ def _head(job: Job, sizes: Sizes, micro_batch: Pass, machine: Machine, backward:
 def _scoring_pass(job: Job, layout: Layout, sizes: Sizes, micro_batch: Pass, machine: Machine) -> float:
     layers = _layers(as_run(job, layout, sizes), micro_batch, machine, backward=False)
     head = _head(job, sizes, micro_batch, machine, backward=False)
-    return machine.drain + layers + head + _gather(job, layout, sizes, machine)
+    exchanges = _exchanges(job, layout, sizes, micro_batch, machine, backward=False)
+    return machine.drain + layers + head + exchanges + _gather(job, layout, sizes, machine)
 
 
 def _trained_pass(job: Job, layout: Layout, sizes: Sizes, micro_batch: Pass, machine: Machine) -> float:
     forward, backward = (_layers(as_run(job, layout, sizes), micro_batch, machine, back) for back in (False, True))
     gathers = _gather(job, layout, sizes, machine) + _gather(job, layout, sizes, machine, again=True)
     head = _head(job, sizes, micro_batch, machine, backward=True)
+    if layout.gradient_checkpointing and layout.sequence_parallel_size > 1 and micro_batch.tokens > tiled_mlp.TOKENS:
+        tiles = 6 * micro_batch.tokens * sizes.layers * sizes.hidden * sizes.mlp_width / layout.deepspeed_autotp_size
+        backward += machine.work(tiles, 0, 0)  # each tile of an MLP runs a third time
+    forward += _exchanges(job, layout, sizes, micro_batch, machine, backward=False)
+    backward += _exchanges(job, layout, sizes, micro_batch, machine, backward=True)
     return machine.drain + forward * (1 + layout.gradient_checkpointing) + backward + head + gathers
 
 
+def _exchanges(job: Job, layout: Layout, sizes: Sizes, micro_batch: Pass, machine: Machine, backward: bool) -> float:
+    """The seconds in which the ranks of a pass exchange activations, or their gradients."""
+    sequence, tensor, expert = layout.sequence_parallel_size, layout.deepspeed_autotp_size, layout.expert_parallel_size
+    stack, states = sizes.language, sizes.layers * sizes.hidden
+    recurrent = 12 * sizes.hidden * max(0, sizes.layers - stack.attention_layers)
+    sums = 5 if backward else 2  # AutoTP sums the gradient of each of a layer's five column-parallel inputs
+
+    def seconds_among(ranks: int, spread: int, elements: float, calls: float) -> float:
+        """`elements` is for each token. The ranks are among `spread` consecutive ones."""
+        speed = machine.inside if spread <= machine.node else machine.across
+        travel = micro_batch.tokens * elements * job.itemsize * (1 - 1 / ranks) / speed
+        return travel + calls * sizes.layers * machine.exchange_latency * (ranks > 1)
+
+    return (
+        seconds_among(
+            sequence, sequence * tensor, (stack.attention + stack.keys + stack.values + recurrent) / tensor, 4
+        )
+        + seconds_among(tensor, tensor, 2 * sums * states, sums)
+        + seconds_among(expert, expert, 2 * sizes.experts_a_token * states, 3)
+    )
+
+
 def _gather(job: Job, layout: Layout, sizes: Sizes, machine: Machine, again: bool = False) -> float:
-    """The seconds to all-gather a model under ZeRO-3. With hpZ, the backward pass gathers within the node."""
-    if not (zero := zero_of(job, layout.deepspeed)) or zero.stage < 3:
+    """The seconds to all-gather a model under ZeRO-3 or FSDP2. With hpZ, the backward pass gathers within the node."""
+    if not (zero := zero_of(job, layout.sharding)) or zero.stage < 3:
         return 0
     whole = max(0, sizes.parameters - kept_whole(job, layout) * again) * job.itemsize
     near = again and (layout.zero_hpz_partition_size or 1) > 1
     fetched = whole / layout.ranks / HOST_LINK if zero.offloads_weights and not near else 0
     travel = whole * (1 - 1 / layout.ranks) / (machine.inside if near else machine.across)
+    if layout.fsdp:  # it copies into a buffer and out of it
+        return (
+            fetched
+            + travel
+            + 2 * whole / machine.bandwidth
+            + sizes.tensors * FSDP_HOOK
+            + sizes.layers * machine.latency
+        )
     return fetched + travel + whole / machine.bandwidth + sizes.tensors * (HOOK + machine.latency)
 
 
+def _join_layers(job: Job, layout: Layout, machine: Machine) -> float:
+    """The seconds to gather the weights that tensor or expert parallelism has split."""
+    return (job.policy.parameters - as_run(job, layout, job.policy).parameters) * job.itemsize / machine.inside
+
+
 def _reduce(job: Job, layout: Layout, machine: Machine, passes: float) -> float:
-    zero, whole = zero_of(job, layout.deepspeed), gradient_bytes(job, layout)
-    once = whole * (1 - 1 / layout.ranks) / machine.across
+    zero, whole = zero_of(job, layout.sharding), gradient_bytes(job, layout)
+    once = whole * (1 - layout.deepspeed_autotp_size / layout.ranks) / machine.across
     if not zero:
         return 2 * once
     hooks = whole / machine.bandwidth + job.policy.tensors * HOOK / 4
+    if layout.fsdp:  # in float32
+        to_host = optimizer_shard(job, layout) * 4 / HOST_LINK * (zero.offloads_optimizer and not machine.cpu)
+        return passes * ((once + 2 * whole / machine.bandwidth) * 4 / job.itemsize + to_host)
     if zero.stage == 3:
         return passes * (once + hooks)
     hooks += machine.cpu * 5 * zero.bucket * job.itemsize / machine.bandwidth  # a CPU maps the bucket anew each time
@@ -150,10 +210,10 @@ def _reduce(job: Job, layout: Layout, machine: Machine, passes: float) -> float:
 
 
 def _update(job: Job, layout: Layout, machine: Machine) -> float:
-    zero, count = zero_of(job, layout.deepspeed), trained_count(job)
+    zero, count = zero_of(job, layout.sharding), trained_count(job)
     if not zero:
         return 9 * gradient_bytes(job, layout) / machine.bandwidth
-    shard = count / layout.ranks if zero.stage else count
+    shard = optimizer_shard(job, layout) if zero.stage else count
     if zero.offloads_optimizer and not machine.cpu:
         return shard * (1 / HOST_UPDATE + 2 * job.itemsize / HOST_LINK) + 50 * CALL
     return 56 * shard / machine.bandwidth
@@ -184,10 +244,11 @@ def _token(job: Job, machine: Machine, rows: float, width: int, calls: float, tr
 
 
 def _sampler(job: Job, layout: Layout, machine: Machine, at_once: int | None) -> float:
-    policy, completions = job.policy, job.rollout / layout.ranks
+    policy, completions = job.policy, job.rollout / job.loading_ranks(layout)
     rows = min(completions, at_once or completions)
     gather = _gather(job, layout, policy, machine)
     lockstep = bool(gather) and not layout.ds3_gather_for_generation
+    gather += _join_layers(job, layout, machine)
     merges = layout.sampler_merge_weights and not lockstep
     # Merging leaves a layer fewer kernels, and attending to a shared prompt adds some.
     calls = (min(policy.language.calls, 20 * policy.layers) if merges else policy.language.calls) + 15 * policy.layers
@@ -215,12 +276,13 @@ def _engine(job: Job, layout: Layout, machine: Machine, cached_tokens: float) ->
 
 def _weight_sync(job: Job, layout: Layout, machine: Machine) -> float:
     """The seconds to send vLLM the weights, to put it to sleep, and to offload the trainer."""
-    policy, options, zero = job.policy, job.options, zero_of(job, layout.deepspeed)
+    policy, options, zero = job.policy, job.options, zero_of(job, layout.sharding)
     changed = policy.trained + policy.adapted * (not options.vllm_enable_lora)
     sent = (policy.parameters if layout.colocated and layout.sleep_level == 2 else changed) * job.itemsize
     total = machine.work(0, 3 * sent + 14 * (changed - policy.trained), 10 * policy.tensors)
     total += sent / machine.across * bool(layout.servers)
-    if is_zero3(job, layout):
+    total += _join_layers(job, layout, machine) * sent / (policy.parameters * job.itemsize)
+    if is_fully_sharded(job, layout):
         batches = layout.move_model_batches or policy.layers
         total += _gather(job, layout, policy, machine) * sent / (policy.parameters * job.itemsize) + batches * 4 * HOOK
     if not layout.colocated or machine.cpu:

@@ -13,7 +13,12 @@ from swiftrl.runs.clock import PhaseClock
 
 
 def model_tensors(models: Iterable[nn.Module]) -> list[Tensor]:
-    return [tensor for model in models for p in model.parameters() for tensor in (p.data, shards.local(p))]
+    return [tensor for model in models for p in model.parameters() for tensor in _tensors_of(p)]
+
+
+def _tensors_of(parameter: Tensor) -> list[Tensor]:
+    """Under ZeRO-3 a small weight stays whole beside its shard."""
+    return [shards.local(parameter), *([parameter.data] if shards.under_zero3(parameter) else [])]
 
 
 def optimizer_tensors(optimizer: object, models: Iterable[nn.Module]) -> list[Tensor]:
@@ -26,7 +31,8 @@ def optimizer_tensors(optimizer: object, models: Iterable[nn.Module]) -> list[Te
             found += [weights, *state.values()]
         optimizer = own.get("optimizer")
     weights = {tensor.untyped_storage().data_ptr() for tensor in model_tensors(models)}
-    return [t for t in found if isinstance(t, Tensor) and t.ndim and t.untyped_storage().data_ptr() not in weights]
+    tensors = [shards.local(t) if shards.under_fsdp(t) else t for t in found if isinstance(t, Tensor)]
+    return [t for t in tensors if t.ndim and t.untyped_storage().data_ptr() not in weights]
 
 
 @contextmanager

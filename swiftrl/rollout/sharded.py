@@ -1,4 +1,4 @@
-"""The built-in sampler under ZeRO-3."""
+"""The built-in sampler, when the weights are sharded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import nn
 
-from swiftrl.distributed import collectives
+from swiftrl.distributed import collectives, shards
 from swiftrl.packing.probes import evaluating, probe_tokens
 from swiftrl.rollout.engine import Engine, Sampling, Session
 from swiftrl.rollout.sampler import Sampler
@@ -18,8 +18,9 @@ class GatheredSampler(Engine):
     def __init__(self, sampler: Sampler, gather_full_params: Callable[[], AbstractContextManager[None]]) -> None:
         self.sampler = sampler
         self.gather_full_params = gather_full_params
-        # This skips the one hook that DeepSpeed leaves on the outermost module, which would wait for all ranks.
-        sampler.call = sampler.model.forward
+        if shards.under_zero3(next(sampler.model.parameters())):
+            # This skips the one hook that DeepSpeed leaves on the outermost module, which would wait for all ranks.
+            sampler.call = sampler.model.forward
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:

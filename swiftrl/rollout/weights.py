@@ -36,7 +36,7 @@ class Entry:
         return [self.tensor, *(p for layer in self.merged for p in _adapter_parameters(layer))]
 
     def value(self) -> Tensor:
-        return merged_weight(self.name, self.layer, self.tensor, self.merged)
+        return merged_weight(self.name, self.layer, shards.whole(self.tensor), self.merged)
 
     @property
     def fused_with(self) -> tuple[str, int | None]:

@@ -8,7 +8,7 @@ import torch
 from transformers import TrainerState
 
 from swiftrl.distributed import collectives
-from swiftrl.distributed.mesh import Mesh
+from swiftrl.distributed.mesh import Mesh, Meshes
 from swiftrl.options.options import Options
 from swiftrl.runs.clock import PhaseClock
 from swiftrl.runs.meter import Meter
@@ -21,13 +21,19 @@ class StopTraining(Exception):
 @dataclass
 class RunContext:
     options: Options
-    mesh: Mesh
+    mesh: Mesh  # all ranks
+    meshes: Meshes
     device: torch.device
     clock: PhaseClock
     autocast: Callable[[], AbstractContextManager[None]]
     trainer_state: Callable[[], TrainerState]  # a function, since the Trainer replaces its state as training begins
     training: bool = True  # false during an evaluation
     meters: dict[str, Meter] = field(default_factory=lambda: {"train": Meter(), "eval": Meter()})
+
+    @property
+    def loading_mesh(self) -> Mesh:
+        """The ranks that load rows of their own; see `Options.loading_ranks`."""
+        return self.mesh if self.options.has_rewards else self.meshes.data
 
     @property
     def split(self) -> str:

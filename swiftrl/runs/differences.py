@@ -7,17 +7,17 @@ from typing import Any
 from swiftrl.options.groups.evaluation import BenchmarkFlags, PredictFlags
 from swiftrl.options.groups.planning import AutoFlags
 from swiftrl.options.groups.rlhf import PoolFlags
-from swiftrl.options.groups.scale import EngineFlags, VllmFlags, ZeroFlags
+from swiftrl.options.groups.scale import EngineFlags, ParallelFlags, VllmFlags, ZeroFlags
 from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags
 from swiftrl.options.no_effect import ADAPTER_SHAPE
 from swiftrl.options.options import flags_in
 
 Record = dict[str, Any]  # as in args.json
-BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size")
+BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "loading_ranks")
 # Flags that may differ. The data's fingerprint stands in for its paths, and the global batch for its factors.
 HARMLESS = {
     *flags_in(OutputFlags, SpeedFlags, CheckingFlags, AutoFlags, PoolFlags, ZeroFlags, EngineFlags, VllmFlags), *BATCH,
-    *flags_in(PredictFlags, BenchmarkFlags), "do_predict", "teacher_deepspeed",
+    *flags_in(PredictFlags, BenchmarkFlags, ParallelFlags), "do_predict", "teacher_deepspeed",
     "format_version", "swiftrl_version", "auto_parallel_flags", "steps_per_generation", "resume_from_checkpoint",
     "resume_only_model", "ignore_data_skip", "dataset", "val_dataset", "cached_dataset", "cached_val_dataset",
     "dataset_dir", "custom_dataset_info", "dataset_num_proc", "load_from_cache_file", "strict", "use_cpu", "use_hf",
@@ -30,7 +30,7 @@ HARMLESS = {
 HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {
     *flags_in(ZeroFlags), *BATCH, "max_tokens_per_micro_batch", "gradient_checkpointing", "use_vllm", "vllm_mode",
     "vllm_tensor_parallel_size", "sleep_level", "move_model_batches", "logging_steps", "logging_strategy", "save_steps",
-    "save_strategy", "eval_steps", "eval_strategy", *flags_in(PredictFlags), "teacher_deepspeed",
+    "save_strategy", "eval_steps", "eval_strategy", *flags_in(PredictFlags, ParallelFlags), "teacher_deepspeed",
 }  # fmt: skip
 TITLES = {
     "data_fingerprint": "the data",
@@ -60,7 +60,8 @@ def differences(
 
 
 def _batch(record: Record) -> Record:
-    size, steps, ranks = map(record.get, BATCH)
+    size, steps, world_size, loading_ranks = map(record.get, BATCH)
+    ranks = loading_ranks or world_size
     return {"batch": size * steps * ranks} if type(size) is type(steps) is type(ranks) is int else {}
 
 

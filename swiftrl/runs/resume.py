@@ -8,6 +8,7 @@ from pathlib import Path
 
 from swiftrl.checkpoints import (
     FORMAT_VERSION,
+    FSDP_SHARDS,
     MANIFEST,
     flaw,
     newest_intact,
@@ -79,12 +80,21 @@ def check_resumable(options: Options) -> None:
         return
     sharded = any(folder.glob("global_step*"))
     require(
-        sharded or (folder / "optimizer.pt").is_file(),
+        _has_optimizer(folder),
         f"{subject} holds no optimizer. Give a checkpoint saved without --save_only_model, {afresh}",
     )
     require(
         sharded == bool(options.deepspeed),
         f"{subject} was saved {'with' if sharded else 'without'} --deepspeed. Resume it in the same way, {afresh}",
+    )
+    stored = read_record(folder / "args.json")
+    for name in ("deepspeed_autotp_size", "expert_parallel_size"):
+        size = stored.get(name) or 1
+        require(size == getattr(options, name), f"{subject} was saved with --{name} {size}. Resume it so, {afresh}")
+    ranks = stored.get("world_size") if (folder / FSDP_SHARDS).is_dir() else None
+    require(
+        ranks == (options.world_size if options.fsdp else None),
+        f"{subject} was saved {f'with --fsdp on {ranks} ranks' if ranks else 'without --fsdp'}. Resume it so, {afresh}",
     )
     for name, is_needed in (("critic", options.spec.has_critic), ("reference", options.sync_ref_model)):
         require(
@@ -100,6 +110,10 @@ def check_resumable(options: Options) -> None:
         )
 
 
+def _has_optimizer(checkpoint: Path) -> bool:
+    return any(any(checkpoint.glob(name)) for name in ("optimizer.pt", "global_step*", FSDP_SHARDS))
+
+
 def resume_command(options: Options, checkpoint: Path) -> str:
     """Return the command line that resumes from `checkpoint`. It uses `auto`, unless that would find another one."""
     start = AUTO if _newest(options)[1] == checkpoint else str(checkpoint)
@@ -110,7 +124,7 @@ def resume_command(options: Options, checkpoint: Path) -> str:
         if name not in LEFT_OUT:
             words.append(redacted_flag(name, word))
     words += ["--resume_from_checkpoint", start]
-    if not ((checkpoint / "optimizer.pt").is_file() or any(checkpoint.glob("global_step*"))):
+    if not _has_optimizer(checkpoint):
         words += ["--resume_only_model", "true"]
     names = LAUNCH if environment.count("NNODES") > 1 else LAUNCH[:2]
     variables = {name: os.environ[name] for name in names if os.environ.get(name)} | environment.media_settings()

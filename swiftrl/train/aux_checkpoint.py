@@ -34,16 +34,12 @@ class AuxCheckpoint:
             )
             for name, parameter in self.parameters.items():
                 with shards.gathered([parameter], to_change=True), torch.no_grad():
-                    parameter.copy_(stored.get_tensor(name))
+                    shards.whole(parameter).copy_(stored.get_tensor(name))
 
     def save(self, checkpoint: Path, writes: bool) -> None:
         """Every rank must call it, also those that write no file."""
-        tensors = {}
         with self.offloader.on_device(self.model):
-            for name, parameter in self.parameters.items():
-                with shards.gathered([parameter]):
-                    if writes:
-                        tensors[name] = parameter.detach().to("cpu", copy=True)
+            tensors = shards.whole_on_host(self.parameters, writes)
         if writes:
             (checkpoint / self.name).mkdir(exist_ok=True)
             save_file(tensors, checkpoint / self.name / FILE)

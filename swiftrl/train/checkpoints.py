@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from peft import PeftModel
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from swiftrl import __version__, checkpoints
 from swiftrl.console import is_first_rank
 from swiftrl.distributed import collectives
-from swiftrl.distributed.shards import require_finite, size
+from swiftrl.distributed.shards import require_finite, size, whole_on_host
 from swiftrl.errors import UserError, first_line
 from swiftrl.options.options import Options
 from swiftrl.runs.folder import RunFolder
@@ -127,6 +129,22 @@ class Checkpointer:
         manifest = {"swiftrl_version": __version__, "step": state.global_step, "final": is_final}
         checkpoints.publish(draft, manifest | _lineage(self.options))
         self.folder.link("last-checkpoint", final)
+
+
+def whole_weights(model: PreTrainedModel, wanted: bool) -> dict[str, Tensor]:
+    """The `state_dict` to save of a sharded model, on the host. Every rank must call it."""
+    weights = model.state_dict(keep_vars=True)
+    if isinstance(model, PeftModel):  # it saves the embedding too, if that has grown
+        embeddings = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+        adapters = [f".{name}." for name in model.peft_config]
+        weights = {
+            name: weight
+            for name, weight in weights.items()
+            if weight.requires_grad or weight in embeddings or any(adapter in f"{name}." for adapter in adapters)
+        }
+        return whole_on_host(weights, wanted)
+    # Under FSDP2 the weights that train are in float32. One by one, they go back to the precision that they came in.
+    return whole_on_host(weights, wanted, model.dtype)
 
 
 def _require_weights(draft: Path, model: nn.Module) -> None:

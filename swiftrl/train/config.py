@@ -1,5 +1,6 @@
 """The flags as the config of one of TRL's trainers. Neither their losses nor their loaders are used."""
 
+import os
 from dataclasses import fields
 from datetime import timedelta
 
@@ -12,6 +13,7 @@ from swiftrl.distributed.zero import deepspeed_settings, join_ranks
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.source import hub_arguments
+from swiftrl.options.fsdp import LAUNCHED_WITH_FSDP
 from swiftrl.options.options import Options
 
 # The flags that transformers has under the same name.
@@ -26,6 +28,7 @@ SAME_NAME = """
 
 
 def trl_config(options: Options) -> TrainingArguments:
+    os.environ.pop(LAUNCHED_WITH_FSDP, None)  # or accelerate would shard the model too, and load it on one rank only
     try:
         config = _config(options)
         if config.n_gpu > 1:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from swiftrl.console import notice
+from swiftrl.distributed.split_layers import SplitLayersBackend
 from swiftrl.distributed.zero import ZeroBackend
 from swiftrl.model.load import causal_lm
 from swiftrl.rollout.engine import Engine, Sampling
@@ -32,7 +33,8 @@ def build_engine(runner: ModelRunner, resources: Resources) -> Engine:
     options, context = runner.options, runner.context
     if not options.engine:
         return _built_in(runner)
-    weights = Weights(causal_lm(runner.models.policy), options.move_model_batches, options.vllm_enable_lora)
+    with runner.backend.plain_layers():
+        weights = Weights(causal_lm(runner.models.policy), options.move_model_batches, options.vllm_enable_lora)
     if options.vllm_enable_lora and not weights.adapter_rank:
         notice("--vllm_enable_lora: no effect, since vLLM can apply none of these adapters itself. They are merged.")
     version = WeightVersion(lambda: context.global_step)
@@ -49,12 +51,12 @@ def _built_in(runner: ModelRunner) -> Engine:
     sampler = Sampler(model, tokenizer, runner.mode, merge, runner.sampler_max_num_seqs)
     engine: Engine = sampler
     full_weights: AbstractContextManager[None] = nullcontext()
-    if isinstance(backend, ZeroBackend) and backend.shards_weights:
-        if options.ds3_gather_for_generation:
+    if backend.shards_weights:
+        if options.ds3_gather_for_generation or isinstance(backend, SplitLayersBackend):
             engine = GatheredSampler(sampler, backend.gather_full_params)
             full_weights = backend.gather_full_params()
         else:
-            engine = LockstepSampler(sampler, backend.engine)
+            engine = LockstepSampler(sampler, backend.engine if isinstance(backend, ZeroBackend) else model)
     with full_weights, runner.context.autocast():
         if reason := sampler.self_check(runner.vision.image if runner.vision else None):
             notice(f"the sampler cannot share this model's prompts: {reason}. Falling back to the model's own cache.")

@@ -33,12 +33,14 @@ def reserve(size: float, device: torch.device) -> list[torch.Tensor]:
 
 
 def can_run_alone(runner: ModelRunner) -> bool:
-    """Under DeepSpeed a pass needs all ranks if the weights are sharded, or if a vision part trains."""
+    """A pass needs other ranks if the weights or the rows are sharded, or if a vision part trains under DeepSpeed."""
+    if runner.backend.shards_weights or runner.options.model_parallel_size > 1:
+        return False
     if not runner.options.deepspeed:
         return True
     trains_vision = runner.vision and Parts(causal_lm(runner.models.policy)).training() - {"llm"}
     is_reentrant = runner.options.gradient_checkpointing_kwargs.get("use_reentrant")  # which needs .backward()
-    return not (runner.backend.shards_weights or trains_vision or is_reentrant)
+    return not (trains_vision or is_reentrant)
 
 
 def run_trial(method: Method[LossInputs], units: list[Unit[None]]) -> None:

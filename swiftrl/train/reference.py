@@ -62,16 +62,16 @@ class Reference(TrainerCallback):
         model, self.runner.models.reference = self.runner.models.reference, None
         if model is not None:
             for parameter in model.parameters():
-                for tensor in (parameter, getattr(parameter, "ds_tensor", parameter)):
-                    tensor.data = tensor.new_empty(0)
+                shards.free(parameter)
 
 
 def _move_towards(own: nn.Parameter, policy: nn.Parameter, share: float, seed: object) -> None:
-    if shards.is_sharded(policy):
+    if shards.under_zero3(policy):
         # One weight at a time, since TRL gathers all that it is given at once.
         SyncRefModelCallback.sync_target_model(nn.ParameterList([policy]), nn.ParameterList([own]), share)
     else:
-        own.copy_(round_stochastically(own.float().lerp(policy.float(), share), own.dtype, seed))
+        ours, theirs = shards.local(own), shards.local(policy)
+        ours.copy_(round_stochastically(ours.float().lerp(theirs.float(), share), ours.dtype, seed))
 
 
 def _copy_token_rows(policy: PeftModel) -> None:

@@ -90,15 +90,32 @@ class ModelRunner:
         batch = pack(sequences, self.mode, causal_lm(self.models.policy), prefix.length if prefix else 0)
         return replace(batch, prefix=prefix)
 
-    def forward(self, model: ModelCall, batch: PackedBatch, head: Head, with_router_loss: bool = False) -> Outputs:
+    def forward(
+        self,
+        model: ModelCall,
+        batch: PackedBatch,
+        head: Head,
+        with_router_loss: bool = False,
+        extras: tuple[Tensor, ...] = (),
+    ) -> Outputs:
+        with_router_loss = with_router_loss and bool(self.options.router_aux_loss_coef)
         with self.context.autocast():
             cache = cached_prefix(self.backend.outlasting(model), batch, self.mode, causal_lm(self.models.policy))
         with self.context.autocast():  # a new one, so that the two graphs share no cast of a weight
-            return forward(model, batch, head, with_router_loss and bool(self.options.router_aux_loss_coef), cache)
+            return forward(model, batch, head, with_router_loss, cache, extras)
+
+    def for_model_ranks(self, prepared: list[Result]) -> list[Result]:
+        """Give the ranks that run each micro-batch together the same units.
+
+        With rollouts each has sampled its own. Otherwise all have loaded the same rows, but a download or a sampler
+        may have given one of them something else, so the first rank's count.
+        """
+        ranks = self.context.meshes.model
+        return ranks.concatenate(prepared)[0] if self.options.has_rewards else ranks.broadcast(prepared)
 
     def split(self, units: Sequence[Unit[object]]) -> list[MicroBatch]:
         """Every rank must call it, and all get equally many micro-batches."""
-        options, training, mesh = self.options, self.context.training, self.context.mesh
+        options, training, mesh = self.options, self.context.training, self.context.meshes.data
         batch_size = options.per_device_train_batch_size if training else options.per_device_eval_batch_size
         sizes, budget = list(map(UnitSize.of, units)), self.token_budget(training)
         # A budget of one token means one row at a time, in the least memory.
@@ -107,7 +124,7 @@ class ModelRunner:
             budget = max(mesh.gather(batch_budget(sizes, batch_size)))
         split = split_step(sizes, self.mode, batch_size, budget, start)
         shapes = mesh.gather(split.shape)
-        if options.deepspeed and waits_more_than_it_saves(shapes, budget or 0):
+        if (options.deepspeed or options.fsdp) and waits_more_than_it_saves(shapes, budget or 0):
             split = split_step(sizes, self.mode, batch_size, budget, None)
             shapes = mesh.gather(split.shape)
         return schedule(aligned(split, shapes), units)
@@ -128,6 +145,9 @@ class ModelRunner:
 
     def run_without_gradients(self, model: ModelCall, units: list[Unit[object]], head: Head, name: str) -> list[Tensor]:
         """The head's output `name` for each sequence of the units, on the device. Every rank must call it."""
+        own = slice(None)
+        if self.options.has_rewards:  # each rank has episodes of its own
+            units, own = self.context.meshes.model.concatenate(units)
 
         def run() -> list[Tensor]:
             empty = torch.zeros(0, device=self.context.device)
@@ -136,7 +156,7 @@ class ModelRunner:
                 values = iter(self.forward(model, batch, head).values[name].split(batch.output_counts))
                 for index in indices:
                     results[index] = [next(values) for _ in units[index].sequences]
-            return [values for own in results for values in own]
+            return [values for of_unit in results[own] for values in of_unit]
 
         with self.context.clock.phase("reference"), torch.no_grad():
             results = self.retrying_after_oom(run)

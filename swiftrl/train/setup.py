@@ -13,17 +13,18 @@ from swiftrl.data.media.inputs import Prompt
 from swiftrl.distributed import shards
 from swiftrl.errors import require
 from swiftrl.kernels.install import apply_kernels
+from swiftrl.kernels.tiled_mlp import tile_mlps
 from swiftrl.model.families import has_indexer
 from swiftrl.model.head import LogProbHead
 from swiftrl.model.kernels import add_liger_kernels, notice_missing_kernels
 from swiftrl.model.load import causal_lm
-from swiftrl.model.parts import Parts
+from swiftrl.model.parts import Parts, text_part
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.batch import pack
-from swiftrl.packing.forward import ModelCall, forward, use_mode
+from swiftrl.packing.forward import ModelCall, accept_row_shards, forward, use_mode
 from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import PADDED, ForwardMode
-from swiftrl.packing.parity_check import change_problem, select_mode, shared_prefix_problem
+from swiftrl.packing.parity_check import change_problem, row_shard_problem, select_mode, shared_prefix_problem
 from swiftrl.packing.probes import compute_dtype, probe_tokens, shallow_tower
 from swiftrl.packing.sequence import TokenSequence
 from swiftrl.train.runner import ModelRunner
@@ -43,12 +44,12 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
     if ddp and any(_may_leave_weights_unused(model, bool(vision)) for model in models):
         ddp.find_unused_parameters = True  # or DDP would wait for their gradients
     for model, own in zip(models, runner.models.all, strict=True):
-        if shards.is_sharded(next(model.parameters())):
+        if shards.under_zero3(next(model.parameters())):
             engine = wrapped if model is policy else partial(wrapped, "critic") if own is runner.models.critic else own
             _warm_up(model, engine, image)
 
-    # Under DeepSpeed, ranks with different numbers of images stay in lockstep only if the Tower encodes them.
-    slowest = replace(PADDED, features=bool(options.deepspeed and image))
+    # Under DeepSpeed and FSDP2, ranks with different numbers of images stay in lockstep only if the Tower encodes them.
+    slowest = replace(PADDED, features=bool((options.deepspeed or options.fsdp) and image))
     temperature = options.temperature if options.has_rewards else 1.0
     checked = [policy, *runner.models.independent]
     with context.autocast(), ExitStack() as undo:
@@ -59,11 +60,20 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
             wanted = ForwardMode(
                 True, options.share_prefix, has_varlen(policy.device, compute_dtype(policy)), bool(image)
             )
-        probes = {model: LongProbe(model) for model in checked if wanted.packed or options.tuned_layers}
+        probes = {
+            # On sharded weights, only the backend can run a backward pass.
+            model: LongProbe(model, not (runner.backend.shards_weights or shards.is_sharded(next(model.parameters()))))
+            for model in checked
+            if wanted.packed or options.tuned_layers
+        }
         results = [select_mode(model, wanted, temperature, image, probes.get(model)) for model in checked]
     # All ranks and models must split a step alike, so the most cautious result decides.
     mode, reason = min(context.mesh.concatenate(results)[0], key=lambda result: result[0])
-    require(mode >= slowest, f"this model's images cannot be trained under DeepSpeed: {reason}. Leave that out.")
+    require(mode >= slowest, f"this model's images cannot be trained with sharding: {reason}. Leave that out.")
+    require(
+        mode.packed or options.sequence_parallel_size == 1,
+        f"--sequence_parallel_size splits packed rows, and this model cannot be packed: {reason}. Leave it out.",
+    )
     if reason:
         notice(f'{_lost(wanted, mode)} is off for this model: {reason}. Falling back to "{mode}".')
     for model in models:
@@ -75,6 +85,20 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
                 notice(f"this model cannot take the tuned layers: {problem}. Falling back to --tuned_layers false.")
             else:
                 undo.pop_all()
+    return _splitting_rows(runner, mode, image) if options.sequence_parallel_size > 1 else mode
+
+
+def _splitting_rows(runner: ModelRunner, mode: ForwardMode, image: Prompt | None) -> ForwardMode:
+    context, models = runner.context, list(map(causal_lm, runner.models.all))
+    mode = replace(mode, ranks=context.meshes.sequence)
+    for model in models:
+        accept_row_shards(model)
+        if runner.options.tuned_layers:
+            tile_mlps(text_part(model))
+    with context.autocast():
+        problems = [row_shard_problem(model, mode, image) for model in (models[0], *runner.models.independent)]
+    problem = next(filter(None, context.mesh.concatenate(problems)[0]), None)
+    require(not problem, f"--sequence_parallel_size cannot split this model's rows: {problem}. Leave it out.")
     return mode
 
 

@@ -49,7 +49,7 @@ class LossTerm(Generic[LossInputs]):
 
     @classmethod
     def of(cls, method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -> "LossTerm[LossInputs]":
-        mesh, units = method.context.mesh, list(chain(*prepared))
+        mesh, units = method.context.meshes.data, list(chain(*prepared))
         own = sum(unit.count for unit in units), sum(len(sequence.ids) for sequence in sequences_of(units))
         count, tokens = map(sum, zip(*mesh.gather(own), strict=True))
         denominator = max(1, count) / mesh.size  # the backend averages the ranks' gradients
@@ -69,7 +69,7 @@ def train_step(
     prepared = [each.prepare(step) for each in methods]
     context.wait_for_ranks()
     with context.clock.phase("train"):
-        terms = list(map(LossTerm.of, methods, prepared))
+        terms = list(map(LossTerm.of, methods, map(runner.for_model_ranks, prepared)))
         loss, metrics = runner.retrying_after_oom(lambda: _accumulate_gradients(terms, model, guard))
         _add_metrics(context.meter, metrics)
     if runner.backend.steps_optimizer:
@@ -122,7 +122,7 @@ def _finish_prefixes(micro_batch: MicroBatch, backend: Backend) -> None:
 def evaluation_step(method: Method[LossInputs], step: Step[LoadedRow]) -> None:
     """The loss goes to the meter, like the other metrics."""
     runner = method.runner
-    prepared = method.after_balancing(method.prepare(step))
+    prepared = method.after_balancing(runner.for_model_ranks(method.prepare(step)))
 
     def attempt() -> list[dict[str, Mean]]:
         metrics, all_units = [], list(chain(*prepared))
@@ -160,14 +160,14 @@ def _split(method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -
     """The user's micro-batches if a term of the loss is defined over them, and else as few as the memory allows."""
     if not _keeps_micro_batches(method):
         return method.runner.split(list(chain(*prepared)))
-    most = max(method.context.mesh.gather(len(prepared)))
+    most = max(method.context.meshes.data.gather(len(prepared)))
     edges = accumulate([*map(len, prepared), *[0] * (most - len(prepared))], initial=0)
     return [MicroBatch(list(range(first, end))) for first, end in pairwise(edges)]
 
 
 def _balanced(method: Method[LossInputs], prepared: list[list[Unit[LossInputs]]]) -> list[list[Unit[LossInputs]]]:
     """Move groups between the ranks, so that none has many more tokens than the others."""
-    mesh = method.context.mesh
+    mesh = method.context.meshes.data
     # The router loss depends on which rows share a forward pass, so with it they stay where the loader put them.
     if mesh.size == 1 or _keeps_micro_batches(method) or method.options.router_aux_loss_coef:
         return prepared

@@ -26,6 +26,7 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
+from transformers.trainer import SCHEDULER_NAME
 from trl import DPOTrainer, SFTTrainer
 
 from swiftrl import checkpoints
@@ -33,7 +34,9 @@ from swiftrl.data.encode import Example
 from swiftrl.data.loaded import LoadedRow, without_media
 from swiftrl.distributed import collectives
 from swiftrl.distributed.backend import Backend
-from swiftrl.distributed.mesh import Mesh
+from swiftrl.distributed.fsdp import FsdpBackend
+from swiftrl.distributed.mesh import Mesh, Meshes
+from swiftrl.distributed.split_layers import SplitLayersBackend, skip_input_check
 from swiftrl.distributed.zero import ZeroBackend
 from swiftrl.errors import Stopped, did_you_mean, require
 from swiftrl.model.load import causal_lm
@@ -47,7 +50,7 @@ from swiftrl.runs.signals import StopRequest
 from swiftrl.runs.timing import Timing
 from swiftrl.seeds import seeded
 from swiftrl.train import loading, rates
-from swiftrl.train.checkpoints import Checkpointer
+from swiftrl.train.checkpoints import Checkpointer, whole_weights
 from swiftrl.train.data_order import Step
 from swiftrl.train.generated_scores import GeneratedScores
 from swiftrl.train.guard import NonFiniteGuard
@@ -62,13 +65,16 @@ from swiftrl.train.vision import Vision
 class Seeds(TrainerCallback):
     """Random numbers follow from the epoch or the step, whatever was evaluated, saved or resumed before."""
 
+    def __init__(self, rank: int) -> None:
+        self.rank = rank  # equal on the ranks that split a layer, since they must drop out the same activations
+
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         set_seed(seeded((args.seed, int(state.epoch or 0))).getrandbits(32))
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        set_seed(seeded((args.seed, state.global_step, args.process_index)).getrandbits(32))
+        set_seed(seeded((args.seed, state.global_step, self.rank)).getrandbits(32))
 
 
 class StepMixin(Trainer):
@@ -86,14 +92,18 @@ class StepMixin(Trainer):
         build_method: Callable[[ModelRunner], Method[Any]],
         **arguments: object,
     ) -> None:
-        super().__init__(**arguments)
         self.options = options
+        super().__init__(**arguments)
         self.timing = timing
         self.folder = RunFolder(Path(self.args.output_dir))
+        meshes = Meshes.of_all_ranks(options.sequence_parallel_size, options.deepspeed_autotp_size, options.ddp_timeout)
         self.context = RunContext(
-            options, Mesh.of_all_ranks(), self.args.device, timing.clock, self.accelerator.autocast, lambda: self.state
-        )
-        backend = ZeroBackend(self.accelerator, self.model) if options.deepspeed else Backend(self.accelerator)
+            options, Mesh.of_all_ranks(), meshes, self.args.device, timing.clock, self.accelerator.autocast,
+            lambda: self.state,
+        )  # fmt: skip
+        if options.fsdp and options.resume_from_checkpoint and options.tuner_type == "lora":
+            super()._load_from_checkpoint(options.resume_from_checkpoint)
+        backend = self._backend()
         backend.prepare_trained(self.model)
         expose_head_bias(self.model)
         models = Models(self.model, self.model, self.ref_model if options.has_reference else None)
@@ -105,17 +115,36 @@ class StepMixin(Trainer):
         self.checkpointer = Checkpointer(self.folder, self.method, self.args.should_save)
         self.guard = NonFiniteGuard(self.folder, self.context.mesh)
         self.stop_request = StopRequest()
-        self.loader = loading.TrainingLoader(self.train_dataset, self.runner.load_rows, options, self.context.mesh)
-        for callback in (Seeds(), timing, self.loader.order, *self.method.callbacks):
+        self.loader = loading.TrainingLoader(
+            self.train_dataset, self.runner.load_rows, options, self.context.loading_mesh
+        )
+        for callback in (
+            Seeds(self.args.process_index // options.deepspeed_autotp_size),
+            timing,
+            self.loader.order,
+            *self.method.callbacks,
+        ):
             self.add_callback(callback)
         self.generated_scores: GeneratedScores | None = None  # from the start of training on, if the flags ask for any
         self._eval_labels: Iterator[str] = iter(())  # of each held-out batch's data set, if there are several
         self._has_ended = False  # true if the checkpoint that it resumes from is the end of its run
         self._group_settings: list[rates.GroupSettings] = []  # empty if DeepSpeed builds the optimizer from its config
 
+    def _backend(self) -> Backend:
+        if self.options.fsdp:
+            return FsdpBackend(self.accelerator, self.model, self.options)
+        if self.options.parallel_sizes[1:] != (1, 1):
+            return SplitLayersBackend(self.accelerator, self.model)
+        return (ZeroBackend if self.options.deepspeed else Backend)(self.accelerator, self.model)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The backend does that. Under FSDP2 the whole model may not fit."""
+
     def setup(self) -> None:
         """Run the parity check and start the engine. Under DeepSpeed the model cannot run until training begins."""
         self.runner.backend.start(self.model_wrapped)
+        for engine in (self.model_wrapped, self.runner.models.reference):
+            skip_input_check(engine)
         self.runner.mode = choose_forward_mode(self.runner, self.model_wrapped)
         self.runner.keeps_prefixes = can_keep_prefixes(self.runner)
         self.method.setup()
@@ -166,8 +195,15 @@ class StepMixin(Trainer):
             self.context.meter.add({"num_tokens": self.state.num_input_tokens_seen}, 1)
         return result.loss
 
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        if isinstance(backend := self.runner.backend, FsdpBackend):
+            return backend.clip_gradients(model, self.args.max_grad_norm)
+        return super()._clip_grad_norm(model)
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | float:
         """The Trainer calls it just before the optimizer, so gradients that are not finite are dropped here."""
+        if self.options.fsdp and grad_norm is None:
+            grad_norm = self._clip_grad_norm(model)
         norm = super()._get_grad_norm(model, grad_norm)
         if not self.runner.backend.steps_optimizer:
             is_finite, scaler = bool(torch.as_tensor(norm).isfinite()), self.accelerator.scaler
@@ -214,7 +250,9 @@ class StepMixin(Trainer):
         vision, sizes = self.runner.vision, self.method.resources.eval_sizes
         load = vision.loader.without_spares() if vision else without_media
         self.method.start_evaluation()
-        loader, labels = loading.evaluation_loader(self.eval_dataset, sizes, load, self.options, self.context.mesh)
+        loader, labels = loading.evaluation_loader(
+            self.eval_dataset, sizes, load, self.options, self.context.loading_mesh
+        )
         self._eval_labels = iter(labels if len(sizes) > 1 else [])
         return loader
 
@@ -256,14 +294,26 @@ class StepMixin(Trainer):
         optimizer = super().create_optimizer(*args, **kwargs)
         if is_new:
             rates.set_rates(optimizer, rates.learning_rates(self.runner), self.options.learning_rate)
+            if isinstance(backend := self.runner.backend, SplitLayersBackend):
+                backend.group_experts(optimizer, self.options.expert_parallel_size)
             self._group_settings = rates.settings_of(optimizer)
         if is_new and not self.options.deepspeed:
             keep_small_updates(optimizer, lambda: (self.args.seed, self.state.global_step))
         return optimizer
 
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not isinstance(backend := self.runner.backend, FsdpBackend):
+            return super()._save_optimizer_and_scheduler(output_dir)
+        backend.save_shards(Path(output_dir), self.optimizer)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """A checkpoint also holds its command's learning rates, betas and weight decay. Put this command's back."""
         super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and isinstance(backend := self.runner.backend, FsdpBackend):
+            backend.load_shards(Path(checkpoint), self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         if checkpoint:
             stored = checkpoints.read_record(Path(checkpoint, "args.json")).get("learning_rate")
             rates.apply_settings(self.lr_scheduler, self._group_settings, self.options, stored)
@@ -278,6 +328,8 @@ class StepMixin(Trainer):
         only_model = bool(checkpoint and options.resume_only_model)
         if only_model and options.deepspeed and options.tuner_type == "lora":  # full weights came with the model
             self._load_from_checkpoint(checkpoint, models.policy)
+        if options.fsdp:  # accelerate leaves a model that it has seen as it is, and so puts no DDP around this one
+            self.accelerator.prepare_model(models.trained, device_placement=False, evaluation_mode=True)
         self.model = self.model_wrapped = models.trained
         try:
             prepared = super()._prepare_for_training(max_steps, loader, None if only_model else checkpoint)
@@ -304,11 +356,18 @@ class StepMixin(Trainer):
                 vars(callback).update(stored["attributes"])
         self.checkpointer.resume_from(checkpoint)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """Under FSDP2 the weights were loaded before the model was sharded."""
+        if not self.options.fsdp:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """`Seeds` sets the random state at each step."""
 
     def _load_best_model(self) -> None:
         """transformers skips the weights that a checkpoint stores under other names, such as fused experts."""
+        if isinstance(backend := self.runner.backend, FsdpBackend):
+            return backend.load_shards(Path(self.state.best_model_checkpoint), self.optimizer)
         super()._load_best_model()
         if self.options.tuner_type == "full" and not self.options.deepspeed:
             config = copy.deepcopy(self.model.config)
@@ -324,13 +383,20 @@ class StepMixin(Trainer):
         self.checkpointer.save(lambda: write_draft(model, trial), not self.args.save_only_model, is_final)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self.options.deepspeed or self.runner.backend.shards_weights:
+        backend = self.runner.backend
+        if isinstance(backend, FsdpBackend | SplitLayersBackend):
+            with backend.plain_layers():
+                weights = whole_weights(self.model, self.args.should_save)
+                if self.args.should_save:
+                    self._save(output_dir, weights)
+        elif not self.options.deepspeed or backend.shards_weights:
             super().save_model(output_dir, _internal_call)
         elif self.args.should_save:
             self._save(output_dir)  # accelerate would clone each tensor first, and so store a tied head twice
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        if state_dict is not None and self.runner.models.critic is not None:  # under ZeRO-3 it has both models' weights
+        if state_dict is not None and self.runner.models.critic is not None and self.options.deepspeed:
+            # Under ZeRO-3 it has both models' weights.
             state_dict = {n.removeprefix("actor."): w for n, w in state_dict.items() if n.startswith("actor.")}
         super()._save(output_dir, state_dict)
         folder = output_dir or self.args.output_dir

@@ -7,7 +7,6 @@ from transformers import PreTrainedModel
 
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.distributed.backend import Backend
-from swiftrl.distributed.zero import ZeroBackend
 from swiftrl.model.parts import Parts, placeholder_ids
 from swiftrl.model.tower import DummyForward, Tower, set_tower_checkpointing
 from swiftrl.options.options import Options
@@ -28,11 +27,8 @@ class Vision:
     ) -> Prompt | None:
         """Give each model its `Tower`. The policy is first, and shares its cached features with its own reference."""
         media = self.image and self.image.media
-        dummy = (
-            DummyForward(media.items[0], backend.needs_all_ranks)
-            if isinstance(backend, ZeroBackend) and media
-            else None
-        )
+        in_lockstep = options.deepspeed or options.fsdp
+        dummy = DummyForward(media.items[0], backend.needs_all_ranks) if in_lockstep and media else None
         # SFT encodes an image only once in any case. Another adapter in the policy's layers may give other features.
         cache = options.method != "sft" and options.ref_adapters in ([], options.adapters)
         for model in models:

@@ -49,7 +49,7 @@ def outcome(words):
     layers, gathered = layers_in(text_part(causal_lm(trainer.model))), [0]
 
     def count_gathered(gradient):
-        released = [p for p in layers[-1].parameters() if shards.is_sharded(p) and not p.ds_persist]
+        released = [p for p in layers[-1].parameters() if shards.under_zero3(p) and not p.ds_persist]
         gathered.append(sum(p.numel() > 0 for p in released))
 
     def watch_backward(module, args, output):
@@ -63,12 +63,16 @@ def outcome(words):
     trainer.accelerator.wait_for_everyone()
     folder = Path(trainer.args.output_dir)
     models = [list(model.parameters()) for model in trainer.runner.models.all + reward_models(trainer)]
+    whole = [sum(shards.size(p) * p.element_size() for p in model) for model in models]
     return Outcome(
         folder,
         trainer.state.log_history,
         weights(folder / f"checkpoint-{trainer.state.global_step}"),
-        [sum(shards.local(p).nbytes + p.data.nbytes * shards.is_sharded(p) for p in model) for model in models],
-        [sum(shards.size(p) * p.element_size() for p in model) for model in models],
+        [
+            sum(shards.local(p).nbytes + (p.data.nbytes if shards.under_zero3(p) else 0) for p in model)
+            for model in models
+        ],
+        whole,
         tokens,
         continuing,
         tree_depths,

@@ -126,7 +126,10 @@ def test_each_held_out_row_goes_to_one_rank():
         options = SimpleNamespace(
             per_device_eval_batch_size=rng.randint(1, 5), has_rewards=False, dataloader_num_workers=0
         )
-        loaders = [evaluation_loader(rows, without_media, options, Mesh(rank, world)) for rank in range(world)]
+        loaders = [
+            evaluation_loader(rows, {"rows": len(rows)}, without_media, options, Mesh(rank, world))[0]
+            for rank in range(world)
+        ]
         steps = [step.rows for batch in zip(*loaders, strict=True) for step in batch]
         assert [row["number"] for step in steps for row in step] == list(range(len(rows)))
         assert max(map(len, steps)) <= options.per_device_eval_batch_size

@@ -25,6 +25,9 @@ METHODS = [
     (Trainer, "_load_best_model", []),
     (Trainer, "_load_optimizer_and_scheduler", ["checkpoint"]),
     (Trainer, "_get_grad_norm", ["model", "grad_norm"]),
+    (Trainer, "_clip_grad_norm", ["model"]),
+    (Trainer, "_move_model_to_device", ["model", "device"]),
+    (Trainer, "_save_optimizer_and_scheduler", ["output_dir"]),
     (trl.SFTTrainer, "_send_telemetry", []),
     (trl.DPOTrainer, "_prepare_dataset", ["dataset"]),
 ]
@@ -41,6 +44,8 @@ ATTRIBUTES = [
     (trl.models.utils, "def remove_hooks"),
     (trl.models.utils, "def add_hooks"),
     (deepspeed.DeepSpeedEngine, "self._global_grad_norm"),
+    (deepspeed.comm.torch, "shm_vector_kernel_level"),
+    (deepspeed.DeepSpeedEngine, "self.first_dataloader_check"),
     (deepspeed.runtime.zero.stage_1_and_2, "self.check_grad_overflow"),
     (trl.trainer.utils.get_config_model_id, "_name_or_path"),
     (torch.utils._python_dispatch, "class TorchDispatchMode"),

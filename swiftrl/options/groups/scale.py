@@ -1,10 +1,11 @@
-"""Flags about DeepSpeed and vLLM."""
+"""Flags about sharding, parallelism and vLLM."""
 
 from typing import Any
 
 from swiftrl.options.flag import DERIVED, flag, flag_group
 
 ZERO_PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+FSDP_PRESETS = ("fsdp2", "fsdp2_offload")
 
 
 @flag_group
@@ -13,11 +14,28 @@ class ZeroFlags:
 
     deepspeed: str | None = flag(None, f"A ZeRO preset ({', '.join(ZERO_PRESETS)}), a JSON file, or JSON.")
     ds3_gather_for_generation: bool = flag(
-        True, "Under ZeRO-3, give the built-in sampler gathered weights. False is much slower, and keeps them sharded."
+        True, "Under ZeRO-3 and FSDP2, gather the weights for the built-in sampler. False is much slower."
     )
     zero_hpz_partition_size: int | None = flag(
         None, "Under ZeRO-3, keep a second copy sharded over this many ranks, such as a node's.", least=1
     )
+
+
+@flag_group
+class ParallelFlags:
+    """FSDP2, and sequence, tensor and expert parallelism"""
+
+    fsdp: str | None = flag(
+        None,
+        f"A preset ({', '.join(FSDP_PRESETS)}), or a config file of ms-swift or accelerate. In place of DeepSpeed.",
+    )
+    fsdp_config: dict[str, Any] = flag({}, "FSDP's settings, as transformers takes them.")
+    sequence_parallel_size: int = flag(1, "Ranks that split each packed row between them.", least=1)
+    deepspeed_autotp_size: int = flag(1, "Ranks that split each layer of a dense model between them.", least=1)
+    expert_parallel_size: int = flag(
+        1, "Ranks that split a mixture's experts between them.", least=1,
+        aliases=("deepspeed_autoep_size", "expert_model_parallel_size"),
+    )  # fmt: skip
 
 
 @flag_group
@@ -71,7 +89,7 @@ class VllmFlags:
     offload_optimizer: bool = flag(False, "Colocated: offload the optimizer state while vLLM samples.")
     gc_collect_after_offload: bool = flag(False, "Run Python's garbage collector after offloading.")
     move_model_batches: int | None = flag(
-        None, "Under ZeRO-3, gather the layers for vLLM in this many batches. Default: one layer at a time.", least=1
+        None, "Gather sharded layers for vLLM in this many batches. Default: one layer at a time.", least=1
     )
     vllm_server_host: list[str] = flag([], "The servers' hosts. Default: 127.0.0.1.")
     vllm_server_port: list[int] = flag([8000], "Their ports, or one for all.", least=1, most=65535)
