@@ -1,9 +1,9 @@
 """Check that a run outlives being killed, and that a long one stays flat. It needs no GPU and downloads nothing.
 
-    python endurance.py kill [--kills 30] [-- --flag value ...]
+    python endurance.py kill [--kills 30] [--method grpo] [-- --flag value ...]
     python endurance.py flat [--steps 300]
 
-`kill` sends SIGKILL to a PPO run at random moments, a third of them inside a save, and restarts it with the same
+`kill` sends SIGKILL to a run at random moments, a third of them inside a save, and restarts it with the same
 command. Its weights and its log must end as those of a run that was left alone. NPROC_PER_NODE is honoured.
 """
 
@@ -94,13 +94,13 @@ def kill_once(process: subprocess.Popen, turn: int, draws: random.Random) -> str
     return "in a save" if fresh("v*/.saving") else "in training" if fresh("v*/checkpoint-*") else "at the start"
 
 
-def kill(count: int, flags: list[str]) -> None:
+def kill(count: int, method: str, flags: list[str]) -> None:
     steps, draws = STEPS_A_KILL * count + 10, random.Random(0)
-    flags = ["--save_steps", "1", "--num_ppo_epochs", "3", "--lora_dropout", "0.1", "--learning_rate", "1e-3", *flags]
-    moments = Counter(kill_once(start("broken", "ppo", steps, flags), turn, draws) for turn in range(count))
+    flags = ["--save_steps", "1", "--num_iterations", "3", "--lora_dropout", "0.1", "--learning_rate", "1e-3", *flags]
+    moments = Counter(kill_once(start("broken", method, steps, flags), turn, draws) for turn in range(count))
     ends = []
     for folder in ("broken", "whole"):
-        if start(folder, "ppo", steps, flags).wait():
+        if start(folder, method, steps, flags).wait():
             sys.exit(f"the {folder} run failed")
         files = sorted((newest(folder) / f"checkpoint-{steps}").rglob("*.safetensors"))
         log = [(row["global_step/max_steps"], row["loss"], row["grad_norm"]) for row in steps_logged(folder)]
@@ -130,10 +130,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("check", choices=["kill", "flat"])
     parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--method", choices=["ppo", "grpo"], default="ppo")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("flags", nargs="*", help="further flags for every run")
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as work:
         os.chdir(work)
         prepare()
-        kill(options.kills, options.flags) if options.check == "kill" else flat(options.steps, options.flags)
+        kill(options.kills, options.method, options.flags) if options.check == "kill" else flat(
+            options.steps, options.flags
+        )

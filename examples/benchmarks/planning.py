@@ -15,6 +15,7 @@ import random
 import socket
 import sys
 import tempfile
+import weakref
 from itertools import combinations
 from pathlib import Path
 
@@ -39,10 +40,14 @@ RANDOM = {  # with random weights, and SmolLM2's tokenizer
     "qwen3": hf.Qwen3Config(**SIZES),
     "moe": hf.Qwen3MoeConfig(**SIZES, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=256),
     "gemma3": hf.Gemma3TextConfig(**SIZES),
+    "long": hf.Qwen3Config(**SIZES | {"num_hidden_layers": 3, "max_position_embeddings": 2**15}),
 }
 FULL, KEEP, ZERO = "--tuner_type full", "--gradient_checkpointing false", "--deepspeed zero"
 ONE_BY_ONE = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4 --max_tokens_per_micro_batch 1"
 LOCKSTEP = f"{ZERO}3 --ds3_gather_for_generation false"
+FSDP, SEQUENCE = "--fsdp fsdp2", "--sequence_parallel_size 2"
+TENSOR, EXPERT = f"{ZERO}1 --deepspeed_autotp_size 2", f"{ZERO}1 --expert_parallel_size 2"
+ONE_ROW = "--per_device_train_batch_size 1 --max_steps 2"
 IMAGES = '--per_device_train_batch_size 1 --processor_kwargs {"size":{"longest_edge":%d}}'
 # A job is a method, a model, the words of a prompt and of a completion, the ranks and flags; then its layouts.
 FITTED = [
@@ -55,6 +60,8 @@ FITTED = [
     (("ppo", "llama", 100, 16, 1, f"{FULL} --num_ppo_epochs 1"), [KEEP]),
     (("ppo", "gemma3", 60, 8, 2, "--num_ppo_epochs 1"), [f"{ZERO}3", LOCKSTEP]),
     (("sft", SEEING, 20, 10, 1, IMAGES % 1024), [""]),
+    (("sft", "qwen3", 400, 10, 2, FULL), [FSDP, f"{TENSOR} {KEEP}", f"{SEQUENCE} {KEEP}"]),
+    (("sft", "moe", 100, 10, 2, FULL), [EXPERT]),
 ]
 HELD_OUT = [
     (("sft", SMOL, 80, 10, 1, ""), ["", KEEP, ONE_BY_ONE]),
@@ -70,12 +77,42 @@ HELD_OUT = [
     (("dpo", "gemma3", 300, 10, 2, FULL), [f"{ZERO}3"]),
     (("dpo", SEEING, 20, 10, 1, f"{IMAGES % 512} --freeze_vit false"), ["", KEEP]),
 ]
+HELD_OUT_LAYOUTS = [
+    (("dpo", "gemma3", 200, 20, 2, FULL), [FSDP, f"{TENSOR} {KEEP}"]),
+    (("grpo", "llama", 300, 8, 2, ""), [f"{FSDP} {KEEP}", f"{SEQUENCE} {KEEP}"]),
+    (("dpo", "moe", 300, 10, 2, FULL), [f"{EXPERT} {KEEP} {ZERO}2", f"{FSDP} {SEQUENCE}"]),
+    (("sft", "llama", 600, 10, 2, FULL), [TENSOR, f"{SEQUENCE} {ZERO}3"]),
+]
+LONG_ROW = [
+    (("sft", "long", 15360, 1024, 1, ONE_ROW), ["", KEEP]),
+    (("sft", "long", 15360, 1024, 2, ONE_ROW), [SEQUENCE, f"{SEQUENCE} {KEEP}"]),
+]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "red", "blue", "tree", "one", "two", "three"]
 TRACKED, TIMED = 3, 3  # ZeRO-3 settles in its third step
 
 
+class HeldBytes(TensorBytes):
+    """FSDP2 wraps tensors, and frees a gathered weight by shrinking its storage, so sizes are read again and again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages = weakref.WeakSet()
+
+    def count(self, tensor: torch.Tensor) -> None:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        if tensor.is_mkldnn:
+            return super().count(tensor)
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            self.storages.add(tensor.untyped_storage())
+            if tensor.nbytes > 2**19:
+                self.peak = max(self.peak, self.held())
+
+    def held(self) -> int:
+        return self.live + sum(storage.nbytes() for storage in self.storages)
+
+
 class Tracking(hf.TrainerCallback):
-    def __init__(self, tracker: TensorBytes) -> None:
+    def __init__(self, tracker: HeldBytes) -> None:
         self.tracker = tracker
 
     def on_step_begin(self, args, state, control, **kwargs):
@@ -84,10 +121,10 @@ class Tracking(hf.TrainerCallback):
             for tensor in gc.get_objects():  # weights that were read from disk came through no operation
                 if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
                     self.tracker.count(tensor)
-            self.tracker.peak = self.tracker.live
+            self.tracker.peak = self.at_start = self.tracker.held()
 
     def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == TRACKED:
+        if state.global_step == state.max_steps // 2:
             self.tracker.__exit__(None, None, None)
 
 
@@ -97,13 +134,17 @@ def run_rank(words: list[str], variables: dict[str, str], threads: int) -> None:
     quieten_libraries()
     torch.set_num_threads(threads)
     options = parse(words)
-    run, tracker = assemble(*prepare(options)), TensorBytes()
-    run.trainer.add_callback(Tracking(tracker))
+    run, tracker = assemble(*prepare(options)), HeldBytes()
+    run.trainer.add_callback(tracking := Tracking(tracker))
     tracker.__enter__()
     run.trainer.train()
-    times, planned = [row["step_time"] for row in run.trainer.state.log_history[TRACKED:-1]], run.forecast.given
+    times, planned = (
+        [row["step_time"] for row in run.trainer.state.log_history[options.max_steps // 2 : -1]],
+        run.forecast.given,
+    )
     if variables.get("RANK", "0") == "0":
-        figures = [tracker.peak / 2**20, (planned.memory.peak - RUNTIME) / 2**20, min(times), planned.seconds]
+        sizes = tracker.peak, tracker.peak - tracking.at_start, planned.memory.peak - RUNTIME
+        figures = [*(size / 2**20 for size in sizes), min(times), planned.seconds]
         Path("figures.json").write_text(json.dumps(figures))
     os._exit(0)
 
@@ -149,18 +190,19 @@ def main(only: list[str]) -> None:
     for name, config in RANDOM.items():
         hf.AutoModelForCausalLM.from_config(config).save_pretrained(name)
         hf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(name)
-    print(f"| Set | Job | Layout | MiB | Planned | Error | Step, s | Planned |\n{'|---' * 8}|")
+    print(f"| Set | Job | Layout | Added in a step | MiB | Planned | Error | Step, s | Planned |\n{'|---' * 9}|")
     verdicts = []
-    for group, jobs in (("fitted", FITTED), ("held out", HELD_OUT)):
+    groups = {"fitted": FITTED, "held out": HELD_OUT, "held out layouts": HELD_OUT_LAYOUTS, "long row": LONG_ROW}
+    for group, jobs in groups.items():
         for job, layouts in jobs:
             method, model, prompt, completion, ranks, flags = job
             title = f"{method}, {Path(model).name}, {'full' if FULL in flags else 'LoRA'}, {prompt}+{completion}"
             title, times = title + f", {ranks} ranks" * (ranks > 1), []
             for layout in layouts if any(word in f"{group} {title}" for word in only) else ():
-                held, planned, seconds, estimated = measure(job, layout)
+                held, added, planned, seconds, estimated = measure(job, layout)
                 times.append((seconds, estimated))
                 figures = f"{held:,.0f} | {planned:,.0f} | {planned / held - 1:+.0%} | {seconds:.2f} | {estimated:.2f}"
-                print(f"| {group} | {title} | {layout and f'`{layout}`'} | {figures} |", flush=True)
+                print(f"| {group} | {title} | {layout and f'`{layout}`'} | {added:,.0f} | {figures} |", flush=True)
             verdicts += [a[1] < b[1] for a, b in combinations(sorted(times), 2) if b[0] > 1.2 * a[0]]
     print(f"\nOf {len(verdicts)} pairs of layouts whose times differ by over 20%, {sum(verdicts)} are ranked rightly.")
 

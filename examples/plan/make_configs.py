@@ -27,6 +27,9 @@ CONFIGS = {
     "Qwen2.5-7B": hf.Qwen2Config(**sizes(3584, 28, 28, 4, 18944, 152064, False)),
     "Qwen2.5-72B": hf.Qwen2Config(**sizes(8192, 80, 64, 8, 29568, 152064, False)),
     "Qwen3-30B-A3B": hf.Qwen3MoeConfig(**sizes(2048, 48, 32, 4, 6144, 151936, False, **EXPERTS)),
+    "Qwen3-235B-A22B": hf.Qwen3MoeConfig(
+        **sizes(4096, 94, 64, 4, 12288, 151936, False, **EXPERTS | {"moe_intermediate_size": 1536})
+    ),
     "Qwen2.5-VL-3B": hf.Qwen2_5_VLConfig(
         text_config=QWEN_3B | {"rope_parameters": MROPE}, vision_config=TOWER, tie_word_embeddings=True,
         dtype="bfloat16",

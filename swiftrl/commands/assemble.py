@@ -38,7 +38,7 @@ from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import train_token_rows
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
-from swiftrl.options.zero import zero_stage
+from swiftrl.options.zero import shards_every_weight
 from swiftrl.rewards.pool import Pool
 from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
@@ -159,7 +159,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         no_rows = Dataset.from_dict({}) if options.eval_use_evalscope else None  # the Trainer evaluates only with a set
         method_class = resolve_name(options.spec.path)
         timing = Timing(lambda: trainer.runner.current_options(), peak_memory)
-        trainer: StepMixin = (ReferenceTrainer if options.has_reference else PolicyTrainer)(
+        trainer: StepMixin = (ReferenceTrainer if options.trl_prepares_reference else PolicyTrainer)(
             options, source, vision, timing, lambda runner: method_class(runner, resources),
             model=policy, args=config, peft_config=peft_config, processing_class=source.tokenizer,
             train_dataset=train_set, eval_dataset=eval_set or no_rows, callbacks=callbacks, **reference,
@@ -193,7 +193,7 @@ def _load_base(
         add_score_head(base, options, weights, spread=0.02)
     tokens = tokens_to_train(options, source, base, rows)
     if peft_config:
-        train_token_rows(peft_config, base, tokens, whole_layers=zero_stage(options) == 3)
+        train_token_rows(peft_config, base, tokens, whole_layers=shards_every_weight(options))
     return base, tokens
 
 

@@ -24,7 +24,7 @@ from swiftrl.options.options import Options
 def shard(model: nn.Module, options: Options, device: torch.device) -> nn.Module:
     """Move the model from the host, a layer at a time. Weights that train get float32 shards, as under DeepSpeed."""
     root: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
-    stored = root.dtype
+    stored, own_class = root.dtype, type(root)
     compute = torch.bfloat16 if options.bf16 else stored
     settings = {
         "mesh": init_device_mesh(device.type, (options.world_size,)),
@@ -40,9 +40,10 @@ def shard(model: nn.Module, options: Options, device: torch.device) -> nn.Module
                 weight.data = weight.data.float()
         fully_shard(unit, **settings)
     shards.note_owners(root)
-    # transformers reads these two from the first weight, whose shard may be on the host and in float32.
-    own = {"device": device, "dtype": stored, "__module__": type(root).__mro__[2].__module__}
-    root.__class__ = type(type(root).__name__, (type(root),), own)
+    # transformers reads the device and dtype from the first weight, whose shard may be on the host and in float32.
+    # FSDP2 has also renamed the class, by whose name vLLM finds the architecture.
+    own = {"device": device, "dtype": stored, "__module__": own_class.__module__}
+    root.__class__ = type(own_class.__name__, (type(root),), own)
     return model
 
 

@@ -55,7 +55,7 @@ def local(parameter: Any) -> Tensor:
 
 @contextmanager
 def gathered(parameters: Iterable[Tensor | None], to_change: bool = False) -> Iterator[None]:
-    """A context in which `whole` gives these parameters. All ranks must enter it together, and make the same changes."""
+    """A context in which `whole` gives these parameters. All ranks must enter it, and make the same changes."""
     sharded = list(dict.fromkeys(filter(is_sharded, parameters)))
     with ExitStack() as undo:
         if any(map(under_zero3, sharded)):

@@ -28,6 +28,19 @@ class SplitLayersBackend(ZeroBackend):
         self._plain = {(parent, name): child for parent in policy.modules() for name, child in parent.named_children()}
         self._shapes = {weight: tuple(weight.shape) for weight in policy.parameters()}
 
+    def prepare_frozen(self, model: nn.Module) -> nn.Module:
+        """With `bf16` on, DeepSpeed would build an optimizer, and ask it for the experts. So the model is cast here."""
+        import deepspeed
+
+        own = self.accelerator.state.deepspeed_plugin.deepspeed_config
+        dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtypes.get(self.accelerator.mixed_precision, weight.dtype))
+        config = {"expert_parallel": own["expert_parallel"], "train_micro_batch_size_per_gpu": 1}
+        engine: nn.Module = deepspeed.initialize(model=model, config=config)[0]
+        engine.eval()
+        return engine
+
     def group_experts(self, optimizer: torch.optim.Optimizer, ranks: int) -> None:
         """ZeRO wants the experts in parameter groups of their own, since fewer ranks hold each."""
         experts = {weight for name, weight in self.policy.named_parameters() if ".experts." in name}

@@ -26,7 +26,7 @@ from swiftrl.model.source import ModelSource, hub_arguments, opening
 from swiftrl.model.token_rows import expose_head_bias, load_with_new_rows, train_token_rows
 from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
-from swiftrl.options.zero import zero_stage
+from swiftrl.options.zero import shards_every_weight
 
 
 class _UnvalidatedGenerationConfig(GenerationConfig):
@@ -160,11 +160,11 @@ def with_adapter(
         config.task_type = "CAUSAL_LM"  # a reward model is a language model with a score head
         if options.command == "rlhf" or "lora_dropout" in options.given:
             config.lora_dropout = options.lora_dropout
-        is_sharded = options.trains and zero_stage(options) == 3
+        is_sharded = options.trains and shards_every_weight(options)
         require(
             not (is_sharded and config.trainable_token_indices),
-            f"{flag} {folder} trains single tokens' embeddings, which ZeRO-3 cannot shard. Merge it with `swiftrl "
-            f"export --merge_lora true`, and give that as {flag.replace('adapters', 'model')}; or use zero2.",
+            f"{flag} {folder} trains single tokens' embeddings, which ZeRO-3 and FSDP2 cannot shard. Merge it with "
+            f"`swiftrl export --merge_lora true`, and give that as {flag.replace('adapters', 'model')}; or use zero2.",
         )
         has_grown = train_token_rows(config, model, list(tokens), whole_layers=is_sharded)
         try:

@@ -250,9 +250,14 @@ class Options(
     def names_reference(self) -> bool:
         """Whether the reference is a separate model, loaded from --ref_model and --ref_adapters."""
         # Otherwise TRL loads full tuning's reference, which leaves no chance to change or shard it first.
-        is_changed = self.rope_scaling or self.fsdp or self.sequence_parallel_size > 1
+        is_changed = self.rope_scaling or self.fsdp or self.sequence_parallel_size * self.expert_parallel_size > 1
         not_by_trl = self.ref_adapters or (is_changed and self.has_reference)
         return bool(self.ref_model or (not_by_trl and self.tuner_type == "full"))
+
+    @property
+    def trl_prepares_reference(self) -> bool:
+        """Under expert parallelism DeepSpeed refuses the bfloat16 config that TRL would give a model of its own."""
+        return self.has_reference and not (self.expert_parallel_size > 1 and self.tuner_type == "full")
 
     @property
     def keeps_base(self) -> bool:

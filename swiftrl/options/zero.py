@@ -89,6 +89,10 @@ def zero_stage(options: Options) -> int | None:
     return None if _is_absent_file(options.deepspeed) else int(zero_config(options)["zero_optimization"]["stage"])
 
 
+def shards_every_weight(options: Options) -> bool:
+    return bool(options.fsdp) or zero_stage(options) == 3
+
+
 def offloads(options: Options, what: str) -> bool:
     """Whether DeepSpeed or FSDP2 offloads `what`, which is "optimizer" or "param"."""
     if options.fsdp:

@@ -142,9 +142,9 @@ def whole_weights(model: PreTrainedModel, wanted: bool) -> dict[str, Tensor]:
             for name, weight in weights.items()
             if weight.requires_grad or weight in embeddings or any(adapter in f"{name}." for adapter in adapters)
         }
-        return whole_on_host(weights, wanted)
-    # Under FSDP2 the weights that train are in float32. One by one, they go back to the precision that they came in.
-    return whole_on_host(weights, wanted, model.dtype)
+    # Under FSDP2 all weights that train are in float32. Only adapters are stored so.
+    of_adapters = {name: weights.pop(name) for name in list(weights) if "lora_" in name}
+    return whole_on_host(of_adapters, wanted) | whole_on_host(weights, wanted, model.dtype)
 
 
 def _require_weights(draft: Path, model: nn.Module) -> None:

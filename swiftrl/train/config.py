@@ -73,11 +73,13 @@ def _config(options: Options) -> TrainingArguments:
         "model_init_kwargs": {
             "dtype": options.torch_dtype,
             "device_map": None,
+            # Otherwise it asks for the policy's SDPA by name, which a part such as Gemma's audio tower refuses.
+            **({"attn_implementation": None} if options.attn_impl in (None, "sdpa") else {}),
             **NO_HUB_KERNELS,
             **hub_arguments(options),
         },
     }
-    if options.has_reference:
+    if options.trl_prepares_reference:
         # Dropout is already off everywhere but in the adapters, where the user may have asked for it.
         return DPOConfig(**common, disable_dropout=False)
     return SFTConfig(**common, dataset_kwargs={"skip_prepare_dataset": True})

@@ -93,6 +93,7 @@ class StepMixin(Trainer):
         **arguments: object,
     ) -> None:
         self.options = options
+        reference = None if options.trl_prepares_reference else arguments.pop("ref_model", None)
         super().__init__(**arguments)
         self.timing = timing
         self.folder = RunFolder(Path(self.args.output_dir))
@@ -106,7 +107,9 @@ class StepMixin(Trainer):
         backend = self._backend()
         backend.prepare_trained(self.model)
         expose_head_bias(self.model)
-        models = Models(self.model, self.model, self.ref_model if options.has_reference else None)
+        models = Models(self.model, self.model, self.ref_model if options.trl_prepares_reference else None)
+        if isinstance(reference, nn.Module):
+            models.reference = backend.prepare_frozen(reference)
         if models.reference is not None and options.names_reference:
             models.independent.append(causal_lm(models.reference))
         self.runner = ModelRunner(self.context, source, models, backend, vision)

@@ -1,6 +1,7 @@
 """Sequence, tensor and expert parallelism and FSDP2 give one process's losses and weights, on the real engines."""
 
 import shutil
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -18,6 +19,7 @@ from tests.running import argv, on_ranks
 SEQUENCE, FSDP, OFFLOAD = "--sequence_parallel_size 2", "--fsdp fsdp2", "--fsdp fsdp2_offload"
 TENSOR, EXPERT = "--deepspeed zero1 --deepspeed_autotp_size 2", "--deepspeed zero1 --expert_parallel_size 2"
 FULL, CHECKPOINTING, CUT = "--tuner_type full", "--gradient_checkpointing true", "--max_tokens_per_micro_batch 90"
+BFLOAT16 = "--torch_dtype bfloat16"
 TOWER = "--freeze_vit false --freeze_aligner false"
 
 
@@ -41,6 +43,8 @@ class Case:
 def run(case):
     words, resumes = case
     tiled_mlp.TOKENS = 16  # so that these rows take several tiles, and ranks have unequally many
+    if "--deepspeed_autotp_size" in words:  # DeepSpeed would refuse another dtype than the last run's
+        sys.modules["deepspeed.runtime.tensor_parallel.init_utils"]._TP_MODEL_INIT_ARGS = None
     whole = outcome(words)
     if not resumes:
         return whole, None
@@ -60,13 +64,21 @@ def compare(cases, folder, ranks=2):
     alone = {id(case): outcome(case.words()) for case in cases}
     for (case, layout), (got, resumed) in zip(tried, results, strict=True):
         name = case.method, case.model, case.flags, layout
-        assert_same_outcome(got, alone[id(case)], name)
+        (assert_alike_in_bfloat16 if BFLOAT16 in case.flags else assert_same_outcome)(got, alone[id(case)], name)
         assert "each prompt once" in got.mode
         if resumed:
             assert all(torch.equal(resumed.final[key], weight) for key, weight in got.final.items()), name
             assert resumed.logged("loss")[-1] == got.logged("loss")[-1], name
             assert_loads_without_swiftrl(got.folder / "checkpoint-3", parse(case.words()))
     return [(case, layout, got, alone[id(case)]) for (case, layout), (got, _) in zip(tried, results, strict=True)]
+
+
+def assert_alike_in_bfloat16(got, expected, name):
+    """Only the first step starts from the same weights."""
+    for metric, tolerance in (("loss", 0.02), ("grad_norm", 0.05)):
+        assert got.logged(metric)[0] == pytest.approx(expected.logged(metric)[0], rel=tolerance), name
+    assert {key: weight.shape for key, weight in got.final.items()} == {k: w.shape for k, w in expected.final.items()}
+    assert all(weight.dtype == torch.bfloat16 for key, weight in got.final.items() if "lora_" not in key), name
 
 
 def assert_loads_without_swiftrl(checkpoint, options):
@@ -112,6 +124,15 @@ def test_sequence_parallelism_and_fsdp(model_folder, vision_folder, rows, images
         Case("dpo", vision_folder("qwen3_vl"), images, f"{FULL} {TOWER}", 2, [*both, on_zero3]),
         Case("grpo", vision_folder("qwen2_5_vl"), images, "", 8, both),
         Case("sft", model_folder("moe"), rows, f"{FULL} --router_aux_loss_coef 0.1", 2, [on_fsdp]),
+        Case("sft", qwen, rows, f"{FULL} {BFLOAT16} {CHECKPOINTING}", 4, [on_zero3], [on_fsdp]),
+        Case(
+            "sft",
+            hybrid,
+            rows,
+            f"{BFLOAT16} --new_special_tokens zzz --modules_to_save embed_tokens lm_head",
+            4,
+            [on_fsdp],
+        ),
         Case("kto", llama, rows, "", 2, [on_fsdp]),
         Case("orpo", llama, rows, "", 2, [on_fsdp]),
         Case("rm", qwen, rows, FULL, 2, [on_fsdp]),
@@ -119,7 +140,12 @@ def test_sequence_parallelism_and_fsdp(model_folder, vision_folder, rows, images
         Case("gkd", qwen, rows, teacher, 2, [on_fsdp]),
     ]
     for case, layout, got, alone in compare(cases, tmp_path):
-        if "--fsdp" in layout and case.model in (llama, qwen) and case.method in ("sft", "dpo", "grpo"):
+        if (
+            "--fsdp" in layout
+            and case.model in (llama, qwen)
+            and case.method not in ("rm", "ppo")
+            and BFLOAT16 not in case.flags
+        ):
             assert [2 * held for held in got.bytes_held] == alone.bytes_held
         assert got.continuing or not alone.continuing or SEQUENCE not in layout
 
@@ -137,13 +163,16 @@ def test_tensor_and_expert_parallelism(model_folder, vision_folder, rows, images
         Case("sft", model_folder(), rows, f"{FULL} {CUT} {held_out}", 4, [], [TENSOR]),
         Case("dpo", model_folder("qwen2"), rows, f"{FULL} {CHECKPOINTING}", 4, [f"{TENSOR} {zero2}"]),
         Case("grpo", model_folder("qwen3"), rows, f"{FULL} {CUT}", 8, [TENSOR]),
+        Case("dpo", moe, rows, f"{FULL} {BFLOAT16}", 4, [], [f"{EXPERT} {zero2}"]),
+        Case("sft", moe, rows, BFLOAT16, 4, [], [f"{EXPERT} --deepspeed zero0"]),
+        Case("sft", model_folder("qwen3"), rows, f"{FULL} {BFLOAT16}", 4, [], [TENSOR]),
         Case("sft", model_folder("mistral"), rows, FULL, 2, [TENSOR]),
         Case("sft", model_folder("gemma3"), rows, FULL, 2, [TENSOR]),
         Case("sft", vision_folder("qwen2_5_vl"), images, f"{FULL} {TOWER}", 2, [TENSOR]),
         Case("grpo", vision_folder("qwen3_vl"), images, FULL, 8, [TENSOR]),
     ]
     for case, layout, got, alone in compare(cases, tmp_path):
-        if FULL in case.flags and case.model in (moe, model_folder("qwen2")):
+        if FULL in case.flags and BFLOAT16 not in case.flags and case.model in (moe, model_folder("qwen2")):
             is_split = (
                 ("experts",) if EXPERT in layout else ("_proj.weight", "q_proj.bias", "k_proj.bias", "v_proj.bias")
             )

@@ -146,6 +146,17 @@ def watched_after_sessions(words):
         return watched(words)
 
 
+def test_each_layout_syncs_its_weights(launch, model_folder, rows):
+    dense, experts = (model_folder(family, wide=True) for family in ("qwen2", "moe"))
+    cases = {
+        "fsdp": words(dense, rows, "--fsdp fsdp2 --sequence_parallel_size 2"),
+        "fsdp in full": words(experts, rows, f"{FULL} --fsdp fsdp2 --sleep_level 2"),
+        "expert": words(experts, rows, f"{FULL} --deepspeed zero1 --expert_parallel_size 2"),
+        "tensor": words(dense, rows, f"{FULL} --deepspeed zero2 --deepspeed_autotp_size 2"),  # last: DeepSpeed keeps it
+    }
+    launch(cases, ranks=2)
+
+
 def test_two_ranks(launch, rows, tmp_path):
     config = tiny.widened(tiny.CONFIGS["qwen2"]())
     config.num_hidden_layers, config.layer_types = 6, ["full_attention"] * 6

@@ -71,7 +71,7 @@ def _watch_weights(weights, seen):
         seen.calls.append("sync")
         for bucket in buckets(*args, **kwargs):
             whole = {
-                n: p.data.nbytes for n, p in weights.model.named_parameters() if shards.is_sharded(p) and p.numel()
+                n: p.data.nbytes for n, p in weights.model.named_parameters() if shards.under_zero3(p) and p.numel()
             }
             seen.gathered.append(set(whole))
             seen.peak_gathered = max(seen.peak_gathered, sum(whole.values()))
