@@ -38,6 +38,7 @@ from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import train_token_rows
 from swiftrl.model.tuner import freeze, lora_config, skeleton
 from swiftrl.options.options import Options
+from swiftrl.options.parallel import check_parallel
 from swiftrl.options.zero import shards_every_weight
 from swiftrl.rewards.pool import Pool
 from swiftrl.rollout.vllm.remote import connect
@@ -82,6 +83,7 @@ def assemble(options: Options, splits: Splits) -> Run:
         options = with_server_agent(with_server_limits(options, servers), servers)
     options, source, encoder = open_encoder(options, splits)
     options = choose_device(options, source.config.dtype)
+    check_parallel(options)  # again, now that the precision is known
     check_engine(options, source, servers)
     options = _without_conflicts(options, source)
     options = settle_packing(options)
@@ -221,9 +223,9 @@ def _with_data_facts(options: Options, rows: Tokenised, ptx_rows: Tokenised | No
 def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
     """Try the tuning flags on a model without weights, and return the adapters' config."""
     model = skeleton(options, source)
-    check_divisors(options, model)
     if options.tuner_type == "full":
         freeze(options, source, model)
+    check_divisors(options, source, model)
     if options.max_tokens_per_micro_batch and (term := options.micro_batch_term):
         notice(
             f"--max_tokens_per_micro_batch does not split training micro-batches: {term} is defined over a micro-batch."

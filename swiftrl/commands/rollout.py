@@ -28,8 +28,8 @@ def serve(options: Options) -> NoReturn:
 
     source = open_config(options)
     if options.rope_scaling:
-        overrides = {"hf_overrides": vllm_config_overrides(source.config)}
-        options = replace(options, vllm_engine_kwargs=overrides | options.vllm_engine_kwargs)
+        overrides = vllm_config_overrides(source.config) | options.vllm_engine_kwargs.get("hf_overrides", {})
+        options = replace(options, vllm_engine_kwargs=options.vllm_engine_kwargs | {"hf_overrides": overrides})
     named = {name: getattr(options, name) for name in flags_in(SchedulerFlags) if name in options.given}
     os.environ[SERVER_EPISODES] = json.dumps(named)
     command = servers.vllm_command(options, source.path, key)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -26,7 +27,7 @@ def shard(model: nn.Module, options: Options, device: torch.device) -> nn.Module
     root: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
     stored, own_class = root.dtype, type(root)
     compute = torch.bfloat16 if options.bf16 else stored
-    settings = {
+    settings: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (options.world_size,)),
         "reshard_after_forward": True,
         "mp_policy": MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),

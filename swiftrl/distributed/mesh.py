@@ -89,6 +89,7 @@ class Meshes:
             if len(groups) in (1, world.size):
                 return world if len(groups) == 1 else Mesh()
             group, _ = dist.new_subgroups_by_enumeration(list(groups.values()), timedelta(seconds=timeout_seconds))
+            assert isinstance(group, dist.ProcessGroup)
             return Mesh(group.rank(), group.size(), group)
 
         return cls(

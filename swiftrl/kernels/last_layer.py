@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.hooks import RemovableHandle
 
+from swiftrl.packing import row_shard
 from swiftrl.packing.attention import SegmentAttention
 from swiftrl.packing.attention_interface import KEYWORD
 
@@ -30,7 +31,10 @@ class LastLayer:
         self._index = None
         if not isinstance(attention, SegmentAttention) or not attention.output_index:
             return None  # not every MLP can take zero tokens
-        self._index = torch.tensor(attention.output_index)
+        index = attention.output_index
+        if isinstance(shard := keywords.get(row_shard.KEYWORD), row_shard.RowShard):  # the MLP has only its tokens
+            index = [each - shard.start for each in index if 0 <= each - shard.start < shard.width] or [0]
+        self._index = torch.tensor(index)
         return args, keywords | {KEYWORD: partial(attention, last_layer=True)}
 
     def _select(self, mlp: nn.Module, args: tuple[Tensor, ...], keywords: dict[str, object]) -> Call | None:

@@ -18,6 +18,7 @@ FEED_FORWARD_LAYERS = {"mlp", "moe"}
 # The language models that are tested under DeepSpeed's AutoTP and AutoEP, by `model_type`.
 TENSOR_PARALLEL = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl_text", "qwen3_vl_text")
 EXPERT_PARALLEL = ("qwen3_moe", "qwen3_5_moe_text", "deepseek_v3")
+WITHOUT_SPLIT_ROUTER_LOGITS = ("deepseek_v3",)  # AutoEP does not pass them on to transformers
 
 RecurrentKind = Literal["gated delta net", "Mamba-2", "short convolution"]
 # The classes that packing/recurrent_layers.py has an adapter for.

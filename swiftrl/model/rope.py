@@ -43,7 +43,10 @@ def apply_rope_scaling(options: Options, config: PretrainedConfig) -> None:
         trained = own.get("original_max_position_embeddings") or int(context / own.get("factor", 1))
         original = scaling.pop("original_max_position_embeddings", trained)
         require(wanted or "factor" in scaling, "--rope_scaling needs a length. Add --max_model_len.")
-        factor = scaling["factor"] = float(scaling.get("factor") or math.ceil((wanted or 0) / original))
+        own_factor = own.get("factor", 1) if scaling["rope_type"] == own_kind else 1  # the model was trained with it
+        factor = scaling["factor"] = float(
+            scaling.get("factor") or max(own_factor, math.ceil((wanted or 0) / original))
+        )
         wanted = wanted or int(original * factor)
         require(
             wanted <= original * factor or scaling["rope_type"] not in SCALED,

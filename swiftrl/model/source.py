@@ -129,7 +129,7 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
     apply_rope_scaling(options, config)
     if not scores:
         _is_vlm(options.model, config)
-    return ModelSource(path, config, None, None, [], max_model_len=options.max_model_len)
+    return ModelSource(path, config, None, None, [], max_model_len=options.context_limit or options.max_model_len)
 
 
 def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
@@ -167,7 +167,9 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
         foreign.notice_template(options)
     stop_ids = template.stop_ids if template else stop_ids
     new_ids = tuple(range(known, len(tokenizer)))
-    return ModelSource(path, config, tokenizer, template, stop_ids, multimodal, new_ids, options.max_model_len)
+    return ModelSource(
+        path, config, tokenizer, template, stop_ids, multimodal, new_ids, options.context_limit or options.max_model_len
+    )
 
 
 def settle_thinking(options: Options, template: ChatTemplate | None) -> Options:

@@ -146,6 +146,7 @@ class Options(
     config_file: str | None = None
     words: tuple[str, ...] = ()  # the command line
     chosen: str = ""  # the flags that --auto_parallel added
+    context_limit: int | None = None  # --max_model_len, where an adapter's own length sets its RoPE scaling
     planned_share: float = 0.4  # of GPU memory, for a colocated vLLM without --vllm_gpu_memory_utilization
     downloaded: dict[str, str] = field(default_factory=dict)  # maps each downloaded adapter's folder to its hub id
     served_adapters: dict[str, str] = field(default_factory=dict)  # each one's folder by name, if deploy has several
@@ -248,8 +249,10 @@ class Options(
 
     @property
     def names_reference(self) -> bool:
-        """Whether the reference is a separate model, loaded from --ref_model and --ref_adapters."""
-        # Otherwise TRL loads full tuning's reference, which leaves no chance to change or shard it first.
+        """Whether swiftrl loads the reference as a separate model, from --ref_model and --ref_adapters.
+
+        TRL loads full tuning's reference, unless that must first be given a longer context, or be sharded or split.
+        """
         is_changed = self.rope_scaling or self.fsdp or self.sequence_parallel_size * self.expert_parallel_size > 1
         not_by_trl = self.ref_adapters or (is_changed and self.has_reference)
         return bool(self.ref_model or (not_by_trl and self.tuner_type == "full"))

@@ -19,7 +19,7 @@ def check_parallel(options: Options) -> None:
 def parallel_problems(options: Options, ranks: int) -> Iterator[str]:
     """Yield each reason why this layout cannot run, with its fix. The planner tries only layouts that have none."""
     for name in SIZES:
-        # The ranks that split a row are those of different tensor-parallel groups.
+        # The product of the sequence and tensor sizes must divide the ranks.
         room = ranks // options.deepspeed_autotp_size if name == "sequence_parallel_size" else ranks
         if room % (size := getattr(options, name)):
             what = f"{ranks} process{'es' * (ranks > 1)}" if room == ranks else f"{room} tensor-parallel groups"
@@ -52,6 +52,8 @@ def _fsdp_problems(options: Options, ranks: int) -> Iterator[str]:
         yield "--fsdp cannot shard quantised weights. Leave out --quant_bits, or use --deepspeed zero2."
     if options.fp16 or options.torch_dtype == "float16":
         yield "--fsdp has no loss scaling for float16. Use --torch_dtype bfloat16, or --deepspeed zero3."
+    if options.tuner_type == "lora" and not options.ref_model and options.ref_adapters not in ([], options.adapters):
+        yield "--fsdp cannot add --ref_adapters to a sharded model. Name their base with --ref_model."
     if options.optim not in FSDP_OPTIMIZERS:
         yield f"--fsdp cannot shard --optim {options.optim}. Use one of {', '.join(FSDP_OPTIMIZERS)}."
     if options.save_only_model and options.load_best_model_at_end:
@@ -73,6 +75,9 @@ def _split_weight_problems(options: Options, flag: str) -> Iterator[str]:
         yield "--deepspeed_autotp_size is for dense models, and --expert_parallel_size for mixtures. Keep one."
     if options.method not in SPLIT_METHODS or options.loads_teacher:
         yield f"{flag} is for SFT, DPO and GRPO without a teacher. Use --fsdp fsdp2 or --deepspeed zero3 instead."
-    for name in ("quant_method", "sync_ref_model", "target_parameters", "ref_model", "ref_adapters"):
+    if options.quant_method:
+        yield f"{flag} cannot split quantised weights. Leave it out, or --quant_method and --quant_bits."
+    # With --save_on_each_node, DeepSpeed would write only some ranks' parts.
+    for name in ("sync_ref_model", "target_parameters", "ref_model", "ref_adapters", "save_on_each_node"):
         if getattr(options, name):
             yield f"{flag} does not go with --{name}. Leave out one."

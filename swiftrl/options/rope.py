@@ -32,6 +32,10 @@ def check_rope_scaling(options: Options) -> None:
     )
     require(kind in KINDS, f"--rope_scaling {kind} is unknown.{did_you_mean(kind, KINDS)} Use yarn or linear.")
     require(
+        kind != "llama3" or {"low_freq_factor", "high_freq_factor"} <= scaling.keys(),
+        "--rope_scaling llama3 needs all its settings. Give them as JSON, as in the model's config, or use yarn.",
+    )
+    require(
         options.max_model_len or "factor" in scaling or kind == "default",
         "--rope_scaling needs a length. Add --max_model_len, or a `factor` in its JSON.",
     )

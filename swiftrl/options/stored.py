@@ -96,7 +96,16 @@ def take_rope_scaling(options: Options) -> Options:
     """An adapter needs the scaling that it was trained with. A full checkpoint has its own in its config."""
     args = read_record(Path(options.adapters[-1], "args.json")) if options.adapters else {}
     is_wanted = args.get("rope_scaling") and "rope_scaling" not in options.given
-    return _take(options, args, "rope_scaling max_model_len") if is_wanted else options
+    if not is_wanted:
+        return options
+    if "max_model_len" in options.given and isinstance(trained := args.get("max_model_len"), int):
+        require(
+            (options.max_model_len or 0) <= trained,
+            f"the adapter was trained for {trained} tokens. To go beyond, give --rope_scaling too.",
+        )
+        # The factor follows from the trained length, so a shorter one only limits the rows.
+        options = replace(options, context_limit=options.max_model_len, given=options.given - {"max_model_len"})
+    return _take(options, args, "rope_scaling max_model_len")
 
 
 def _take_swift_tokens(options: Options, args: dict[str, Any]) -> Options:

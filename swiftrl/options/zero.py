@@ -70,6 +70,7 @@ def with_sizes_of_config(options: Options) -> Options:
     if not (name.lstrip().startswith("{") or os.path.isfile(name)):
         return options
     config = json_object("deepspeed", name)
+    sizes: dict[str, Any] = {}
     for flag, (block, key) in SIZE_KEYS.items():
         own = config.get(block, {})
         require(isinstance(own, dict), f"--deepspeed: `{block}` must be a JSON object. Fix it.")
@@ -78,8 +79,8 @@ def with_sizes_of_config(options: Options) -> Options:
         size = own.get(key, 1) or 1 if own.get("enabled", True) else 1
         require(type(size) is int and size > 0, f"--deepspeed: `{block}.{key}` must be a whole number. Fix it.")
         if flag not in options.given:
-            options = replace(options, **{flag: size})
-    return options
+            sizes[flag] = size
+    return replace(options, **sizes)
 
 
 def zero_stage(options: Options) -> int | None:

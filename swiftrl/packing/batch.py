@@ -122,7 +122,7 @@ def _packed_row(
     segments = [Segment(node.end - node.start, node.parent) for node in nodes]
     media = [sequences[node.members[0]].media for node in nodes]
     held_media = [own if node.start == 0 else None for node, own in zip(nodes, media, strict=True)]
-    read = None if sequences[0].in_router_loss or mode.ranks.size > 1 else sorted(set(output_index))
+    read = None if sequences[0].in_router_loss else sorted(set(output_index))
     if start:
         attention = SegmentAttention(_after_prefix(segments, start), mode.varlen, read)
     else:

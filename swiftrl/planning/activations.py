@@ -18,7 +18,7 @@ from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 
 # float32 copies of a logits tile that TRL's LM head holds on a CPU, where it has no in-place kernel.
 TILES_FORWARD, TILES_BACKWARD, TILES_DIVERGENCE = 4.25, 7.25, 9
-WIDE_AT_PEAK = 5  # tensors as wide as an MLP, at the peak of its backward pass
+WIDE_AT_PEAK = 7  # tensors as wide as an MLP, at the peak of its backward pass
 SCORE_BYTES = 12  # per query, key and head, where attention scores are materialised
 
 
@@ -60,18 +60,21 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
     unsummed = policy.tied + (passes > 1 or bool(zero and zero.stage > 1))
     tiles = TILES_DIVERGENCE if job.options.spec.has_teacher else TILES_BACKWARD
     logits = _logits(job, policy, micro_batch, cpu, tiles, backward=True) + 4 * micro_batch.scored * policy.hidden
+    at_end = gathered(job, layout, policy, trains=False)
+    if layout.fsdp and policy.head_trains:  # it has freed the weights by the time that it reduces their gradients
+        unsummed = at_end = 0
     return [
         {"activations": kept + _last_states(job, policy, micro_batch), "logits": logits, "gradients": first + 4 * head,
          "gathered": whole},
         {"activations": kept + layer, "gradients": first + head * job.itemsize, "gathered": whole},
-        {"gradients": last + unsummed * head * job.itemsize, "gathered": gathered(job, layout, policy, trains=False)},
+        {"gradients": last + unsummed * head * job.itemsize, "gathered": at_end},
         {"activations": _tower_peak(policy, micro_batch) + kept * policy.tower_trains, "gradients": first},
     ]  # fmt: skip
 
 
 def _saved_by_tiles(job: Job, sizes: Sizes, micro_batch: Pass) -> float:
     """The bytes of an MLP's wide activations that do not exist, since it takes a tile at a time."""
-    wide = min(WIDE_AT_PEAK * sizes.mlp_width * job.itemsize, sizes.language.training_peak / 2)
+    wide = min(WIDE_AT_PEAK * sizes.mlp_width * job.itemsize, 0.7 * sizes.language.training_peak)
     return max(0, micro_batch.tokens - tiled_mlp.TOKENS) * wide * job.options.tuned_layers
 
 

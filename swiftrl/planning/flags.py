@@ -50,6 +50,7 @@ def rollout_command(job: Job, layout: Layout, cluster: Cluster) -> str | None:
     values = {"model": job.options.model, WIDTH: width}
     values["vllm_data_parallel_size"] = max(1, min(layout.servers, cluster.per_node) // width)
     values["vllm_max_model_len"] = job.options.vllm_max_model_len or prompt + job.completion_length(prompt)
+    values |= {name: value for name in ("rope_scaling", "max_model_len") if (value := getattr(job.options, name))}
     return f"swiftrl rollout {as_text(values)}"
 
 

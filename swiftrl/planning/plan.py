@@ -118,8 +118,9 @@ def confidence(best: Estimate, others: list[tuple[Estimate, str]], cluster: Clus
     slower = [found.seconds / best.seconds - 1 for found, _ in others if found.fits]
     if not slower:
         return f"{memory} No other layout fits."
-    order = "It is likely the fastest" if min(slower) >= CLEAR_LEAD else "It is not clearly the fastest"
-    return f"{memory} {order}: the next takes an estimated {min(slower):.0%} longer."
+    if (lead := min(slower)) >= CLEAR_LEAD:
+        return f"{memory} It is likely the fastest: the next takes an estimated {lead:.0%} longer."
+    return f"{memory} It is not clearly the fastest: the next is within {max(0.01, lead):.0%}."
 
 
 def why_lost(found: Estimate, best: Estimate) -> str:

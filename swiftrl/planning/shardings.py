@@ -5,8 +5,10 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
+from swiftrl.checkpoints import read_record
 from swiftrl.options.groups.scale import FSDP_PRESETS, ZERO_PRESETS
 from swiftrl.options.parallel import SIZES, parallel_problems
 from swiftrl.planning.hardware import Cluster
@@ -36,8 +38,14 @@ def shardings(job: Job, given: Layout, ranks: int, cluster: Cluster, free: Colle
 def _engines(job: Job, given: Layout, ranks: int, cluster: Cluster, free: Collection[str]) -> Iterator[Choice]:
     options = job.options
     presets = [name for name in ZERO_PRESETS[1:] if (not cluster.is_cpu if "offload" in name else ranks > 1)]
-    if options.quant_method or options.init_weights.startswith(("pissa", "olora")):
+    # Neither ZeRO-3 nor FSDP2 shards weights that are stored quantised, or an adapter's single embedding rows.
+    stays_whole = job.policy.divisors.is_quantised or any(
+        read_record(Path(folder, "adapter_config.json")).get("trainable_token_indices") for folder in options.adapters
+    )
+    if stays_whole or options.quant_method or options.init_weights.startswith(("pissa", "olora")):
         presets = [name for name in presets if "zero3" not in name]
+    if options.tuner_type == "lora" and job.policy.divisors.expert.count > 1 and ranks > 1:
+        presets.append("zero0")  # for expert parallelism
     pure_half = options.torch_dtype != "float32" and not (options.bf16 or options.fp16)
     if pure_half or (options.save_only_model and options.load_best_model_at_end):
         presets = []
@@ -46,7 +54,7 @@ def _engines(job: Job, given: Layout, ranks: int, cluster: Cluster, free: Collec
     stages: list[str | None] = list(dict.fromkeys([None, *["zero1"] * bool(keeps_copies and not pure_half), *presets]))
     if not ELEMENTWISE.fullmatch(options.optim):  # ZeRO hands an optimizer flat shards
         stages = [options.deepspeed]
-    fsdp = [None, *(FSDP_PRESETS[:1] if cluster.is_cpu else FSDP_PRESETS)]
+    fsdp = [None, *FSDP_PRESETS[: 0 if stays_whole else 1 if cluster.is_cpu else 2]]
     for engine in choices(given, free, deepspeed=stages, fsdp=fsdp):
         if any(engine.values()) or not keeps_copies:
             yield engine

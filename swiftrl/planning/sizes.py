@@ -4,7 +4,8 @@ import copy
 import math
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model
@@ -95,8 +96,8 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         in_layers=sum(p.numel() for layer in layers_of(decoder) for p in layer.parameters()),
         in_experts=sum(p.numel() for name, p in decoder.named_parameters() if "experts" in name and p.ndim == 3),
         experts_a_token=getattr(text, "num_experts_per_tok", None) or 0,
-        mlp_width=min(layer.mlp.down_proj.in_features if has_dense_mlp(layer) else 0 for layer in layers_of(decoder)),
-        divisors=Divisors.of(model),
+        mlp_width=min(map(_mlp_width, layers_of(decoder))),
+        divisors=Divisors.of(options if trains else replace(options, tuner_type="lora"), source, model),
         tensors=len(weights),
         layers=len(layers_of(decoder)),
         vocabulary=0 if scores else len(head.weight),
@@ -116,6 +117,10 @@ def measure(options: Options, source: ModelSource, trains: bool = True, scores: 
         patch_pixels=size**2 if isinstance(size := getattr(vision, "patch_size", 0), int) else 14**2,
         **_language(decoder, compute, options.tuned_layers and not quantised),  # last, since it takes the model apart
     )
+
+
+def _mlp_width(layer: Any) -> int:
+    return int(layer.mlp.down_proj.in_features) if has_dense_mlp(layer) else 0
 
 
 def _weightless(options: Options, source: ModelSource, trains: bool, scores: bool) -> PreTrainedModel:

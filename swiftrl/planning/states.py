@@ -99,8 +99,8 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[ByteCounts, flo
         return parts, host
     shard = optimizer_shard(job, layout) if zero.stage else count
     if layout.fsdp:
-        own = {"gradients": 4 * shard, "optimizer": shard * moment_bytes(job.options, 4)}
-        return (parts, host + sum(own.values())) if zero.offloads_optimizer and not cpu else (parts | own, host)
+        states = {"gradients": 4 * shard, "optimizer": shard * moment_bytes(job.options, 4)}
+        return (parts, host + sum(states.values())) if zero.offloads_optimizer and not cpu else (parts | states, host)
     master = 4 if job.itemsize < 4 or zero.stage in (1, 2) or zero.offloads_optimizer else 0
     optimizer = shard * (master + moment_bytes(job.options, 4))
     partition = shard * job.itemsize if zero.stage == 3 else 0
@@ -121,7 +121,8 @@ def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, f
     if layout.fsdp:  # a unit's gradients are whole until they are reduced, through a float32 buffer
         policy = job.policy
         outside = (policy.parameters - policy.in_layers) * policy.head_trains
-        return 0, max(outside, policy.largest_layer * policy.trained / policy.parameters) * (4 + 4 / layout.ranks)
+        unit = max(outside, policy.largest_layer * policy.trained / policy.parameters)
+        return 0, unit * (job.itemsize + 4 + 4 / layout.ranks * (passes > 1))
     if zero.stage == 3:
         return 0, 0
     bucket = zero.bucket * job.itemsize

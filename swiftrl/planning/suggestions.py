@@ -69,16 +69,20 @@ def splitting_rows(job: Job, layout: Layout, cluster: Cluster) -> str | None:
     """Advice for an OOM whose cause is the length of one row, which no sharding of the weights can help."""
     single = replace(layout, max_tokens_per_micro_batch=1, gradient_checkpointing=True)
     parts = memory(job, single, cluster).phases["training"]
-    size, heads = parts.get("activations", 0), job.policy.divisors.heads // layout.deepspeed_autotp_size
-    larger = [each for each in range(layout.sequence_parallel_size + 1, heads + 1) if heads % each == 0]
+    size, tensor, now = parts.get("activations", 0), layout.deepspeed_autotp_size, layout.sequence_parallel_size
+    larger = [each for each in GPU_COUNTS if each > now and job.policy.divisors.allow(each, tensor, 1)]
     if size < LONG_ROW_SHARE * sum(parts.values()) or not larger or not job.packing.packed:
         return None
     room = usable(cluster) - (sum(parts.values()) - size)
-    ranks = next((each for each in larger if size * layout.sequence_parallel_size / each <= room), larger[0])
-    return (
+    ranks = next((each for each in larger if size * now / each <= room), larger[0])
+    needs = "" if layout.ranks % (ranks * tensor) == 0 else f", so it needs a multiple of {ranks * tensor}"
+    advice = (
         f"One row of {job.lengths.longest.longest:,} tokens needs {size / GIB:.1f} GiB of activations, which ZeRO does "
-        f"not shard. --sequence_parallel_size {ranks} splits each row over {ranks} GPUs."
+        f"not shard. --sequence_parallel_size {ranks} splits each row over {ranks} GPUs{needs}."
     )
+    steps = layout.gradient_accumulation_steps * ranks // now
+    keeps_batch = f" --gradient_accumulation_steps {steps} then keeps the global batch."
+    return advice if needs or job.options.has_rewards else advice + keeps_batch
 
 
 def shorter_rows(job: Job, given: Layout, cluster: Cluster, free: Collection[str]) -> str | None:

@@ -51,6 +51,8 @@ def differences(
     own = {*ADAPTER_SHAPE.split(), "lora_dropout"} if now.get("adapters") else set()
     if before.get("data_fingerprint") != now.get("data_fingerprint"):
         own.add("target_fingerprint")  # the changed data already explains it
+    if "swiftrl_version" in before:  # a release without this flag had no scaling
+        before = {"rope_scaling": None} | before
     before, now = (record | _batch(record) for record in (before, now))
     return [
         f"{TITLES.get(name, f'--{name}')}: {_shown(before[name])}, against {_shown(value)}"

@@ -94,7 +94,8 @@ def check_resumable(options: Options) -> None:
     ranks = stored.get("world_size") if (folder / FSDP_SHARDS).is_dir() else None
     require(
         ranks == (options.world_size if options.fsdp else None),
-        f"{subject} was saved {f'with --fsdp on {ranks} ranks' if ranks else 'without --fsdp'}. Resume it so, {afresh}",
+        f"{subject} was saved {f'with --fsdp on {ranks} ranks' if ranks else 'without --fsdp'}. "
+        f"Resume it in the same way, {afresh}",
     )
     for name, is_needed in (("critic", options.spec.has_critic), ("reference", options.sync_ref_model)):
         require(

@@ -108,7 +108,7 @@ class ModelRunner:
         """Give the ranks that run each micro-batch together the same units.
 
         With rollouts each has sampled its own. Otherwise all have loaded the same rows, but a download or a sampler
-        may have given one of them something else, so the first rank's count.
+        may have given one of them something else, so all use the first rank's.
         """
         ranks = self.context.meshes.model
         return ranks.concatenate(prepared)[0] if self.options.has_rewards else ranks.broadcast(prepared)

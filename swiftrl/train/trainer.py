@@ -329,7 +329,9 @@ class StepMixin(Trainer):
         if checkpoint:
             self._resume(Path(checkpoint).resolve(), max_steps)
         only_model = bool(checkpoint and options.resume_only_model)
-        if only_model and options.deepspeed and options.tuner_type == "lora":  # full weights came with the model
+        if (
+            checkpoint and only_model and options.deepspeed and options.tuner_type == "lora"
+        ):  # full weights came with the model
             self._load_from_checkpoint(checkpoint, models.policy)
         if options.fsdp:  # accelerate leaves a model that it has seen as it is, and so puts no DDP around this one
             self.accelerator.prepare_model(models.trained, device_placement=False, evaluation_mode=True)

@@ -157,7 +157,7 @@ def test_under_accelerate_launch(start):
         ({"NNODES": "2"}, "needs MASTER_ADDR and NODE_RANK"),
         ({"NNODES": "2", "NODE_RANK": "2", "MASTER_ADDR": "127.0.0.1"}, "from 0 to 1"),
         ({"NPROC_PER_NODE": "2", "MASTER_PORT": "99999"}, "is not a port"),
-        ({"LOCAL_RANK": "0", "ACCELERATE_USE_FSDP": "true"}, "give swiftrl --deepspeed"),
+        ({"LOCAL_RANK": "0", "ACCELERATE_USE_DEEPSPEED": "true"}, "give swiftrl --deepspeed"),
     ],
 )
 def test_mistakes_in_the_variables(variables, message):

@@ -154,8 +154,9 @@ def test_tensor_and_expert_parallelism(model_folder, vision_folder, rows, images
     moe, zero2 = model_folder("moe"), "--deepspeed zero2"
     held_out = f"--val_dataset {rows}#3 --eval_steps 2"
     cases = [
-        Case("sft", moe, rows, f"{FULL} {CUT} {held_out}", 4, [f"{EXPERT} {SEQUENCE}"], [EXPERT]),
-        Case("dpo", moe, rows, f"{FULL} {CHECKPOINTING}", 4, [f"{EXPERT} {zero2}"]),
+        Case("sft", moe, rows, f"{FULL} {CUT} {held_out}", 4, [], [EXPERT]),
+        Case("sft", moe, rows, f"{FULL} --router_aux_loss_coef 0.1", 2, [f"{EXPERT} {SEQUENCE}"]),
+        Case("dpo", moe, rows, f"{FULL} {CHECKPOINTING}", 4, [f"{EXPERT} {zero2}_offload"]),
         Case("grpo", moe, rows, f"{FULL} {CUT}", 8, [EXPERT]),
         Case("grpo", moe, rows, "", 8, [], [f"{EXPERT} --deepspeed zero0"]),
         Case("grpo", model_folder("qwen3_5_moe"), rows, FULL, 8, [EXPERT]),
@@ -166,7 +167,7 @@ def test_tensor_and_expert_parallelism(model_folder, vision_folder, rows, images
         Case("dpo", moe, rows, f"{FULL} {BFLOAT16}", 4, [], [f"{EXPERT} {zero2}"]),
         Case("sft", moe, rows, BFLOAT16, 4, [], [f"{EXPERT} --deepspeed zero0"]),
         Case("sft", model_folder("qwen3"), rows, f"{FULL} {BFLOAT16}", 4, [], [TENSOR]),
-        Case("sft", model_folder("mistral"), rows, FULL, 2, [TENSOR]),
+        Case("sft", model_folder("mistral"), rows, FULL, 2, [f"{TENSOR} {zero2}_offload"]),
         Case("sft", model_folder("gemma3"), rows, FULL, 2, [TENSOR]),
         Case("sft", vision_folder("qwen2_5_vl"), images, f"{FULL} {TOWER}", 2, [TENSOR]),
         Case("grpo", vision_folder("qwen3_vl"), images, FULL, 8, [TENSOR]),

@@ -54,6 +54,8 @@ def test_an_adapter_brings_it_to_infer_export_and_further_training(trained, mode
     assert main(f"infer --adapters {checkpoint} --val_dataset {rows}#2 --max_new_tokens 6 --result_path r".split()) == 0
     for row in tiny.read_jsonl(Path("r")):
         assert row["response"] == plain.greedy(expected, "scaled", plain.inputs("scaled", row["messages"][:1]), 6)
+    short = source(model_folder(), f"--adapters {checkpoint} --max_model_len 300")
+    assert (rope_parameters(short.config)["factor"], short.context_size) == (4, 300)
     again = source("merged", "--rope_scaling linear --max_model_len 1024").config  # it is not scaled twice
     assert (rope_parameters(again)["factor"], again.max_position_embeddings) == (4, 1024)
 
@@ -76,6 +78,7 @@ def test_the_factor_and_the_length_follow_from_each_other(model_folder, vision_f
     assert (
         source(scaled(model_folder()), "--rope_scaling yarn --max_model_len 2048").config.rope_parameters["factor"] == 8
     )
+    assert source("scaled", "--rope_scaling yarn --max_model_len 300").config.rope_parameters["factor"] == 4
     assert source(model_folder(), "--rope_scaling default --max_model_len 999").config.rope_parameters == own
     assert "mrope_section" in rope_parameters(
         source(vision_folder(), "--rope_scaling yarn --max_model_len 99999").config
@@ -91,6 +94,7 @@ def test_the_factor_and_the_length_follow_from_each_other(model_folder, vision_f
         ("llama", "--max_model_len 999", "Add --rope_scaling yarn"),
         ("llama", """--rope_scaling '{"type": "yarn", "factor": 2}' --max_model_len 999""", "over the 512 tokens"),
         ("llama", """--rope_scaling '{"type": "yarn", "factor": "2"}'""", "must be a number"),
+        ("llama", "--rope_scaling llama3 --max_model_len 999", "needs all its settings"),
         ("gpt2", FLAGS, "no rotary embedding"),
     ],
 )

@@ -44,7 +44,7 @@ def test_a_hand_edited_file_is_kept_but_for_what_a_run_needs():
         ("""sft --deepspeed '{"gradient_clipping": 0.3}'""", "`gradient_clipping` to 0.3"),
         ("""sft --deepspeed '{"zero_optimization": {"stage": "3"}}'""", "no stage '3'"),
         ("""sft --deepspeed '{"zero_optimization": 3}'""", "must be a JSON object"),
-        ("""sft --deepspeed '{"tensor_parallel": {}}'""", "not supported"),
+        ("""sft --deepspeed '{"pipeline": {}}'""", "not supported"),
         ("""sft --deepspeed '{"optimizer": {}}' --optim adafactor""", "would override --optim"),
         ("sft --deepspeed zero3 --quant_bits 4", "cannot shard quantised"),
         ("sft --deepspeed zero3 --zero_hpz_partition_size 2", "must divide the 1 processes"),
@@ -81,11 +81,11 @@ def test_server_addresses(flags, urls):
     ("line", "idle"),
     [
         (f"{GRPO} --sleep_level 1 --offload_model false", "--sleep_level: no effect without --use_vllm"),
-        (f"{VLLM} --move_model_batches 4", "--move_model_batches: no effect without ZeRO-3"),
+        (f"{VLLM} --move_model_batches 4", "--move_model_batches: no effect without sharded weights"),
         (f"{VLLM} --vllm_mode server --offload_model true", "--offload_model: no effect with a server"),
         (f"{VLLM} --vllm_mode server --vllm_max_num_seqs 4", "give that to `swiftrl rollout`"),
         (f"{VLLM} --gc_collect_after_offload true", "with nothing offloaded"),
-        (f"{GRPO} --ds3_gather_for_generation false", "unless the built-in sampler runs under ZeRO-3"),
+        (f"{GRPO} --ds3_gather_for_generation false", "unless the sampler runs under ZeRO-3 or FSDP2"),
     ],
 )
 def test_a_knob_with_nothing_to_do_says_so_once(line, idle, capsys):

@@ -116,7 +116,7 @@ def test_a_llama_factory_file_is_planned(configs, capsys):
     [
         ("--tuner_type full --max_length 4096 --gpus 1xRTX4090 --host_memory 32", ["RTX4090-24GB", "lora"]),
         ("--max_length 8192 --gpus 1xT4 --host_memory 8", ["T4-16GB", "--quant_bits 4"]),
-        ("--max_length 32768 --gpus 1xRTX4090", ["--max_length"]),
+        ("--max_length 32768 --gpus 1xRTX4090 --host_memory 64", ["RTX4090-24GB", "--max_length"]),
     ],
 )
 def test_what_would_fit_does(flags, kinds, configs, capsys):

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from swiftrl.options.parallel import SIZES
 from swiftrl.planning import flags
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.layout import KNOBS
 from swiftrl.planning.passes import largest_pass
-from swiftrl.planning.search import EVERYTHING, estimate, fastest, layouts
-from swiftrl.planning.suggestions import minimum_gpus
+from swiftrl.planning.search import BATCH, EVERYTHING, estimate, fastest, layouts
+from swiftrl.planning.suggestions import minimum_gpus, splitting_rows
 
 SEEING = """rlhf --rlhf_type grpo --model @Qwen2.5-VL-3B --lora_rank 16 --freeze_vit false --freeze_aligner false
     --reward_funcs accuracy --max_length 2048 --max_completion_length 1024 --per_device_train_batch_size 2
@@ -26,7 +27,7 @@ def test_knobs_that_memory_does_not_need_are_dropped(planned):
         best = fastest(job, given, cluster, EVERYTHING)
         layout = best.layout
         assert best.fits and best.seconds < 0.8 * estimate(job, given, cluster).seconds
-        assert not (layout.deepspeed or layout.sleep_level or layout.offload_model or layout.offload_optimizer)
+        assert not (layout.sharding or layout.sleep_level or layout.offload_model or layout.offload_optimizer)
         # A group that is split computes its prompt once, so that is cheaper than checkpointing.
         assert not layout.gradient_checkpointing
         assert bool(largest_pass(job, layout).kept_prefix) == splits_groups
@@ -66,7 +67,7 @@ def test_training_and_generation_get_layouts_of_their_own(planned):
     line += " --num_generations 8 --per_device_train_batch_size 4 --gradient_accumulation_steps 16"
     job, given, cluster = planned(f"{line} --gpus 8xA100-80GB --nodes 2")
     best = fastest(job, given, cluster, EVERYTHING)
-    assert best.fits and best.layout.deepspeed and best.layout.use_vllm
+    assert best.fits and best.layout.sharding and best.layout.use_vllm
     tried = layouts(job, given, cluster, EVERYTHING)
     assert {layout.servers for layout in tried} == {0, 8}
     assert {layout.zero_hpz_partition_size for layout in tried} == {None, 8}
@@ -75,7 +76,7 @@ def test_training_and_generation_get_layouts_of_their_own(planned):
 def test_the_optimizers_arithmetic_is_not_traded_away(planned):
     def tried(flags):
         job, given, cluster = planned(f"sft --model @Qwen2.5-0.5B --gpus 2xA100 {flags}")
-        return {layout.deepspeed for layout in layouts(job, given, cluster, EVERYTHING)}
+        return {layout.sharding for layout in layouts(job, given, cluster, EVERYTHING)}
 
     assert None in tried("--deepspeed zero2") and None not in tried("--deepspeed zero2 --tuner_type full")
     assert tried("--optim adafactor") == {None}
@@ -131,10 +132,48 @@ def test_a_large_model_on_many_gpus(planned):
     job, given, cluster = planned(f"{line} --gpus 512xH100 --per_device_train_batch_size 8")
     best = fastest(job, given, cluster, EVERYTHING)
     assert (cluster.nodes, round(job.policy.parameters / 1e8)) == (64, 727)
-    assert best.fits and "zero3" in best.layout.deepspeed and best.layout.vllm_tensor_parallel_size >= 4
+    assert best.fits and best.layout.vllm_tensor_parallel_size >= 4
+    assert best.memory.phases["training"]["weights"] < job.policy.weight_bytes / 6
 
 
 def test_a_mixture_computes_only_its_active_experts(planned):
     policy = planned("sft --model @Qwen3-30B-A3B --tuner_type full --gpus 8xH100")[0].policy
     active = policy.language.flops / 2 + 2 * policy.vocabulary * policy.hidden
     assert (round(policy.parameters / 1e8), round(active / 1e8)) == (305, 34)
+
+
+LONG = "sft --model @Qwen2.5-72B --tuner_type full --rope_scaling yarn --max_model_len 131072 --max_length 131072"
+
+
+def test_long_rows_get_sequence_parallelism_inside_a_node(planned):
+    job, given, cluster = planned(f"{LONG} --gpus 64xH100")
+    best = fastest(job, given, cluster, EVERYTHING)
+    assert best.fits and 1 < best.layout.sequence_parallel_size <= cluster.per_node
+    assert best.layout.gradient_accumulation_steps == best.layout.model_parallel_size and job.batch == 64
+    assert not fastest(job, given, cluster, EVERYTHING - {"sequence_parallel_size"}).fits
+    # If the batch flags are fixed, splitting rows would shrink the global batch.
+    assert not fastest(job, given, cluster, EVERYTHING - BATCH).fits
+    advice = splitting_rows(job, replace(given, deepspeed="zero3"), cluster)
+    assert "131,072 tokens" in advice and "--sequence_parallel_size" in advice and "keeps the global batch" in advice
+    assert splitting_rows(*planned("sft --model @Qwen2.5-72B --max_length 2048 --gpus 1xH100")) is None
+
+
+def test_the_search_respects_heads_and_experts(planned):
+    def tried(line):
+        job, given, cluster = planned(f"{line} --gpus 8xH100 --nodes 2")
+        found = layouts(job, given, cluster, EVERYTHING)
+        return [{getattr(layout, name) for layout in found} for name in SIZES]
+
+    assert tried("sft --model @Qwen2.5-7B --tuner_type full") == [{1, 2, 4}, {1, 2, 4}, {1}]  # 28 heads, 4 key heads
+    assert tried("sft --model @Qwen2.5-7B") == [{1, 2, 4}, {1}, {1}]
+    assert tried("sft --model @Qwen3-30B-A3B") == [{1, 2, 4, 8}, {1}, {1, 2, 4, 8}]
+    assert tried("rlhf --rlhf_type kto --model @Qwen2.5-7B") == [{1}, {1}, {1}]
+
+
+def test_a_slow_link_makes_splitting_dear(planned):
+    job, given, cluster = planned("sft --model @Qwen2.5-7B --tuner_type full --deepspeed zero1 --gpus 4xA100-80GB")
+    on_pcie = planned("sft --model @Qwen2.5-7B --gpus 4xA100-80GB-pcie")[2]
+    split = replace(given, deepspeed_autotp_size=4, gradient_accumulation_steps=16)
+    fast, slow = (estimate(job, split, each) for each in (cluster, on_pcie))
+    assert slow.seconds > 2 * fast.seconds
+    assert fast.memory.phases["training"]["weights"] < 0.4 * job.policy.weight_bytes

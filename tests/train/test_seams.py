@@ -1,5 +1,6 @@
 """Every private name of TRL, transformers, torch and vLLM that swiftrl relies on. An upgrade fails here first."""
 
+import importlib
 import inspect
 
 import deepspeed
@@ -44,7 +45,7 @@ ATTRIBUTES = [
     (trl.models.utils, "def remove_hooks"),
     (trl.models.utils, "def add_hooks"),
     (deepspeed.DeepSpeedEngine, "self._global_grad_norm"),
-    (deepspeed.comm.torch, "shm_vector_kernel_level"),
+    (importlib.import_module("deepspeed.comm.torch"), "shm_vector_kernel_level"),
     (deepspeed.DeepSpeedEngine, "self.first_dataloader_check"),
     (deepspeed.runtime.zero.stage_1_and_2, "self.check_grad_overflow"),
     (trl.trainer.utils.get_config_model_id, "_name_or_path"),

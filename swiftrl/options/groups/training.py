@@ -21,7 +21,8 @@ class TrainingFlags:
     gradient_accumulation_steps: int = flag(
         DERIVED,
         "Batches in an optimizer step. "
-        "Default: enough for a global batch of 16; in GRPO, the fewest that hold whole groups.",
+        "Default: enough for a global batch of 16, which sequence and tensor parallelism then divide; "
+        "in GRPO, the fewest that hold whole groups.",
         least=1,
     )
     num_train_epochs: float = flag(3, "Passes over the data.", above=0)
