@@ -67,9 +67,9 @@ def auto_parallel(options: Options) -> str:
     settled = free - set(micro_batches.FLAGS)  # the run chooses those, and can lower them after an OOM
     chosen = flags.as_text({name: v for name, v in flags.settings(best, given, cluster).items() if name in settled})
     say(f"Layout   {chosen or 'as given'}")
-    for found, why in (nearest := runners_up(best, others)):
+    for found, why in runners_up(best, others):
         say(f"         not {flags.changes(found.layout, best.layout)}, which {why.replace('as fast', 'is as fast')}")
-    say(f"         {confidence(best, nearest, cluster)}")
+    say(f"         {confidence(best, others, cluster)}")
     return chosen
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -87,14 +87,15 @@ def note_owners(model: nn.Module) -> None:
 @contextmanager
 def _whole_in_its_layers(parameter: DTensor, to_change: bool) -> Iterator[None]:
     mesh, owners = parameter.device_mesh, getattr(parameter, OWNERS)
-    values = nn.Parameter(parameter.detach().to(mesh.device_type).full_tensor(), parameter.requires_grad)
-    for owner in owners:
-        setattr(*owner, values)
+    on_device = cast(DTensor, parameter.detach().to(mesh.device_type))
+    values = nn.Parameter(on_device.full_tensor(), parameter.requires_grad)
+    for module, name in owners:
+        setattr(module, name, values)
     try:
         yield
     finally:
-        for owner in owners:
-            setattr(*owner, parameter)
+        for module, name in owners:
+            setattr(module, name, parameter)
     if to_change:
         own = distribute_tensor(values.detach(), mesh, parameter.placements, src_data_rank=None)
         local(parameter).copy_(own.to_local())

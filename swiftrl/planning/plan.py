@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from swiftrl.model.source import ModelSource
+from swiftrl.options.parallel import SIZES
 from swiftrl.planning import flags
 from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
@@ -15,6 +16,7 @@ from swiftrl.planning.suggestions import minimum_gpus, suggestions
 
 RUNNERS_UP = 3  # of each kind: slower, and too large
 MEMORY_ERROR, CLEAR_LEAD = 0.15, 0.2  # see Accuracy in docs/planning.md
+SHARDING = {"deepspeed", "fsdp", *SIZES}
 MINOR = {*BATCH, "max_tokens_per_micro_batch", "move_model_batches", "vllm_gpu_memory_utilization"}
 
 
@@ -27,6 +29,7 @@ class TrainingPlan:
     runners_up: list[tuple[Estimate, str]]
     min_gpus: tuple[int, int] | None  # the minimum number of GPUs, and the global batch on them
     suggestions: list[str]
+    confidence: str
     resident_gpus: tuple[int, int] | None = None  # the same without ZeRO offload, if that takes more GPUs
 
     @property
@@ -55,7 +58,7 @@ class TrainingPlan:
             "fewest_cards": self.min_gpus and self.min_gpus[0],
             "longest_row_tokens": self.job.lengths.longest.longest,
             "notes": self.notes,
-            "confidence": confidence(self.best, self.runners_up, self.cluster),
+            "confidence": self.confidence,
             "cures": self.suggestions,
             "given": record(self.given),
             "runners_up": [record(found) | {"lost_because": why} for found, why in self.runners_up],
@@ -87,7 +90,7 @@ def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) ->
     gpus, resident = (minimum_gpus(job, given, cluster, offloading) for offloading in (True, False))
     return TrainingPlan(
         job, cluster, best, as_run, runners_up(best, others) if best.fits else [],
-        gpus, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING),
+        gpus, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING), confidence(best, others, cluster),
         resident if gpus and resident and resident > gpus else None,
     )  # fmt: skip
 
@@ -107,7 +110,7 @@ def runners_up(best: Estimate, others: list[Estimate]) -> list[tuple[Estimate, s
     return chosen
 
 
-def confidence(best: Estimate, others: list[tuple[Estimate, str]], cluster: Cluster) -> str:
+def confidence(best: Estimate, others: list[Estimate], cluster: Cluster) -> str:
     """How far the estimates may be off before the choice would be wrong."""
     spare = cluster.free / best.memory.peak - 1
     if not best.fits:
@@ -115,12 +118,13 @@ def confidence(best: Estimate, others: list[tuple[Estimate, str]], cluster: Clus
         return "It is clear that nothing fits." if is_clear else "The leanest layout is close, and may fit after all."
     memory = "It should fit" if spare >= MEMORY_ERROR else "It may not fit"
     memory += f": {spare:.0%} more memory is free, and estimates have been up to {MEMORY_ERROR:.0%} off."
-    slower = [found.seconds / best.seconds - 1 for found, _ in others if found.fits]
+    rivals = [found for found in others if found.fits and found.layout.differences(best.layout).keys() & SHARDING]
+    slower = [found.seconds / best.seconds - 1 for found in rivals]
     if not slower:
-        return f"{memory} No other layout fits."
+        return f"{memory} No other sharding fits."
     if (lead := min(slower)) >= CLEAR_LEAD:
-        return f"{memory} It is likely the fastest: the next takes an estimated {lead:.0%} longer."
-    return f"{memory} It is not clearly the fastest: the next is within {max(0.01, lead):.0%}."
+        return f"{memory} Its sharding is likely the fastest: the next takes an estimated {lead:.0%} longer."
+    return f"{memory} Its sharding is not clearly the fastest: another is within {max(0.01, lead):.0%}."
 
 
 def why_lost(found: Estimate, best: Estimate) -> str:

@@ -7,7 +7,7 @@ from swiftrl.planning.hardware import GIB, Cluster
 from swiftrl.planning.job import Job
 from swiftrl.planning.memory import MARGIN, Memory, usable
 from swiftrl.planning.micro_batches import MicroBatchSetting
-from swiftrl.planning.plan import TrainingPlan, confidence, why_lost
+from swiftrl.planning.plan import TrainingPlan, why_lost
 from swiftrl.planning.search import Estimate
 
 BAR = 50  # characters for a whole device
@@ -41,7 +41,7 @@ def report(plan: TrainingPlan) -> str:
             for gpus, batch in filter(None, (plan.min_gpus, plan.resident_gpus))
         ]
         blocks.append([f"Minimum GPUs: {'; without offloading to the host, '.join(counts)}."])
-    sure = textwrap.wrap(confidence(best, plan.runners_up, cluster), 116)
+    sure = textwrap.wrap(plan.confidence, 116)
     blocks.append([*sure, "Times are estimates from the hardware's rated speeds. None has been checked on a GPU."])
     return "\n\n".join("\n".join(block) for block in blocks)
 

@@ -99,8 +99,10 @@ def trained_states(job: Job, layout: Layout, cpu: bool) -> tuple[ByteCounts, flo
         return parts, host
     shard = optimizer_shard(job, layout) if zero.stage else count
     if layout.fsdp:
-        states = {"gradients": 4 * shard, "optimizer": shard * moment_bytes(job.options, 4)}
-        return (parts, host + sum(states.values())) if zero.offloads_optimizer and not cpu else (parts | states, host)
+        moments = shard * moment_bytes(job.options, 4)
+        if zero.offloads_optimizer and not cpu:
+            return parts, host + moments + 4 * shard  # and the gradients
+        return parts | {"optimizer": moments}, host
     master = 4 if job.itemsize < 4 or zero.stage in (1, 2) or zero.offloads_optimizer else 0
     optimizer = shard * (master + moment_bytes(job.options, 4))
     partition = shard * job.itemsize if zero.stage == 3 else 0
@@ -122,7 +124,8 @@ def passing_gradients(job: Job, layout: Layout, passes: float) -> tuple[float, f
         policy = job.policy
         outside = (policy.parameters - policy.in_layers) * policy.head_trains
         unit = max(outside, policy.largest_layer * policy.trained / policy.parameters)
-        return 0, unit * (job.itemsize + 4 + 4 / layout.ranks * (passes > 1))
+        shards = 0 if zero.offloads_optimizer else 4 * optimizer_shard(job, layout)
+        return shards * (passes > 1), shards + unit * (job.itemsize + 4 + 4 / layout.ranks * (passes > 1))
     if zero.stage == 3:
         return 0, 0
     bucket = zero.bucket * job.itemsize
@@ -141,9 +144,11 @@ def update_bytes(job: Job, layout: Layout, cpu: bool) -> ByteCounts:
         return {"gradients": whole * (1 if "fused" in job.options.optim or cpu else 2)}
     if not zero.stage:
         return {"gradients": 2 * whole + 4 * count * (job.itemsize < 4)}
-    if layout.fsdp or (zero.offloads_optimizer and not cpu):
+    if zero.offloads_optimizer and not cpu:
         return {}
     shard = optimizer_shard(job, layout)
+    if layout.fsdp:
+        return {"gradients": 4 * shard}
     if zero.stage == 3:
         return {"gradients": min(shard, zero.group) * (4 + job.itemsize * (job.itemsize < 4))}
     return {"gradients": shard * (4 + job.itemsize + job.itemsize * (job.itemsize < 4))}

@@ -28,6 +28,7 @@ CALL = 12e-6  # seconds of Python for each kernel
 DRAIN = 5e-3  # seconds that a GPU waits in each micro-batch, while the host packs it and reads its metrics
 HOOK = 250e-6  # seconds of Python for each weight that ZeRO-3 gathers or reduces
 FSDP_HOOK = 40e-6  # the same under FSDP2, which makes one collective call for a whole layer
+WAITING = 0.05  # the share of a pass that is added if ranks wait for each other in every layer
 LATENCY = 20e-6  # of a collective inside a node, and five times that across nodes
 CPU_LATENCY = 2e-3  # between CPU ranks
 HOST_LINK = 12e9  # bytes a second, to or from a GPU
@@ -76,6 +77,8 @@ def seconds(job: Job, layout: Layout, cluster: Cluster, memory: Memory) -> dict[
         each = sum(_scoring_pass(job, layout, sizes, micro_batch, machine) for sizes in scorers)
         phases["reference"] = passes * each / uses + rollouts * _offloading(job, layout, machine)
     phases["training"] = passes * sum(_trained_pass(job, layout, s, micro_batch, machine) for s in trained_models(job))
+    if layout.model_parallel_size > 1 or layout.splits_layers:
+        phases["training"] *= 1 + WAITING
     phases["training"] += _reduce(job, layout, machine, passes) + _update(job, layout, machine)
     if options.async_generate and "generation" in phases:
         phases["generation"] = max(0, phases["generation"] - phases["training"] - phases.get("reference", 0))

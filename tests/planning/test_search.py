@@ -10,7 +10,8 @@ from swiftrl.planning import flags
 from swiftrl.planning.hardware import GIB
 from swiftrl.planning.layout import KNOBS
 from swiftrl.planning.passes import largest_pass
-from swiftrl.planning.search import BATCH, EVERYTHING, estimate, fastest, layouts
+from swiftrl.planning.plan import confidence
+from swiftrl.planning.search import BATCH, EVERYTHING, estimate, fastest, layouts, ranked
 from swiftrl.planning.suggestions import minimum_gpus, splitting_rows
 
 SEEING = """rlhf --rlhf_type grpo --model @Qwen2.5-VL-3B --lora_rank 16 --freeze_vit false --freeze_aligner false
@@ -156,6 +157,18 @@ def test_long_rows_get_sequence_parallelism_inside_a_node(planned):
     advice = splitting_rows(job, replace(given, deepspeed="zero3"), cluster)
     assert "131,072 tokens" in advice and "--sequence_parallel_size" in advice and "keeps the global batch" in advice
     assert splitting_rows(*planned("sft --model @Qwen2.5-72B --max_length 2048 --gpus 1xH100")) is None
+
+
+def test_the_plan_says_how_sure_it_is(planned):
+    job, given, cluster = planned(f"{LONG} --gpus 64xH100")
+    best, *others = ranked(job, given, cluster)
+    tight = replace(cluster, taken=cluster.gpu.gib * GIB - 1.12 * best.memory.peak)
+    assert confidence(best, others, cluster).startswith("It should fit")
+    assert confidence(best, [], tight) == (
+        "It may not fit: 12% more memory is free, and estimates have been up to 15% off. No other sharding fits."
+    )
+    slow = replace(best, layout=replace(best.layout, deepspeed="zero1"), phases={"training": 1.5 * best.seconds})
+    assert "likely the fastest: the next takes an estimated 50% longer" in confidence(best, [slow], cluster)
 
 
 def test_the_search_respects_heads_and_experts(planned):
