@@ -90,8 +90,8 @@ def make_plan(job: Job, source: ModelSource, given: Layout, cluster: Cluster) ->
     gpus, resident = (minimum_gpus(job, given, cluster, offloading) for offloading in (True, False))
     return TrainingPlan(
         job, cluster, best, as_run, runners_up(best, others) if best.fits else [],
-        gpus, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING), confidence(best, others, cluster),
-        resident if gpus and resident and resident > gpus else None,
+        gpus, [] if best.fits else suggestions(job, source, given, cluster, EVERYTHING),
+        confidence(best, others, cluster), resident if gpus and resident and resident > gpus else None,
     )  # fmt: skip
 
 
