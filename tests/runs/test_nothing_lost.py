@@ -12,6 +12,7 @@ from datetime import datetime
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -207,7 +208,7 @@ def test_the_lock_of_a_killed_compiler_holds_nobody_up(monkeypatch):
     from swiftrl.distributed import zero
 
     monkeypatch.setattr(cpp_extension, "FileBaton", file_baton.FileBaton, raising=False)  # as before torch 2.14
-    monkeypatch.setitem(sys.modules, "deepspeed", type("Idle", (), {"init_distributed": lambda *args, **kwargs: None}))
+    monkeypatch.setitem(sys.modules, "deepspeed", Mock())
     monkeypatch.setattr("torch.distributed.get_backend", lambda: "gloo")
     Path("lock").touch()
     zero.join_ranks()
