@@ -130,6 +130,7 @@ class StepMixin(Trainer):
             self.add_callback(callback)
         self.generated_scores: GeneratedScores | None = None  # from the start of training on, if the flags ask for any
         self._eval_labels: Iterator[str] = iter(())  # of each held-out batch's data set, if there are several
+        self._has_read_eval_rows = False  # in the latest evaluation; GRPO may score rows and still have no loss
         self._has_ended = False  # true if the checkpoint that it resumes from is the end of its run
         self._group_settings: list[rates.GroupSettings] = []  # empty if DeepSpeed builds the optimizer from its config
 
@@ -257,6 +258,7 @@ class StepMixin(Trainer):
             self.eval_dataset, sizes, load, self.options, self.context.loading_mesh
         )
         self._eval_labels = iter(labels if len(sizes) > 1 else [])
+        self._has_read_eval_rows = False
         return loader
 
     def prediction_step(
@@ -266,6 +268,7 @@ class StepMixin(Trainer):
         label = next(self._eval_labels, None)
         readable = [rows for rows in step.micro_batches if not any(row.get("is_unreadable") for row in rows)]
         if any(self.context.mesh.gather(len(readable))):
+            self._has_read_eval_rows = True
             self.runner.models.trained.eval()
             try:
                 with self.context.evaluating(), self.context.meter.also_for(label):
@@ -281,7 +284,7 @@ class StepMixin(Trainer):
         else:
             measured = meters["eval"].take(mesh)
             require(
-                "loss" in measured or "eval_runtime" not in logs or not self.options.has_validation,
+                self._has_read_eval_rows or "eval_runtime" not in logs or not self.options.has_validation,
                 "no held-out row can be read any more. Check that their media are still there, and resume.",
             )
             logs |= {f"eval_{name}": value for name, value in measured.items()}
