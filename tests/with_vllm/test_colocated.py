@@ -146,7 +146,7 @@ def watched_after_sessions(words):
         return watched(words)
 
 
-def test_two_ranks(launch, model_folder, rows, tmp_path):
+def test_two_ranks(launch, rows, tmp_path):
     config = tiny.widened(tiny.CONFIGS["qwen2"]())
     config.num_hidden_layers, config.layer_types = 6, ["full_attention"] * 6
     model = tiny.hf.AutoModelForCausalLM.from_config(config)
@@ -154,7 +154,6 @@ def test_two_ranks(launch, model_folder, rows, tmp_path):
     tiny.tokenizer().save_pretrained(deep)
     kept = "--save_strategy steps --save_steps 2 --add_version false --output_dir kept"
     split = "--vllm_tensor_parallel_size 2"
-    dense, experts = (model_folder(family, wide=True) for family in ("qwen2", "moe"))
     segments = set(Path("/dev/shm").glob("*cpushm*"))
     runs = launch(
         {
@@ -165,10 +164,6 @@ def test_two_ranks(launch, model_folder, rows, tmp_path):
             "split": words(deep, rows, f"{split} --per_device_train_batch_size 6"),  # a group lies on both ranks
             "split episodes": words(deep, rows, f"{split} {ROOMS} --val_dataset {rows}#1 --eval_steps 4"),
             "split apart": words(deep, rows, f"{split} {APART} --sleep_level 2"),
-            "fsdp": words(dense, rows, "--fsdp fsdp2 --sequence_parallel_size 2"),
-            "expert": words(experts, rows, f"{FULL} --deepspeed zero1 --expert_parallel_size 2"),
-            # This one is last, since DeepSpeed keeps its groups of ranks.
-            "tensor": words(dense, rows, f"{FULL} --deepspeed zero2 --deepspeed_autotp_size 2"),
         },
         ranks=2,
         run=watched_after_sessions,
@@ -180,6 +175,21 @@ def test_two_ranks(launch, model_folder, rows, tmp_path):
     assert together == set(map(frozenset, ("", "01", "23", "45")))
     assert runs["split"].requests == {4: 12}
     assert set(Path("/dev/shm").glob("*cpushm*")) == segments  # one left behind would stop the next such run
+
+
+def test_vllm_follows_the_policy_in_each_layout(launch, model_folder, rows):
+    """These have their own launch, since a process keeps the KV cache of each engine that it has started."""
+    dense, experts = (model_folder(family, wide=True) for family in ("qwen2", "moe"))
+    runs = launch(
+        {
+            "fsdp": words(dense, rows, "--fsdp fsdp2 --sequence_parallel_size 2"),
+            "expert": words(experts, rows, f"{FULL} --deepspeed zero1 --expert_parallel_size 2"),
+            # This one is last, since DeepSpeed keeps its groups of ranks.
+            "tensor": words(dense, rows, f"{FULL} --deepspeed zero2 --deepspeed_autotp_size 2"),
+        },
+        ranks=2,
+    )
+    assert all("sync" in run.calls for run in runs.values())
 
 
 def test_images_and_clips(launch, tmp_path, monkeypatch):
