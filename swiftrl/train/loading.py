@@ -80,6 +80,11 @@ class TrainingLoader:
             self._loaded = map(partial(load_step, self.load), epoch) if self.options.streaming else self._load(epoch)
         return next(self._loaded, None)
 
+    def close(self) -> None:
+        """Stop the workers. Left to the garbage collector, each would lose its queue first and be waited for."""
+        self._loaded = iter(())
+        vars(self).pop("_workers", None)
+
     def __iter__(self) -> Iterator[Step[int]]:
         """What the workers are to load in this epoch."""
         return self._parts

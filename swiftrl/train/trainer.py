@@ -158,6 +158,7 @@ class StepMixin(Trainer):
         if self.generated_scores:
             self.generated_scores.close()
         self.method.close()
+        self.loader.close()
         if torch.distributed.is_initialized():
             self.accelerator.end_training()
 
