@@ -148,7 +148,8 @@ def recorded(words):
 def environment(**variables):
     """For a process of swiftrl's: it finds the tests, and stays on loopback."""
     local = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    return os.environ | local | {"PYTHONPATH": str(ROOT)} | variables
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | local | {"PYTHONPATH": path} | variables
 
 
 def swiftrl(words, **variables):

@@ -95,7 +95,7 @@ class Engines:
         notice_missing_kernels([model], model.device)
         wanted = ForwardMode(True, True, has_varlen(model.device, model.dtype), bool(image))
         mode, reason = select_mode(model, wanted, 1.0, image, LongProbe(model, gradients=False))
-        sampler = Sampler(model, source.tokenizer, mode)
+        sampler = Sampler(model, source.tokenizer, mode, cuda_graphs=options.sampler_cuda_graphs)
         if reason := sampler.self_check(image) or reason:
             notice(f"replies cannot share this model's prompts: {reason}. Falling back to the model's own cache.")
         return sampler

@@ -82,9 +82,11 @@ class LocalTeacher:
 
     def engine(self) -> Engine:
         runner = self.runner
-        sampler = Sampler(self.model, runner.source.tokenizer, runner.mode, False, runner.sampler_max_num_seqs)
-        engine = LockstepSampler(sampler, self.call) if shards.is_sharded(next(self.model.parameters())) else sampler
+        rows, graphs = runner.sampler_max_num_seqs, runner.options.sampler_cuda_graphs
         with self.on_device(), runner.context.autocast():
+            sampler = Sampler(self.model, runner.source.tokenizer, runner.mode, False, rows, graphs)
+            is_sharded = shards.is_sharded(next(self.model.parameters()))
+            engine = LockstepSampler(sampler, self.call) if is_sharded else sampler
             if reason := sampler.self_check(runner.vision.image if runner.vision else None):
                 notice(f"the sampler cannot share the teacher's prompts: {reason}. Falling back to its own cache.")
         return engine

@@ -180,6 +180,6 @@ def _notice_scale_flags(options: Options) -> None:
     no_effect(engine == "colocate" and not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
     offloading = options.offload_model or options.offload_optimizer
     no_effect(engine == "colocate" and not offloading, "gc_collect_after_offload", "with nothing offloaded")
-    notice_no_effect(options, engine, "sampler_merge_weights sampler_max_num_seqs", "with vLLM")
+    notice_no_effect(options, engine, "sampler_merge_weights sampler_cuda_graphs sampler_max_num_seqs", "with vLLM")
     correction = options.rollout_importance_sampling_mode
     no_effect(not correction, "rollout_importance_sampling_threshold", "without a correction")

@@ -2,35 +2,33 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from swiftrl.packing.attention import soft_capped
 from swiftrl.packing.attention_interface import AttentionSettings
-from swiftrl.rollout.kv_cache import KVCache
+from swiftrl.rollout.kv_cache import KVCache, StepIndices, StepShape
 
 
 class DecodingAttention:
-    def __init__(self, cache: KVCache, shared: Tensor, own: Tensor) -> None:
-        """`shared` and `own` are the fields of the cache's rows, before this step's token."""
-        self.cache = cache
+    def __init__(self, cache: KVCache, shape: StepShape, indices: StepIndices) -> None:
+        """It reads only the cache's tensors, so that a CUDA graph can repeat it with other `indices`."""
+        self.shape, self.indices = shape, indices
         self._unvisited = iter(cache.layers)
-        self._length = max(row.own for row in cache.rows) + 1
+        shared, own = indices.shared, indices.own
         self._rows, self._own = torch.arange(len(own), device=own.device), own
         self._positions = (shared + own)[:, None]
         self._width = cache.layers[0].prompt_keys.size(2) if cache.layers else 0
         # How far back each cached token lies. It is negative for a slot that the row does not use.
-        in_prompt, in_row = (torch.arange(count, device=own.device) for count in (self._width, self._length))
+        in_prompt, in_row = (torch.arange(count, device=own.device) for count in (self._width, shape.length))
         to_prompt = torch.where(in_prompt < shared[:, None], self._positions - in_prompt, -1)
         self._distance = torch.cat([to_prompt, own[:, None] - in_row], dim=1)
         self._biases: dict[tuple[int | None, int | None], Tensor] = {}
+        self._index_maps: dict[int, tuple[Tensor, Tensor]] = {}  # by the number of key heads
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
-        layer, length = next(self._unvisited), self._length
+        layer, length = next(self._unvisited), self.shape.length
         if settings.temperature:
             query = settings.temperature.corrected(query, self._positions)
         rows, heads, _, size = query.shape
-        if length > layer.keys.size(2):
-            layer.keys, layer.values = (pad(x[:rows], (0, 0, 0, x.size(2))) for x in (layer.keys, layer.values))
         layer.keys[self._rows, :, self._own] = key[:, :, 0].float()
         layer.values[self._rows, :, self._own] = value[:, :, 0]
         # From here on, the first axis runs over [row, key head].
@@ -67,7 +65,16 @@ class DecodingAttention:
 
     def _by_group(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """Multiply each row by its prompt's matrix, with one matmul per prompt and key head."""
-        slots, gather_index = self.cache.group_indices(per_prompt.size(1))
-        matrices = per_prompt.flatten(0, 1)
+        slots, gather_index = self._group_indices(per_prompt.size(1))
+        matrices = per_prompt[: self.shape.prompts].flatten(0, 1)
         grouped = per_row.index_select(0, gather_index).view(len(matrices), -1, per_row.size(2))
         return grouped.bmm(matrices).view(len(gather_index), per_row.size(1), -1).index_select(0, slots)
+
+    def _group_indices(self, key_heads: int) -> tuple[Tensor, Tensor]:
+        """Index maps between [row, key head] and [prompt, key head, member]. A missing member reads row 0."""
+        if key_heads not in self._index_maps:
+            indices, heads = self.indices, torch.arange(key_heads, device=self._own.device)
+            slots = (indices.prompt[:, None] * key_heads + heads) * self.shape.group + indices.member[:, None]
+            gather_index = indices.groups[:, None] * key_heads + heads[:, None]
+            self._index_maps[key_heads] = slots.flatten(), gather_index.flatten()
+        return self._index_maps[key_heads]

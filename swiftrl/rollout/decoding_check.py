@@ -1,5 +1,6 @@
 """The built-in sampler's parity check: a few decoded tokens against the plain model."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,6 +19,7 @@ from swiftrl.packing.probes import (
     rounding_noise,
     rounds_by_batch,
 )
+from swiftrl.rollout.cuda_graph import raising_on_sync
 
 if TYPE_CHECKING:
     from swiftrl.rollout.sampler import Sampler
@@ -50,7 +52,9 @@ def decoding_problem(sampler: "Sampler", image: Prompt | None, strict: bool) -> 
     try:
         with sampler.decoding_weights(len(OWNERS)):
             decoder, on_host = sampler.new_decoder(), [Prompt(each.ids.cpu(), each.media) for each in prompts]
-            logits = [decoder.start(on_host, OWNERS, [None] * len(OWNERS)), *map(decoder.step, completions.T)]
+            logits = [decoder.start(on_host, OWNERS, [None] * len(OWNERS))]
+            with raising_on_sync() if sampler.cuda_graphs else nullcontext():
+                logits += map(decoder.step, completions.T)
     except Exception as error:  # the caller falls back or reports it, whatever a model or kernel raises
         return f"it failed with {first_line(error)}"
     gap = _gap(torch.stack(logits, dim=1), expected)

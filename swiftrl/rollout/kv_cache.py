@@ -1,5 +1,6 @@
 """The built-in sampler's KV cache. A prompt is stored once, and each row stores only the tokens that follow it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,13 +11,14 @@ from torch.nn.functional import pad
 from swiftrl.data.media.inputs import Prompt
 
 FIRST_CAPACITY = 32  # tokens of each row; it doubles when a row is full
+ROW_FIELDS = 5
 
 
 @dataclass
 class LayerStore:
     """One layer's KV cache. Keys are float32: half-precision scores are too coarse for large key biases."""
 
-    prompt_keys: Tensor  # [prompts, key heads, longest prompt, size]
+    prompt_keys: Tensor  # [prompts, key heads, longest prompt, size]; finished prompts' slots may follow
     prompt_values: Tensor
     keys: Tensor  # [rows, key heads, capacity, size]; after the last row there may be room for more
     values: Tensor
@@ -48,16 +50,43 @@ class PausedRow:
     recurrent_states: list[Tensor]
 
 
+@dataclass(frozen=True)
+class StepIndices:
+    """On the device. All but `groups` have one entry for each row."""
+
+    shared: Tensor
+    own: Tensor
+    positions: Tensor
+    prompt: Tensor  # its slot in the cache
+    member: Tensor  # the row's number among those of its prompt
+    groups: Tensor  # [prompts, group]: the rows of each prompt
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """The sizes of one decoding step's tensors."""
+
+    rows: int
+    prompts: int
+    group: int  # the most rows of one prompt
+    length: int  # the most tokens that a row has after its prompt, with this step's
+
+    def split(self, indices: Tensor) -> StepIndices:
+        per_row, groups = indices.split([ROW_FIELDS * self.rows, self.prompts * self.group])
+        shared, own, positions, prompt, member = per_row.view(self.rows, ROW_FIELDS).T
+        return StepIndices(shared, own, positions, prompt, member, groups.view(self.prompts, self.group))
+
+
 class KVCache:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.layers: list[LayerStore] = []
-        self.recurrent_states: list[Tensor] = []  # each is [rows, ...]
+        self.recurrent_states: list[Tensor] = []  # each is [rows, ...]; finished rows' slots may follow
         self.prompts: list[CachedPrompt] = []
         self.rows: list[CachedRow] = []
         self.paused: dict[int, PausedRow] = {}  # by episode
         self.awaiting_rows: CachedPrompt | None = None  # the prompt of a group that has only partly started
-        self._group_indices: dict[int, tuple[Tensor, Tensor]] = {}
+        self.capacity = FIRST_CAPACITY
 
     @property
     def longest_prompt(self) -> int:
@@ -68,15 +97,17 @@ class KVCache:
 
     def add_rows(self, rows: list[CachedRow]) -> None:
         """Make room for these rows and their prompts. The caller fills in their keys and values."""
-        first = len(self.rows)
+        first, known = len(self.rows), len(self.prompts)
         self.rows += rows
         self.prompts = list(dict.fromkeys([*self.prompts, *(row.prompt for row in rows)]))
-        self._group_indices = {}
         prompt_shape, row_shape = self._shapes()
+        is_replaced = not self.layers or len(self.layers[0].keys) < row_shape[0] or self.capacity < row_shape[1]
+        if is_replaced:
+            self.capacity = row_shape[1]
         for layer in self.layers:
-            layer.prompt_keys = _resized(layer.prompt_keys, *prompt_shape)
-            layer.prompt_values = _resized(layer.prompt_values, *prompt_shape)
-            if len(layer.keys) < row_shape[0] or layer.keys.size(2) < row_shape[1]:
+            layer.prompt_keys = _resized(layer.prompt_keys[:known], *prompt_shape)
+            layer.prompt_values = _resized(layer.prompt_values[:known], *prompt_shape)
+            if is_replaced:
                 layer.keys, layer.values = (_resized(x[:first], *row_shape) for x in (layer.keys, layer.values))
             else:  # a weight of zero would not hide a NaN that a finished row left here
                 layer.keys[first : len(self.rows)].zero_()
@@ -91,32 +122,33 @@ class KVCache:
 
     def add_recurrent_states(self, per_row: list[list[Tensor]]) -> None:
         added = [torch.stack(states) for states in zip(*per_row, strict=True)]
-        earlier = self.recurrent_states
+        earlier = [states[: len(self.rows) - len(per_row)] for states in self.recurrent_states]
         self.recurrent_states = [torch.cat(pair) for pair in zip(earlier, added, strict=True)] if earlier else added
 
     def copy_rows(self, sources: dict[int, int], others: Sequence[Tensor] = ()) -> None:
         """Give each of these rows the keys and values of its source, and also its entries in `others`."""
+        self._copy(sources, [*others, *(x for layer in self.layers for x in (layer.keys, layer.values))])
+
+    def _copy(self, sources: dict[int, int], stores: list[Tensor]) -> None:
         if sources:
             targets, originals = self.on_device([list(sources), list(sources.values())])
-            for store in (*others, *(x for layer in self.layers for x in (layer.keys, layer.values))):
+            for store in stores:
                 store[targets] = store[originals]
 
     def keep(self, kept: list[int]) -> None:
-        """Keep these rows in this order, and the prompts that they, paused rows or waiting rows continue."""
+        """Keep these rows in this order, and the prompts that they, paused rows or waiting rows continue.
+
+        All is moved within its tensor, whose address a CUDA graph may hold.
+        """
         self.rows = [self.rows[index] for index in kept]
-        self._group_indices = {}
-        self.copy_rows(
-            {target: source for target, source in enumerate(kept) if target != source}, self.recurrent_states
-        )
-        self.recurrent_states = [states[: len(kept)] for states in self.recurrent_states]
+        self.copy_rows(_moves(kept), self.recurrent_states)
 
         needed = {row.prompt for row in self.rows} | {paused.row.prompt for paused in self.paused.values()}
         needed.update(filter(None, [self.awaiting_rows]))
         if len(needed) < len(self.prompts):
-            index = self.on_device([slot for slot, prompt in enumerate(self.prompts) if prompt in needed])
-            self.prompts = [prompt for prompt in self.prompts if prompt in needed]
-            for layer in self.layers:
-                layer.prompt_keys, layer.prompt_values = layer.prompt_keys[index], layer.prompt_values[index]
+            order = without_holes([prompt in needed for prompt in self.prompts])
+            self.prompts = [self.prompts[slot] for slot in order]
+            self._copy(_moves(order), [x for layer in self.layers for x in (layer.prompt_keys, layer.prompt_values)])
 
     def pause(self, index: int, episode: int, tokens: Prompt) -> None:
         row = self.rows[index]
@@ -128,28 +160,46 @@ class KVCache:
         for layer, (keys, values) in zip(self.layers, paused.layers, strict=True):
             layer.keys[index, :, :count], layer.values[index, :, :count] = keys[:, :count], values[:, :count]
 
-    def group_indices(self, key_heads: int) -> tuple[Tensor, Tensor]:
-        """Index maps between [row, key head] and [prompt, key head, slot]. Slots without a row point at row 0."""
-        if key_heads not in self._group_indices:
-            members: dict[CachedPrompt, list[int]] = {prompt: [] for prompt in self.prompts}
-            for index, row in enumerate(self.rows):
-                members[row.prompt].append(index)
-            group_size = max(map(len, members.values()))
-            first_slots = [0] * len(self.rows)
-            for number, group in enumerate(members.values()):
-                for slot, index in enumerate(group):
-                    first_slots[index] = number * key_heads * group_size + slot
-            slots = (torch.tensor(first_slots)[:, None] + group_size * torch.arange(key_heads)).flatten()
-            gather_index = slots.new_zeros(len(members) * key_heads * group_size)
-            gather_index[slots] = torch.arange(len(slots))
-            slots, gather_index = (x.to(self.device, non_blocking=True) for x in (slots, gather_index))
-            self._group_indices[key_heads] = slots, gather_index
-        return self._group_indices[key_heads]
+    @property
+    def step_shape(self) -> StepShape:
+        """The least that the next decoding step needs."""
+        group = max(Counter(row.prompt for row in self.rows).values())
+        return StepShape(len(self.rows), len(self.prompts), group, max(row.own for row in self.rows) + 1)
+
+    def grow_for_step(self) -> None:
+        if max(row.own for row in self.rows) == self.capacity:
+            for layer in self.layers:
+                stores = layer.keys[: len(self.rows)], layer.values[: len(self.rows)]
+                layer.keys, layer.values = (pad(store, (0, 0, 0, self.capacity)) for store in stores)
+            self.capacity *= 2
+
+    def indices(self, shape: StepShape) -> list[int]:
+        """All that a decoding step must know of the rows, as `StepShape.split` reads it. Padding gets zeros."""
+        slots = {prompt: slot for slot, prompt in enumerate(self.prompts)}
+        groups: list[list[int]] = [[] for _ in range(shape.prompts)]
+        per_row = []
+        for index, row in enumerate(self.rows):
+            slot = slots[row.prompt]
+            per_row += [row.shared, row.own, row.next_position, slot, len(groups[slot])]
+            groups[slot].append(index)
+        per_row += [0] * (ROW_FIELDS * shape.rows - len(per_row))
+        return per_row + [index for group in groups for index in group + [0] * (shape.group - len(group))]
 
     def _shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """The count and the tokens of the prompts' stores, and those of the rows'."""
         capacity = max(FIRST_CAPACITY, 1 << max(row.own for row in self.rows).bit_length())
         return (len(self.prompts), self.longest_prompt), (len(self.rows), capacity)
+
+
+def without_holes(alive: list[bool]) -> list[int]:
+    """The indices of those that are alive. The last ones fill the gaps, so that little of the cache is copied."""
+    count = sum(alive)
+    spare = [index for index in range(count, len(alive)) if alive[index]]
+    return [index if alive[index] else spare.pop() for index in range(count)]
+
+
+def _moves(order: list[int]) -> dict[int, int]:
+    return {target: source for target, source in enumerate(order) if target != source}
 
 
 def _resized(store: Tensor, count: int, tokens: int) -> Tensor:

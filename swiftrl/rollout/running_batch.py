@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.rollout.decoders import Decoder, left_padded
 from swiftrl.rollout.engine import Completion, Request, Sampling
+from swiftrl.rollout.kv_cache import without_holes
 from swiftrl.rollout.sample_tokens import sample_tokens
 
 DRAWS_AT_ONCE = 256
@@ -130,7 +131,7 @@ class RunningBatch:
         return self.decoder.start(prompts, owners, [row.request.episode for row in rows], more_follow)
 
     def _drop_finished_rows(self) -> None:
-        order = _without_holes([row.needs_token for row in self.rows])
+        order = without_holes([row.needs_token for row in self.rows])
         if len(order) == len(self.rows):
             return
         for index, row in enumerate(self.rows):
@@ -156,10 +157,3 @@ def _stops(ids: list[int], sampling: Sampling, tokenizer: PreTrainedTokenizerBas
     window = max(len(word.encode()) for word in sampling.stop_words) + 1
     tail = tokenizer.decode(ids[-window:])
     return any(word in tail for word in sampling.stop_words)
-
-
-def _without_holes(alive: list[bool]) -> list[int]:
-    """Return the unfinished rows' indices. The last ones fill the gaps, so that few KV cache rows are copied."""
-    count = sum(alive)
-    spare = [index for index in range(count, len(alive)) if alive[index]]
-    return [index if alive[index] else spare.pop() for index in range(count)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from swiftrl.console import notice
 from swiftrl.data.media.inputs import Prompt
 from swiftrl.errors import UserError
 from swiftrl.model.parts import Parts, placeholder_ids
@@ -32,6 +33,7 @@ class Sampler(Engine):
         packing: ForwardMode,
         merge: bool = True,
         max_num_seqs: int | None = None,
+        cuda_graphs: bool = True,
     ) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model
@@ -40,6 +42,7 @@ class Sampler(Engine):
         self.merge = merge
         self.max_num_seqs = max_num_seqs  # the most rows that decode at once
         self.shared = packing.share_prefix
+        self.cuda_graphs = cuda_graphs and self.shared and model.device.type == "cuda"
         self.varlen = packing.varlen
         self.features = packing.features
         # The vision modules run once per prompt, so a merged copy of them would not pay off.
@@ -55,6 +58,10 @@ class Sampler(Engine):
     def self_check(self, image: Prompt | None = None) -> str | None:
         """Check decoding against the plain model. If that turns off the shared KV cache, return the reason."""
         reason = decoding_problem(self, image, strict=True) if self.shared else None
+        if reason and self.cuda_graphs:
+            self.cuda_graphs, with_graphs = False, reason
+            if not (reason := decoding_problem(self, image, strict=True)):
+                notice(f"the sampler decodes this model without CUDA graphs, which is slower: {with_graphs}.")
         self.shared = self.shared and reason is None
         if not self.shared and (problem := decoding_problem(self, image, strict=False)):
             raise UserError(
@@ -74,7 +81,7 @@ class Sampler(Engine):
 
     def new_decoder(self) -> Decoder:
         if self.shared:
-            return SharedDecoder(self.model, self.call, self.varlen)
+            return SharedDecoder(self.model, self.call, self.varlen, self.cuda_graphs)
         return CacheDecoder(self.model, self.call, self.features)
 
 

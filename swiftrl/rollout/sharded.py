@@ -21,6 +21,8 @@ class GatheredSampler(Engine):
         if shards.under_zero3(next(sampler.model.parameters())):
             # This skips the one hook that DeepSpeed leaves on the outermost module, which would wait for all ranks.
             sampler.call = sampler.model.forward
+        else:  # FSDP2's hooks stay on every layer, and wait for its own streams
+            sampler.cuda_graphs = False
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:
@@ -35,7 +37,7 @@ class LockstepSampler(Engine):
         self.sampler = sampler
         self.engine = engine
         sampler.call = self._call
-        sampler.merge = False
+        sampler.merge = sampler.cuda_graphs = False
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:

@@ -21,7 +21,8 @@ from swiftrl.packing.media import positions, segment_attention
 from swiftrl.packing.tree import MIN_SHARED_TOKENS, Segment, common_length
 from swiftrl.rollout.decoders import next_position
 from swiftrl.rollout.decoding_attention import DecodingAttention
-from swiftrl.rollout.kv_cache import CachedPrompt, CachedRow, KVCache, LayerStore, PausedRow
+from swiftrl.rollout.decoding_graph import DecodingGraph
+from swiftrl.rollout.kv_cache import CachedPrompt, CachedRow, KVCache, LayerStore, PausedRow, StepShape
 from swiftrl.rollout.recurrent_cache import DecodingRecurrence, RecordingRecurrence
 
 PREFILL_TOKENS = 4096  # in one forward pass, unless a single prompt is longer
@@ -45,9 +46,10 @@ class Prefill:
 class SharedDecoder:
     can_add_rows = True
 
-    def __init__(self, model: PreTrainedModel, call: Callable[..., Any], varlen: bool) -> None:
+    def __init__(self, model: PreTrainedModel, call: Callable[..., Any], varlen: bool, cuda_graphs: bool) -> None:
         self.model, self.call, self.varlen = model, call, varlen
         self.cache = KVCache(model.device)
+        self._graph = DecodingGraph(self.cache) if cuda_graphs else None
         self._is_hybrid = any(map(recurrent_kind, model.modules()))
 
     def start(
@@ -73,6 +75,8 @@ class SharedDecoder:
                 continued, shared = paused.row.prompt, min(reused, paused.row.shared)
             rows.append(CachedRow(continued, shared, len(prompt.ids) - shared, next_position(self.model, prompt)))
         cache.add_rows(rows)
+        if self._graph:
+            self._graph.rows_added()
 
         new_prompts = cache.prompts[first_prompt:]
         whole = list(map(self._new_prompt, range(first_prompt, len(cache.prompts))))
@@ -94,14 +98,21 @@ class SharedDecoder:
 
     def step(self, tokens: Tensor) -> Tensor:
         cache = self.cache
-        shared, own, position_ids = cache.on_device([[r.shared, r.own, r.next_position] for r in cache.rows]).T
-        attention, recurrence = DecodingAttention(cache, shared, own), DecodingRecurrence(cache.recurrent_states)
-        inputs = mixing_inputs(attention, recurrence, tokens.device)
-        output = self.call(input_ids=tokens[:, None], position_ids=position_ids[:, None], use_cache=False, **inputs)
+        cache.grow_for_step()
+        if self._graph:
+            logits = self._graph.step(self._forward, tokens)
+        else:
+            logits = self._forward(tokens, shape := cache.step_shape, cache.on_device(cache.indices(shape)))
         for row in cache.rows:
             row.own += 1
             row.next_position += 1
-        return output.logits[:, 0]
+        return logits
+
+    def _forward(self, tokens: Tensor, shape: StepShape, packed_indices: Tensor) -> Tensor:
+        indices, states = shape.split(packed_indices), [each[: shape.rows] for each in self.cache.recurrent_states]
+        inputs = mixing_inputs(DecodingAttention(self.cache, shape, indices), DecodingRecurrence(states), tokens.device)
+        inputs |= {"input_ids": tokens[:, None], "position_ids": indices.positions[:, None]}
+        return self.call(use_cache=False, **inputs).logits[:, 0]
 
     def keep(self, rows: list[int]) -> None:
         self.cache.keep(rows)

@@ -25,6 +25,7 @@ HARMLESS = {
     "log_rollout_offpolicy_metrics", "sampler_merge_weights", "offload_ref_model", "offload_reward_model",
     "offload_teacher_model", "precompute_ref_log_probs", "vit_gradient_checkpointing", "template", "model_type",
     "sampler_max_num_seqs", "template_time", "tool_timeout", "episode_timeout", "sandbox_timeout", "sandbox_memory",
+    "sampler_cuda_graphs",
 } - {"async_generate", "metric_for_best_model", "greater_is_better"}  # fmt: skip
 # Flags that may differ between ranks. Those that are taken out would make ranks wait at different collectives.
 HARMLESS_AMONG_RANKS = {"env"} | HARMLESS - {

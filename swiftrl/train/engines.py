@@ -48,7 +48,7 @@ def _built_in(runner: ModelRunner) -> Engine:
     model, tokenizer = causal_lm(runner.models.policy), runner.source.tokenizer
     # The memory plan has room for a merged copy only in a method that samples.
     merge = options.sampler_merge_weights and (options.has_sampler or options.use_cpu)
-    sampler = Sampler(model, tokenizer, runner.mode, merge, runner.sampler_max_num_seqs)
+    sampler = Sampler(model, tokenizer, runner.mode, merge, runner.sampler_max_num_seqs, options.sampler_cuda_graphs)
     engine: Engine = sampler
     full_weights: AbstractContextManager[None] = nullcontext()
     if backend.shards_weights:

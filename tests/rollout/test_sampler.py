@@ -13,7 +13,7 @@ from swiftrl.packing.batch import pack
 from swiftrl.packing.forward import forward, use_mode
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.sequence import TokenSequence
-from swiftrl.rollout import kv_cache, shared_decoder
+from swiftrl.rollout import decoding_graph, kv_cache, shared_decoder
 from swiftrl.rollout.decoding_attention import DecodingAttention
 from swiftrl.rollout.engine import Request, Sampling
 from swiftrl.rollout.sample_tokens import sample_tokens
@@ -363,3 +363,44 @@ def test_a_gpu_reads_its_tokens_a_step_late_and_samples_the_same(family):
         ids = torch.tensor([prompt + completion.token_ids])
         log_probs = (plain(input_ids=ids).logits[0, len(prompt) - 1 : -1] / 0.8).log_softmax(-1)
         assert_close(completion.log_probs, log_probs.gather(1, ids[0, len(prompt) :, None])[:, 0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "hybrid", "mistral"])
+@pytest.mark.parametrize("at_once", [None, 70])
+def test_cuda_graphs_sample_the_same_as_rows_finish_and_the_cache_grows(family, at_once, monkeypatch):
+    monkeypatch.setattr(decoding_graph, "LENGTH_STEP", 24)
+    monkeypatch.setattr(decoding_graph, "FEW_ROWS", 8)
+    shapes, capture = [], decoding_graph.DecodingGraph._capture
+    engine, rng = sampler(tiny.model(family, lora=True).to("cuda")), random.Random(0)
+    monkeypatch.setattr(decoding_graph.DecodingGraph, "_capture", lambda *a: (shapes.append(a[2]), capture(*a)))
+    batch = [
+        Request(rng.choices(range(2, tiny.VOCABULARY), k=rng.randint(1, 30)), rng.randint(1, 9), 70 - 3 * n, 100 * n)
+        for n in range(20)
+    ]
+    engine.max_num_seqs, sampling = at_once, Sampling(stop_ids=STOPS[:6])
+    expected = sampler(tiny.model(family, lora=True)).generate(batch, sampling)
+    for completion, on_cpu in zip(engine.generate(batch, sampling), expected, strict=True):
+        assert completion.token_ids == on_cpu.token_ids
+        assert_close(completion.log_probs, on_cpu.log_probs)
+    assert engine.cuda_graphs and 3 < len(shapes) < 20 and len({shape.rows for shape in shapes}) > 2
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+def test_a_model_that_waits_for_the_gpu_decodes_without_cuda_graphs(capsys):
+    model = tiny.model("qwen2").to("cuda")
+    model.model.norm.register_forward_pre_hook(lambda module, args: args if args[0].isfinite().all() else None)
+    engine = sampler(model)
+    assert engine.shared and not engine.cuda_graphs and "without CUDA graphs" in capsys.readouterr().err
+    assert len(engine.generate(requests(), Sampling())) == 10
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu
+def test_cuda_graphs_give_their_memory_back():
+    engine, reserved = sampler(tiny.model("qwen2").to("cuda")), []
+    for _ in range(4):
+        engine.generate(requests(), Sampling())
+        reserved.append(torch.cuda.memory_reserved())
+    assert engine.cuda_graphs and reserved[3] <= reserved[1]

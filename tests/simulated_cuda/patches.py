@@ -63,6 +63,7 @@ def patch_cuda():
         "get_rng_state_all": list,
     }
     answers |= dict.fromkeys(["set_device", "empty_cache", "manual_seed", "manual_seed_all", "set_rng_state"], nothing)
+    answers["set_sync_debug_mode"] = nothing
     for name, answer in answers.items():
         for module in (torch.cuda, torch.cuda.random):
             if hasattr(module, name):
@@ -108,9 +109,26 @@ def patch_kernels():
     chunked_divergence._use_triton = lambda device: False
 
 
+class Recorder:
+    """In place of a CUDA graph the function is called again, with the same padding and the same tensors."""
+
+    def __init__(self, device):
+        pass
+
+    def capture(self, run):
+        return run
+
+
+def patch_graphs():
+    from swiftrl.rollout import cuda_graph
+
+    cuda_graph.Recorder = Recorder
+
+
 def install():
     gpu.count = int(os.environ.get("SIMULATED_GPUS", 1))
     patch_cuda()
     patch_autocast()
     patch_backward()
     patch_kernels()
+    patch_graphs()
