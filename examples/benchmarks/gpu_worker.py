@@ -156,6 +156,7 @@ class Parts:
             "tokens_per_s": round(tokens / step),
             "mfu": rated and float(f"{flops / step / (rated * 1e12):.3g}"),
             "peak_gib": round(torch.cuda.max_memory_reserved() / GIB, 3),
+            "allocated_gib": round(torch.cuda.max_memory_allocated() / GIB, 3),
             "first_loss": first_loss,
         }
 

@@ -26,6 +26,7 @@ CONFIGS = {
     "Qwen2.5-3B": hf.Qwen2Config(**QWEN_3B),
     "Qwen2.5-7B": hf.Qwen2Config(**sizes(3584, 28, 28, 4, 18944, 152064, False)),
     "Qwen2.5-72B": hf.Qwen2Config(**sizes(8192, 80, 64, 8, 29568, 152064, False)),
+    "Qwen3.5-4B": hf.Qwen3_5TextConfig(**sizes(2560, 32, 16, 4, 9216, 248320, True)),
     "Qwen3-30B-A3B": hf.Qwen3MoeConfig(**sizes(2048, 48, 32, 4, 6144, 151936, False, **EXPERTS)),
     "Qwen3-235B-A22B": hf.Qwen3MoeConfig(
         **sizes(4096, 94, 64, 4, 12288, 151936, False, **EXPERTS | {"moe_intermediate_size": 1536})

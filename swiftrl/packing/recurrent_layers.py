@@ -119,6 +119,7 @@ def short_convolution(mixer: Mixer, recurrence: Recurrence, hidden: Tensor) -> T
     return mixer.out_proj(output_gate * recurrence.convolve(mixer.conv, input_gate * x))
 
 
+LAYER_KEYWORDS = "swiftrl_layer_keywords"  # an attribute of a mixer, while its layer runs
 ADAPTERS: dict[RecurrentKind, Callable[[Mixer, Recurrence, Tensor], Tensor]] = {
     "gated delta net": gated_delta_net,
     "Mamba-2": mamba2,
@@ -134,27 +135,39 @@ def install_adapters(decoder: nn.Module) -> None:
     """Make the model's recurrent layers use their adapters in any call that has a `Recurrence` among its keywords."""
     for layer in layers_in(decoder):
         if any(map(recurrent_kind, layer.children())):
-            layer.register_forward_pre_hook(_wrap_mixers)
+            layer.register_forward_pre_hook(_wrap_mixers, with_kwargs=True)
+            layer.register_forward_hook(_forget_keywords, always_call=True)
     for mixer in filter(is_mamba, decoder.modules()):
         mixer.register_forward_pre_hook(_avoid_fused_kernel)
 
 
-def _wrap_mixers(layer: nn.Module, args: object) -> None:
-    """Runs before every call, since `model.train()` deletes a module's own `forward` when hub kernels are on."""
+def _wrap_mixers(layer: nn.Module, args: object, keywords: dict[str, Any]) -> None:
+    """Runs before every call, since `model.train()` deletes a module's own `forward` when hub kernels are on.
+
+    It also hands over the layer's keywords, which LFM2 does not pass on in transformers 5.19.
+    """
     for mixer in layer.children():
-        if (kind := recurrent_kind(mixer)) and getattr(mixer.forward, "func", None) is not _forward:
-            mixer.forward = partial(_forward, mixer, kind, mixer.forward)
+        if kind := recurrent_kind(mixer):
+            vars(mixer)[LAYER_KEYWORDS] = keywords
+            if getattr(mixer.forward, "func", None) is not _forward:
+                mixer.forward = partial(_forward, mixer, kind, mixer.forward)
+
+
+def _forget_keywords(layer: nn.Module, args: object, output: object) -> None:
+    for mixer in layer.children():
+        vars(mixer).pop(LAYER_KEYWORDS, None)
 
 
 def _forward(
     mixer: Mixer, kind: RecurrentKind, plain: Callable[..., Tensor], hidden_states: Tensor, *args: object, **kwargs: Any
 ) -> Tensor:
-    if KEYWORD not in kwargs:
+    keywords = vars(mixer).get(LAYER_KEYWORDS, {}) | kwargs
+    if KEYWORD not in keywords:
         return plain(hidden_states, *args, **kwargs)
-    recurrence = kwargs[KEYWORD]
-    if cache := kwargs.get(prefix_cache.KEYWORD):
+    recurrence = keywords[KEYWORD]
+    if cache := keywords.get(prefix_cache.KEYWORD):
         recurrence = ContinuedRecurrence(recurrence, cache, mixer)
-    if shard := kwargs.get(row_shard.KEYWORD):
+    if shard := keywords.get(row_shard.KEYWORD):
         recurrence = row_shard.ShardedRecurrence(recurrence, shard)
     return ADAPTERS[kind](mixer, recurrence, hidden_states)
 

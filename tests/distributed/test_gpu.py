@@ -20,12 +20,16 @@ def test_zero_gives_one_processs_losses(method, model_folder, tmp_path):
         batch = f"--per_device_train_batch_size {size} --gradient_accumulation_steps 1"
         return argv(method, model_folder(), rows, f"{TRAINING} {batch} --use_cpu false {layout}")
 
-    (results, *_), _ = on_ranks(
-        outcome, [words(4, layout) for layout in (ZERO2, ZERO3, ZERO3_OFFLOAD)], tmp_path, count
-    )
+    halves = [f"{ZERO3} --torch_dtype bfloat16", f"{ZERO2} --torch_dtype float16 --tuner_type lora"]
+    cases = [words(4, layout) for layout in (ZERO2, ZERO3, ZERO3_OFFLOAD, *halves)]
+    (results, *_), _ = on_ranks(outcome, cases, tmp_path, count)
     alone = outcome(words(4 * count))
-    for got in results:
+    for got in results[:3]:
         assert_close(got.logged("grad_norm"), alone.logged("grad_norm"))
+    for got in results[3:]:
+        assert "variable-length attention" in got.mode and len(got.logged("loss")) == 3
+        if method != "grpo":  # which samples other tokens in half precision
+            assert got.logged("loss")[0] == pytest.approx(alone.logged("loss")[0], rel=0.02)
 
 
 def test_utilisation_is_read():

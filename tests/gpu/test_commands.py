@@ -77,6 +77,24 @@ def test_each_architecture_trains(architecture, run, request, tmp_path):
     assert ("flash-linear-attention is not installed" in printed.err) == (has_delta_net and not find_spec("fla"))
 
 
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+@pytest.mark.parametrize(
+    ("package", "flags"),
+    [
+        ("bitsandbytes", "--quant_bits 4"),
+        ("bitsandbytes", "--quant_bits 8"),
+        ("bitsandbytes", "--tuner_type full --optim paged_adamw_8bit"),
+        ("liger_kernel", "--use_liger_kernel true"),
+    ],
+)
+def test_other_packages_kernels_train_on_the_fast_path(package, flags, method, run, model_folder):
+    pytest.importorskip(package)
+    printed = run(method, f"--model {model_folder('qwen2', wide=True)} {flags}")
+    assert FAST in printed.out and "Falling back" not in printed.err
+    assert all(0 < norm < 1000 for norm in logged(Path("out"), "grad_norm"))
+
+
 def test_no_model_of_a_run_downloads_kernels(words, tmp_path):
     trainer = build(words("ppo", f"--tuner_type full --reward_model {tiny.classifier(tmp_path / 'judge')}"))
     models = trainer.runner.models.all + reward_models(trainer)
