@@ -91,6 +91,7 @@ def fresh_process_state(monkeypatch, tmp_path):
     """Commands run in the tests' process: undo what a plugin or accelerate leaves behind in it."""
     from swiftrl.data import catalog
     from swiftrl.rewards import orms
+    from swiftrl.rewards.extension_points import REGISTRIES
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -99,7 +100,8 @@ def fresh_process_state(monkeypatch, tmp_path):
     yield
     os.environ.clear()
     os.environ.update(variables)
-    catalog.registered.clear()
+    for registry in (catalog.registered, *REGISTRIES.values()):
+        registry.clear()
     orms.clear()
     orms.update(registered)
     for name in set(sys.modules) - modules:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pkgutil import resolve_name
 
 from datasets import Dataset
-from peft import LoraConfig
-from transformers import EarlyStoppingCallback, Mxfp4Config, PreTrainedModel, PrinterCallback, TrainerCallback
+from peft import LoraConfig, PeftConfig
+from transformers import Mxfp4Config, PreTrainedModel, PrinterCallback, TrainerCallback
 
 from swiftrl.commands.agents import describe, open_episode_loop, with_server_agent
 from swiftrl.commands.aux_models import open_aux_models
-from swiftrl.commands.datasets import pretraining_rows, settle_packing, training_sets
+from swiftrl.commands.datasets import mixed_in_rows, settle_packing, sft_flag, training_sets
 from swiftrl.commands.encoding import open_encoder
 from swiftrl.commands.engine import check_engine, context_needed, with_server_limits
 from swiftrl.commands.folders import run_folder
@@ -36,19 +36,19 @@ from swiftrl.model.parts import Parts
 from swiftrl.model.score_head import add_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import train_token_rows
-from swiftrl.model.tuner import freeze, lora_config, skeleton
+from swiftrl.model.tuner import freeze, new_adapter_config, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.parallel import check_parallel
 from swiftrl.options.zero import shards_every_weight
 from swiftrl.rewards.pool import Pool
 from swiftrl.rollout.vllm.remote import connect
 from swiftrl.runs.completions import CompletionLog
-from swiftrl.runs.folder import RunFolder
 from swiftrl.runs.late_skips import LateSkips
 from swiftrl.runs.memory import PeakMemory
 from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
 from swiftrl.runs.timing import Timing
+from swiftrl.train.callbacks import flag_callbacks
 from swiftrl.train.config import trl_config
 from swiftrl.train.generated_scores import GeneratedScores, HeldOutPrompts
 from swiftrl.train.method import Resources
@@ -88,7 +88,7 @@ def assemble(options: Options, splits: Splits) -> Run:
     options = _without_conflicts(options, source)
     options = settle_packing(options)
     peft_config = _check_tuning(options, source)
-    if peft_config:  # adapters on bare weights take no dropout
+    if isinstance(peft_config, LoraConfig):  # adapters on bare weights take no dropout
         options = replace(options, lora_dropout=peft_config.lora_dropout)
     image = _probe(options, source, splits)
     options, episode_loop = open_episode_loop(options, encoder, set().union(*_columns(splits).values()))
@@ -99,16 +99,16 @@ def assemble(options: Options, splits: Splits) -> Run:
     )
     pool = Pool.of(options, source.tokenizer, columns) if options.calls_rewards else None
     aux = open_aux_models(options, source, has_media=bool(image))
-    job = checked_job(options, source)
+    job = None if source.is_encoder else checked_job(options, source)
     config = trl_config(options)  # which also starts the process group, if there are several ranks
     if is_mxfp4(source.config):  # for TRL, which loads full tuning's reference
         config.model_init_kwargs["quantization_config"] = Mxfp4Config(dequantize=True)
-    ptx_rows = pretraining_rows(options, splits, encoder)
+    sft_rows = mixed_in_rows(options, splits, encoder)
     train_set, validation, checked, counts = training_sets(options, splits, encoder)
     eval_set, eval_sizes = (validation.dataset, validation.set_sizes) if validation else (None, {})
     if options.engine == "colocate":
         options = replace(options, vllm_max_model_len=context_needed(options, source, [train_set, eval_set]))
-    options = _with_data_facts(options, checked, ptx_rows)
+    options = _with_data_facts(options, checked, sft_rows)
     for_prompts = prompt_encoder(options, source, encoder)
     held_out = held_out_prompts(splits, for_prompts) if options.predict_with_generate else None
 
@@ -123,12 +123,13 @@ def assemble(options: Options, splits: Splits) -> Run:
         say(f"Resume   from {options.resume_from_checkpoint}")
     estimate = MemoryEstimate.of(replace(job, options=options), source, checked) if job else None
     peak_memory = PeakMemory(config.device, beside_vllm=options.engine == "colocate")
-    batching = MicroBatching(options, estimate, checked, folder, peak_memory)
+    batching = MicroBatching(options, estimate, checked, folder, peak_memory, source.is_encoder)
     if estimate:
         estimate.announce()
         options = replace(options, planned_share=estimate.given.memory.share or options.planned_share)
 
-    callbacks = _callbacks(options, folder, peak_memory) + own_trackers(options, config)
+    callbacks = [Recorder(folder, peak_memory), Progress(not options.disable_tqdm, peak_memory)]
+    callbacks += own_trackers(options, config)
     vision = None
     if source.multimodal:
         from swiftrl.data.media.loader import MediaLoader
@@ -148,14 +149,15 @@ def assemble(options: Options, splits: Splits) -> Run:
                 teacher = aux.teacher.frozen()
         critic = aux.load_critic(options, base)
         policy = with_adapter(base, options, tokens=trained_tokens)
+        callbacks += flag_callbacks(options, base)
         if options.adapters:
             options = with_adapter_shape(options, policy)
         rewards = aux.rewards(options, pool, columns, config.device) if pool else None
         if rewards and options.has_rewards and options.log_completions:
             rewards = replace(rewards, completion_log=CompletionLog(folder))
-        ptx_set = ptx_rows and ptx_rows.dataset
+        sft_set = sft_rows and sft_rows.dataset
         resources = Resources(
-            folder.path, train_set, eval_set, servers, rewards, teacher, critic, ptx_set, episode_loop, eval_sizes,
+            folder.path, train_set, eval_set, servers, rewards, teacher, critic, sft_set, episode_loop, eval_sizes,
             aux.teacher_server,
         )  # fmt: skip
         no_rows = Dataset.from_dict({}) if options.eval_use_evalscope else None  # the Trainer evaluates only with a set
@@ -179,7 +181,7 @@ def assemble(options: Options, splits: Splits) -> Run:
 
 
 def _load_base(
-    options: Options, source: ModelSource, peft_config: LoraConfig | None, rows: Tokenised
+    options: Options, source: ModelSource, peft_config: PeftConfig | None, rows: Tokenised
 ) -> tuple[PreTrainedModel, list[int]]:
     """The policy without its adapters, and the tokens whose embeddings those are to train."""
     start = options.resume_from_checkpoint
@@ -191,7 +193,7 @@ def _load_base(
         text_config.vocab_size = max(text_config.vocab_size, len(source.tokenizer))
     base = load_base(options, weights)
     base.config._name_or_path = base.name_or_path = source.path  # from where TRL loads the reference
-    if options.spec.has_score_head:
+    if options.spec.has_score_head and not source.is_encoder:
         add_score_head(base, options, weights, spread=0.02)
     tokens = tokens_to_train(options, source, base, rows)
     if peft_config:
@@ -210,27 +212,28 @@ def _without_conflicts(options: Options, source: ModelSource) -> Options:
     return options
 
 
-def _with_data_facts(options: Options, rows: Tokenised, ptx_rows: Tokenised | None) -> Options:
+def _with_data_facts(options: Options, rows: Tokenised, sft_rows: Tokenised | None) -> Options:
     """Add what args.json records of the data."""
     targets = rows.target_fingerprint
-    if ptx_rows:
-        targets += f"; --ptx_dataset {ptx_rows.fingerprint}"
+    if sft_rows:
+        targets += f"; --{sft_flag(options)} {sft_rows.fingerprint}"
     return replace(
         options, data_fingerprint=rows.fingerprint, target_fingerprint=targets, trained_on_reasoning=rows.thinks
     )
 
 
-def _check_tuning(options: Options, source: ModelSource) -> LoraConfig | None:
+def _check_tuning(options: Options, source: ModelSource) -> PeftConfig | None:
     """Try the tuning flags on a model without weights, and return the adapters' config."""
     model = skeleton(options, source)
     if options.tuner_type == "full":
         freeze(options, source, model)
-    check_divisors(options, source, model)
+    if not source.is_encoder:
+        check_divisors(options, source, model)
     if options.max_tokens_per_micro_batch and (term := options.micro_batch_term):
         notice(
             f"--max_tokens_per_micro_batch does not split training micro-batches: {term} is defined over a micro-batch."
         )
-    return lora_config(options, source, model, scores=options.spec.has_score_head)
+    return new_adapter_config(options, source, model, scores=options.spec.has_score_head)
 
 
 def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | None:
@@ -242,14 +245,9 @@ def _probe(options: Options, source: ModelSource, splits: Splits) -> Prompt | No
             "--freeze_llm true leaves only the vision parts to train, and the data has no images. Leave it out.",
         )
         return None
-    return source.multimodal.probe(with_video=options.streaming or "videos" in stats.traits)
+    return source.multimodal.probe(MEDIA if options.streaming else stats.traits.keys() & MEDIA or ["images"])
 
 
 def _columns(splits: Splits) -> dict[str, set[str]]:
     named = {"--dataset": splits.train, "the validation data": splits.validation}
     return {name: stats_of(selections).columns for name, selections in named.items() if selections}
-
-
-def _callbacks(options: Options, folder: RunFolder, peak_memory: PeakMemory) -> list[TrainerCallback]:
-    stopping = [EarlyStoppingCallback(options.early_stop_interval)] if options.early_stop_interval else []
-    return [Recorder(folder, peak_memory), Progress(not options.disable_tqdm, peak_memory), *stopping]

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice, pairwise
 from pathlib import Path
 
 from swiftrl.console import printable, quoted, say
@@ -98,7 +98,7 @@ def _show_tokens(options: Options, splits: Splits) -> None:
         notice_overlap(options, train, tokenise(splits.validation, encoder, options, splits.skipped, shuffle=False))
     _show_counts(splits, len(train.dataset), train.truncated)
     sizes = train.sizes
-    unit = "row" if "weights" in train.dataset.column_names else "pair"
+    unit = "row" if options.row_kind != "pairs" else "pair"
     if options.row_kind == "prompts":
         unit = "prompt"
     spread = f"least {sizes.min()}, median {numpy.median(sizes):.0f}, most {sizes.max()}"
@@ -115,6 +115,14 @@ def _show_tokens(options: Options, splits: Splits) -> None:
 def _show_example(row: Row, example: Example, decode: Callable[[list[int]], str]) -> None:
     if "prompt" in example:
         say(f"\n{row.file}:{row.line}, the prompt:\n{printable(_shortened(decode(example['prompt'])))}")
+        return
+    if "lengths" in example:
+        target = (
+            "" if example["target"] is None else f", with the label {' '.join(f'{x:g}' for x in example['target'])}"
+        )
+        say(f"\n{row.file}:{row.line}{target}:")
+        for start, end in pairwise(accumulate(example["lengths"], initial=0)):
+            say(f"- {printable(_shortened(decode(example['input_ids'][start:end])))}")
         return
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     before, after = ("\x1b[30;42m", "\x1b[0m") if in_colour else ("[[", "]]")

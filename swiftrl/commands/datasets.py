@@ -34,7 +34,7 @@ def training_sets(
     if options.streaming:
         train_set = streamed(splits, encoder, options, capacity)
     else:
-        train_set = packed(train, capacity, options.data_seed) if capacity else train.dataset
+        train_set = packed(train, capacity, options) if capacity else train.dataset
     if "desirable_weight" in options.spec.flags:
         _notice_imbalance(options, list(train.dataset["label"]))
     _check_size(options, len(train.dataset if options.streaming else train_set))
@@ -42,18 +42,27 @@ def training_sets(
     return train_set, validation, train, summary
 
 
-def pretraining_rows(options: Options, splits: Splits, encoder: Encoder) -> Tokenised | None:
-    """Tokenise and shuffle --ptx_dataset, if it is used. Its skipped rows are added to `splits.skipped`."""
-    if "ptx_dataset" not in options.spec.flags or not (options.ptx_dataset and options.ptx_coef):
+def sft_flag(options: Options) -> str | None:
+    """The flag that names rows for an SFT loss beside the method's own, if there is such a loss."""
+    names = ["chord_sft_dataset", *["ptx_dataset"] * bool(options.ptx_coef)]
+    return next((name for name in names if name in options.spec.flags and getattr(options, name)), None)
+
+
+def mixed_in_rows(options: Options, splits: Splits, encoder: Encoder) -> Tokenised | None:
+    """Tokenise and shuffle the rows of `sft_flag`. Those that are skipped are added to `splits.skipped`."""
+    if not (flag := sft_flag(options)):
         return None
+    is_pretraining = flag == "ptx_dataset"
     own = replace(
-        options, command="sft", given=frozenset(), dataset=options.ptx_dataset, val_dataset=[], split_dataset_ratio=0,
-        val_size=0, streaming=False, columns={}, system=None, max_samples=None, model_name=[], model_author=[],
+        options, command="sft", given=frozenset(), dataset=getattr(options, flag), val_dataset=[], val_size=0,
+        split_dataset_ratio=0, streaming=False, columns={}, system=None if is_pretraining else options.system,
+        max_samples=None, model_name=[], model_author=[], interleave_prob=[],
     )  # fmt: skip
     read = read_splits(own)
     location = stats_of(read.train).first_with(*MEDIA)
-    require(not location, f"{location} has media, and --ptx_dataset takes only text. Leave out such rows.")
-    rows = tokenise(read.train, replace(encoder, loss_scale="default", truncation="split"), own, read.skipped, True)
+    require(not location, f"{location} has media, and --{flag} takes only text. Leave out such rows.")
+    encoder = replace(encoder, loss_scale="default", truncation="split" if is_pretraining else "delete")
+    rows = tokenise(read.train, encoder, own, read.skipped, True)
     splits.skipped.rows_read |= read.skipped.rows_read
     splits.skipped.add(read.skipped)
     return rows

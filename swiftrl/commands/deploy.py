@@ -31,6 +31,8 @@ def deploy(options: Options) -> int:
     name = options.served_model_name or Path(options.model).resolve().name
     options = replace(options, served_model_name=name)
     _check(options, key, name)
+    if options.has_task:
+        return _serve_task(options, key)
 
     from swiftrl.commands.encoding import open_trained
     from swiftrl.export.files import writing
@@ -57,13 +59,34 @@ def deploy(options: Options) -> int:
             write_served(options, source, folder)
         gc.collect()  # free the merged weights
         options = replace(options, model_revision=None)
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        say(f"Starting {options.infer_backend} on http://{host}:{options.port}/v1, with the model name {name}.")
+        say(f"Starting {options.infer_backend} on {_url(options)}/v1, with the model name {name}.")
         if options.use_vllm:
             if options.torch_dtype == "bfloat16" and "torch_dtype" not in options.given:
                 options = replace(options, torch_dtype=None)  # vLLM then takes float16 on a GPU that has no bfloat16
             return supervised(servers.vllm_command(options, str(folder), key))
         return supervised(_transformers_command(options, name), cwd=scratch)
+
+
+def _serve_task(options: Options, key: str) -> int:
+    import uvicorn
+
+    from swiftrl.commands.task_encoding import open_task
+    from swiftrl.inference.predictor import Predictor
+    from swiftrl.model.device import choose_device
+    from swiftrl.serving.task_server import TaskServer
+
+    options, source, encoder = open_task(options, None)
+    options = choose_device(options, source.config.dtype)
+    say(f"Model    {' + '.join([options.model, *options.adapters])}, in {options.torch_dtype}")
+    app = TaskServer(Predictor(options, source, ["images", "audios"]), encoder, key).app()
+    routes = ", ".join(getattr(route, "path", "") for route in app.routes)
+    say(f"Starting on {_url(options)}, with the model name {options.served_model_name}: {routes}")
+    uvicorn.run(app, host=options.host, port=options.port, log_level="warning")
+    return 0
+
+
+def _url(options: Options) -> str:
+    return f"http://{f'[{options.host}]' if ':' in options.host else options.host}:{options.port}"
 
 
 def _check(options: Options, key: str, name: str) -> None:
@@ -78,6 +101,8 @@ def _check(options: Options, key: str, name: str) -> None:
         all(map(find_spec, TRANSFORMERS_NEEDS)),
         "deploy needs a server. Run `pip install vllm` for a GPU, or `pip install 'transformers[serving]'`.",
     )
+    if options.has_task:
+        return None
     require(
         not key, f"transformers' server checks no key. Use --infer_backend vllm, or leave out --api_key and {API_KEY}."
     )

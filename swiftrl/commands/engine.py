@@ -18,7 +18,7 @@ CONTEXT_TURNS = 8  # that vLLM's context has room for, without --max_turns
 def with_server_limits(options: Options, servers: Servers) -> Options:
     """The smallest of the servers' context sizes becomes the run's. Adapters are sent apart if all can take them."""
     options = replace(options, vllm_max_model_len=min(info["max_model_len"] for info in servers.values()))
-    if "vllm_enable_lora" not in options.given and options.tuner_type == "lora" and not options.use_dora:
+    if "vllm_enable_lora" not in options.given and options.has_adapters and not options.use_dora:
         options = replace(options, vllm_enable_lora=all(info["max_lora_rank"] for info in servers.values()))
     return options
 

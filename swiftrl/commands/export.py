@@ -30,14 +30,20 @@ def export(options: Options) -> int:
         require_package("bitsandbytes" if method == "bnb" else "llmcompressor", f"--quant_method {method}")
 
     from swiftrl.commands.calibration import calibration_rows
-    from swiftrl.commands.encoding import open_trained
+    from swiftrl.commands.encoding import open_trained, with_stored_dtype
+    from swiftrl.commands.task_encoding import open_task
     from swiftrl.export import hub, ollama
     from swiftrl.export.files import write_model, write_settings, writing
     from swiftrl.export.model_card import is_generated, model_card
     from swiftrl.export.quantise import check_device, with_group_size, write_quantised
+    from swiftrl.export.task_files import write_task_model
     from swiftrl.model.score_head import has_score_head
 
-    options, source = open_trained(options)
+    if options.has_task:
+        options, source, encoder = open_task(options, None)
+        options = with_stored_dtype(options, source)
+    else:
+        options, source = open_trained(options)
     require(
         not ((method or options.to_ollama) and has_score_head(options, source)),
         "a reward model is exported only as it is. Leave out --quant_method and --to_ollama.",
@@ -53,10 +59,13 @@ def export(options: Options) -> int:
     auto_class = "AutoModelForSequenceClassification" if has_score_head(options, source) else source.auto_class.__name__
     card = target / "README.md"
     with unwinding(), writing(target, ADVICE), draft_folder(target if target.is_dir() else target.parent) as draft:
-        if method:
-            drift = write_quantised(options, source, draft, *calibration_rows(options, source))
+        if options.has_task:
+            gap = write_task_model(options, source, encoder, draft)
+            change, metrics = f"its outputs moved by {gap:.2g} on average", {"gap": gap}
         else:
-            drift = write_model(options, source, draft)
+            rows = calibration_rows(options, source) if method else None
+            drift = write_quantised(options, source, draft, *rows) if rows else write_model(options, source, draft)
+            change, metrics = str(drift), {"kl": drift.kl, "agreement": drift.agreement}
         if ollama_file:
             (draft / "Modelfile").write_text(ollama_file, encoding="utf-8")
             ollama.add_rope_keys(draft)
@@ -70,9 +79,9 @@ def export(options: Options) -> int:
             replace_model(draft, target)
         else:
             draft.rename(target)
-    outcome.tell(folder=target, checkpoint=target, metrics={"kl": drift.kl, "agreement": drift.agreement})
+    outcome.tell(folder=target, checkpoint=target, metrics=metrics)
     size = sum(file.stat().st_size for file in target.glob("*.safetensors")) / 1e6
-    say(f"Change   {drift}\nExported {target}, with {size:,.0f} MB of weights")
+    say(f"Change   {change}\nExported {target}, with {size:,.0f} MB of weights")
     if ollama_file:
         say(f"Next     ollama create NAME -f {shlex.quote(str(target / 'Modelfile'))}")
     if repository:

@@ -39,15 +39,24 @@ def infer(options: Options) -> int:
         Results.set_aside_finished(folder.expanduser() / name)
     is_written = options.has_validation or options.result_path
     with opened(folder if is_written else None, name, options, splits) as results:
-        import_and_freeze_gc("swiftrl.commands.inference")
-        from swiftrl.commands.inference import Engines, answer
-
-        with closing(Engines()) as engines:
-            metrics = answer(options, splits, results, engines)
+        metrics = _answer(options, splits, results)
         if results and options.has_validation:
-            say(f"Completions: {results.path}")
+            say(f"{'Results' if options.has_task else 'Completions'}: {results.path}")
         outcome.tell(folder=results.path.parent if results else ".", metrics=metrics)
     return 0
+
+
+def _answer(options: Options, splits: Splits, results: Results | None) -> dict[str, float]:
+    if options.has_task:
+        import_and_freeze_gc("swiftrl.commands.predict")
+        from swiftrl.commands.predict import predict
+
+        return predict(options, splits, results)
+    import_and_freeze_gc("swiftrl.commands.inference")
+    from swiftrl.commands.inference import Engines, answer
+
+    with closing(Engines()) as engines:
+        return answer(options, splits, results, engines)
 
 
 def on_all_ranks(options: Options) -> int | None:

@@ -1,6 +1,7 @@
 """From checked options and rows to a chat, to a file of completions and its summary, or to benchmark scores."""
 
 import time
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -49,6 +50,8 @@ MAX_NUM_SEQS = 256  # completions that vLLM decodes at once, unless --vllm_max_n
 LINE_SECONDS = 60  # between two lines of progress, where there is no bar
 CHAT_CONTEXT = 8192  # vLLM's context in a chat or a benchmark; its KV cache must hold all of it
 
+IN_A_CHAT = ("images", "audios")  # the media that the parity check tries, where no rows say which will come
+
 
 def answer(options: Options, splits: Splits, results: Results | None, engines: Engines) -> dict[str, float]:
     """Answer the validation rows, and return the summary. Without rows, chat."""
@@ -60,7 +63,7 @@ def answer(options: Options, splits: Splits, results: Results | None, engines: E
     _announce(options, len(labels), splits)
     if episode_loop:
         say(describe(episode_loop))
-    image, load = _media(source, not rows or bool(stats.first_with(*MEDIA)), "videos" in stats.traits)
+    image, load = _media(source, stats.traits.keys() & MEDIA if rows else IN_A_CHAT)
     if not rows:
         context = (options.vllm_max_model_len or 0) if options.use_vllm else source.context_size
         limit = min(encoder.max_length, context - min(options.max_completion_length, context // 4))
@@ -107,7 +110,7 @@ def benchmark(options: Options, engines: Engines, folder: Path) -> dict[str, flo
     options = _sized_for_vllm(options, source, None, MAX_NUM_SEQS)
     _announce(options, 0, splits)
     say(f"Log      {folder / evalscope.LOG}")
-    image, load = _media(source, True, False)
+    image, load = _media(source, IN_A_CHAT)
     limit = min(encoder.max_length, (options.vllm_max_model_len or source.context_size) - 1)
     responder = Responder(engines.open(options, source, image), replace(encoder, max_length=limit), load, mesh)
     return run_benchmarks(responder, Path(options.model).name or "model", folder)
@@ -186,13 +189,13 @@ def _sized_for_vllm(options: Options, source: ModelSource, rows: Dataset | None,
     )
 
 
-def _media(source: ModelSource, may_have_any: bool, with_video: bool) -> tuple[Prompt | None, LoadRows]:
+def _media(source: ModelSource, columns: Collection[str]) -> tuple[Prompt | None, LoadRows]:
     """An image for the parity check, and what decodes the prompts' media."""
-    if not (source.multimodal and may_have_any):
+    if not (source.multimodal and columns):
         return None, without_media
     from swiftrl.data.media.loader import MediaLoader
 
-    return source.multimodal.probe(with_video), MediaLoader(source.multimodal.processing, [])
+    return source.multimodal.probe(columns), MediaLoader(source.multimodal.processing, [])
 
 
 def _announce(options: Options, rows: int, splits: Splits) -> None:

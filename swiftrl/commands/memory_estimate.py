@@ -85,7 +85,7 @@ class MemoryEstimate:
     @classmethod
     def of(cls, job: Job, source: ModelSource, rows: Tokenised) -> "MemoryEstimate":
         options = job.options
-        lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
+        lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config), job.options)
         if options.streaming and "max_length" in options.given:  # a later row may be that long
             lengths = replace(lengths, longest=job.lengths.longest)
         job = replace(job, lengths=lengths)

@@ -33,6 +33,7 @@ from swiftrl.train.runner import ModelRunner
 
 # A trial that would take longer than this is left out, if the run is planned to need under a third of the free memory.
 SLOW_TRIAL_SECONDS, AMPLE = 1.0, 3
+ENCODER_TOKENS = {False: [32768, 8192, 2048], True: [4096, 1024]}  # by --use_cpu
 
 
 class MicroBatching:
@@ -43,6 +44,7 @@ class MicroBatching:
         rows: Tokenised,
         folder: RunFolder,
         peak_memory: PeakMemory,
+        is_encoder: bool,
     ) -> None:
         self.options = options
         self.estimate = estimate
@@ -56,9 +58,10 @@ class MicroBatching:
             self._fallbacks = estimate.chooser.fallbacks(setting)
             self.reason = f"chosen for {estimate.cluster.free / GIB:.1f} GiB of free memory"
         else:
-            setting = resumed or last_resorts(options)[0]
-            self._fallbacks = [other for other in last_resorts(options) if other != setting]
-            self.reason = "since there is no memory plan"
+            settings = [*(_encoder_settings(options) if is_encoder else ()), *last_resorts(options)]
+            setting = resumed or settings[0]
+            self._fallbacks = settings[settings.index(setting) + 1 :] if setting in settings else last_resorts(options)
+            self.reason = "the first that fit" if is_encoder else "since there is no memory plan"
         if resumed or not self.is_open:
             self.reason = "as in the checkpoint's run" if self.is_open else "as the flags say"
         self._use(setting)
@@ -186,6 +189,14 @@ class MicroBatching:
 
     def _advice(self) -> str:
         return self.estimate.advice() if self.estimate else "Try a lower --max_length, or --quant_bits 4."
+
+
+def _encoder_settings(options: Options) -> list[MicroBatchSetting]:
+    """The planner does not model a BERT-like model, so the trial finds out which of these fits."""
+    budgets = (
+        [options.max_tokens_per_micro_batch] if options.max_tokens_per_micro_batch else ENCODER_TOKENS[options.use_cpu]
+    )
+    return [MicroBatchSetting(budget, bool(options.gradient_checkpointing)) for budget in budgets]
 
 
 def _sampler_rows(options: Options, estimate: MemoryEstimate | None) -> int | None:

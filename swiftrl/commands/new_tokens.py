@@ -10,13 +10,15 @@ from swiftrl.data.tokenised import Tokenised
 from swiftrl.errors import require
 from swiftrl.model.source import ModelSource
 from swiftrl.model.token_rows import untrained_tokens
-from swiftrl.options.options import Options
+from swiftrl.options.options import LORA, Options
 
 MAX_NAMED = 8
 
 
 def tokens_to_train(options: Options, source: ModelSource, model: PreTrainedModel, rows: Tokenised) -> list[int]:
     """The tokens whose rows train beside LoRA. None do if the model only samples or scores: no loss teaches them."""
+    if options.has_task:
+        return []
     if options.tuner_type == "full":
         layers = model.get_input_embeddings(), model.get_output_embeddings()
         require(
@@ -25,7 +27,7 @@ def tokens_to_train(options: Options, source: ModelSource, model: PreTrainedMode
             "Name both with --trainable_parameters.",
         )
         return []
-    if options.spec.has_sampler or options.spec.has_score_head:
+    if options.spec.has_sampler or options.spec.has_score_head or options.tuner_type not in LORA:
         return []
     tokens = untrained_tokens(model, source, rows.token_ids())
     if options.resume_from_checkpoint:  # the optimizer's state is for what the checkpoint trained

@@ -95,6 +95,9 @@ def options_on(cluster: Cluster, words: list[str]) -> Options:
 def job_on(cluster: Cluster, options: Options, most_rows: int | None) -> tuple[Job, ModelSource]:
     options = replace(options, needs_weights=False, use_cpu=cluster.is_cpu)
     source = open_config(options)
+    require(
+        not source.is_encoder, "the planner does not model BERT-like models. A run tries out its own micro-batches."
+    )
     has_bfloat16 = computes_bfloat16(cpu=True) if cluster.is_cpu else cluster.gpu.capability >= 8
     options = choose_precision(options, source.config.dtype, has_bfloat16)
     job = build_job(options, source)
@@ -121,7 +124,7 @@ def _lengths(job: Job, most_rows: int | None) -> Lengths:
         splits = read_splits(options)
         options, source, encoder = open_encoder(options, splits)
         rows = tokenise(splits.train, encoder, options, splits.skipped, shuffle=False, mix=True)
-    lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config))
+    lengths = sampled(rows.dataset, rows.sizes, placeholder_ids(source.config), job.options)
     unread = options.streaming or any(part.file.stats.kept >= 0.9 * (most_rows or sys.maxsize) for part in splits.train)
     if unread and job.options.max_length:
         return replace(lengths, longest=job.lengths.longest, origin=job.lengths.origin)

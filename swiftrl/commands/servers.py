@@ -53,7 +53,7 @@ def server_words(options: Options, model: str, guarded: bool) -> list[str]:
         "data_parallel_size": options.vllm_data_parallel_size,
         "disable_uvicorn_access_log": True,
         "max_logprobs": options.max_logprobs,
-        "max_model_len": options.context_limit or options.max_model_len,
+        "max_model_len": options.context_cap,
     }
     fixed: dict[str, object] = {
         "model": model,

@@ -4,14 +4,14 @@ from collections.abc import Sized
 
 from transformers import PreTrainedModel
 
-from swiftrl.console import notice, say
+from swiftrl.console import notice, quoted, say
 from swiftrl.data.skipped import Skipped
 from swiftrl.data.tokenised import Tokenised
 from swiftrl.distributed import shards
 from swiftrl.model.device import device_name
-from swiftrl.model.parts import TITLES, Parts
+from swiftrl.model.parts import AUDIO_PARTS, TITLES, Parts
 from swiftrl.options.engines import server_urls
-from swiftrl.options.options import Options
+from swiftrl.options.options import LORA, Options
 from swiftrl.options.zero import offloads, zero_stage
 from swiftrl.packing.mode import ForwardMode
 from swiftrl.redact import redacted
@@ -45,7 +45,7 @@ def print_plan(options: Options, model: PreTrainedModel, packing: ForwardMode, p
     quantised = model.num_parameters() if options.quant_method else 0  # it counts both 4-bit weights in a byte
     total = quantised or sum(map(shards.size, model.parameters()))
     trained = sum(shards.size(parameter) for parameter in model.parameters() if parameter.requires_grad)
-    tuning = f"LoRA rank {options.lora_rank}" if options.tuner_type == "lora" else "full tuning"
+    tuning = f"LoRA rank {options.lora_rank}" if options.tuner_type in LORA else f"{options.tuner_type} tuning"
     mixed = "bfloat16" if options.bf16 else "float16" if options.fp16 else options.torch_dtype
     precision = options.torch_dtype if mixed == options.torch_dtype else f"{options.torch_dtype} mixed with {mixed}"
     batch = options.global_batch
@@ -64,7 +64,18 @@ def print_plan(options: Options, model: PreTrainedModel, packing: ForwardMode, p
     say(f"Device   {device_name(options)}, {precision}{_sharding(options)}")
     if options.engine:
         say(f"Sampler  {_engine(options)}")
-    say(f"Step     {options.method.upper()} on {batch} {unit}; {packing}")
+    if options.has_task:
+        say(f"Task     {_task(options)}")
+    say(f"Step     {options.method if options.has_task else options.method.upper()} on {batch} {unit}; {packing}")
+
+
+def _task(options: Options) -> str:
+    if options.task_type == "embedding":
+        return f"{options.loss_type[0]}, with {options.pooling} pooling"
+    if options.task_type != "seq_cls":
+        return f"{options.loss_type[0]}, with up to {options.max_negative_samples} negatives for each positive"
+    names = f": {quoted(', '.join(options.class_names), 200)}" if options.class_names else ""
+    return f"{str(options.problem_type).replace('_', ' ')}, with {options.num_labels} outputs{names}"
 
 
 def _quantisation(options: Options, model: PreTrainedModel, total: int) -> str:
@@ -92,7 +103,7 @@ def _engine(options: Options) -> str:
     words = [f"vLLM {where}", f"context {options.vllm_max_model_len}"]
     if options.engine == "colocate" and options.vllm_tensor_parallel_size > 1:
         words.append(f"tensor parallel {options.vllm_tensor_parallel_size}")
-    if options.tuner_type == "lora":
+    if options.has_adapters:
         words.append("adapters sent apart" if options.vllm_enable_lora else "adapters merged")
     if options.async_generate:
         words.append("one rollout ahead")
@@ -100,11 +111,13 @@ def _engine(options: Options) -> str:
 
 
 def _print_parts(options: Options, parts: Parts) -> None:
-    counts = {part: sum(shards.size(p) for p in parts.parameters(part) if p.requires_grad) for part in TITLES}
-    words = [f"{TITLES[part]} {f'{count:,} train' if count else 'frozen'}" for part, count in counts.items()]
+    titles = AUDIO_PARTS | TITLES
+    counts = {part: sum(shards.size(p) for p in parts.parameters(part) if p.requires_grad) for part in titles}
+    shown = [part for part in titles if parts.parameters(part) and (options.has_audio or part in TITLES)]
+    words = [f"{titles[part]} {f'{counts[part]:,} train' if counts[part] else 'frozen'}" for part in shown]
     say(f"Parts    {'; '.join(words)}")
-    if counts["vit"] and options.freeze_vit and options.tuner_type == "lora" and not options.adapters:
+    if counts["vit"] and options.freeze_vit and options.tuner_type not in ("full", "lora_llm") and not options.adapters:
         notice("the named layers are in the vision tower too, so it trains. --target_modules all-linear leaves it out.")
     for flag, part in (("vit_lr", "vit"), ("aligner_lr", "aligner"), ("vit_gradient_checkpointing", "vit")):
-        if getattr(options, flag) and not counts[part]:
+        if getattr(options, flag) and not counts[part] + counts[f"audio_{part}"]:
             notice(f"--{flag}: no effect, since the {TITLES[part]} is frozen. Add --freeze_{part} false.")

@@ -10,17 +10,18 @@ from pathlib import Path
 from swiftrl.checkpoints import read_record
 from swiftrl.commands.launch import relaunch
 from swiftrl.console import is_first_rank
-from swiftrl.data.encode import check_media
-from swiftrl.data.splits import Splits, read_splits, stats_of
+from swiftrl.data.splits import Splits, read_splits
 from swiftrl.imports import import_and_freeze_gc
 from swiftrl.inference.evalscope import evalscope_program
 from swiftrl.options import environment
+from swiftrl.options.extensions import require_known
 from swiftrl.options.options import Options
 from swiftrl.options.parser import parse
 from swiftrl.options.preflight import check_ready
 from swiftrl.options.stored import restore_resumed
 from swiftrl.planning.layout import KNOBS
 from swiftrl.rewards.build import check_names
+from swiftrl.rewards.extension_points import REGISTRIES
 from swiftrl.rewards.plugins import load_plugins
 from swiftrl.runs.folder import check_folder
 from swiftrl.runs.resume import check_resumable, find_resumption
@@ -49,9 +50,8 @@ def prepare(options: Options) -> tuple[Options, Splits]:
     load_plugins(options.external_plugins)
     if options.calls_rewards:
         check_names(options)
-    splits = read_splits(options)
-    check_media(stats_of(splits.train + splits.validation).first_with("audios"), None, True)
-    return options, splits
+    require_known(options, REGISTRIES)
+    return options, read_splits(options)
 
 
 def _checked(options: Options) -> Options:

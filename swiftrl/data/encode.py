@@ -3,7 +3,7 @@
 import pickle
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # these import torch
     from swiftrl.data.media.specs import RowSpecs
 
 IGNORED = -100  # the label of a token that has no loss
+UNLIMITED = 2**31 - 1  # the context size of a model that states none
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 DROPS_SYSTEM = "the chat template leaves out the system prompt. Put it in the first user message"
 SPELLS_CONTROL = "the text spells one of the chat template's control tokens, and the model reads it as that token"
@@ -34,12 +35,16 @@ SPELLS_CONTROL = "the text spells one of the chat template's control tokens, and
 Example = dict[str, Any]
 
 
-def check_media(audio_at: str | None, media_at: str | None, is_vlm: bool) -> None:
+def check_media(columns: Collection[str], location: str, multimodal: "MultimodalEncoder | None") -> None:
     """Refuse media that the model cannot take. Training on the text alone would look fine and learn the wrong thing."""
-    if audio_at:
-        raise UserError(f"{audio_at} has audio, and training on audio is not built. Leave out such rows.")
-    if media_at and not is_vlm:
-        raise UserError(f"{media_at} has images or video, and --model takes only text. Give a vision-language model.")
+    taken = multimodal.processing.tokens if multimodal else {}
+    if "audios" in columns and "audio" not in taken:
+        raise UserError(f"{location} has audio, which --model does not take. Give an audio-language model.")
+    if set(columns) - {"audios"} and "image" not in taken:
+        takes = "text and audio" if taken else "text"
+        raise UserError(
+            f"{location} has images or video, and --model takes only {takes}. Give a vision-language model."
+        )
 
 
 @dataclass
@@ -60,7 +65,7 @@ class Encoder:
         self._base, self._modifiers = parse_loss_scale(self.loss_scale)
         # What the tokenizer puts before a text, such as BOS. Chat templates write theirs themselves.
         bare, with_special = (self.tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
-        self._lead: list[int] = with_special[: with_special.index(bare[0])]
+        self.leading_ids: list[int] = with_special[: with_special.index(bare[0])]
 
     def encode(self, row: Row, method: str) -> list[Example]:
         """Return one example, or several if the row is split. Each has `tokens` (its size), `truncated`, `problems`."""
@@ -73,9 +78,7 @@ class Encoder:
             raise Unfit(str(problem).replace(f"--max_length {self.max_length}", limit), problem.path) from None
 
     def _encode(self, row: Row, method: str) -> list[Example]:
-        if media := row.fields.keys() & MEDIA:
-            location = f"{row.file}:{row.line}"
-            check_media(location if "audios" in media else None, location, bool(self.multimodal))
+        check_media(row.fields.keys() & MEDIA, f"{row.file}:{row.line}", self.multimodal)
         row = within_limit(with_found_paths(row), self.max_length, self.truncation, self._count_tokens)
         specs = self.multimodal.specs(row) if self.multimodal else {}
         method_spec = METHOD_TABLE[method]
@@ -204,8 +207,8 @@ class Encoder:
                 more, offsets = token_ends(self.tokenizer, text[first:last])
                 ids, ends = ids + more, ends + [first + offset for offset in offsets]
         # A processor adds BOS where the template has not: LLaVA's relies on that. Plain text may spell its own.
-        if (lead or self.multimodal) and ids[: len(self._lead)] != self._lead:
-            return self._lead + ids, [0] * len(self._lead) + ends
+        if (lead or self.multimodal) and ids[: len(self.leading_ids)] != self.leading_ids:
+            return self.leading_ids + ids, [0] * len(self.leading_ids) + ends
         return ids, ends
 
     def _rendering(

@@ -27,6 +27,13 @@ class LoadedRow(TypedDict, total=False):
     rejected_media: Media | None
     margin: float  # by which a reward model should prefer the chosen response
 
+    # The texts of a task, which lie end to end in `input_ids`
+    lengths: list[int]
+    second_segments: list[int]
+    text_media: list[Media | None]
+    positives: int  # how many of the documents, which come first, are relevant
+    target: list[float] | None  # the class's number, those of several classes, or values
+
     # A prompt to sample from
     prompt: list[int]
     prefix: str  # the end of the prompt, which rewards see as the start of the completion

@@ -18,6 +18,7 @@ from swiftrl.data.readers.text import Entry, check_surrogates, parse_record
 from swiftrl.data.rows import MEDIA, BadRow, Message, Row, for_method, is_document, with_system
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.sources import Part, Source, metric_safe
+from swiftrl.data.task_rows import task_row
 from swiftrl.data.work import in_chunks, length_of
 from swiftrl.errors import located
 from swiftrl.options.options import Options
@@ -145,7 +146,10 @@ def _rows(part: Part, line: int, entry: dict[str, Any] | str | BadRow, options: 
     method, use_aliases = options.data_method, not options.disable_auto_column_mapping
     rows = []
     for record in records:
-        row = for_method(to_row(part.label, line, record, options.row_kind == "prompts", use_aliases), method)
+        if options.has_task:
+            row = task_row(part.label, line, record, method, use_aliases)
+        else:
+            row = for_method(to_row(part.label, line, record, options.row_kind == "prompts", use_aliases), method)
         if method == "infer":
             row = replace(row, columns={"labels": response_of(record, use_aliases)} | row.columns)
             if options.orm_model:  # ms-swift gives it the data's response as the ground truth
@@ -172,7 +176,7 @@ def _postprocess(row: Row, source: Source, options: Options, stats: RowStats) ->
     traits = [] if is_document(row.messages) else ["chat"]
     traits += [name for name in MEDIA if name in row.fields]
     tagged = [message["content"] for message in row.messages if "<" in message["content"]]
-    for name, tag in (("images", "<image>"), ("videos", "<video>")):
+    for name, tag in (("images", "<image>"), ("videos", "<video>"), ("audios", "<audio>")):
         if sum(text.count(tag) for text in tagged) > len(row.fields.get(name, ())):
             traits.append(tag)
     answers = (row.columns.get(name) for name in ("response", *ALIASES["response"]))

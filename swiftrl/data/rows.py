@@ -9,8 +9,11 @@ from swiftrl.options.method_table import METHOD_TABLE
 Message = dict[str, Any]  # a role (system, user, assistant, tool_call or tool_response) and text content
 
 RESPONSE_ROLES = ("assistant", "tool_call")
-SEEN = ("images", "videos")
-MEDIA = ("images", "videos", "audios", "rejected_images", "rejected_videos")
+SEEN = ("images", "videos", "audios")
+MEDIA = (
+    "images", "videos", "audios", "rejected_images", "rejected_videos", "positive_images", "negative_images",
+    "positive_videos", "negative_videos",
+)  # fmt: skip
 
 
 class BadRow(Exception):

@@ -6,7 +6,6 @@ import pickle
 import random
 import zlib
 from array import array
-from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ import pyarrow
 import pyarrow.compute
 
 from swiftrl.console import notice
+from swiftrl.data.bins import FILL
 from swiftrl.data.cache import Stored, stored
 from swiftrl.data.encode import Encoder, Example
 from swiftrl.data.media import downloads
@@ -28,6 +28,7 @@ from swiftrl.data.mixing import interleaved
 from swiftrl.data.rows import MEDIA, BadRow, Row
 from swiftrl.data.skipped import Skip, Skipped
 from swiftrl.data.splits import Selection, Splits, labels_of
+from swiftrl.data.task_rows import POSITIVES
 from swiftrl.data.work import CHUNK, in_chunks, length_of
 from swiftrl.errors import UserError
 from swiftrl.options.method_table import METHOD_TABLE
@@ -45,16 +46,21 @@ def _schema(method: str, with_media: bool) -> pyarrow.Schema:
     if spec.rows == "prompts":
         own = {"prompt": IDS, "row": pyarrow.large_binary()}
         own |= dict.fromkeys(["prefix", "empty_thinking"], pyarrow.string())
+    elif spec.rows == "texts":
+        own = dict.fromkeys(["input_ids", "lengths", "second_segments"], IDS)
+        own |= {"positives": pyarrow.int32(), "target": pyarrow.list_(pyarrow.float32())}
     elif spec.rows == "pairs":
         own = dict.fromkeys(["input_ids", "labels", "rejected_ids", "rejected_labels"], IDS)
     else:
         own = {"input_ids": IDS, "labels": IDS, "weights": pyarrow.list_(pyarrow.float32())}
     if spec.rows == "labelled":
         own["label"] = pyarrow.bool_()
-    if spec.has_score_head:
+    if spec.rows == "pairs" and spec.has_score_head:
         own["margin"] = pyarrow.float32()
     own |= dict.fromkeys(["place", "channel"], pyarrow.string())
-    if with_media:
+    if with_media and spec.rows == "texts":
+        own["text_media"] = pyarrow.list_(pyarrow.large_binary())
+    elif with_media:
         names = ["media", "rejected_media"] if spec.rows == "pairs" else ["media"]
         own |= dict.fromkeys(names, pyarrow.large_binary())
     return pyarrow.schema(own)
@@ -221,15 +227,17 @@ def _checksum(row: Row, example: Example) -> int:
 
 def _target_checksum(example: Example) -> int:
     """Checksum what else decides the example's loss: its labels, weights, margin and media."""
-    stored_media = filter(None, map(example.get, ("media", "rejected_media")))
+    stored_media = filter(None, [*map(example.get, ("media", "rejected_media")), *example.get("text_media", ())])
     sources = [source for media in stored_media for spec in pickle.loads(media)[-1] for source in spec.sources]
     rest = [example.get(name) for name in ("label", "margin", "weights")], [source.checksum() for source in sources]
+    if "lengths" in example:
+        rest[0].extend(example[name] for name in ("lengths", "positives", "target"))
     labels = array("i", [*example.get("labels", ()), *example.get("rejected_labels", ())])
     return zlib.crc32(labels, zlib.crc32(repr(rest).encode()))
 
 
 def _content_hash(row: Row) -> int:
-    media = list(map(with_found_paths(row).fields.get, MEDIA))
+    media = list(map(with_found_paths(row).fields.get, (*MEDIA, POSITIVES)))
     return int.from_bytes(hashlib.blake2b(repr((row.messages, row.rejected, media)).encode(), digest_size=7).digest())
 
 
@@ -237,7 +245,9 @@ def _cache_key(selection: Selection, encoder: Encoder) -> object:
     tokenizer, template = encoder.tokenizer, encoder.template
     definition = [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
     content = hashlib.sha256(json.dumps(definition).encode() + numpy.unique(selection.indices).tobytes()).hexdigest()
-    settings = {name: value for name, value in vars(encoder).items() if name not in ("tokenizer", "template")}
+    settings = {
+        name: value for name, value in vars(encoder).items() if name not in ("tokenizer", "template", "_renderer")
+    }
     if encoder.multimodal:
         files = hashlib.sha256()
         for _, row in selection.distinct_rows():
@@ -255,37 +265,16 @@ def _examples(row: Row, encoder: Encoder, options: Options, skips: list[Skip]) -
         return []
 
 
-def packed(tokenised: Tokenised, capacity: int, seed: int) -> datasets.Dataset:
+def packed(tokenised: Tokenised, capacity: int, options: Options) -> datasets.Dataset:
     """Pack the examples into bins of `capacity` tokens. Each item of the result is `{"pack": examples}`."""
-    bins = fill_bins(tokenised.sizes.tolist(), capacity)
-    random.Random(seed).shuffle(bins)
+    bins = FILL[options.packing_strategy](tokenised.sizes.tolist(), capacity)
+    if options.packing_strategy == "binpack":  # which leaves the bins sorted by length
+        random.Random(options.data_seed).shuffle(bins)
 
     def look_up(batch: dict[str, list[list[int]]]) -> dict[str, Any]:
         return {"pack": [[tokenised.dataset[member] for member in members] for members in batch["members"]]}
 
     return datasets.Dataset.from_dict({"members": bins}).with_transform(look_up)
-
-
-def fill_bins(sizes: list[int], capacity: int) -> list[list[int]]:
-    """Pack indices by best-fit decreasing. An item that is larger than a bin gets a bin to itself."""
-    bins: list[list[int]] = []
-    rooms: list[int] = []  # the distinct amounts of free space, sorted
-    with_room: dict[int, list[list[int]]] = {}
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        position = bisect_left(rooms, sizes[index])
-        if position == len(rooms):
-            bins.append([])
-            room, members = capacity, bins[-1]
-        else:
-            room = rooms[position]
-            members = with_room[room].pop()
-            if not with_room[room]:
-                del rooms[position], with_room[room]
-        members.append(index)
-        if (room := room - sizes[index]) not in with_room:
-            insort(rooms, room)
-        with_room.setdefault(room, []).append(members)
-    return bins
 
 
 class _Stream:
@@ -307,7 +296,9 @@ class _Stream:
             yield from examples
             return
         for window in iter(lambda: list(islice(examples, PACKING_WINDOW)), []):
-            for members in fill_bins([example["tokens"] for example in window], self.capacity):
+            for members in FILL[self.options.packing_strategy](
+                [example["tokens"] for example in window], self.capacity
+            ):
                 yield {"pack": [window[member] for member in members]}
 
     def _examples(self) -> Iterator[Example]:

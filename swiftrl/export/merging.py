@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from swiftrl.errors import require
 from swiftrl.model.load import causal_lm, load_base, with_adapter
+from swiftrl.model.peft_tuners import merged_by_peft
 from swiftrl.model.score_head import add_score_head, has_score_head
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
@@ -28,7 +29,13 @@ def load_merged(
     base: PreTrainedModel | None = None,
 ) -> PreTrainedModel:
     """Merge the adapters into `base`, or else load it. `before_merge` gets the model before the last one is merged."""
-    scores = has_score_head(options, source)
+    scores = not source.is_encoder and has_score_head(options, source)
+    if options.has_task and not source.is_encoder:
+        require(
+            scores or not options.spec.has_score_head,
+            f"{options.model} has no trained head. Give a checkpoint of --task_type {options.task_type}.",
+        )
+        scores = options.spec.has_score_head
     require(
         source.is_mergeable,
         f"{options.model} is quantised in a way that nothing can be merged into. Give the original as --model.",
@@ -47,7 +54,9 @@ def load_merged(
         adapted = with_adapter(model, replace(options, adapters=[folder])).eval()
         if folder == options.adapters[-1]:
             before_merge(causal_lm(adapted))
-        model = _merged(adapted)
+        is_lora = isinstance(adapted.active_peft_config, LoraConfig)
+        model = _merged(adapted) if is_lora and not source.is_encoder else merged_by_peft(adapted)
+        vars(model).pop("peft_config", None)
     return model.eval().requires_grad_(False)
 
 
@@ -63,7 +72,6 @@ def _merged(adapted: PeftModel) -> PreTrainedModel:
     for wrapper in [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]:
         wrapper.original_module = wrapper.modules_to_save[wrapper.active_adapters[0]]  # `unload` keeps the original
     model = adapted.unload()
-    vars(model).pop("peft_config", None)
     if weights.tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = weights.tied

@@ -42,7 +42,7 @@ def model_card(options: Options, auto_class: str) -> str:
     args, state = (read_record(folder / name) if folder else {} for name in ("args.json", "trainer_state.json"))
     base = str(options.model if options.adapters else args.get("model") or options.model)
     hub_id = base_on_hub(options)
-    method = str(args.get("rlhf_type") or "sft")
+    method = options.task_type if options.has_task else str(args.get("rlhf_type") or "sft")
     is_adapter = options.adapters and not options.merge_lora
     header = ModelCardData(
         base_model=hub_id,

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from swiftrl.checkpoints import MANIFEST, read_record
 from swiftrl.console import notice, say
@@ -17,6 +18,7 @@ from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
 
 FIRST_SHARD, EXTRA_SHARD = "model-00001-of-00001.safetensors", "model-extra.safetensors"
+VOICES = "spk_dict.pt"  # of Qwen2.5-Omni
 # Old checkpoints' buffers and their copy of a tied LM head are skipped too, and no engine needs those.
 LEFTOVERS = re.compile(r"(attn\.bias|attention\.bias|masked_bias|inv_freq|position_ids|^lm_head\.weight)$")
 
@@ -28,8 +30,7 @@ def copy_unloaded_weights(options: Options, source: ModelSource, model: PreTrain
     if not patterns or source.quantisation:  # an export is not quantised
         return
     written = _weight_map(str(folder), None)
-    # A full checkpoint lacks them too, so they come from the model that its run began with.
-    origin = read_record(Path(source.path, MANIFEST)).get("base_model") or source.path
+    origin = _origin(source)
     try:
         tensors = _skipped_tensors(origin, options.model_revision, patterns, written)
     except OSError as error:
@@ -46,6 +47,26 @@ def copy_unloaded_weights(options: Options, source: ModelSource, model: PreTrain
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")
     say(f"Copied   {len(tensors)} weights that transformers does not load, such as {min(tensors)}")
+
+
+def restore_omni(options: Options, source: ModelSource, folder: Path) -> None:
+    """A thinker's weights keep their names in the whole model, so with that model's config it is the whole again."""
+    origin, revision = _origin(source), options.model_revision
+    try:
+        config = read_record(Path(cached_file(origin, CONFIG_NAME, revision=revision)))
+        voices = cached_file(origin, VOICES, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        return notice(f"only the thinker is written, since {origin} cannot be opened: {first_line(error)}")
+    if "thinker_config" in config and any(name.startswith("thinker.") for name in _weight_map(str(folder), None)):
+        config["thinker_config"] = read_record(folder / CONFIG_NAME)
+        (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        if voices:
+            shutil.copyfile(voices, folder / VOICES)
+
+
+def _origin(source: ModelSource) -> str:
+    """A full checkpoint lacks what was not loaded, so that comes from the model that its run began with."""
+    return str(read_record(Path(source.path, MANIFEST)).get("base_model") or source.path)
 
 
 def _skipped_tensors(

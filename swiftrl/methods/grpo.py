@@ -7,6 +7,7 @@ from swiftrl.console import notice
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.losses.advantages import gives_no_advantage, group_advantages, total_rewards
 from swiftrl.losses.policy import POLICY_LOSSES, k3_kl
+from swiftrl.methods.mixed_sft import Chord
 from swiftrl.methods.on_policy import OnPolicyMethod
 from swiftrl.methods.policy_objective import PolicyObjective
 from swiftrl.methods.teacher import LocalTeacher, ServedTeacher, open_teacher, vocabulary_size, without_tokens
@@ -43,6 +44,13 @@ class Grpo(OnPolicyMethod):
             self.sampling = without_tokens(
                 self.sampling, self.teacher.vocabulary, vocabulary_size(runner.models.policy)
             )
+
+        if resources.sft_rows:
+            self.auxiliary = [Chord(runner, resources)]
+
+    @property
+    def weight(self) -> float:
+        return 1 - sum(each.weight for each in self.auxiliary)
 
     def setup(self) -> None:
         if self.teacher:

@@ -4,26 +4,23 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from datasets import Dataset
 from torch import Tensor
 
-from swiftrl.data.loaded import LoadedRow
 from swiftrl.losses.advantages import gae, total_rewards
 from swiftrl.losses.output import LossOutput, means
 from swiftrl.losses.policy import PolicyLoss, clipped, clipped_value_error
 from swiftrl.methods.critic import ActorCritic
+from swiftrl.methods.mixed_sft import PretrainingLoss
 from swiftrl.methods.on_policy import OnPolicyMethod
 from swiftrl.methods.policy_objective import PolicyObjective, stacked
-from swiftrl.methods.sft import token_weights, weighted_unit
-from swiftrl.model.head import LogProbHead, score_head
+from swiftrl.model.head import score_head
 from swiftrl.model.load import causal_lm
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import Unit
 from swiftrl.rollout.episodes import Episode
 from swiftrl.train.aux_checkpoint import AuxCheckpoint
-from swiftrl.train.data_order import Step
-from swiftrl.train.method import Method, Resources
+from swiftrl.train.method import Resources
 from swiftrl.train.runner import ModelRunner
 
 EPSILON = 1e-8  # added to a variance that is divided by
@@ -33,7 +30,7 @@ class Ppo(OnPolicyMethod):
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
         super().__init__(runner, resources)
         self.objective = PolicyObjective(self.context, PolicyLoss(clipped, "none"))
-        if resources.ptx_rows:
+        if resources.sft_rows:
             self.auxiliary = [PretrainingLoss(runner, resources)]
         assert resources.critic is not None
         runner.backend.prepare_trained(resources.critic)
@@ -110,26 +107,3 @@ class Ppo(OnPolicyMethod):
         errors = clipped_value_error(outputs.rows("scores"), old_values, returns, self.options.cliprange_value)
         total = policy.total + self.options.vf_coef * (errors * batch.mask).sum()
         return LossOutput(total, policy.metrics | means({"critic/loss": errors}, batch.mask))
-
-
-class PretrainingLoss(Method[Tensor]):
-    """--ptx_coef times the SFT loss on --ptx_dataset, with as many rows as the step has completions."""
-
-    head = LogProbHead()
-    is_auxiliary = True
-
-    def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[Tensor]]]:
-        rows: Dataset = self.resources.ptx_rows
-        mesh, count = (
-            self.context.mesh,
-            self.options.per_device_train_batch_size * self.options.gradient_accumulation_steps,
-        )
-        first = (self.context.global_step * mesh.size + mesh.rank) * count
-        return [[weighted_unit(rows[index % len(rows)]) for index in range(first, first + count)]]
-
-    def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[Tensor]]) -> Outputs:
-        return self.runner.forward(model, batch, self.head)
-
-    def loss(self, outputs: Outputs, units: list[Unit[Tensor]]) -> LossOutput:
-        nll = -outputs.values["log_probs"]
-        return LossOutput(self.options.ptx_coef * (nll * token_weights(outputs, units)).sum(), means({"ptx_loss": nll}))

@@ -24,7 +24,7 @@ class RewardModelling(Method[float]):
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
         super().__init__(runner, resources)
         self.head = score_head
-        if self.options.tuner_type == "lora":
+        if self.options.has_adapters:
             runner.models.policy.peft_config["default"].task_type = "SEQ_CLS"  # PEFT then loads it as a classifier
 
     def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[float]]]:

@@ -1,8 +1,13 @@
 """Supervised tuning: the mean loss over the step's learnt tokens."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers.modeling_outputs import CausalLMOutput
 
+from swiftrl.data.encode import IGNORED
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.losses.output import LossOutput, channel_means, means
 from swiftrl.model.head import LogProbHead, full_logits_head
@@ -19,9 +24,9 @@ class Sft(Method[Tensor]):
 
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
         super().__init__(runner, resources)
-        self.head = (
-            full_logits_head if self.options.label_smoothing_factor else LogProbHead(1.0, ("entropy", "is_top1"))
-        )
+        self.head = LogProbHead(1.0, ("entropy", "is_top1"))
+        if self.options.needs_full_logits:
+            self.head = partial(full_logits_head, keep_logits=self.options.has_plugin_loss)
 
     def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[Tensor]]]:
         return [list(map(weighted_unit, rows)) for rows in step.micro_batches]
@@ -44,7 +49,16 @@ class Sft(Method[Tensor]):
             metrics |= means({"seq_acc": (outputs.rows("is_top1") == mask).all(dim=1)}, mask.any(dim=1))
         else:
             metrics |= means({"token_acc": values["is_top1"]})
-        return LossOutput(losses.sum(), metrics)
+        has_own_loss = self.plugin_loss and len(losses)
+        return LossOutput(self._plugin_total(outputs, units) if has_own_loss else losses.sum(), metrics)
+
+    def _plugin_total(self, outputs: Outputs, units: list[Unit[Tensor]]) -> Tensor:
+        """The plugin sees the learnt tokens as one row, in which each position's label comes at the next position."""
+        assert self.plugin_loss
+        logits, labels = pad(outputs.values["logits"], (0, 0, 0, 1)), pad(outputs.batch.targets, (1, 0), value=IGNORED)
+        count, weights = len(labels) - 1, pad(token_weights(outputs, units), (0, 1))
+        given = CausalLMOutput(logits=logits[None])
+        return count * self.plugin_loss(given, labels[None], num_items_in_batch=count, loss_scale=weights)
 
 
 def weighted_unit(row: LoadedRow) -> Unit[Tensor]:

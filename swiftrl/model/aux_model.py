@@ -12,7 +12,7 @@ from swiftrl.model.load import causal_lm, load_base, with_adapter
 from swiftrl.model.parts import placeholder_ids
 from swiftrl.model.score_head import add_score_head, has_score_head
 from swiftrl.model.source import ModelSource, open_model
-from swiftrl.model.tuner import lora_config, skeleton
+from swiftrl.model.tuner import new_adapter_config, skeleton
 from swiftrl.options.options import Options
 from swiftrl.options.stored import adapter_config, take_rope_scaling
 from swiftrl.options.zero import zero_stage
@@ -79,13 +79,13 @@ class AuxModel:
     def shares_base(self, run: Options) -> bool:
         """Whether it can reuse the policy's base weights. They must not change in training, and must not be 8-bit."""
         # An 8-bit weight hands its scales to the first layer that runs it, and FSDP2 shards each model on its own.
-        untouched = run.tuner_type == "lora" and run.keeps_base and run.quant_bits != 8 and not run.fsdp
+        untouched = run.has_adapters and run.keeps_base and run.quant_bits != 8 and not run.fsdp
         return untouched and Path(self.options.model).resolve() == Path(run.model).resolve()
 
     def as_critic(self) -> "AuxModel":
         """Return a copy with the critic's LoRA config, if it gets new adapters. ZeRO-3 must not be set up yet."""
         options = replace(self.options, tuner_type="lora") if self.options.adapters else self.options
-        config = lora_config(options, self.source, skeleton(options, self.source), scores=True)
+        config = new_adapter_config(options, self.source, skeleton(options, self.source), scores=True)
         return replace(self, options=options, peft_config=config)
 
     def critic(self, base: PreTrainedModel | None) -> PreTrainedModel:

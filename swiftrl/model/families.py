@@ -163,3 +163,8 @@ def rope_follows_length(model: nn.Module) -> bool:
     """Dynamic NTK scaling and LongRoPE choose their frequencies from the last position in each forward pass."""
     kinds = [str(getattr(module, "rope_type", "")) for module in model.modules()]
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
+def is_thinker(config: PretrainedConfig) -> bool:
+    """Whether it is the part of one of Qwen's Omni models that writes text."""
+    return config.model_type.endswith("_thinker")

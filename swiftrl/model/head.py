@@ -40,8 +40,8 @@ class LogProbHead:
         return {name: results[KERNEL_OUTPUTS.index(name)] for name in names}
 
 
-def full_logits_head(model: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """For label smoothing, which needs the gradient of the mean log-prob over the whole vocabulary."""
+def full_logits_head(model: PreTrainedModel, states: Tensor, targets: Tensor, keep_logits: bool) -> dict[str, Tensor]:
+    """For label smoothing and a plugin's loss, which read the whole vocabulary."""
     head = LmHead.of(model)
     logits = model.get_output_embeddings()(states).float() * head.scale
     if head.softcap:
@@ -52,7 +52,7 @@ def full_logits_head(model: PreTrainedModel, states: Tensor, targets: Tensor) ->
         "mean_log_probs": log_probs.mean(dim=1),
         "entropy": -log_probs.detach().exp().mul_(log_probs.detach()).sum(dim=1),
         "is_top1": log_probs.argmax(dim=1) == targets,
-    }
+    } | ({"logits": logits} if keep_logits else {})
 
 
 def score_head(model: PreTrainedModel, states: Tensor, targets: Tensor) -> dict[str, Tensor]:

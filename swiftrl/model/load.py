@@ -23,6 +23,7 @@ from swiftrl.model.families import needs_eager_attention
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.parts import Parts, has_dense_mlp, layers_in, text_part
 from swiftrl.model.source import ModelSource, hub_arguments, opening
+from swiftrl.model.task_model import encoder_head_modules, is_encoder
 from swiftrl.model.token_rows import expose_head_bias, load_with_new_rows, train_token_rows
 from swiftrl.model.tuner import freeze, skeleton
 from swiftrl.options.options import Options
@@ -38,6 +39,8 @@ class _UnvalidatedGenerationConfig(GenerationConfig):
 
 def load_base(options: Options, source: ModelSource, flag: str = "--model", scores: bool = False) -> PreTrainedModel:
     """Load the model without adapters. With `scores`, the checkpoint may lack an LM head."""
+    if source.is_encoder:
+        return _load_encoder(options, source)
     config = source.config.get_text_config()
     if options.command == "rlhf" and hasattr(config, "attention_dropout"):
         config.attention_dropout = 0.0
@@ -57,7 +60,8 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
             **hub_arguments(options),
         )
     if flag != "--model" or not options.trains:
-        missing = [name for name in report["missing_keys"] if not scores or "lm_head" not in name]
+        lacks_head = scores or options.task_type == "embedding"
+        missing = [name for name in report["missing_keys"] if not lacks_head or "lm_head" not in name]
         require_loaded(flag, options.model, missing)
     if shards.under_zero3(next(model.parameters())):
         # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
@@ -77,6 +81,33 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         disable_dropout_in_model(model)  # before adapters are attached: they keep --lora_dropout
     if options.tuner_type == "full":
         freeze(options, source, model)
+    if options.task_type == "embedding" and not _has_tied_head(model):  # no loss reaches it
+        model.get_output_embeddings().requires_grad_(False)
+    return model
+
+
+def _has_tied_head(model: PreTrainedModel) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def _load_encoder(options: Options, source: ModelSource) -> PreTrainedModel:
+    set_seed(options.seed)  # for a new classifier
+    attention = options.attn_impl if options.attn_impl == "eager" else None
+    with opening("--model", options.model):
+        model, report = source.auto_class.from_pretrained(
+            source.path, output_loading_info=True, config=source.config, dtype=options.torch_dtype,
+            attn_implementation=attention, ignore_mismatched_sizes=True, **NO_HUB_KERNELS, **hub_arguments(options),
+        )  # fmt: skip
+    # Training or an adapter supplies the classifier. An embedding never reads BERT's pooler.
+    may_be_new = {"pooler"} if options.task_type == "embedding" else set()
+    may_be_new.update(encoder_head_modules(model) if options.trains or options.adapters else ())
+    new = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    require_loaded("--model", options.model, [name for name in new if not may_be_new.intersection(name.split(".")[:2])])
+    if options.tuner_type == "full":
+        freeze(options, source, model)
+    if options.task_type == "embedding" and getattr(model, "pooler", None) is not None:
+        model.pooler.requires_grad_(False)
+    model.generation_config = GenerationConfig()  # TRL's trainer writes to it; it is never saved
     return model
 
 
@@ -155,14 +186,23 @@ def with_adapter(
     folder = options.adapters[0]
     with opening(flag, folder):
         config = PeftConfig.from_pretrained(folder)
-        if not isinstance(config, LoraConfig):
-            raise UserError(f"{flag} {folder} is not a LoRA adapter. Give one that is.")
-        config.task_type = "CAUSAL_LM"  # a reward model is a language model with a score head
-        if options.command == "rlhf" or "lora_dropout" in options.given:
+        is_lora = isinstance(config, LoraConfig)
+        require(
+            is_lora or (flag == "--adapters" and not config.is_prompt_learning and not config.is_adaption_prompt),
+            f"{flag} {folder} is not a LoRA adapter. Give one that is.",
+        )
+        require(
+            not Path(folder, "vit.safetensors").is_file(),
+            f"{flag} {folder} has vision weights in ms-swift's own file, which would be left out. Merge it with "
+            f"`swift export --merge_lora true`, and give that as {flag.replace('adapters', 'model')}.",
+        )
+        if not is_encoder(model.config):
+            config.task_type = "CAUSAL_LM"  # a reward model is a language model with a score head
+        if is_lora and (options.command == "rlhf" or "lora_dropout" in options.given):
             config.lora_dropout = options.lora_dropout
         is_sharded = options.trains and shards_every_weight(options)
         require(
-            not (is_sharded and config.trainable_token_indices),
+            not (is_sharded and getattr(config, "trainable_token_indices", None)),
             f"{flag} {folder} trains single tokens' embeddings, which ZeRO-3 and FSDP2 cannot shard. Merge it with "
             f"`swiftrl export --merge_lora true`, and give that as {flag.replace('adapters', 'model')}; or use zero2.",
         )
@@ -199,6 +239,8 @@ def with_adapter(
 def with_adapter_shape(options: Options, model: PeftModel) -> Options:
     """The options with the LoRA flags of a loaded adapter, so that args.json describes the adapter that is trained."""
     config = model.peft_config["default"]
+    if not isinstance(config, LoraConfig):
+        return options
     targets = config.target_modules
     return replace(
         options,

@@ -1,4 +1,4 @@
-"""A vision-language model's three parts: the vision tower, the aligner and the language model."""
+"""A multimodal model's parts: the language model, and a tower and an aligner for images and for audio."""
 
 import re
 from collections.abc import Callable
@@ -9,12 +9,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 TITLES = {"vit": "vision tower", "aligner": "aligner", "llm": "language model"}
+AUDIO_PARTS = {"audio_vit": "audio tower", "audio_aligner": "audio aligner"}  # the same flags freeze these
+AUDIO_ALIGNER = re.compile(r"embed_audio|audio_tower\.proj\d?\b")  # Gemma's, and that of Qwen's Omni models
 INNER_ALIGNER = re.compile(r"merger|projector|connector|resampler|adapter")  # Qwen's is inside the tower
 
 
 def placeholder_ids(config: PretrainedConfig) -> list[int]:
     names = ("image_token_id", "video_token_id", "image_token_index", "video_token_index")
-    return sorted({token for name in names if isinstance(token := getattr(config, name, None), int)})
+    tokens = [*(getattr(config, name, None) for name in names), audio_token_id(config)]
+    return sorted({token for token in tokens if isinstance(token, int)})
+
+
+def audio_token_id(config: PretrainedConfig) -> int | None:
+    return getattr(config, "audio_token_id", None) if getattr(config, "audio_config", None) else None
 
 
 def text_part(model: PreTrainedModel) -> PreTrainedModel:
@@ -48,6 +55,12 @@ def layers_in(module: nn.Module) -> list[GradientCheckpointingLayer]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
+def is_linear(layer: object) -> bool:
+    """Whether all-linear covers this layer, by ms-swift's rule. It skips routers that subclass Linear."""
+    name = type(layer).__name__
+    return name == "Conv1D" or (isinstance(layer, nn.Linear) and "linear" in name.lower())
+
+
 def has_dense_mlp(layer: nn.Module) -> bool:
     names = dict(getattr(layer, "mlp", layer).named_children()).keys()
     return "down_proj" in names and bool({"gate_proj", "up_proj", "gate_up_proj"} & names)
@@ -59,18 +72,21 @@ class Parts:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         tower = model.get_encoder(modality="image")
-        self.tower = None if tower is model or tower is model.base_model else tower
+        has_own = hasattr(model.config, "vision_config") and tower is not model and tower is not model.base_model
+        self.tower = tower if has_own else None
         paths = {module: f"{name}." for name, module in model.named_modules()}
         self._tower = paths.get(self.tower)
         self._language = tuple(paths[module] for module in (decoder_of(model), model.get_output_embeddings()))
 
     def of(self, name: str) -> str:
-        """The part that a module or parameter belongs to. Other modalities, such as audio, give "other" instead."""
+        """The part that a module or parameter belongs to: a key of TITLES or of AUDIO_PARTS."""
         if self._tower and f"{name}.".startswith(self._tower):
             return "aligner" if INNER_ALIGNER.search(name[len(self._tower) :].partition(".")[0]) else "vit"
         if f"{name}.".startswith((*self._language, "score.")):
             return "llm"
-        return "other" if "audio" in name else "aligner"
+        if "audio" in name:
+            return "audio_aligner" if AUDIO_ALIGNER.search(name) else "audio_vit"
+        return "aligner" if hasattr(self.model.config, "vision_config") else "audio_aligner"
 
     def parameters(self, part: str) -> list[nn.Parameter]:
         return [parameter for name, parameter in self.model.named_parameters() if self.of(name) == part]

@@ -1,4 +1,4 @@
-"""Reward models and critics: a language model with a `score` head, named as in transformers' classifiers."""
+"""Reward models, critics and classifiers: a language model with a `score` head, named as in transformers."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 from transformers.utils import cached_file
 
+from swiftrl.console import notice
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.source import ModelSource
 from swiftrl.options.options import Options
@@ -34,7 +35,7 @@ def stored_head(path: str, revision: str | None = None) -> Tensor | None:
         return None
     try:
         with safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(key)[:1] if key in set(tensors.keys()) else None
+            return tensors.get_tensor(key) if key in set(tensors.keys()) else None
     except SafetensorError as error:
         raise UserError(f"{file} is damaged ({first_line(error)}). Copy it again.") from None
 
@@ -50,12 +51,19 @@ def add_score_head(model: PreTrainedModel, options: Options, source: ModelSource
     # Only the parity check needs logits, so the LM head is tied to the embeddings to save its memory.
     output.weight = embeddings.weight
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True
-    model.config.num_labels = 1
+    if not options.has_task:
+        model.config.num_labels = 1
+    outputs = model.config.num_labels
     model.config.get_text_config().pad_token_id = source.tokenizer.pad_token_id
     weight = stored_head(source.path, options.model_revision)
+    if weight is not None and len(weight) != outputs and options.has_task:
+        notice(f"the model's head has {len(weight)} outputs, and the task needs {outputs}, so a new one is trained.")
+        weight = None
     if weight is None:
-        weight = spread * torch.randn(1, output.in_features, generator=torch.Generator().manual_seed(options.seed))
-    model.score = nn.Linear(output.in_features, 1, bias=False, device="meta")
+        generator = torch.Generator().manual_seed(options.seed)
+        weight = spread * torch.randn(outputs, output.in_features, generator=generator)
+    weight = weight[:outputs]
+    model.score = nn.Linear(output.in_features, outputs, bias=False, device="meta")
     model.score.weight = nn.Parameter(weight.to(model.device, getattr(torch, str(options.torch_dtype))))
     return model
 

@@ -10,13 +10,20 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import datasets
+import transformers
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PretrainedConfig,
@@ -25,21 +32,23 @@ from transformers import (
 
 from swiftrl.console import notice
 from swiftrl.data.chat import ChatTemplate
+from swiftrl.data.encode import UNLIMITED
 from swiftrl.data.rows import BadRow
+from swiftrl.data.task_encode import takes_documents
 from swiftrl.data.tools import check_agent_template
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import WEIGHTS, download
 from swiftrl.model import foreign
-from swiftrl.model.families import is_mxfp4
-from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.families import is_mxfp4, is_thinker
+from swiftrl.model.parts import audio_token_id, placeholder_ids
 from swiftrl.model.processor import open_processor
 from swiftrl.model.rope import apply_rope_scaling
+from swiftrl.model.task_model import is_encoder
 from swiftrl.options.options import Options
 
 if TYPE_CHECKING:
     from swiftrl.data.media.multimodal import MultimodalEncoder
 
-UNLIMITED = 2**31 - 1  # the context size of a model that states none
 SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_turn>")
 
 
@@ -53,13 +62,24 @@ class ModelSource:
     multimodal: "MultimodalEncoder | None" = None  # None for a text-only model
     new_token_ids: tuple[int, ...] = ()  # those that this run adds to the vocabulary
     max_model_len: int | None = None
+    task: str = "causal_lm"
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it is a BERT-like model that trains for a --task_type."""
+        return self.task != "causal_lm" and is_encoder(self.config)
 
     @property
     def is_vlm(self) -> bool:
-        return hasattr(self.config, "vision_config") or bool(self.multimodal)
+        """Whether it takes images or audio."""
+        return hasattr(self.config, "vision_config") or bool(audio_token_id(self.config) or self.multimodal)
 
     @property
-    def auto_class(self) -> type[AutoModelForImageTextToText | AutoModelForCausalLM]:
+    def auto_class(self) -> Any:
+        if self.is_encoder:
+            return AutoModel if self.task == "embedding" else AutoModelForSequenceClassification
+        if self.is_vlm and not hasattr(self.config, "vision_config"):
+            return AutoModelForMultimodalLM
         return AutoModelForImageTextToText if self.is_vlm else AutoModelForCausalLM
 
     def readable(self, ids: list[int]) -> str:
@@ -81,6 +101,8 @@ class ModelSource:
     @property
     def context_size(self) -> int:
         own = getattr(self.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
+        if self.is_encoder and self.tokenizer:  # RoBERTa's first two positions are not for tokens
+            own = min(own, self.tokenizer.model_max_length)
         return min(own, self.max_model_len or own)
 
 
@@ -123,18 +145,21 @@ def open_config(options: Options, flag: str = "--model", scores: bool = False) -
     with opening(flag, options.model):
         path = locate(options.model, options, options.model_revision)
         config = AutoConfig.from_pretrained(path, **hub_arguments(options))
+    config = _thinker_of(options.model, config)
     if is_mxfp4(config):
         config.quantization_config["dequantize"] = True
     foreign.refuse_value_head(options)
     apply_rope_scaling(options, config)
-    if not scores:
+    source = ModelSource(path, config, None, None, [], max_model_len=options.context_cap, task=options.task_type)
+    if not (scores or source.is_encoder):
         _is_vlm(options.model, config)
-    return ModelSource(path, config, None, None, [], max_model_len=options.context_limit or options.max_model_len)
+    return source
 
 
 def open_model(options: Options, needs_template: bool, flag: str = "--model") -> ModelSource:
+    _hide_library_bars()
     bare = open_config(options, flag)
-    path, config, is_vlm = bare.path, bare.config, _is_vlm(options.model, bare.config)
+    path, config, is_vlm = bare.path, bare.config, not bare.is_encoder and _is_vlm(options.model, bare.config)
     with opening(flag, options.model):
         # A checkpoint's own tokenizer has the template and any tokens that its adapter was trained with.
         needed = "processor_config.json" if is_vlm else "tokenizer.json"
@@ -142,10 +167,13 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
         if is_vlm:
             processor = open_processor(folder, options.processor_kwargs, hub_arguments(options))
         tokenizer = processor.tokenizer if is_vlm else AutoTokenizer.from_pretrained(folder, **hub_arguments(options))
-    if not tokenizer.is_fast or tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False).input_ids:
+    has_end = tokenizer.eos_token is not None or bare.is_encoder
+    if not tokenizer.is_fast or not has_end or not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{options.model} has no usable tokenizer. It needs a tokenizer.json with an end token.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    if bare.is_encoder:
+        return replace(bare, tokenizer=tokenizer)
     new_tokens = _listed_tokens(options.new_special_tokens)
     known = len(tokenizer)
     if options.chat_template:
@@ -160,6 +188,8 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
 
         processor.chat_template = tokenizer.chat_template  # so that checkpoints save this template
         multimodal = MultimodalEncoder(options, processor, config.model_type, placeholder_ids(config))
+    if options.has_task:
+        needs_template = _task_uses_template(options, tokenizer.chat_template, is_vlm)
     template = _chat_template(options, tokenizer, stop_ids, multimodal) if needs_template else None
     if template and options.agent_template:
         check_agent_template(options.agent_template, template.source)
@@ -167,9 +197,21 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
         foreign.notice_template(options)
     stop_ids = template.stop_ids if template else stop_ids
     new_ids = tuple(range(known, len(tokenizer)))
-    return ModelSource(
-        path, config, tokenizer, template, stop_ids, multimodal, new_ids, options.context_limit or options.max_model_len
+    return replace(
+        bare, tokenizer=tokenizer, template=template, stop_ids=stop_ids, multimodal=multimodal, new_token_ids=new_ids
     )
+
+
+def _task_uses_template(options: Options, template: object, is_vlm: bool) -> bool:
+    """A base model reads plain text, and so by default does an embedding that takes no images."""
+    by_default = options.task_type == "embedding" and is_vlm and "use_chat_template" not in options.given
+    return bool(template) and not takes_documents(template) and (options.use_chat_template or by_default)
+
+
+def _hide_library_bars() -> None:
+    datasets.disable_progress_bars()
+    # Downloads keep their bars; loading and saving weights lose theirs.
+    transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
 
 
 def settle_thinking(options: Options, template: ChatTemplate | None) -> Options:
@@ -205,17 +247,33 @@ def _tokens_for_template(options: Options, lacking: list[str]) -> list[str]:
 
 def _is_vlm(name: str, config: PretrainedConfig) -> bool:
     """Whether this is a vision-language model. Stop if it is neither that nor a causal language model."""
+    require(
+        not is_encoder(config),
+        f"{name} is a BERT-like model, which writes no text. Add --task_type seq_cls, embedding or reranker.",
+    )
     remote = getattr(config, "auto_map", {})
     text = "AutoModelForCausalLM" in remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if text and not hasattr(config, "vision_config"):
         return False
     known = "AutoModelForImageTextToText" in remote or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    known = known or bool(audio_token_id(config) and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING)
     if not known or config.is_encoder_decoder or not placeholder_ids(config):
         raise UserError(
             f"{name} is a {config.model_type} model. Give a causal language model, or a decoder-only image-text "
             "model in transformers' own format (such ids often end in -hf)."
         )
     return True
+
+
+def _thinker_of(name: str, config: PretrainedConfig) -> PretrainedConfig:
+    """Of an Omni model, only the part that reads media and writes text is loaded."""
+    thinker = getattr(config, "thinker_config", config)
+    require(
+        not is_thinker(thinker) or type(thinker) in MODEL_MAPPING,
+        f"{name} is an Omni model, which needs a newer transformers. Run `pip install --upgrade transformers`.",
+    )
+    thinker.dtype = thinker.dtype or config.dtype
+    return thinker
 
 
 def _listed_tokens(items: list[str]) -> list[str]:

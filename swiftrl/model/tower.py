@@ -17,11 +17,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from swiftrl.data.media.inputs import MediaTensors
+from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.distributed import collectives, shards
-from swiftrl.model.parts import INNER_ALIGNER, Parts, backbone_end, decoder_of, layers_in
+from swiftrl.model.audio_tower import AudioTower
+from swiftrl.model.parts import INNER_ALIGNER, Parts, audio_token_id, backbone_end, decoder_of, layers_in
 
-KEYWORD = "swiftrl_items"  # of a model's call: the images and videos, in the order of their placeholders
+KEYWORD = "swiftrl_items"  # of a model's call: the images, videos and clips, in the order of their placeholders
 FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of its tower's output
 
 
@@ -29,8 +30,14 @@ FEATURES = ("pooler_output", "deepstack_features")  # all that a model reads of 
 class DummyForward:
     """Under DeepSpeed and FSDP2, ranks run the tower equally often. One with fewer images encodes this instead."""
 
-    item: MediaTensors
+    item: MediaTensors | None  # an image, if the data has any
+    clip: MediaTensors | None  # and audio
     needed: Callable[[bool], bool]  # whether this forward pass must run so, given whether a vision part trains
+
+    @classmethod
+    def of(cls, probe: Media, needed: Callable[[bool], bool]) -> "DummyForward":
+        items = {item.modality: item for item in probe.items}
+        return cls(items.get("image"), items.get("audio"), needed)
 
 
 class Tower:
@@ -60,6 +67,7 @@ class Tower:
         self.trains = bool(training & {"vit", "aligner"})
         self._in_lockstep = False
         self._dummy_features: list[Tensor] = []
+        self.audio = AudioTower(model, training, cache_key if cache else None) if audio_token_id(model.config) else None
         self.backbone.register_forward_pre_hook(self._encode, with_kwargs=True)
         if dummy:
             # Under ZeRO-3 the aligner may read weights of the backbone itself, before its own hook gathers them.
@@ -73,9 +81,14 @@ class Tower:
 
     def _encode(self, backbone: PreTrainedModel, args: object, kwargs: dict[str, Any]) -> tuple[object, object]:
         items, dummy = kwargs.pop(KEYWORD, None) or [], self.dummy
-        self._in_lockstep = dummy is not None and dummy.needed(self.trains)
-        if dummy and self._in_lockstep and not items and "llm" not in self.training and torch.is_grad_enabled():
-            self._keep_dummy_features([self._run([dummy.item])])  # or this pass would have no backward pass
+        clips, items = ([item for item in items if (item.modality == "audio") == side] for side in (True, False))
+        if self.audio:
+            is_needed = dummy and dummy.clip and dummy.needed(self.audio.trains)
+            self.audio.encode(clips, kwargs["input_ids"], dummy.clip if dummy and is_needed else None)
+        image = dummy.item if dummy and dummy.item and dummy.needed(self.trains) else None
+        self._in_lockstep = image is not None
+        if image and not items and "llm" not in self.training and torch.is_grad_enabled():
+            self._keep_dummy_features([self._run([image])])  # or this pass would have no backward pass
         outputs = {}
         for modality in dict.fromkeys(item.modality for item in items):
             own = [item for item in items if item.modality == modality]
@@ -84,8 +97,8 @@ class Tower:
                 outputs[modality] = _joined([features[item] for item in own])
             else:
                 outputs[modality] = _joined([self._features(list(run)) for _, run in groupby(own, _shapes)])
-        if dummy and self._in_lockstep:
-            self._keep_dummy_features(collectives.run_dummy_forwards(partial(self._call, [dummy.item])))
+        if image:
+            self._keep_dummy_features(collectives.run_dummy_forwards(partial(self._call, [image])))
         return args, kwargs | ({"mm_encoder_outputs": outputs} if outputs else {})
 
     def _keep_dummy_features(self, outputs: list[ModelOutput]) -> None:

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftConfig, get_peft_model
 from transformers import PreTrainedModel
 
 from swiftrl.checkpoints import read_record
 from swiftrl.distributed import shards
 from swiftrl.errors import UserError, did_you_mean, first_line, require
 from swiftrl.model.families import bypassed_by_fused_kernels, grouped_linear_layers
-from swiftrl.model.parts import Parts
+from swiftrl.model.parts import AUDIO_PARTS, Parts, is_linear
+from swiftrl.model.peft_tuners import peft_tuner_config
 from swiftrl.model.source import ModelSource
-from swiftrl.options.options import Options
+from swiftrl.model.task_model import encoder_head_modules
+from swiftrl.options.options import LORA, Options
 
 
 def skeleton(options: Options, source: ModelSource) -> PreTrainedModel:
@@ -27,16 +29,20 @@ def skeleton(options: Options, source: ModelSource) -> PreTrainedModel:
         return source.auto_class.from_config(copy.deepcopy(source.config), trust_remote_code=options.trust_remote_code)
 
 
-def lora_config(
+def new_adapter_config(
     options: Options, source: ModelSource, model: PreTrainedModel, scores: bool = False
-) -> LoraConfig | None:
+) -> PeftConfig | None:
     """Return the new adapters' config, or None for full tuning and loaded adapters. `scores` trains the score head."""
-    if options.tuner_type != "lora" or options.adapters:
+    if not options.has_adapters or options.adapters:
         return None
     head = model.get_output_embeddings()
     layers = {name: m for name, m in model.named_modules() if isinstance(getattr(m, "weight", None), torch.Tensor)}
     adaptable = {name: module for name, module in layers.items() if module.weight.ndim == 2 and module is not head}
+    whole = _trained_whole(options, source, model, scores)
     left_out = _left_out_of_all_linear(options, model)
+    if source.is_encoder:  # an embedding has no use for BERT's pooler
+        outside = {*whole, "pooler"}
+        left_out |= {layer for name, layer in layers.items() if outside.intersection(name.split(".")[:2])}
     usual = {name: module for name, module in adaptable.items() if module not in left_out}
     kinds = [name for name in options.target_modules if name.startswith("all-")]
     named = [name for name in options.target_modules if name not in kinds]
@@ -50,9 +56,12 @@ def lora_config(
         )
     elif source.is_vlm and "all-linear" in options.target_modules:
         parts = Parts(model)
-        unfrozen = {name: layer for name, layer in usual.items() if parts.of(name) in options.unfrozen_parts}
+        adapted = {"llm"} if options.tuner_type == "lora_llm" else options.unfrozen_parts
+        unfrozen = {name: layer for name, layer in usual.items() if parts.of(name) in adapted}
         require(unfrozen, "every part is frozen. Set --freeze_llm, --freeze_aligner or --freeze_vit to false.")
         targets = _endings("target_modules", kinds, unfrozen) + _endings("target_modules", named, adaptable)
+    elif source.is_encoder:
+        targets = _endings("target_modules", kinds, usual) + _endings("target_modules", named, usual)
     elif left_out or (_has_experts(model) and not _resumes_on_experts(options)):
         # Given all-linear or a bare gate_proj, PEFT would also adapt some families' routed experts and routers.
         targets = sorted({".".join(path.split(".")[-2:]) for path in _endings("target_modules", kinds, usual)})
@@ -60,15 +69,18 @@ def lora_config(
     elif options.target_modules != ["all-linear"]:
         targets = _endings("target_modules", options.target_modules, adaptable)
     parameters = dict(model.named_parameters())
-    saved = _endings("modules_to_save", options.modules_to_save, layers)
+    saved = _endings("modules_to_save", options.modules_to_save, layers) + whole
+    task_type = ("SEQ_CLS" if scores else "FEATURE_EXTRACTION") if source.is_encoder else "CAUSAL_LM"
+    if options.tuner_type not in LORA:
+        return peft_tuner_config(options, model, task_type, targets, saved)
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=task_type,
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         target_parameters=_endings("target_parameters", options.target_parameters, parameters) or None,
-        modules_to_save=[*saved, "score"] if scores else saved or None,
+        modules_to_save=saved or None,
         bias=options.lora_bias,
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
@@ -83,6 +95,21 @@ def lora_config(
         )
         config.lora_dropout = 0.0
     return config
+
+
+def _trained_whole(options: Options, source: ModelSource, model: PreTrainedModel, scores: bool) -> list[str]:
+    """The modules that train without adapters: a score head or classifier, and under lora_llm the vision parts."""
+    names = encoder_head_modules(model) if source.is_encoder else ["score"] * scores
+    if options.tuner_type != "lora_llm":
+        return names
+    require(source.is_vlm, "--tuner_type lora_llm is for a model that takes images or audio. Use lora.")
+    # PEFT swaps in a copy of each. Those that hold the weights are the smallest, so the tower keeps its structure.
+    parts, whole_parts = Parts(model), ("vit", "aligner", *(AUDIO_PARTS if options.has_audio else ()))
+    for name, module in model.named_modules():
+        is_inside = any(name.startswith(f"{outer}.") for outer in names)
+        if parts.of(name) in whole_parts and list(module.parameters(recurse=False)) and not is_inside:
+            names.append(name)
+    return names
 
 
 def _has_experts(model: PreTrainedModel) -> bool:
@@ -133,12 +160,6 @@ def _resumed_config(options: Options) -> dict[str, Any]:
     return read_record(Path(start, "adapter_config.json")) if start else {}
 
 
-def _is_linear(layer: object) -> bool:
-    """Whether all-linear covers this layer, by ms-swift's rule. It skips routers that subclass Linear."""
-    name = type(layer).__name__
-    return name == "Conv1D" or (isinstance(layer, torch.nn.Linear) and "linear" in name.lower())
-
-
 def _adapts_bare_weights(model: PreTrainedModel, config: LoraConfig) -> bool:
     """Whether PEFT would adapt bare parameters. It adds an MoE's experts by its own rules, so try it on a copy."""
     if not config.target_parameters and all(weight.ndim != 3 for weight in model.parameters()):
@@ -149,7 +170,7 @@ def _adapts_bare_weights(model: PreTrainedModel, config: LoraConfig) -> bool:
 def _endings(flag: str, wanted: list[str], layers: Mapping[str, object]) -> list[str]:
     """Check that each wanted name matches a layer, and expand all-linear, all-embedding and all-norm."""
     kinds = {
-        "all-linear": _is_linear,
+        "all-linear": is_linear,
         "all-embedding": lambda layer: isinstance(layer, torch.nn.Embedding),
         "all-norm": lambda layer: "norm" in type(layer).__name__.lower(),
     }

@@ -9,12 +9,14 @@ from swiftrl.options.agents import check_agent
 from swiftrl.options.batches import check_groups
 from swiftrl.options.checks_infer import check_use
 from swiftrl.options.engines import check_engine
+from swiftrl.options.extensions import check_extensions
 from swiftrl.options.loss_scale import parse_loss_scale
 from swiftrl.options.methods import check_method, check_reward_flags
 from swiftrl.options.no_effect import notice_unused_flags
 from swiftrl.options.options import Options
 from swiftrl.options.parallel import check_parallel
 from swiftrl.options.rope import check_rope_scaling
+from swiftrl.options.tasks import check_task
 from swiftrl.options.zero import check_zero
 
 
@@ -26,6 +28,7 @@ def check(options: Options, planning: bool = False) -> None:
         require(all(options.stop_words), "--stop_words holds an empty word, which ends every completion. Remove it.")
     if options.command == "rollout":
         return notice_unused_flags(options)
+    check_task(options)
     if options.command in ("rlhf", "infer", "compare"):
         check_agent(options)
     if not options.trains:
@@ -38,9 +41,10 @@ def check(options: Options, planning: bool = False) -> None:
     _check_model(options)
     _check_training(options)
     _check_evaluation(options)
+    check_extensions(options)
     check_zero(options)
     check_parallel(options)
-    if options.method != "sft":
+    if options.command == "rlhf":
         check_method(options)
     if options.has_rewards:
         check_groups(options)
@@ -82,7 +86,7 @@ def _check_data(options: Options) -> None:
 
 
 def _check_model(options: Options) -> None:
-    lora = options.tuner_type == "lora"
+    lora = options.has_adapters
     require(not (options.bf16 and options.fp16), "--bf16 and --fp16 are both true. Keep one.")
     require(len(options.adapters) <= 1, "--adapters takes one folder. Give the one to continue training.")
     require(lora or not options.adapters, "--adapters continues a LoRA run, but --tuner_type is full. Leave out one.")
@@ -111,7 +115,7 @@ def _check_evaluation(options: Options) -> None:
     if options.predict_with_generate:
         require(options.has_validation, "--predict_with_generate answers held-out rows. Add --val_dataset.")
         check_reward_flags(options)
-    elif options.method == "sft" and (options.reward_funcs or options.reward_model):
+    elif options.command != "rlhf" and (options.reward_funcs or options.reward_model):
         raise UserError(
             "SFT learns from no reward. Add --predict_with_generate true to score its evaluations, or use "
             "`swiftrl rlhf --rlhf_type grpo`."
@@ -139,10 +143,15 @@ def _check_training(options: Options) -> None:
     )
     weighted = set(parse_loss_scale(options.loss_scale)[1]) - {"ignore_empty_think"}
     require(
+        not options.has_plugin_loss or not (options.enable_dft_loss or options.label_smoothing_factor),
+        "a plugin's --loss_type replaces the whole loss. Leave out --enable_dft_loss and --label_smoothing_factor.",
+    )
+    require(options.command == "rlhf" or len(options.loss_type) == 1, "--loss_type takes one name here. Keep one.")
+    require(
         bool(weighted) + options.enable_dft_loss + bool(options.label_smoothing_factor) <= 1,
         "a weighted --loss_scale, --enable_dft_loss and --label_smoothing_factor do not combine. Keep one.",
     )
     require(
-        not options.group_by_length or (options.method == "sft" and not options.packing and not options.streaming),
+        not options.group_by_length or (options.command != "rlhf" and not options.packing and not options.streaming),
         "--group_by_length is for sft without --packing and --streaming. Leave it out.",
     )

@@ -21,7 +21,7 @@ def check_engine(options: Options) -> None:
     )
     if options.engine and options.vllm_enable_lora:
         require(
-            options.tuner_type == "lora" and not options.use_dora and options.lora_rank <= MAX_LORA_RANK,
+            options.has_adapters and not options.use_dora and options.lora_rank <= MAX_LORA_RANK,
             f"--vllm_enable_lora takes plain LoRA of rank up to {MAX_LORA_RANK}. Leave it out to send merged weights.",
         )
     if options.engine == "server":

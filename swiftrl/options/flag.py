@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftrl.console import notice
-from swiftrl.errors import UserError, did_you_mean, first_line
+from swiftrl.errors import UserError, did_you_mean, first_line, require
 
 # The default of a flag whose value follows from other flags; `resolve.py` replaces it.
 DERIVED: Any = object()
@@ -115,8 +115,9 @@ def json_object(name: str, text: str) -> dict[str, Any]:
         value = json.loads(text)
     except (OSError, UnicodeError, RecursionError) as error:
         raise UserError(f"--{name} cannot be read ({first_line(error)}). Give a JSON object.") from None
-    except ValueError:
-        value = None if is_file else _repaired(text)
+    except ValueError as error:
+        require(not is_file, f"--{name}'s file is not valid JSON ({error}). Fix it there.")
+        value = _repaired(text)
         if isinstance(value, dict):
             notice(f"--{name} is not valid JSON; read as {json.dumps(value, ensure_ascii=False, default=str)}.")
     if not isinstance(value, dict):

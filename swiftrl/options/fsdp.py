@@ -9,6 +9,7 @@ import yaml
 
 from swiftrl.console import notice
 from swiftrl.errors import UserError, did_you_mean, first_line, require
+from swiftrl.options.extensions import with_offloaded_activations
 from swiftrl.options.flag import BOOLEANS, json_object
 from swiftrl.options.groups.scale import FSDP_PRESETS
 from swiftrl.options.options import Options
@@ -23,7 +24,7 @@ PLUMBING = (
     "state_dict_type", "sync_module_states", "use_orig_params", "backward_prefetch", "forward_prefetch",
     "limit_all_gathers",
 )  # fmt: skip
-KEYS = (*OFFLOAD, *SHARDING, *PLUMBING, "activation_checkpointing")
+KEYS = (*OFFLOAD, *SHARDING, *PLUMBING, "activation_checkpointing", "activation_cpu_offload")
 
 
 def resolve_fsdp(options: Options) -> Options:
@@ -50,6 +51,10 @@ def resolve_fsdp(options: Options) -> Options:
         notice("the config asks for FSDP 1. This run uses FSDP2, which gives the same result.")
     offloads = "offload" in words or any(_is_on(config.get(key)) for key in OFFLOAD)
     checkpointing = _is_on(config.get("activation_checkpointing")) or options.gradient_checkpointing
+    if _is_on(config.get("activation_cpu_offload")):
+        options, checkpointing = with_offloaded_activations(options), True
+    if unread := [key for key in ("transformer_layer_cls_to_wrap", "min_num_params") if config.get(key)]:
+        notice(f"FSDP's {' and '.join(unread)}: no effect, since each layer of the model is sharded on its own.")
     return replace(options, fsdp=FSDP_PRESETS[offloads], fsdp_config={}, gradient_checkpointing=checkpointing)
 
 
@@ -82,6 +87,9 @@ def _read(name: str) -> dict[str, Any]:
     require(os.path.isfile(name), f"--fsdp {name} is neither a preset nor a file.{did_you_mean(name, FSDP_PRESETS)}")
     try:
         record = yaml.safe_load(Path(name).read_bytes())
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"--fsdp {name}{line} is not valid YAML ({error.problem}). Fix that line.") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"--fsdp {name} cannot be read ({first_line(error)}). Give JSON or YAML.") from None
     return record if isinstance(record, dict) else {}

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from swiftrl.options.flag import flags_of
-from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, TeacherFlags
+from swiftrl.options.groups.methods import ChordFlags, GkdFlags, GrpoFlags, PpoFlags, TeacherFlags
 
-RowKind = Literal["conversations", "labelled", "pairs", "prompts"]
+RowKind = Literal["conversations", "labelled", "pairs", "prompts", "texts"]
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,14 @@ DPO_LOSSES = (
 DPO_FLAGS = ("loss_weights", "rpo_alpha", "ld_alpha", "discopop_tau", "precompute_ref_log_probs", "label_smoothing")
 CPO_FLAGS = ("label_smoothing", "cpo_alpha", "simpo_gamma")
 REFERENCE_FREE = "swiftrl.methods.reference_free:ReferenceFreePreference"
+TASK = "swiftrl.methods.task:TaskMethod"
+EMBEDDING_LOSSES = ("infonce", "cosine_similarity", "contrastive", "online_contrastive")
+RERANKER_LOSSES = ("pointwise_reranker", "listwise_reranker")
 
 METHOD_TABLE = {
-    "sft": MethodSpec("swiftrl.methods.sft:Sft", "conversations", lora_dropout=0.05, loss_scale="default"),
+    "sft": MethodSpec(
+        "swiftrl.methods.sft:Sft", "conversations", ("cross_entropy",), lora_dropout=0.05, loss_scale="default",
+    ),
     "infer": MethodSpec("", "prompts", has_sampler=True),  # it trains nothing, but reads rows and samples
     "dpo": MethodSpec(
         "swiftrl.methods.dpo:Dpo", "pairs", DPO_LOSSES, flags=(*DPO_FLAGS, "beta"), needs_beta=True, has_reference=True,
@@ -68,7 +73,7 @@ METHOD_TABLE = {
     ),
     "grpo": MethodSpec(
         "swiftrl.methods.grpo:Grpo", "prompts", ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real"),
-        flags=(*_names(GrpoFlags), *_names(TeacherFlags), "offload_ref_model", "beta"),
+        flags=(*_names(GrpoFlags), *_names(ChordFlags), *_names(TeacherFlags), "offload_ref_model", "beta"),
         has_reference=True, has_sampler=True, has_rewards=True, beta=0.04, truncation_strategy="left",
     ),
     "ppo": MethodSpec(
@@ -79,6 +84,10 @@ METHOD_TABLE = {
         "swiftrl.methods.gkd:Gkd", "conversations", flags=(*_names(GkdFlags), *_names(TeacherFlags), "beta"),
         has_sampler=True, has_teacher=True, beta=0.5,
     ),
+    "seq_cls": MethodSpec(TASK, "texts", ("cross_entropy",), has_score_head=True, lora_dropout=0.05),
+    "embedding": MethodSpec(TASK, "texts", EMBEDDING_LOSSES, lora_dropout=0.05),
+    "reranker": MethodSpec(TASK, "texts", RERANKER_LOSSES, has_score_head=True, lora_dropout=0.05),
+    "generative_reranker": MethodSpec(TASK, "texts", RERANKER_LOSSES, lora_dropout=0.05),
 }  # fmt: skip
-RLHF_TYPES = tuple(name for name in METHOD_TABLE if name not in ("sft", "infer"))
-LOSS_TYPES = tuple(dict.fromkeys(loss for spec in METHOD_TABLE.values() for loss in spec.losses))
+TASKS = tuple(name for name, spec in METHOD_TABLE.items() if spec.path == TASK)
+RLHF_TYPES = tuple(name for name in METHOD_TABLE if name not in ("sft", "infer", *TASKS))

@@ -5,6 +5,7 @@ from functools import partial
 from swiftrl.console import notice
 from swiftrl.options import environment
 from swiftrl.options.groups.evaluation import BenchmarkFlags
+from swiftrl.options.groups.methods import ChordFlags
 from swiftrl.options.groups.rlhf import PoolFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, VllmFlags
 from swiftrl.options.groups.vision import VisionFlags
@@ -65,9 +66,9 @@ def notice_unused_flags(options: Options) -> None:
     unpacked = options.spec.has_sampler
     no_effect(unpacked, "packing packing_length", f"in {method.upper()}, whose batches count completions")
     no_effect(options.has_rewards and not options.dataloader_drop_last, "dataloader_drop_last", f"in {method.upper()}")
-    no_effect(not options.packing and not unpacked, "packing_length", "without --packing")
+    no_effect(not options.packing and not unpacked, "packing_length packing_strategy", "without --packing")
     no_effect(full, f"{ADAPTER_SHAPE} lora_dropout lorap_lr_ratio", "with --tuner_type full")
-    no_effect(not full, FREEZING, "with --tuner_type lora")
+    no_effect(not full, FREEZING, f"with --tuner_type {options.tuner_type}")
     no_effect(options.adapters, ADAPTER_SHAPE, "with --adapters, which brings its own shape")
     named = options.adapters or options.target_regex or "all-linear" not in options.target_modules
     no_effect(named and not full, "freeze_vit freeze_aligner freeze_llm", "on loaded or named adapters")
@@ -120,6 +121,7 @@ def _notice_method_flags(options: Options) -> None:
         (losses & {"cispo", "sapo", "real"}, "epsilon delta", "with this --loss_type"),
         (losses & {"sapo", "real"}, "epsilon_high", "with this --loss_type"),
         ("real" in losses, "importance_sampling_level", "with this --loss_type"),
+        (not options.chord_sft_dataset, " ".join(flags_in(ChordFlags)), "without --chord_sft_dataset"),
         (not options.dynamic_sample, "max_resample_times", "without --dynamic_sample"),
         (not options.sync_ref_model, "ref_model_sync_steps ref_model_mixup_alpha", "without --sync_ref_model"),
         (not (options.has_reference and own_reference), "offload_ref_model", "without a separate reference model"),
@@ -175,7 +177,7 @@ def _notice_scale_flags(options: Options) -> None:
     has_columns = engine == "server" and (options.reward_funcs or options.reward_model)
     no_effect(has_columns, "vllm_server_pass_dataset", "here: rewards run in the trainer, and get every column")
     no_effect(engine == "server" and options.vllm_server_base_url, "vllm_server_host vllm_server_port", "beside a URL")
-    is_whole = unsharded and options.parallel_sizes[1:] == (1, 1)
+    is_whole = unsharded and not options.splits_layers
     no_effect(engine and is_whole, "move_model_batches", "without sharded weights: they are sent a layer at a time")
     no_effect(engine == "colocate" and not options.vllm_enable_lora, "vllm_max_lora_rank", "without --vllm_enable_lora")
     offloading = options.offload_model or options.offload_optimizer

@@ -16,6 +16,7 @@ from swiftrl.options.groups.evaluation import (
     PredictFlags,
     SampleFlags,
 )
+from swiftrl.options.groups.extensions import ExtensionFlags, LossFlags
 from swiftrl.options.groups.inference import (
     BackendFlags,
     CheckpointFlags,
@@ -26,24 +27,26 @@ from swiftrl.options.groups.inference import (
     InferFlags,
     QuantiseFlags,
 )
-from swiftrl.options.groups.methods import GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags, TeacherFlags
+from swiftrl.options.groups.methods import ChordFlags, GkdFlags, GrpoFlags, PpoFlags, PreferenceFlags, TeacherFlags
 from swiftrl.options.groups.model import ModelFlags, SourceFlags, TunerFlags
 from swiftrl.options.groups.planning import AutoFlags, PlanFlags
 from swiftrl.options.groups.rlhf import MethodFlags, PoolFlags, ReferenceFlags, RewardFlags, RolloutFlags, SamplingFlags
 from swiftrl.options.groups.scale import CorrectionFlags, EngineFlags, ParallelFlags, ServerFlags, VllmFlags, ZeroFlags
+from swiftrl.options.groups.tasks import TaskFlags, TaskLossFlags
 from swiftrl.options.groups.training import CheckingFlags, OutputFlags, SpeedFlags, TrainingFlags
 from swiftrl.options.groups.vision import VisionFlags
-from swiftrl.options.method_table import METHOD_TABLE, MethodSpec, RowKind
+from swiftrl.options.method_table import METHOD_TABLE, TASKS, MethodSpec, RowKind
 from swiftrl.redact import redacted_flag
 
 COMMON = (
     SourceFlags, ModelFlags, TunerFlags, DataFlags, TemplateFlags, VisionFlags, TrainingFlags, SpeedFlags, ZeroFlags,
-    ParallelFlags, AutoFlags, OutputFlags, PredictFlags, MetricFlags, BenchmarkFlags, CheckingFlags,
+    ParallelFlags, AutoFlags, OutputFlags, PredictFlags, MetricFlags, BenchmarkFlags, LossFlags, ExtensionFlags,
+    TaskFlags, CheckingFlags,
 )  # fmt: skip
 EPISODES = (SchedulerFlags, ToolFlags, SandboxFlags)
 RLHF = (
     PreferenceFlags, ReferenceFlags, RolloutFlags, GrpoFlags, PpoFlags, GkdFlags, SamplingFlags, RewardFlags, PoolFlags,
-    TeacherFlags, *EPISODES, VllmFlags, EngineFlags, CorrectionFlags,
+    ChordFlags, TeacherFlags, *EPISODES, VllmFlags, EngineFlags, CorrectionFlags,
 )  # fmt: skip
 LOADING = subset(
     "Loading and sampling",
@@ -54,7 +57,7 @@ LOADING = subset(
 PROMPTING = subset(
     "Rows and prompts",
     (DataFlags, TemplateFlags),
-    without="streaming shuffle_buffer_size loss_scale packing packing_length add_non_thinking_prefix "
+    without="streaming shuffle_buffer_size loss_scale packing packing_length packing_strategy add_non_thinking_prefix "
     "interleave_prob stopping_strategy",
 )
 IMAGES = subset("Images", (VisionFlags,), "max_pixels processor_kwargs norm_bbox")
@@ -84,31 +87,33 @@ CALIBRATION = subset(
 OLLAMA = subset("Defaults in the Modelfile", (DecodingFlags, DEFAULTS), without="max_new_tokens")
 FORMATS = (QuantiseFlags, BNB, CALIBRATION, OLLAMA)
 RUNNING = (SourceFlags, CheckpointFlags, BackendFlags, DecodingFlags, LOADING, IMAGES, SERVING, CheckingFlags)
+LENGTH = subset("Long texts, for a --task_type", (TemplateFlags,), "max_length truncation_strategy")
 ON_ROWS = (*RUNNING, PROMPTING, SCORING)
 AGENTS = (SchedulerFlags, PLAYING, SandboxFlags)
 GENERATING_COMMANDS = ("infer", "sample", "compare", "eval")
 AFTER_TRAINING: dict[str, tuple[type, ...]] = {
-    "infer": (InferFlags, GroupFlags, MetricFlags, *ON_ROWS, *AGENTS),
+    "infer": (InferFlags, GroupFlags, MetricFlags, *ON_ROWS, *AGENTS, TaskFlags),
     "sample": (SampleFlags, CandidateFlags, CHOOSING, BATCHES, *ON_ROWS, SandboxFlags),
     "compare": (CompareFlags, COMPARED, GroupFlags, BATCHES, *ON_ROWS, *AGENTS),
     "eval": (BenchmarkFlags, EvalFlags, ASKING, *RUNNING),
-    "export": (SourceFlags, CheckpointFlags, ExportFlags, *FORMATS, TEMPLATE, CheckingFlags),
+    "export": (SourceFlags, CheckpointFlags, ExportFlags, *FORMATS, TEMPLATE, TaskFlags, CheckingFlags),
     "deploy": (
         SourceFlags, CheckpointFlags, BackendFlags, ServerFlags, DecodingFlags, DEFAULTS, TEMPLATE, SERVING,
-        DeployFlags, CheckingFlags,
+        DeployFlags, TaskFlags, LENGTH, CheckingFlags,
     ),
 }  # fmt: skip
 FLAG_GROUPS: dict[str, tuple[type, ...]] = {
-    "sft": (*COMMON, GENERATING, SCORING),
+    "sft": (*COMMON, TaskLossFlags, GENERATING, SCORING),
     "pt": (*COMMON, GENERATING, SCORING),
     "rlhf": (MethodFlags, *COMMON, *RLHF),
     "rollout": (SourceFlags, ServerFlags, EngineFlags, SchedulerFlags, CheckingFlags),
     # `data` takes every training flag, so that a training command can be previewed by changing one word.
-    "data": (PreviewFlags, MethodFlags, *COMMON, *RLHF),
+    "data": (PreviewFlags, MethodFlags, *COMMON, TaskLossFlags, *RLHF),
     **AFTER_TRAINING,
 }
 PLANNED_TURNS = 4  # of a multi-turn episode without --max_turns
 PLANNED_OBSERVATION = 64, 256  # tokens; between these, the memory plan takes an observation to be as long as a reply
+LORA = ("lora", "lora_llm")  # values of --tuner_type
 UNRECORDED = ("print_config", "api_key", "hub_token")
 
 
@@ -134,7 +139,7 @@ class Options(
     GkdFlags, SamplingFlags, RewardFlags, VisionFlags, ZeroFlags, VllmFlags, EngineFlags, CorrectionFlags, ServerFlags,
     AutoFlags, PlanFlags, PoolFlags, TeacherFlags, CheckpointFlags, BackendFlags, InferFlags, ExportFlags,
     SchedulerFlags, ToolFlags, SandboxFlags, MetricFlags, PredictFlags, BenchmarkFlags, EvalFlags, SampleFlags,
-    QuantiseFlags, DeployFlags, ParallelFlags,
+    QuantiseFlags, DeployFlags, ParallelFlags, TaskFlags, TaskLossFlags, LossFlags, ExtensionFlags, ChordFlags,
 ):  # fmt: skip
     """All flags in one flat record, because args.json is flat and reward plugins read them as `args.<flag>`.
 
@@ -156,6 +161,8 @@ class Options(
     data_fingerprint: str | None = None  # of the rows' tokens and columns
     target_fingerprint: str | None = None  # of their labels, loss weights and media
     template_time: str | None = None  # the current time as the chat template sees it, in ISO format
+    has_audio: bool = False  # in the data; only then do the --freeze_* flags apply to the audio parts
+    is_thinker: bool = False  # the model is the part of an Omni model that writes text
     trained_on_reasoning: bool = False  # true of this run or of its checkpoint; thinking is then on at inference
     template_decides_thinking: bool = False  # true for checkpoints whose args.json has no `preserve_thinking`
 
@@ -164,7 +171,18 @@ class Options(
         return self.command not in AFTER_TRAINING
 
     @property
+    def has_task(self) -> bool:
+        """Whether the model classifies, embeds or reranks, and so writes no text."""
+        return self.task_type in TASKS
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.tuner_type != "full"
+
+    @property
     def method(self) -> str:
+        if self.has_task:
+            return self.task_type
         if self.command in GENERATING_COMMANDS:
             return "infer"
         return self.rlhf_type if self.command == "rlhf" or "rlhf_type" in self.given else "sft"
@@ -253,7 +271,8 @@ class Options(
 
         TRL loads full tuning's reference, unless that must first be given a longer context, or be sharded or split.
         """
-        is_changed = self.rope_scaling or self.fsdp or self.sequence_parallel_size * self.expert_parallel_size > 1
+        is_split = self.fsdp or self.sequence_parallel_size * self.expert_parallel_size > 1
+        is_changed = self.rope_scaling or self.is_thinker or is_split
         not_by_trl = self.ref_adapters or (is_changed and self.has_reference)
         return bool(self.ref_model or (not_by_trl and self.tuner_type == "full"))
 
@@ -297,8 +316,16 @@ class Options(
 
     @property
     def has_token_budget(self) -> bool:
-        """Whether swiftrl may size micro-batches in tokens. Not with label smoothing, which builds full logits."""
-        return not (self.micro_batch_term or self.router_aux_loss_coef or self.label_smoothing_factor)
+        """Whether swiftrl may size micro-batches in tokens. Not if the loss needs full logits."""
+        return not (self.micro_batch_term or self.router_aux_loss_coef or self.needs_full_logits)
+
+    @property
+    def has_plugin_loss(self) -> bool:
+        return self.command != "rlhf" and not set(self.loss_type) <= set(self.spec.losses)
+
+    @property
+    def needs_full_logits(self) -> bool:
+        return bool(self.label_smoothing_factor) or (self.has_plugin_loss and not self.has_task)
 
     @property
     def world_size(self) -> int:
@@ -308,6 +335,16 @@ class Options(
     def parallel_sizes(self) -> tuple[int, int, int]:
         """Sequence, tensor and expert."""
         return self.sequence_parallel_size, self.deepspeed_autotp_size, self.expert_parallel_size
+
+    @property
+    def splits_layers(self) -> bool:
+        """Whether ranks hold parts of layers, under tensor or expert parallelism."""
+        return self.deepspeed_autotp_size * self.expert_parallel_size > 1
+
+    @property
+    def context_cap(self) -> int | None:
+        """The user's limit on the context's size."""
+        return self.context_limit or self.max_model_len
 
     @property
     def model_parallel_size(self) -> int:
@@ -339,7 +376,8 @@ class Options(
     @property
     def unfrozen_parts(self) -> set[str]:
         """The parts of a vision-language model that no --freeze_* flag freezes."""
-        return {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
+        parts = {part for part in ("vit", "aligner", "llm") if not getattr(self, f"freeze_{part}")}
+        return parts | {f"audio_{part}" for part in parts - {"llm"} if self.has_audio}
 
     def as_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in flags_in(*FLAG_GROUPS[self.command]) if name not in UNRECORDED}

@@ -52,7 +52,7 @@ def _fsdp_problems(options: Options, ranks: int) -> Iterator[str]:
         yield "--fsdp cannot shard quantised weights. Leave out --quant_bits, or use --deepspeed zero2."
     if options.fp16 or options.torch_dtype == "float16":
         yield "--fsdp has no loss scaling for float16. Use --torch_dtype bfloat16, or --deepspeed zero3."
-    if options.tuner_type == "lora" and not options.ref_model and options.ref_adapters not in ([], options.adapters):
+    if options.has_adapters and not options.ref_model and options.ref_adapters not in ([], options.adapters):
         yield "--fsdp cannot add --ref_adapters to a sharded model. Name their base with --ref_model."
     if options.optim not in FSDP_OPTIMIZERS:
         yield f"--fsdp cannot shard --optim {options.optim}. Use one of {', '.join(FSDP_OPTIMIZERS)}."
@@ -64,10 +64,10 @@ def _fsdp_problems(options: Options, ranks: int) -> Iterator[str]:
 
 def _split_weight_problems(options: Options, flag: str) -> Iterator[str]:
     """DeepSpeed's AutoTP and AutoEP replace a model's layers with layers that hold a part of the weights."""
-    if options.tuner_type == "lora" and options.deepspeed_autotp_size > 1:
+    if options.has_adapters and options.deepspeed_autotp_size > 1:
         yield f"{flag} cannot split layers that have adapters. Add --tuner_type full, or use --fsdp fsdp2 instead."
     # ZeRO-1 and ZeRO-2 refuse a mixture whose experts do not train.
-    stages = [0] if options.tuner_type == "lora" and options.expert_parallel_size > 1 else [1, 2]
+    stages = [0] if options.has_adapters and options.expert_parallel_size > 1 else [1, 2]
     if options.fsdp or not options.deepspeed or zero_stage(options) not in (*stages, None):
         presets = " or ".join(f"zero{stage}" for stage in stages)
         yield f"{flag} with --tuner_type {options.tuner_type} needs --deepspeed {presets}. Use that."

@@ -8,6 +8,7 @@ from swiftrl.errors import UserError, did_you_mean
 from swiftrl.options import unsupported
 from swiftrl.options.checks import check
 from swiftrl.options.config_file import with_config_file
+from swiftrl.options.extensions import SWIFT_TUNER_FLAGS
 from swiftrl.options.flag import DERIVED, Flag, flags_of
 from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.groups.planning import PlanFlags
@@ -15,7 +16,7 @@ from swiftrl.options.options import FLAG_GROUPS, Options, flags_in
 from swiftrl.options.resolve import resolve
 
 SUMMARIES = {
-    "sft": "Supervised fine-tuning on conversations.",
+    "sft": "Supervised fine-tuning on conversations, or of a classifier, an embedding or a reranker.",
     "pt": "Continued pre-training: sft on plain text, learning every token.",
     "rlhf": "Learn from preferences, rewards or a teacher, or train a reward model.",
     "plan": "Say whether a training command fits, where its memory and time go, and which layout is fastest.",
@@ -38,7 +39,7 @@ ARGUMENTS = {
     "plan": "sft|pt|rlhf|train ...", "report": "RUN [RUN ...]", "compare": "[BEFORE] AFTER",
 }  # fmt: skip
 SHOWN_BY_DATA = {*flags_in(PreviewFlags, DataFlags, TemplateFlags), "model", "rlhf_type", "use_hf"}
-SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox"}
+SHOWN_BY_DATA |= {"max_pixels", "processor_kwargs", "norm_bbox", "task_type"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,6 +67,8 @@ def parse(argv: list[str], planning: bool = False) -> Options:
             values[name] = flags[name].read(getattr(namespace, name))
         except UserError as problem:
             problems.append(str(problem))
+    if "tuner_kwargs" in flags:
+        extra = _fold_tuner_flags(extra, values)
     problems = sorted(problems) + unsupported.problems(extra, command, flags, values.get("ignore_args_error", False))
     if problems:
         raise UserError("\n".join(problems))
@@ -76,6 +79,21 @@ def parse(argv: list[str], planning: bool = False) -> Options:
     options = resolve(options)
     check(options, planning)
     return options
+
+
+def _fold_tuner_flags(extra: list[str], values: dict[str, Any]) -> list[str]:
+    """Move ms-swift's flags for PEFT's tuners, such as --vera_rank, into `values`. Returns the other arguments."""
+    parser = Parser(prog="swiftrl", allow_abbrev=False, add_help=False)
+    for name, setting in SWIFT_TUNER_FLAGS.items():
+        parser.add_argument(f"--{name}", dest=setting, type=number, default=argparse.SUPPRESS)
+    settings, rest = parser.parse_known_args(extra)
+    if vars(settings):
+        values["tuner_kwargs"] = vars(settings) | values.get("tuner_kwargs", {})
+    return rest
+
+
+def number(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
 
 
 def split_hardware(words: list[str]) -> tuple[Options, list[str]]:
@@ -121,10 +139,11 @@ def build_parser(chosen: str | None = None) -> Parser:
 
 
 def _add_flags(section: argparse._ArgumentGroup, group: type, command: str) -> None:
+    own = flags_in(*FLAG_GROUPS.get(command, ()))  # in training, --eval_metric is a flag, and elsewhere an alias
     for flag in flags_of(group):
         shown = command != "data" or flag.name in SHOWN_BY_DATA
         section.add_argument(
-            *(f"--{spelling}" for spelling in (flag.name, *flag.spec.aliases)),
+            *(f"--{spelling}" for spelling in (flag.name, *(a for a in flag.spec.aliases if a not in own))),
             default=argparse.SUPPRESS,
             help=describe(flag).replace("%", "%%") if shown else argparse.SUPPRESS,
             metavar={bool: "BOOL", int: "N", float: "X", str: "TEXT", dict: "JSON"}[flag.kind],

@@ -5,7 +5,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from swiftrl.errors import require
-from swiftrl.options.options import Options
+from swiftrl.options.extensions import projection_package
+from swiftrl.options.options import LORA, Options
 from swiftrl.options.stored import adapter_config
 from swiftrl.options.zero import zero_config
 
@@ -17,6 +18,8 @@ def check_ready(options: Options) -> None:
         check_metric(options)
     if options.quant_method:
         require_package("bitsandbytes", "--quant_method bnb")
+    if package := projection_package(options):
+        require_package(package, f"--optim {options.optim}")
     if options.deepspeed:
         require_package("deepspeed", "--deepspeed")
         zero_config(options)
@@ -31,10 +34,18 @@ def check_ready(options: Options) -> None:
     for name in ("adapters", "ref_adapters", "reward_adapters", "teacher_adapters"):
         for folder in getattr(options, name):
             adapter_config(folder, f"--{name}")
+    for folder in options.adapters:
+        kind = str(adapter_config(folder).get("peft_type")).lower()
+        require(
+            kind == ("lora" if options.tuner_type in LORA else options.tuner_type),
+            f"--adapters {folder} is not a {'LoRA' if options.tuner_type in LORA else options.tuner_type} adapter. "
+            f"Add --tuner_type {kind}.",
+        )
     task_types = [adapter_config(folder).get("task_type") for folder in options.adapters]
     require(
         options.spec.has_score_head or "SEQ_CLS" not in task_types,
-        "--adapters holds a reward model. Pass it as --reward_model, or continue it with --rlhf_type rm.",
+        "--adapters holds a reward model or a classifier. Pass it as --reward_model, or continue it with --rlhf_type "
+        "rm or its --task_type.",
     )
 
 

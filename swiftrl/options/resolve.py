@@ -11,10 +11,12 @@ from swiftrl.errors import UserError, first_line, require
 from swiftrl.hubs import HUB_ID, download
 from swiftrl.options import environment
 from swiftrl.options.agents import resolve_agent
+from swiftrl.options.extensions import resolve_extensions
 from swiftrl.options.flag import BOOLEANS, DERIVED
 from swiftrl.options.fsdp import resolve_fsdp
 from swiftrl.options.options import Options, Quantisation
 from swiftrl.options.stored import adapter_config, inherit, own_checkpoint, recorded_base, restore, restore_data
+from swiftrl.options.tasks import resolve_task
 from swiftrl.options.zero import with_sizes_of_config
 
 GLOBAL_BATCH = 16
@@ -32,7 +34,7 @@ def resolve(options: Options) -> Options:
     options = _find_adapters(options)
     if not options.trains:
         options = _resolve_use(options)
-    options = _fold_synonyms(options)
+    options = _fold_synonyms(resolve_extensions(resolve_task(options)))
     options = _resolve_model(options)
     options = resolve_agent(_resolve_method(options))
     if options.trains:
@@ -103,9 +105,9 @@ def _resolve_use(options: Options) -> Options:
         method, bits = options.target.quant_method, options.target.quant_bits
         suffix = f"{method}-int{bits}" if method and method != "fp8" else method
         options = _default(options, output_dir=f"{trained}-{suffix or ('ollama' if options.to_ollama else 'merged')}")
-    backend = "vllm" if options.command == "deploy" and find_spec("vllm") else "transformers"
+    backend = "vllm" if options.command == "deploy" and find_spec("vllm") and not options.has_task else "transformers"
     options = _default(options, infer_backend=backend)
-    return replace(options, use_vllm=options.infer_backend == "vllm")
+    return replace(options, use_vllm=options.infer_backend == "vllm" and not options.has_task)
 
 
 def _split_target(options: Options) -> Options:
@@ -256,7 +258,7 @@ def _resolve_evaluation(options: Options) -> Options:
     )
     best = options.metric_for_best_model or ""
     # transformers takes a metric to be better when higher, unless its name ends in `loss`.
-    if options.greater_is_better is None and ("loss_" in best or best.endswith("teacher_kl")):
+    if options.greater_is_better is None and ("loss_" in best or best.endswith(("teacher_kl", "mse", "mae"))):
         options = replace(options, greater_is_better=False)
     return options
 

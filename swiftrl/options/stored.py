@@ -16,10 +16,13 @@ from swiftrl.checkpoints import MANIFEST, missing_file, read_record
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.options import environment
 from swiftrl.options.config_file import as_text
+from swiftrl.options.groups.tasks import TaskFlags
+from swiftrl.options.method_table import TASKS
 from swiftrl.options.options import COMMON, Options, flags_in
 
 PROMPTING = "system use_chat_template enable_thinking response_prefix max_pixels processor_kwargs norm_bbox"
 BASE = "model_revision quant_method quant_bits bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_compute_dtype"
+TASK = " ".join(flags_in(TaskFlags))
 DATA = "val_dataset columns disable_auto_column_mapping dataset_encoding dataset_dir model_name model_author"
 
 
@@ -76,6 +79,9 @@ def restore(options: Options) -> Options:
     args = stored_args(checkpoint_of(options))
     options = _take(options, args, f"torch_dtype {PROMPTING}")
     options = _take_thinking(options, args)
+    if args.get("task_type") in TASKS and not args.get("rlhf_type"):  # ms-swift calls a reward model seq_cls
+        cuts_texts = args.get("truncation_strategy") in ("left", "right", "proportional")
+        options = _take(options, args, f"{TASK} {'max_length truncation_strategy' * cuts_texts}")
     if isinstance(variables := args.get("env"), dict):
         media = {name: variables[name] for name in environment.MEDIA.split() if name in variables}
         environment.export(media, "args.json", overwrite=False)
@@ -122,6 +128,8 @@ def inherit(options: Options) -> Options:
     folder = checkpoint_of(options)
     args = read_record(folder / "args.json") if folder else {}
     options = _take(options, args, "system norm_bbox")
+    if options.has_task and args.get("task_type") == options.task_type:
+        options = _take(options, args, "pooling use_chat_template")
     options = take_rope_scaling(_take_swift_tokens(options, args))
     if options.has_sampler:
         options = _take(options, args, "enable_thinking")

@@ -15,7 +15,7 @@ from swiftrl.options.options import AFTER_TRAINING, FLAG_GROUPS, flags_in
 AS_IT_IS: dict[str, str | bool] = {
     "do_train": True, "average_tokens_across_devices": True, "safe_serialization": True, "save_safetensors": True,
     "tuner_backend": "peft", "lora_dtype": "float32",
-    "template_backend": "jinja", "train_sampling_strategy": "random", "packing_strategy": "binpack",
+    "template_backend": "jinja", "train_sampling_strategy": "random",
     "num_beams": "1", "sampler_type": "sample", "eval_backend": "Native", "resume": True,
 }  # fmt: skip
 
@@ -33,6 +33,7 @@ NO_EFFECT = {
         "ref_model_type reward_model_type teacher_model_type reward_template check_model"
     ),
     "--enable_channel_loss finds the channels in the data": "channels",
+    "one optimizer makes the same update": "galore_optim_per_parameter",
     "nothing is compiled": "torch_compile*",
     "entropy and token counts are always logged": "log_entropy include_num_input_tokens_seen include_tokens_per_second",
     "evaluation runs if there is validation data, and keeps no logits": (
@@ -53,21 +54,22 @@ NO_EFFECT = {
 
 # Maps advice on what to do instead to the patterns of the unsupported flags' names.
 UNSUPPORTED = {
-    "Use --tuner_type lora (with --use_dora or --use_rslora) or full.": (
-        "tuner_backend use_swift_lora use_galore galore_* optim_target_modules lisa_* adalora_* boft_* vera_* reft_* "
-        "llamapro_* fourier_* adapter_act adapter_length lora_ga_* optimizer use_unsloth use_badam use_apollo"
+    "Use --tuner_type lora, full, or one of PEFT's; docs/tuners.md lists them.": (
+        "tuner_backend use_swift_lora adalora_* reft_* llamapro_* adapter_act adapter_length lora_ga_* use_unsloth "
+        "use_badam"
     ),
+    "Use --optim apollo_adamw.": "use_apollo",
+    "Use GaLore's own --galore_rank, --galore_scale, --galore_proj_type and --galore_update_proj_gap.": "galore_*",
     "Leave it out: adapters are kept in float32.": "lora_dtype",
     "Use --deepspeed, --fsdp or --sequence_parallel_size; docs/scaling.md says which.": (
         "fsdp_* device_map max_memory parallelism_config accelerator_config use_ray device_groups"
     ),
-    "Only --task_type causal_lm is trained.": "num_labels problem_type mrl_dims",
     "Use --multi_turn_scheduler; docs/agents.md shows one.": "multi_turn_func",
     "Use --max_turns, which counts the model's replies.": "max_tool_calling_iterations",
     "Leave it out: each token is sampled freely.": "structured_outputs_regex num_beams",
     "Use the built-in sampler, or --use_vllm true.": "use_lmdeploy lmdeploy_*",
-    "Leave it out, and pick a method with --rlhf_type.": ("chord_* rlsd_* sdar_* advantage_reweight teacher_*"),
-    "Leave it out: the loss is the mean cross-entropy of the step's tokens.": "loss_type average_tokens_across_devices",
+    "Leave it out, and pick a method with --rlhf_type.": "rlsd_* sdar_* advantage_reweight teacher_*",
+    "Leave it out: the loss is the mean cross-entropy of the step's tokens.": "average_tokens_across_devices",
     "Save the changed model to a folder, and give that as --model.": "init_strategy resize_vocab",
     "Leave it out: the chat template renders each turn, and --chat_template gives another.": (
         "template_backend disable_ignore_empty_think"
@@ -76,13 +78,11 @@ UNSUPPORTED = {
     "Use --max_new_tokens, --temperature and the other sampling flags.": "generation_*",
     "Give the flags themselves, or a config file.": "load_args load_data_args load_dataset_config",
     "Use --model or --adapters.": "ckpt_dir lora_modules",
-    "Use --num_train_epochs.": "max_epochs",
     "Use --max_tokens_per_micro_batch.": "auto_find_batch_size",
     "Upload a checkpoint with `swiftrl export --push_to_hub true`.": "push_to_hub hub_*",
     "Use swanlab's own SWANLAB_* variables.": "swanlab_*",
     "Leave it out.": (
-        "tools_prompt callbacks enable_jit_checkpoint use_flash_ckpt download_mode packing_strategy do_train "
-        "safe_serialization save_safetensors"
+        "tools_prompt enable_jit_checkpoint use_flash_ckpt download_mode do_train safe_serialization save_safetensors"
     ),
 }
 
@@ -149,8 +149,8 @@ def problems(words: list[str], command: str, known: Collection[str], forgiving: 
         elif suggestion:
             if name in AS_IT_IS or text.lower() not in ("false", "none", "null"):  # switching it off is no error
                 found.append(f"--{name} is not supported. {suggestion}")
-        elif name in flags_in(*FLAG_GROUPS["rlhf"]):
-            found.append(f"--{name} is a flag of `swiftrl rlhf`, not of `swiftrl {command}`.")
+        elif owner := next((other for other in ("rlhf", "sft") if name in flags_in(*FLAG_GROUPS[other])), None):
+            found.append(f"--{name} is a flag of `swiftrl {owner}`, not of `swiftrl {command}`.")
         else:
             nearest = did_you_mean(name, known).replace("mean ", "mean --")
             complaint = f"there is no flag --{name}.{nearest or f' See `swiftrl {command} --help`.'}"

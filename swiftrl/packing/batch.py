@@ -163,6 +163,9 @@ def _padded_rows(
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     inputs: dict[str, object] = {"input_ids": ids, "attention_mask": mask}
     inputs |= padded_inputs(model, [sequence.media for sequence in sequences], mask, mode.features)
+    if any(sequence.second_segment for sequence in sequences):
+        starts = torch.tensor([sequence.second_segment or len(sequence.ids) for sequence in sequences])
+        inputs["token_type_ids"] = (torch.arange(ids.size(1)) >= starts[:, None]) * mask
     output_index = [row * ids.size(1) + position for row, s in enumerate(sequences) for position in s.output_positions]
     return inputs, output_index, mask
 

@@ -6,7 +6,7 @@ The head runs inside the model's own call, so that DDP and DeepSpeed see it as p
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -15,6 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from swiftrl.model.families import needs_eager_attention
 from swiftrl.model.head import Head, hidden_state_head
 from swiftrl.model.parts import decoder_of, run_backbone, text_part
+from swiftrl.model.task_head import TaskHead
 from swiftrl.packing import prefix_cache, row_shard
 from swiftrl.packing.attention_interface import EAGER_NAME, NAME
 from swiftrl.packing.batch import PackedBatch, pack
@@ -24,6 +25,7 @@ from swiftrl.packing.recurrent_layers import install_adapters
 from swiftrl.packing.sequence import TokenSequence
 
 KEYWORD = "swiftrl_head"  # of a model's call
+ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 ModelCall = Callable[..., dict[str, Tensor]]  # a model that went through `use_mode`, with any wrappers around it
 
 
@@ -110,6 +112,21 @@ def _accept_heads(model: PreTrainedModel) -> None:
             logits = tuple(map(shard.all_tokens, logits)) if shard else logits
             values["aux_loss"] = _router_loss(model, logits, request.repeats)
         return values
+
+    model.forward = forward_with_head
+
+
+def accept_encoder_heads(model: PreTrainedModel) -> None:
+    """Make a BERT-like model ready for padded batches. It numbers the positions itself, since not all start at 0."""
+    plain_forward = model.forward
+
+    @functools.wraps(plain_forward)
+    def forward_with_head(*args: object, **keywords: Any) -> object:
+        request = keywords.pop(KEYWORD, None)
+        if not isinstance(request, HeadRequest):
+            return plain_forward(*args, **keywords)
+        inputs = {name: keywords[name] for name in ENCODER_INPUTS if keywords.get(name) is not None}
+        return {"outputs": cast(TaskHead, request.head).of_encoder(plain_forward, inputs)[: len(request.targets)]}
 
     model.forward = forward_with_head
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 from swiftrl.data.media.inputs import Media, MediaTensors
 from swiftrl.model import tower
 from swiftrl.model.families import CAUSAL, image_attention
-from swiftrl.model.parts import placeholder_ids
+from swiftrl.model.parts import audio_token_id, placeholder_ids
 from swiftrl.packing.attention import SegmentAttention
 from swiftrl.packing.tree import Segment, Span
 
@@ -33,7 +34,7 @@ def segment_attention(
     """Attention over these segments, each of which holds all of its entry in `media`."""
     rule = image_attention(model.config) or CAUSAL
     if rule != CAUSAL:
-        placeholders = placeholder_ids(model.config)
+        placeholders = [token for token in placeholder_ids(model.config) if token != audio_token_id(model.config)]
         segments = [
             replace(segment, images=_image_spans(own, placeholders)) if own else segment
             for segment, own in zip(segments, media, strict=True)
@@ -98,10 +99,22 @@ def token_types(model: PreTrainedModel, media: RowMedia) -> set[str]:
     return given & inspect.signature(model.base_model.forward).parameters.keys()
 
 
+def _for_omni(inputs: dict[str, Any], media: Media) -> dict[str, Any]:
+    """The arguments of `get_rope_index` in Qwen's Omni models, which differ from those of their `forward`."""
+    frames = [item.inputs["feature_attention_mask"].sum() for item in media.items if item.modality == "audio"]
+    return {name: value for name, value in inputs.items() if name.endswith("_thw")} | {
+        "attention_mask": torch.ones_like(media.ids)[None],
+        "audio_seqlens": torch.tensor(frames),
+        "second_per_grids": inputs.get("video_second_per_grid"),
+    }
+
+
 def _rope_table(model: PreTrainedModel, media: Media) -> Tensor:
     if media.positions is None:
-        names = {name for item in media.items for name in item.inputs if not name.startswith("pixel_values")}
-        grids = {name: torch.cat([item.inputs[name] for item in media.items if name in item.inputs]) for name in names}
-        types = {name: values[None] for name, values in media.token_types.items()}
-        media.positions = model.base_model.get_rope_index(input_ids=media.ids[None], **types, **grids)[0][:, 0]
+        names = {name for item in media.items for name in item.inputs if "grid" in name}
+        inputs = {name: torch.cat([item.inputs[name] for item in media.items if name in item.inputs]) for name in names}
+        inputs |= {name: values[None] for name, values in media.token_types.items()}
+        if audio_token_id(model.config):
+            inputs = _for_omni(inputs, media)
+        media.positions = model.base_model.get_rope_index(input_ids=media.ids[None], **inputs)[0][:, 0]
     return media.positions

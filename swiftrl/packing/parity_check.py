@@ -166,6 +166,7 @@ def _from_logits(model: PreTrainedModel, sequence: TokenSequence, temperature: f
     ids = torch.tensor([sequence.ids], device=model.device)
     completion = ids[0, sequence.prompt_length :]
     media = media_inputs(model, [sequence.media], torch.ones_like(ids), features=False)
+    media |= {"attention_mask": torch.ones_like(ids)} if media else {}  # Omni counts M-RoPE's positions only with one
     try:
         logits = model(input_ids=ids, use_cache=False, **media).logits[0, -len(completion) - 1 : -1]
     except (ValueError, TypeError, IndexError, RuntimeError) as error:

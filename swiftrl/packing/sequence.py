@@ -18,6 +18,7 @@ class TokenSequence:
     media: Media | None = None
     in_router_loss: bool = False  # a mixture's router loss reads every token, so then none is left out
     is_branch: bool = False  # one of an episode's several sequences, each of which repeats much of the one before
+    second_segment: int = 0  # for a BERT-like model, where token type 1 begins; 0 if it has none
 
     @classmethod
     def from_labels(cls, ids: list[int], labels: list[int], media: Media | None = None) -> "TokenSequence":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import ceil
 from statistics import median_high
 
@@ -39,13 +39,13 @@ class Lengths:
     common_start: int = 0  # tokens that a typical row shares with others, such as a system prompt
 
 
-def sampled(rows: Dataset, sizes: numpy.ndarray, image_ids: Sequence[int]) -> Lengths:
+def sampled(rows: Dataset, sizes: numpy.ndarray, image_ids: Sequence[int], options: Options) -> Lengths:
     """`rows` are tokenised examples, and `sizes` the tokens of each."""
     order = numpy.argsort(sizes, kind="stable")
     indices = order[numpy.linspace(0, len(order) - 1, min(SAMPLE, len(order))).round().astype(int)]
     examples = [rows[int(index)] for index in indices]
-    typical = [_row(example, image_ids) for example in examples]
-    longest = max((_row(rows[int(index)], image_ids) for index in order[-16:]), key=lambda row: row.longest)
+    typical = [_row(example, image_ids, options) for example in examples]
+    longest = max((_row(rows[int(index)], image_ids, options) for index in order[-16:]), key=lambda row: row.longest)
     prompts = sorted(_ids(example)[: row.prompt] for example, row in zip(examples, typical, strict=True))
     starts = [] if longest.images else [common_length(list(pair)) for pair in pairwise(prompts)]
     return Lengths(tuple(typical), longest, "in the data", median_high(starts or [0]))
@@ -55,9 +55,15 @@ def _ids(example: Example) -> list[int]:
     return example.get("prompt") or example["input_ids"]
 
 
-def _row(example: Example, image_ids: Sequence[int]) -> RowLengths:
+def _row(example: Example, image_ids: Sequence[int], options: Options) -> RowLengths:
     ids = _ids(example)
     images = sum(map(ids.count, image_ids))
+    if options.has_task:
+        texts = [ids[start:end] for start, end in pairwise(accumulate(example["lengths"], initial=0))]
+        if "reranker" in options.task_type:
+            texts = sorted(texts, key=len)[-1 - options.max_negative_samples :]
+        prompt = min(common_length(texts), *(len(text) - 1 for text in texts))
+        return RowLengths(prompt, tuple(len(text) - prompt for text in texts), len(texts), images)
     sides = [example[name] for name in ("labels", "rejected_labels") if name in example]
     starts = [next((i for i, label in enumerate(side) if label != IGNORED), len(side)) for side in sides]
     prompt = min(starts, default=len(ids))
@@ -75,6 +81,11 @@ def at_limits(options: Options, sizes: Sizes) -> Lengths:
         row = RowLengths(prompt, (), 0, _images(options, sizes, prompt))
         return Lengths((row,), row, origin)
     images = _images(options, sizes, limit // 2)
+    if options.has_task:
+        texts = {"seq_cls": 1, "embedding": 2 + (options.infonce_hard_negatives or 0)}
+        count = texts.get(options.task_type, 1 + options.max_negative_samples)
+        row = RowLengths(max(1, images), (limit - max(1, images),) * count, count, images)
+        return Lengths((row,), row, origin)
     sides = 2 if options.row_kind == "pairs" else 1
     rows = [RowLengths(p, (limit - p,) * sides, (limit - p) * sides, images) for p in (limit // 2, max(1, images))]
     return Lengths((rows[0],), rows[1], origin)

@@ -44,7 +44,7 @@ def _engines(job: Job, given: Layout, ranks: int, cluster: Cluster, free: Collec
     )
     if stays_whole or options.quant_method or options.init_weights.startswith(("pissa", "olora")):
         presets = [name for name in presets if "zero3" not in name]
-    if options.tuner_type == "lora" and job.policy.divisors.expert.count > 1 and ranks > 1:
+    if options.has_adapters and job.policy.divisors.expert.count > 1 and ranks > 1:
         presets.append("zero0")  # for expert parallelism
     pure_half = options.torch_dtype != "float32" and not (options.bf16 or options.fp16)
     if pure_half or (options.save_only_model and options.load_best_model_at_end):

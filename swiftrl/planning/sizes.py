@@ -18,7 +18,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.model.merged import is_plain_lora
 from swiftrl.model.parts import Parts, backbone_end, decoder_of, has_dense_mlp
 from swiftrl.model.source import ModelSource
-from swiftrl.model.tuner import freeze, lora_config
+from swiftrl.model.tuner import freeze, new_adapter_config
 from swiftrl.options.options import Options
 from swiftrl.planning.layers import Stack, guessed, layers_of, stacked, traced
 
@@ -134,7 +134,7 @@ def _weightless(options: Options, source: ModelSource, trains: bool, scores: boo
             config.num_labels = 1
             return AutoModelForSequenceClassification.from_config(config, **settings).requires_grad_(False)
         model = source.auto_class.from_config(config, **settings)
-        adapters = lora_config(options, source, model, scores) if trains else None
+        adapters = new_adapter_config(options, source, model, scores) if trains else None
         if scores:
             model.get_output_embeddings().weight = model.get_input_embeddings().weight
             model.score = nn.Linear(model.get_input_embeddings().weight.size(1), 1, bias=False, dtype=dtype)

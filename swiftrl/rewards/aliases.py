@@ -18,7 +18,7 @@ from swiftrl.data import catalog, preprocessors
 from swiftrl.errors import UserError
 from swiftrl.imports import install_modules
 from swiftrl.options.flag import BOOLEANS
-from swiftrl.rewards import math_retries
+from swiftrl.rewards import extension_points, math_retries
 from swiftrl.rewards.rm_plugin import to_device
 
 # Each module exports every name, since a plugin imports only those that its ms-swift version had there.
@@ -29,13 +29,18 @@ MODULES = """
     swift.dataset.register swift.infer_engine swift.infer_engine.protocol swift.template swift.llm swift.llm.dataset
     swift.llm.dataset.preprocessor swift.llm.dataset.register swift.llm.template swift.llm.infer
     swift.llm.infer.protocol swift.llm.template.template_inputs swift.rollout.agent_loop swift.rollout.openenv_wrapper
+    swift.loss swift.loss.base swift.loss.mapping swift.metrics swift.metrics.base swift.metrics.mapping
+    swift.optimizers swift.optimizers.base swift.optimizers.mapping swift.callbacks swift.callbacks.base
+    swift.callbacks.mapping swift.trainers
 """
 # The stock example plugin imports and subclasses these, so they must exist even where only one reward is used.
 UNIMPLEMENTED = """
     TransformersEngine PtEngine VllmEngine GRPOVllmEngine InferEngine InferClient Template GenRMPlugin load_dataset
     run_multi_turn
 """
-EPISODES = {
+NAMES_BY_MODULE = {
+    extension_points: "loss_map BaseLoss per_token_loss_func eval_metrics_map EvalMetrics optimizers_map "
+    "OptimizerCallback callbacks_map TrainerCallback",
     swift_schedulers: "RolloutScheduler MultiTurnScheduler multi_turns",
     swift_gym: "Env envs ContextManager context_managers GYMScheduler OpenEnvScheduler OpenEnvWrapper",
     math_retries: "MathTipsScheduler ThinkingModelTipsScheduler SimpleMathEnv",
@@ -89,7 +94,7 @@ def install_aliases() -> None:
         **{name: getattr(catalog, name) for name in ("DatasetMeta", "SubsetDataset", "register_dataset")},
         **{name: _unimplemented(name) for name in UNIMPLEMENTED.split()},
         **{record.__name__: record for record in (*RECORDS, RequestConfig)},
-        **{name: getattr(module, name) for module, listed in EPISODES.items() for name in listed.split()},
+        **{name: getattr(module, name) for module, listed in NAMES_BY_MODULE.items() for name in listed.split()},
         "RolloutResponseChoice": ChatCompletionResponseChoice,
         "remove_response": InferRequest.remove_response,
         "extract_logprobs_from_choice": swift_schedulers.RolloutScheduler._extract_logprobs_from_choice,

@@ -18,7 +18,7 @@ from swiftrl.data.encode import Encoder, Example
 from swiftrl.data.media.inputs import KEYWORD
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.media.tags import MARKS
-from swiftrl.data.rows import SEEN, Row
+from swiftrl.data.rows import MEDIA, SEEN, Row
 from swiftrl.data.tools import for_template
 from swiftrl.errors import require
 from swiftrl.model.aux_model import AuxModel, base_and_adapters
@@ -121,10 +121,10 @@ class RewardModel:
         model = self.aux.frozen(scores=True).to(device)
         features = "mm_encoder_outputs" in inspect.signature(model.base_model.forward).parameters
         if (multimodal := self.aux.source.multimodal) and features:
-            image = multimodal.probe(with_video=True)
+            image = multimodal.probe(MEDIA if self.options.has_audio else ["videos"])
             assert image.media
             self.probe = {"input_ids": image.ids[None], KEYWORD: [image.media]}
-            dummy = DummyForward(image.media.items[0], lambda trained: True) if zero_stage(self.options) == 3 else None
+            dummy = DummyForward.of(image.media, lambda trained: True) if zero_stage(self.options) == 3 else None
             Tower(model, set(), cache=True, dummy=dummy)
         model.forward = partial(_classify, model, features)
         return model

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Recorder:
         autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
         # `torch.cuda.graph` would also wait for the GPU and empty the allocator's cache, at every capture.
         with torch.cuda.stream(_capture_stream(self.device)), autocast:
-            graph.capture_begin(self._pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(cast(Any, self._pool.id), capture_error_mode="thread_local")
             try:
                 output = run()
             finally:

@@ -40,7 +40,7 @@ def _suggestions(options: Options) -> Iterator[tuple[tuple[str, ...], float, str
     knobs = {"sleep_level": "0", "offload_model": "false", "offload_optimizer": "false"}
     dropped = " ".join(f"--{name} {off}" for name, off in knobs.items() if getattr(options, name))
     passes, handover = ("train", "reference", "optimizer"), ("sleep", "offload", "sync")
-    merging = options.tuner_type == "lora" and not options.vllm_enable_lora
+    merging = options.has_adapters and not options.vllm_enable_lora
     built_in, split = not options.engine, options.vllm_tensor_parallel_size > 1
     lockstep = sharded and not options.ds3_gather_for_generation
     for applies, phases, share, suggestion in (

@@ -52,7 +52,7 @@ def check_folder(options: Options) -> None:
 
 def _check_inputs(options: Options, folder: Path) -> None:
     """A model may be replaced by its own further training, but not by an adapter that needs it, or by another model."""
-    base = options.model if options.tuner_type == "lora" else None
+    base = options.model if options.has_adapters else None
     for name in filter(None, [base, options.ref_model, options.teacher_model, *options.reward_model]):
         require(
             Path(name).expanduser().resolve() != folder,

@@ -13,22 +13,22 @@ class Meter:
 
     def __init__(self) -> None:
         self._values: list[tuple[str, float, float]] = []
-        self._label: str | None = None
+        self.label: str | None = None
 
     def add(self, metrics: dict[str, float], weight: float) -> None:
         """A value may be this rank's own, or one that every rank adds."""
-        if self._label:
-            metrics = metrics | {f"{self._label}_{name}": v for name, v in metrics.items() if name != "num_tokens"}
+        if self.label:
+            metrics = metrics | {f"{self.label}_{name}": v for name, v in metrics.items() if name != "num_tokens"}
         self._values += [(name, value, weight) for name, value in metrics.items() if weight and not math.isnan(value)]
 
     @contextmanager
     def also_for(self, label: str | None) -> Iterator[None]:
         """Add each metric a second time, with the label of a data set before its name, as transformers names them."""
-        self._label = label
+        self.label = label
         try:
             yield
         finally:
-            self._label = None
+            self.label = None
 
     def take(self, mesh: Mesh) -> dict[str, float]:
         """The metrics of all ranks since the last call."""

@@ -16,6 +16,7 @@ SHOWN = {
     "reward": "reward",
     "teacher_kl": "teacher_kl",
     "acc": "acc",
+    **{name: name for name in ("f1", "mse", "mrr", "ndcg", "spearman_cosine")},
     "rouge-l": "rouge-l",
     "loss": "loss",
     "token_acc": "token_acc",
@@ -29,6 +30,7 @@ SHOWN = {
     "kl": "kl",
     "critic/explained_variance": "explained",
     "ptx_loss": "ptx_loss",
+    "chord_sft_loss": "sft_loss",
     "grad_norm": "grad_norm",
 }
 

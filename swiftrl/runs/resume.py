@@ -73,7 +73,7 @@ def check_resumable(options: Options) -> None:
     require(not problem, f"{subject} is not whole: {problem}. Give an earlier one, or auto.")
     is_adapter = (folder / "adapter_config.json").is_file()
     require(
-        is_adapter == (options.tuner_type == "lora") or not any(folder.glob("*.safetensors")),
+        is_adapter == options.has_adapters or not any(folder.glob("*.safetensors")),
         f"{subject} was trained with --tuner_type {'lora' if is_adapter else 'full'}. Resume it in the same way.",
     )
     if options.resume_only_model:

@@ -1,8 +1,10 @@
 """The flags as the config of one of TRL's trainers. Neither their losses nor their loaders are used."""
 
 import os
+import sys
 from dataclasses import fields
 from datetime import timedelta
+from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
@@ -13,8 +15,10 @@ from swiftrl.distributed.zero import deepspeed_settings, join_ranks
 from swiftrl.errors import UserError, first_line
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.source import hub_arguments
+from swiftrl.options.extensions import projection_package
 from swiftrl.options.fsdp import LAUNCHED_WITH_FSDP
 from swiftrl.options.options import Options
+from swiftrl.train.muon import muon_settings
 
 # The flags that transformers has under the same name.
 SAME_NAME = """
@@ -40,12 +44,22 @@ def trl_config(options: Options) -> TrainingArguments:
         if options.use_cpu and torch.distributed.group.WORLD is not None:  # transformers passes it on for GPUs only
             torch.distributed.group.WORLD.set_timeout(timedelta(seconds=options.ddp_timeout))
         # Building these now finds a bad --optim or --lr_scheduler_kwargs before the weights load.
-        Trainer.get_optimizer_cls_and_kwargs(config)
+        if options.optimizer == "muon":
+            muon_settings(options)
+        elif not projection_package(options):  # which needs the model
+            Trainer.get_optimizer_cls_and_kwargs(config)
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 1.0)
         get_scheduler(options.lr_scheduler_type, optimizer, 0, 10, options.lr_scheduler_kwargs)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"invalid training argument: {first_line(error)}") from None
     return config
+
+
+def projector_classes(options: Options) -> list[Any]:
+    """GaLore and APOLLO keep objects of these classes in the optimizer's state, which a resume must load."""
+    package = projection_package(options)
+    modules = [module for name, module in sys.modules.items() if package and name.startswith(f"{package}.")]
+    return [value for module in modules for name, value in vars(module).items() if name.endswith("Projector")]
 
 
 def _config(options: Options) -> TrainingArguments:
@@ -54,6 +68,7 @@ def _config(options: Options) -> TrainingArguments:
     checkpointing = "activation_checkpointing" if renamed else "gradient_checkpointing"
     common = {name: getattr(options, name) for name in SAME_NAME.split()} | {
         "output_dir": options.output_dir,
+        "optim_target_modules": options.optim_target_modules or None,
         # One item from the loader is a whole step, which `train_step` splits into micro-batches.
         "per_device_train_batch_size": options.per_device_train_batch_size * options.gradient_accumulation_steps,
         "gradient_accumulation_steps": 1,

@@ -16,7 +16,7 @@ from swiftrl.model.rounding import round_stochastically
 
 BUCKET = 2**24  # weights that are upcast at once, unless one tensor has more
 # These packages' optimizers count steps for each tensor, so a step can be taken in parts.
-STEPS_IN_PARTS = ("torch.optim", "transformers", "bitsandbytes")
+STEPS_IN_PARTS = ("torch.optim", "transformers", "bitsandbytes", "galore_torch", "apollo_torch", "swiftrl")
 
 
 def keep_small_updates(optimizer: Optimizer, seed: Callable[[], object]) -> None:

@@ -18,6 +18,7 @@ from swiftrl.model.parts import Parts
 from swiftrl.packing.micro_batches import UnitSize, batch_budget, token_count
 from swiftrl.packing.probes import keeping_random_state, probe_tokens
 from swiftrl.packing.sequence import TokenSequence, Unit, sequences_of
+from swiftrl.packing.texts import sharing_start, texts_of
 from swiftrl.rollout.completions import context_size
 from swiftrl.train.method import LossInputs, Method
 from swiftrl.train.rows import as_prompt, conversation, pair
@@ -85,7 +86,9 @@ def largest_micro_batch(runner: ModelRunner, longest_first: Iterable[Example]) -
         budget = budget or batch_budget([size], batch_size)
         if chosen and not by_count and token_count([*sizes, size], mode) > budget:
             room = min(budget - token_count(sizes, mode), size.longest_sequence)
-            if mode.packed and room > 1:
+            if mode.packed and room > 1 and options.has_task:  # one output, as a text has
+                chosen.append(Unit([TokenSequence([first_tokens[-1]] * room, 0, [room - 1])], None))
+            elif mode.packed and room > 1:
                 chosen.append(
                     _random_completion(runner, [runner.source.tokenizer.pad_token_id], None, room - 1, seed=0)
                 )
@@ -113,6 +116,10 @@ def _units(runner: ModelRunner, rows: Iterable[Example], completion_tokens: int 
     options = runner.options
     for stored in rows:
         (row,) = runner.load_rows([stored])
+        if options.has_task:
+            texts = texts_of(row, None)[: 1 + options.max_negative_samples if "reranker" in options.method else None]
+            yield Unit(sharing_start(texts), None)
+            continue
         if not options.samples_completions:
             yield Unit(pair(row) if "rejected_ids" in row else [conversation(row)], None)
             continue

@@ -1,13 +1,13 @@
 """What the training step asks of a method, and what a method is given to work with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from datasets import Dataset
-from torch import nn
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from swiftrl.data.loaded import LoadedRow
@@ -38,7 +38,7 @@ class Resources:
     rewards: Rewards | None = None
     teacher: nn.Module | None = None
     critic: nn.Module | None = None
-    ptx_rows: Dataset | None = None
+    sft_rows: Dataset | None = None  # for an auxiliary SFT loss
     episode_loop: EpisodeLoop | None = None
     eval_sizes: dict[str, int] = field(default_factory=dict)  # the rows of each set in `eval_rows`, by its label
     teacher_server: TeacherServer | None = None
@@ -51,6 +51,10 @@ class Method(ABC, Generic[LossInputs]):
     # Further losses that training adds, each with its own denominator. Only their `prepare`, `forward` and `loss` run.
     auxiliary: Sequence["Method[Any]"] = ()
     is_auxiliary = False
+    loss_spans_step = False  # whether a unit's loss depends on the step's other units; see `see_step`
+    evaluates_whole_set = False  # whether evaluation calls `run_held_out` and `end_evaluation`, and not `loss`
+    plugin_loss: Callable[..., Tensor] | None = None  # the trainer sets these two, if the flags name plugins
+    plugin_metrics: Any = None
     engine: Engine | None = None  # from `setup` on, if it samples from the policy
 
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
@@ -59,6 +63,11 @@ class Method(ABC, Generic[LossInputs]):
         self.context = runner.context
         self.options = runner.context.options
         self.callbacks: list[TrainerCallback] = []  # the trainer adds them to its own
+
+    @property
+    def weight(self) -> float:
+        """Of its loss in this training step."""
+        return 1.0
 
     @abstractmethod
     def prepare(self, step: Step[LoadedRow]) -> list[list[Unit[LossInputs]]]:
@@ -71,6 +80,9 @@ class Method(ABC, Generic[LossInputs]):
     def forward(self, model: ModelCall, batch: PackedBatch, units: list[Unit[LossInputs]]) -> Outputs:
         """The pass with gradients. The memory trial calls it too, with a full batch and no units."""
         return self.runner.forward(model, batch, self.head, with_router_loss=True)
+
+    def see_step(self, outputs: list[Outputs], units: list[Unit[LossInputs]]) -> None:
+        """With `loss_spans_step` and several micro-batches, it gets all their outputs before the first `loss`."""
 
     def after_balancing(self, micro_batches: list[list[Unit[LossInputs]]]) -> list[list[Unit[LossInputs]]]:
         """Called when each unit is on the rank that will run it, so what is added to it here may stay on the GPU.
@@ -87,6 +99,13 @@ class Method(ABC, Generic[LossInputs]):
 
     def start_evaluation(self) -> None:
         """Called before each pass over the held-out rows."""
+
+    def run_held_out(self, step: Step[LoadedRow]) -> None:
+        """Run a batch of held-out rows, and keep the outputs."""
+
+    def end_evaluation(self) -> dict[str, float]:
+        """The metrics of those outputs, on all ranks."""
+        return {}
 
     def postprocess_logs(self, logs: dict[str, float]) -> None:
         """Add the metrics that follow from others to a row of the log."""

@@ -36,7 +36,7 @@ def _rates_of(model: PreTrainedModel, options: Options, is_vlm: bool, common: fl
     by_part = {"vit": options.vit_lr, "aligner": options.aligner_lr}
 
     def rate(name: str) -> float:
-        base = by_part.get(parts.of(name)) if parts else None
+        base = by_part.get(parts.of(name).removeprefix("audio_")) if parts else None
         ratio = options.lorap_lr_ratio if "lora_B" in name or "lora_embedding_B" in name else None
         return (common if base is None else base) * (ratio or 1)
 
@@ -46,6 +46,8 @@ def _rates_of(model: PreTrainedModel, options: Options, is_vlm: bool, common: fl
 def set_rates(optimizer: Optimizer, rates: dict[nn.Parameter, float], common: float) -> None:
     """Split the optimizer's groups by rate. The first keep the common rate, since that is the one that is logged."""
     for group in list(optimizer.param_groups):
+        if group["lr"] != common:  # a plugin's own rate
+            continue
         members = group["params"]
         group["params"] = [parameter for parameter in members if rates[parameter] == common]
         for value in sorted({rates[parameter] for parameter in members} - {common}):

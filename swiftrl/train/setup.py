@@ -21,7 +21,7 @@ from swiftrl.model.load import causal_lm
 from swiftrl.model.parts import Parts, text_part
 from swiftrl.packing.attention import has_varlen
 from swiftrl.packing.batch import pack
-from swiftrl.packing.forward import ModelCall, accept_row_shards, forward, use_mode
+from swiftrl.packing.forward import ModelCall, accept_encoder_heads, accept_row_shards, forward, use_mode
 from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.parity_check import change_problem, row_shard_problem, select_mode, shared_prefix_problem
@@ -35,6 +35,9 @@ def choose_forward_mode(runner: ModelRunner, wrapped: nn.Module) -> ForwardMode:
     options, context, vision = runner.options, runner.context, runner.vision
     models = list(map(causal_lm, runner.models.all))
     policy = models[0]
+    if runner.source.is_encoder:
+        accept_encoder_heads(policy)
+        return PADDED
     add_liger_kernels(models, options)
     notice_missing_kernels(models, context.device)
     for model in models:

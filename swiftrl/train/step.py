@@ -87,6 +87,8 @@ def _accumulate_gradients(
     # Ranks reduce their gradients in a backward pass that follows its own forward pass and reaches every weight.
     if micro_batches[-1][1].finishes and (runner.context.mesh.size > 1 or runner.backend.steps_optimizer):
         micro_batches.append((terms[-1], MicroBatch([])))
+    if terms[-1].method.loss_spans_step and len(micro_batches) > 1:
+        _show_step(terms[-1])
     total = torch.zeros((), device=runner.context.device)
     metrics = []
     for number, (term, micro_batch) in enumerate(micro_batches, 1):
@@ -99,12 +101,26 @@ def _accumulate_gradients(
     return total, metrics
 
 
+@torch.no_grad()
+def _show_step(term: LossTerm[LossInputs]) -> None:
+    """Run the micro-batches a first time, for a loss that needs all their outputs at once."""
+    method, outputs, seen = term.method, [], []
+    for micro_batch in _split(method, term.prepared):
+        units = [term.units[index] for index in micro_batch.indices]
+        batch = method.runner.pack(sequences_of(units), micro_batch.prefix)
+        outputs.append(method.forward(method.runner.models.trained, batch, units))
+        seen += units
+        batch.release_features()
+        _finish_prefixes(micro_batch, method.runner.backend)
+    method.see_step(outputs, seen)
+
+
 def _forward_and_backward(
     term: LossTerm[LossInputs], micro_batch: MicroBatch, model: nn.Module, guard: NonFiniteGuard, is_last: bool
 ) -> tuple[Tensor, dict[str, Mean]]:
     runner, units = term.method.runner, [term.units[index] for index in micro_batch.indices]
     output = _loss(term.method, model, units, micro_batch.prefix)
-    loss = output.total / term.denominator
+    loss = term.method.weight * output.total / term.denominator
     if is_last:
         runner.context.wait_for_ranks()
     runner.backend.backward(guard.watch(loss, [unit.location for unit in units]), is_last)
@@ -121,6 +137,8 @@ def _finish_prefixes(micro_batch: MicroBatch, backend: Backend) -> None:
 @torch.no_grad()
 def evaluation_step(method: Method[LossInputs], step: Step[LoadedRow]) -> None:
     """The loss goes to the meter, like the other metrics."""
+    if method.evaluates_whole_set:
+        return method.run_held_out(step)
     runner = method.runner
     prepared = method.after_balancing(runner.for_model_ranks(method.prepare(step)))
 

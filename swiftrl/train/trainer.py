@@ -51,11 +51,14 @@ from swiftrl.runs.timing import Timing
 from swiftrl.seeds import seeded
 from swiftrl.train import loading, rates
 from swiftrl.train.checkpoints import Checkpointer, whole_weights
+from swiftrl.train.config import projector_classes
 from swiftrl.train.data_order import Step
 from swiftrl.train.generated_scores import GeneratedScores
 from swiftrl.train.guard import NonFiniteGuard
 from swiftrl.train.half_precision import keep_small_updates
 from swiftrl.train.method import Method
+from swiftrl.train.muon import build_muon
+from swiftrl.train.plugins import build_plugins
 from swiftrl.train.runner import ModelRunner, Models
 from swiftrl.train.setup import can_keep_prefixes, choose_forward_mode
 from swiftrl.train.step import evaluation_step, train_step
@@ -81,7 +84,8 @@ class StepMixin(Trainer):
     """It goes before one of TRL's trainers in a class's bases."""
 
     model: PreTrainedModel
-    lr_scheduler: torch.optim.lr_scheduler.LRScheduler
+    optimizer: Any
+    lr_scheduler: Any
 
     def __init__(
         self,
@@ -102,7 +106,7 @@ class StepMixin(Trainer):
             options, Mesh.of_all_ranks(), meshes, self.args.device, timing.clock, self.accelerator.autocast,
             lambda: self.state,
         )  # fmt: skip
-        if options.fsdp and options.resume_from_checkpoint and options.tuner_type == "lora":
+        if options.fsdp and options.resume_from_checkpoint and options.has_adapters:
             super()._load_from_checkpoint(options.resume_from_checkpoint)
         backend = self._backend()
         backend.prepare_trained(self.model)
@@ -115,6 +119,9 @@ class StepMixin(Trainer):
         self.runner = ModelRunner(self.context, source, models, backend, vision)
         self.runner.optimizer = lambda: self.optimizer
         self.method = build_method(self.runner)
+        self.method.plugin_loss, self.method.plugin_metrics, self._optimizer_plugin = (
+            next(iter(build_plugins(flag, options, self)), None) for flag in ("loss_type", "eval_metric", "optimizer")
+        )
         self.checkpointer = Checkpointer(self.folder, self.method, self.args.should_save)
         self.guard = NonFiniteGuard(self.folder, self.context.mesh)
         self.stop_request = StopRequest()
@@ -126,6 +133,7 @@ class StepMixin(Trainer):
             timing,
             self.loader.order,
             *self.method.callbacks,
+            *build_plugins("callbacks", options, self),
         ):
             self.add_callback(callback)
         self.generated_scores: GeneratedScores | None = None  # from the start of training on, if the flags ask for any
@@ -137,7 +145,7 @@ class StepMixin(Trainer):
     def _backend(self) -> Backend:
         if self.options.fsdp:
             return FsdpBackend(self.accelerator, self.model, self.options)
-        if self.options.parallel_sizes[1:] != (1, 1):
+        if self.options.splits_layers:
             return SplitLayersBackend(self.accelerator, self.model)
         return (ZeroBackend if self.options.deepspeed else Backend)(self.accelerator, self.model)
 
@@ -283,7 +291,7 @@ class StepMixin(Trainer):
         if "loss" in logs:
             logs |= meters["train"].take(mesh) | self.timing.take()
         else:
-            measured = meters["eval"].take(mesh)
+            measured = meters["eval"].take(mesh) | (self.method.end_evaluation() if "eval_runtime" in logs else {})
             require(
                 self._has_read_eval_rows or "eval_runtime" not in logs or not self.options.has_validation,
                 "no held-out row can be read any more. Check that their media are still there, and resume.",
@@ -298,6 +306,10 @@ class StepMixin(Trainer):
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
+        if is_new and self.options.optimizer == "muon":
+            self.optimizer = build_muon(self.model, set(self.get_decay_parameter_names(self.model)), self.options)
+        elif is_new and self._optimizer_plugin:
+            self.optimizer = self._optimizer_plugin.create_optimizer()
         optimizer = super().create_optimizer(*args, **kwargs)
         if is_new:
             rates.set_rates(optimizer, rates.learning_rates(self.runner), self.options.learning_rate)
@@ -308,6 +320,11 @@ class StepMixin(Trainer):
             keep_small_updates(optimizer, lambda: (self.args.seed, self.state.global_step))
         return optimizer
 
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> object:
+        if self._optimizer_plugin and self.lr_scheduler is None:
+            self.lr_scheduler = self._optimizer_plugin.create_scheduler(num_training_steps, optimizer or self.optimizer)
+        return super().create_scheduler(num_training_steps, optimizer)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not isinstance(backend := self.runner.backend, FsdpBackend):
             return super()._save_optimizer_and_scheduler(output_dir)
@@ -317,7 +334,8 @@ class StepMixin(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """A checkpoint also holds its command's learning rates, betas and weight decay. Put this command's back."""
-        super()._load_optimizer_and_scheduler(checkpoint)
+        with torch.serialization.safe_globals(projector_classes(self.options)):
+            super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and isinstance(backend := self.runner.backend, FsdpBackend):
             backend.load_shards(Path(checkpoint), self.optimizer)
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
@@ -333,9 +351,7 @@ class StepMixin(Trainer):
         if checkpoint:
             self._resume(Path(checkpoint).resolve(), max_steps)
         only_model = bool(checkpoint and options.resume_only_model)
-        if (
-            checkpoint and only_model and options.deepspeed and options.tuner_type == "lora"
-        ):  # full weights came with the model
+        if checkpoint and only_model and options.deepspeed and options.has_adapters:  # full weights came with the model
             self._load_from_checkpoint(checkpoint, models.policy)
         if options.fsdp:  # accelerate leaves a model that it has seen as it is, and so puts no DDP around this one
             self.accelerator.prepare_model(models.trained, device_placement=False, evaluation_mode=True)

@@ -28,9 +28,9 @@ class Vision:
         """Give each model its `Tower`. The policy is first, and shares its cached features with its own reference."""
         media = self.image and self.image.media
         in_lockstep = options.deepspeed or options.fsdp
-        dummy = DummyForward(media.items[0], backend.needs_all_ranks) if in_lockstep and media else None
+        dummy = DummyForward.of(media, backend.needs_all_ranks) if in_lockstep and media else None
         # SFT encodes an image only once in any case. Another adapter in the policy's layers may give other features.
-        cache = options.method != "sft" and options.ref_adapters in ([], options.adapters)
+        cache = options.command == "rlhf" and options.ref_adapters in ([], options.adapters)
         for model in models:
             if not placeholder_ids(model.config):
                 continue

@@ -4,10 +4,10 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from swiftrl.data import truncate
+from swiftrl.data.bins import fill_bins, fill_in_order
 from swiftrl.data.chat import ChatTemplate
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import Row, Unfit
-from swiftrl.data.tokenised import fill_bins
 from swiftrl.data.truncate import Tokens, fit
 from tests import tiny
 
@@ -138,3 +138,7 @@ def test_a_huge_row_is_truncated_as_if_all_of_it_were_tokenised(strategy, monkey
     monkeypatch.setattr(truncate, "BLOCK", 100)
     assert len(truncate.within_limit(row, 200, strategy, len).messages[1]["content"]) < len(text) / 4
     assert encoder.encode(row, "sft") == whole
+
+
+def test_sequential_packs_keep_the_rows_order():
+    assert fill_in_order([3, 4, 9, 1, 2, 5, 1], 8) == [[0, 1], [2], [3, 4, 5], [6]]

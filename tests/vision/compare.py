@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import AutoProcessor, TrainerCallback
+from transformers import AutoConfig, AutoProcessor, TrainerCallback
 
 from tests.rewards_plugin import checksum
 from tests.running import argv, assert_close, build, record
@@ -35,7 +35,9 @@ def compare(method, folder, data, flags, rows=ROWS):
 
     processor = AutoProcessor.from_pretrained(folder)
     load = trainer.runner.source.auto_class.from_pretrained
-    policy, reference = (load(folder, attn_implementation="eager") for _ in range(2))
+    config = AutoConfig.from_pretrained(folder)
+    config = getattr(config, "thinker_config", config)
+    policy, reference = (load(folder, config=copy.deepcopy(config), attn_implementation="eager") for _ in range(2))
     if hasattr(trainer.model, "peft_config"):
         policy = get_peft_model(policy, copy.deepcopy(trainer.model.peft_config["default"]))
     policy.load_state_dict(start.weights)

@@ -5,6 +5,7 @@ import re
 import torch
 from transformers.video_utils import VideoMetadata
 
+from tests.audio.models import CLIPS
 from tests.tiny_vision import IMAGES, LONG, SHORT
 
 
@@ -14,12 +15,12 @@ def clip(value):
     return frames, VideoMetadata(total, rate, frames_indices=indices)
 
 
-def inputs(processor, messages, images, videos, prompt):
+def inputs(processor, messages, images, videos, prompt, audios=()):
     takes_video = hasattr(processor, "video_processor")
     images, videos, stills, clips, blocked = iter(images), iter(videos), [], [], []
     for message in messages:
         blocks = []
-        for part in filter(None, re.split("(<image>|<video>)", message["content"])):
+        for part in filter(None, re.split("(<image>|<video>|<audio>)", message["content"])):
             if part == "<image>":
                 stills.append(IMAGES[next(images)])
             elif part == "<video>":
@@ -31,7 +32,9 @@ def inputs(processor, messages, images, videos, prompt):
     media = {"images": [stills]} if stills else {}
     if clips:
         media |= {"videos": [c[0] for c in clips], "video_metadata": [c[1] for c in clips], "do_sample_frames": False}
-    if type(processor).__name__.startswith("Qwen"):
+    if heard := audios[: sum(message["content"].count("<audio>") for message in messages)]:
+        media |= {"audio": [CLIPS[name] for name in heard], "sampling_rate": 16000}
+    if type(processor).__name__.startswith("Qwen") and takes_video:
         media["do_resize"] = False  # the test's sizes are multiples of a token's
     return dict(processor(text=[text], **media, return_tensors="pt"))
 
@@ -70,6 +73,8 @@ def frames_as_images(processor, messages, images, videos, prompt):
 
 
 def encode(processor, row, messages, images=None, prompt=False):
+    if "audios" in row or hasattr(processor, "audio_bos_token"):
+        return inputs(processor, messages, row.get("images", []), row.get("videos", []), prompt, row.get("audios", []))
     if not hasattr(processor, "image_processor"):  # a text model's tokenizer
         text = processor.apply_chat_template(messages, add_generation_prompt=prompt, tokenize=False)
         return dict(processor([text if prompt else text.rstrip("\n")], return_tensors="pt"))

@@ -280,7 +280,7 @@ def test_size_settings():
 def test_frames(variables, count, size, tmp_path):
     """Five seconds of H.264, in which frame n has the grey 5n."""
     frames = [Image.new("RGB", (160, 80), (5 * index,) * 3) for index in range(50)]
-    plan = MediaMeasurer(variables, None, 10).clip(write_clip(tmp_path / "clip.mp4", frames, 10, "libx264", "yuv420p"))
+    plan = MediaMeasurer(variables, None, 10).video(write_clip(tmp_path / "clip.mp4", frames, 10, "libx264", "yuv420p"))
     greys = [frame.getpixel((5, 5))[0] for frame in plan.read()]
     assert greys == pytest.approx(5 * numpy.linspace(0, 49, count).round(), abs=2.4)
     assert plan.size == size

@@ -10,7 +10,7 @@ KEYWORD = "swiftrl_media"  # of a reward model's call: each row's Media, or None
 
 @dataclass(eq=False)
 class MediaTensors:
-    """One image or video. Rows of a step that show the same one hold the same object."""
+    """One image, video or audio clip. Rows of a step that show the same one hold the same object."""
 
     key: int
     inputs: dict[str, Tensor]  # the processor's: pixels, grids and so on
@@ -24,12 +24,14 @@ class MediaTensors:
 
     @property
     def modality(self) -> str:
+        if "input_features" in self.inputs:
+            return "audio"
         return "video" if "pixel_values_videos" in self.inputs else "image"
 
 
 @dataclass(eq=False)
 class Media:
-    """A row's images and videos. `ids` and `token_types` end one token of text after the last placeholder."""
+    """A row's images, videos and clips. `ids` and `token_types` end one token of text after the last placeholder."""
 
     items: list[MediaTensors]
     ids: Tensor

@@ -4,6 +4,7 @@ import pickle
 import resource
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import cast
 
 from swiftrl.data.encode import Example
@@ -53,6 +54,8 @@ class MediaLoader:
         skips: list[Skip] = []
         while len(skips) < MAX_TRIES:
             try:
+                if "lengths" in example:
+                    return cast(LoadedRow, example | {"text_media": self._of_texts(example), "skips": skips})
                 media = self.read(example.get("media"), example.get("prompt") or example["input_ids"])
                 rejected = self.read(example.get("rejected_media"), example.get("rejected_ids", []))
                 return cast(LoadedRow, example | {"media": media, "rejected_media": rejected, "skips": skips})
@@ -68,6 +71,11 @@ class MediaLoader:
             f"the media of {MAX_TRIES} consecutive rows can no longer be read, first at {skips[0].place}: "
             f"{skips[0].reason}. Check that the files are still there, and resume from the last checkpoint."
         )
+
+    def _of_texts(self, example: Example) -> list[Media | None]:
+        edges = pairwise(accumulate(example["lengths"], initial=0))
+        texts = zip(example["text_media"], edges, strict=True)
+        return [self.read(stored, example["input_ids"][start:end]) for stored, (start, end) in texts]
 
     def read(self, stored: bytes | None, ids: list[int]) -> Media | None:
         if not stored:

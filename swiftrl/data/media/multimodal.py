@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from swiftrl.data.media.tags import ANY_MARK, KINDS, MARKS, kinds_in, with_marks
 from swiftrl.data.rows import BadRow, Message, Row, Unfit
 from swiftrl.errors import UserError, require
 from swiftrl.options.environment import media_numbers
+from swiftrl.options.flag import BOOLEANS
 from swiftrl.options.options import Options
 
 
@@ -43,35 +45,43 @@ class MultimodalEncoder:
     def __init__(
         self, options: Options, processor: ProcessorMixin, model_type: str, placeholder_ids: list[int]
     ) -> None:
-        images = processor.image_processor
-        side = images.patch_size * images.merge_size if model_type.startswith("qwen") else None
+        images = getattr(processor, "image_processor", None)
+        side = images.patch_size * images.merge_size if images and model_type.startswith("qwen") else None
         require(
             not side or not options.processor_kwargs.keys() & {"size", "min_pixels", "max_pixels", "do_resize"},
             "--processor_kwargs cannot size Qwen's images. Set MAX_PIXELS or MIN_PIXELS.",
         )
         self.model_type = model_type
-        self.measurer = MediaMeasurer(media_numbers(), options.max_pixels, side)
         self.processing = Processing(processor, placeholder_ids, bool(side), options.processor_kwargs)
+        self.measurer = MediaMeasurer(media_numbers(), options.max_pixels, side, *self.processing.audio_limits())
+        require(
+            not BOOLEANS.get(os.environ.get("USE_AUDIO_IN_VIDEO", "").lower()),
+            "USE_AUDIO_IN_VIDEO is not supported. Name the video's file in `audios` too, and unset it.",
+        )
         self.grounding = Grounding.of(model_type, options.norm_bbox, os.environ.get("QWENVL_BBOX_FORMAT") or "legacy")
         tokens = {*self.processing.tokens.values(), *processor.tokenizer.convert_ids_to_tokens(placeholder_ids)}
         either = "|".join(re.escape(token) for token in sorted(filter(None, tokens)))
-        self._placeholder = re.compile(rf"(?:<\|vision_start\|>)?({either})(?:<\|vision_end\|>)?")
+        before, after = (
+            "|".join(map(re.escape, each)) for each in zip(*self.processing.brackets.values(), strict=True)
+        )
+        self._placeholder = re.compile(f"(?:{before})?({either})(?:{after})?")
 
     @property
     def fingerprint(self) -> object:
         return self.measurer, self.grounding, self.processing.processor.to_json_string()
 
-    def probe(self, with_video: bool) -> Prompt:
-        """Build a prompt for the self-checks, with a small image of noise and optionally a video."""
+    def probe(self, columns: Collection[str]) -> Prompt:
+        """Build a prompt for the parity checks, with noise for each kind of media that these columns hold."""
+        kinds = {column.rpartition("_")[2].removesuffix("s") for column in columns}
         side = self.measurer.side or 28
         try:
-            return self.processing.probe((4 * side, 2 * side), with_video)
+            return self.processing.probe((4 * side, 2 * side), kinds | {"image"} if kinds - {"audio"} else kinds)
         except BadRow as problem:
             raise UserError(f"{problem}. Check --processor_kwargs.") from None
 
     def specs(self, row: Row) -> RowSpecs:
         measurer = self.measurer.for_row(row.fields.get("chat_template_kwargs", {}))
-        makers = {"images": measurer.image, "videos": measurer.clip}
+        makers = {"images": measurer.image, "videos": measurer.video, "audios": measurer.audio}
         names = [name for name in row.fields if name.removeprefix("rejected_") in makers]
         return {name: list(map(makers[name.removeprefix("rejected_")], row.fields[name])) for name in names}
 
@@ -102,11 +112,11 @@ class MultimodalEncoder:
         processing = self.processing
         queues = {token: deque[MediaSpec]() for token in processing.tokens.values()}
         for spec in specs:
-            queues[processing.tokens[processing.slot("video" if spec.frames else "image")]].append(spec)
+            queues[processing.tokens[processing.slot(spec.kind)]].append(spec)
         grown, used, spans, growth, ordered = "", 0, [], [], []
         for found in self._placeholder.finditer(text):
             if not queues.get(found[1]):
-                raise BadRow(f"the text has more {found[1]} placeholders than the row has images or videos")
+                raise BadRow(f"the text has more {found[1]} placeholders than the row has media")
             ordered.append(replace(queues[found[1]].popleft(), marker=found[0]))
             if len(ordered[-1].frames) > 2 and processing.placeholders(ordered[-1]) > limit:
                 raise Unfit(f"its media alone are longer than --max_length {limit}")
@@ -117,6 +127,6 @@ class MultimodalEncoder:
             growth.append((used, len(block) - len(found[0])))
             grown += block
         if any(queues.values()):
-            raise BadRow("the chat template leaves out an image or video; put its tag in a user message")
+            raise BadRow("the chat template leaves out an image, a video or a clip; put its tag in a user message")
         stored = pickle.dumps((row.file, row.line, ordered)) if ordered else None
         return Expansion(grown + text[used:], spans, growth, stored)

@@ -1,4 +1,4 @@
-"""Running the model's processor on one image or video, for its expanded placeholder text and its tensors."""
+"""Running the model's processor on one image, video or clip, for its expanded placeholder text and its tensors."""
 
 import hashlib
 import pickle
@@ -17,6 +17,7 @@ from swiftrl.data.rows import BadRow
 from swiftrl.errors import UserError, first_line
 
 MAX_REMEMBERED = 4096  # expanded placeholder texts, one for each shape
+GEMMA_SECONDS = 30  # of one clip
 TILING = ("do_image_splitting", "crop_to_patches")
 
 
@@ -29,7 +30,15 @@ class Processing:
         # Some processors' defaults override their image processor's settings, unless each call repeats them.
         known = processor.image_processor.valid_kwargs.__annotations__ if settings else ()
         self._image_settings = {name: value for name, value in settings.items() if name in known}
-        self.tokens = {"image": str(processor.image_token)}
+        self.tokens = {"image": str(processor.image_token)} if hasattr(processor, "image_processor") else {}
+        if getattr(processor, "audio_token", None) and processor.audio_token_id in placeholder_ids:
+            self.tokens["audio"] = str(processor.audio_token)
+        # What Qwen's templates write around a placeholder.
+        self.brackets = {"vision": ("<|vision_start|>", "<|vision_end|>")} | {
+            name: (getattr(processor, f"{name}_bos_token"), getattr(processor, f"{name}_eos_token"))
+            for name in ("vision", "audio")
+            if hasattr(processor, f"{name}_bos_token")
+        }
         if getattr(processor, "video_processor", None) and getattr(processor, "video_token", None):
             self.tokens["video"] = str(processor.video_token)
         self._texts: dict[MediaSpec, str] = {}
@@ -41,7 +50,16 @@ class Processing:
     def marker(self, kind: str) -> str:
         """Return the unexpanded placeholder for a kind of media, for text in which no chat template writes it."""
         token = self.tokens[self.slot(kind)]
-        return f"<|vision_start|>{token}<|vision_end|>" if token.endswith("_pad|>") else token
+        name = "audio" if kind == "audio" else "vision"
+        has_brackets = token.endswith("_pad|>") or hasattr(self.processor, f"{name}_bos_token")
+        return token.join(self.brackets[name]) if has_brackets else token
+
+    def audio_limits(self) -> tuple[int, int]:
+        """The samples a second that the processor takes, and how many of a clip's it keeps."""
+        if "audio" not in self.tokens:
+            return 0, 0
+        extractor = self.processor.feature_extractor
+        return extractor.sampling_rate, getattr(extractor, "n_samples", GEMMA_SECONDS * extractor.sampling_rate)
 
     def text(self, spec: MediaSpec) -> str:
         """Return the expanded placeholder. It depends only on the shape, so a blank image is processed for it."""
@@ -49,7 +67,8 @@ class Processing:
         if shape not in self._texts:
             if len(self._texts) == MAX_REMEMBERED:
                 self._texts.clear()
-            ids = self._run(spec, [Image.new("RGB", spec.size)] * max(1, len(spec.frames)))["input_ids"][0]
+            blank = numpy.zeros(spec.samples, numpy.float32) if spec.samples else Image.new("RGB", spec.size)
+            ids = self._run(spec, [blank] * max(1, len(spec.frames)))["input_ids"][0]
             self._texts[shape] = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return self._texts[shape]
 
@@ -72,14 +91,20 @@ class Processing:
         }
         return Media(items, row, token_types, labels, line)
 
-    def probe(self, size: tuple[int, int], with_video: bool) -> Prompt:
-        specs = [MediaSpec((), size, size, marker=self.marker("image"))]
-        if with_video and "video" in self.tokens:
+    def probe(self, size: tuple[int, int], kinds: set[str]) -> Prompt:
+        specs, kinds, rng = [], kinds & self.tokens.keys(), numpy.random.default_rng(0)
+        if "image" in kinds:
+            specs.append(MediaSpec((), size, size, marker=self.marker("image")))
+        if "video" in kinds:
             specs.append(MediaSpec((), size, size, (0, 1, 2, 3), 4, 2.0, marker=self.marker("video")))
-        noise = numpy.random.default_rng(0).integers(256, size=(4, size[1], size[0], 3), dtype=numpy.uint8)
+        noise = rng.integers(256, size=(4, size[1], size[0], 3), dtype=numpy.uint8)
         frames = list(map(Image.fromarray, noise))
         word = self.processor.tokenizer.encode("a")[-1:]
         outputs = [self._run(spec, frames[: len(spec.frames) or 1], tiled=False) for spec in specs]
+        if "audio" in kinds:
+            rate, _ = self.audio_limits()
+            specs.append(MediaSpec((), (0, 0), (0, 0), rate=rate, marker=self.marker("audio"), samples=rate // 2))
+            outputs.append(self._run(specs[-1], [rng.uniform(-0.5, 0.5, rate // 2).astype(numpy.float32)]))
         ids = word + [token for output in outputs for token in output["input_ids"][0].tolist() + word]
         return Prompt(torch.tensor(ids), self.media(ids, list(map(self._item, specs, outputs)), [], 0))
 
@@ -91,12 +116,17 @@ class Processing:
             raise UserError("this model does not put images in place of tokens. Only those that do can be trained.")
         token_types = {name: output.pop(name)[placeholders].long() for name in list(output) if "token_type" in name}
         inputs = {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
+        if "feature_attention_mask" in inputs and "image" in self.tokens:  # Omni pads to 300 s, and reads no padding
+            frames = int(inputs["feature_attention_mask"].sum())
+            inputs = {name: value[..., :frames].clone() for name, value in inputs.items()}
         key = int.from_bytes(hashlib.sha256(pickle.dumps(spec)).digest()[:8])
         return MediaTensors(key, inputs, int(placeholders.sum()), token_types)
 
-    def _run(self, spec: MediaSpec, frames: list[Image.Image], tiled: bool = True) -> dict[str, Any]:
+    def _run(self, spec: MediaSpec, frames: list[Any], tiled: bool = True) -> dict[str, Any]:
         arguments: dict[str, Any] = {"do_resize": False} if self.resized else {}
-        if spec.frames and "video" in self.tokens:
+        if spec.samples:
+            arguments = {"text": [spec.marker], "audio": frames, "sampling_rate": int(spec.rate)}
+        elif spec.frames and "video" in self.tokens:
             facts = VideoMetadata(spec.total, spec.rate, *spec.size, spec.total / spec.rate, None, list(spec.frames))
             arguments |= {"text": [spec.marker], "videos": [frames], "video_metadata": [facts]}
             arguments["do_sample_frames"] = False
@@ -108,4 +138,7 @@ class Processing:
             return dict(self.processor(**arguments, add_special_tokens=False, return_tensors="pt"))
         except Exception as error:  # processors raise many kinds for shapes that they cannot take
             label = spec.sources[0].label if spec.sources else None
-            raise BadRow(f"the processor refuses an image or video ({first_line(error)})", label) from None
+            raise BadRow(
+                f"the processor refuses {'a clip' if spec.samples else 'an image or video'} ({first_line(error)})",
+                label,
+            ) from None

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
-from PIL import Image
 from qwen_vl_utils import vision_process as qwen
 
+from swiftrl.data.media.audio import read_audio
 from swiftrl.data.media.images import Size, measure_image, read_image
 from swiftrl.data.media.sources import Source, source_of
 from swiftrl.data.media.videos import measure_video, read_video
@@ -32,8 +32,16 @@ class MediaSpec:
     rate: float = 0.0
     is_video_file: bool = False
     marker: str = ""  # the placeholder that the chat template wrote for it
+    samples: int = 0  # of an audio clip, whose `rate` is in samples a second
 
-    def read(self) -> list[Image.Image]:
+    @property
+    def kind(self) -> str:
+        return "audio" if self.samples else "video" if self.frames else "image"
+
+    def read(self) -> list[Any]:
+        """The frames, or the clip's samples as the only item."""
+        if self.samples:
+            return [read_audio(self.sources[0], int(self.rate), self.samples + int(self.rate))]
         if self.is_video_file:
             return read_video(self.sources[0], self.frames, self.size)
         return [read_image(self.sources[index]).resize(self.size) for index in self.frames or [0]]
@@ -47,6 +55,8 @@ class MediaMeasurer:
     variables: dict[str, float]
     max_pixels: int | None  # --max_pixels
     side: int | None  # the width in pixels of one of Qwen's tokens; None if the processor does the resizing
+    audio_rate: int = 0  # samples a second
+    most_samples: int = 0  # in one clip
 
     def for_row(self, settings: dict[str, Any]) -> "MediaMeasurer":
         variables = dict(self.variables)
@@ -63,12 +73,17 @@ class MediaMeasurer:
         bounds = self._bound("IMAGE", "MIN"), self._bound("IMAGE", "MAX")
         return MediaSpec((source,), original, self._size(_within(original, self.max_pixels), *bounds, source))
 
+    def audio(self, value: object) -> MediaSpec:
+        source = source_of(value)
+        samples = len(read_audio(source, self.audio_rate, self.most_samples))
+        return MediaSpec((source,), (0, 0), (0, 0), rate=self.audio_rate, samples=samples)
+
     def image_bounds(self) -> tuple[int, int]:
         """Return the fewest and the most pixels that an image is resized to for Qwen."""
         most = min(self._bound("IMAGE", "MAX"), self.max_pixels or math.inf)
         return int(min(self._bound("IMAGE", "MIN"), most)), int(most)
 
-    def clip(self, value: object) -> MediaSpec:
+    def video(self, value: object) -> MediaSpec:
         rate = self._number("FPS")
         if isinstance(value, list) and value:
             sources = tuple(map(source_of, value))

@@ -1,4 +1,4 @@
-"""Marking where images and videos go in a conversation."""
+"""Marking where images, videos and audio go in a conversation."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from swiftrl.data.rows import Message
 
 # Unicode non-characters. One replaces each tag that has a media item, until the placeholders are written.
-MARKS = {"image": "\ufdd0", "video": "\ufdd1"}
+MARKS = {"image": "\ufdd0", "video": "\ufdd1", "audio": "\ufdd2"}
 KINDS = {mark: kind for kind, mark in MARKS.items()}
 ANY_MARK = re.compile(f"([{''.join(KINDS)}])")
 
@@ -32,7 +32,12 @@ def as_blocks(content: str) -> list[dict[str, str]]:
     parts = [part for part in ANY_MARK.split(content) if part]
     if all(part in KINDS for part in parts):
         parts.append("")
-    return [{"type": KINDS[part]} if part in KINDS else {"type": "text", "text": part} for part in parts]
+    return [_block(KINDS[part]) if part in KINDS else {"type": "text", "text": part} for part in parts]
+
+
+def _block(kind: str) -> dict[str, str]:
+    """Qwen2-Audio's template knows a clip by its key, and not by its type."""
+    return {"type": kind, "audio": ""} if kind == "audio" else {"type": kind}
 
 
 def text_span(content: str) -> tuple[int, int]:

@@ -92,6 +92,9 @@ class TemplateFlags:
         "them. Default: default for sft, all for pt, last_round for rlhf.",
     )
     packing: bool = flag(False, "Count rows that together fill --packing_length as one row of the batch.")
+    packing_strategy: str = flag(
+        "binpack", "Fill the packs as full as can be, or with rows in their order.", choices=("binpack", "sequential")
+    )
     packing_length: int | None = flag(None, "Most tokens in such a pack. Default: --max_length.", least=2)
 
 

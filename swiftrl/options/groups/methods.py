@@ -96,3 +96,18 @@ class GkdFlags:
     seq_kd: bool = flag(False, "In place of the data's responses, learn from completions that the teacher samples.")
     lmbda: float = flag(0.5, "Share of steps that learn from the student's own samples.", least=0, most=1)
     sft_alpha: float = flag(0, "Weight of an SFT loss, added in the steps that use the data's responses.", least=0)
+
+
+@flag_group
+class ChordFlags:
+    """GRPO: CHORD, which mixes in an SFT loss"""
+
+    chord_sft_dataset: list[str] = flag([], "Conversations to learn too: the loss is (1 - mu) GRPO + mu SFT.")
+    chord_sft_per_device_train_batch_size: int | None = flag(
+        None, "Its rows for each of the step's micro-batches. Default: --per_device_train_batch_size.", least=1
+    )
+    chord_mu_warmup_steps: int = flag(0, "The steps in which mu rises from 0 to its peak.", least=0)
+    chord_mu_decay_steps: int = flag(200, "The steps in which it then falls, along a cosine.", least=0)
+    chord_mu_peak: float = flag(0.9, "The highest mu.", least=0, most=1)
+    chord_mu_valley: float = flag(0.05, "The mu that remains.", least=0, most=1)
+    chord_enable_phi_function: bool = flag(False, "Weight each SFT token by p (1 - p), where p is its probability.")

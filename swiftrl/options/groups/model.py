@@ -47,7 +47,6 @@ class ModelFlags:
     )
     router_aux_loss_coef: float = flag(0.0, "Weight of a mixture of experts' load-balancing loss.", least=0)
     new_special_tokens: list[str] = flag([], "sft and pt: tokens to add to the vocabulary, or .txt files of them.")
-    task_type: str = flag("causal_lm", "What the model is trained to do.", choices=("causal_lm",))
     model_kwargs: dict[str, Any] = flag({}, "Environment variables to set, with their names in upper case.")
 
 
@@ -56,8 +55,11 @@ class TunerFlags:
     """What is trained"""
 
     tuner_type: str = flag(
-        "lora", "Train LoRA adapters, or every weight.", choices=("lora", "full"), aliases=("train_type", "sft_type")
+        "lora",
+        "lora; full, for every weight; lora_llm, which trains the vision parts whole; or one of PEFT's, such as oft.",
+        aliases=("train_type", "sft_type"),
     )
+    tuner_kwargs: dict[str, Any] = flag({}, """The config of such a tuner of PEFT's, as in '{"oft_block_size": 16}'.""")
     lora_rank: int = flag(8, "Rank of each adapter.", least=1)
     lora_alpha: float = flag(32, "An adapter's output is scaled by lora_alpha / lora_rank.", above=0)
     lora_dropout: float = flag(DERIVED, "Dropout on adapter inputs. Default: 0.05; 0 for rlhf.", least=0, below=1)

@@ -1,7 +1,7 @@
 """The flags that only `swiftrl rlhf` has."""
 
 from swiftrl.options.flag import DERIVED, flag, flag_group
-from swiftrl.options.method_table import LOSS_TYPES, RLHF_TYPES
+from swiftrl.options.method_table import RLHF_TYPES
 
 
 @flag_group
@@ -14,11 +14,6 @@ class MethodFlags:
         "Strength of the pull toward the reference; ORPO: weight of the odds ratio; GKD: 0 is the forward KL, 1 the "
         "reverse. Default: 0.04 for GRPO, 2 for SimPO, 0.5 for GKD, else 0.1.",
         least=0,
-    )
-    loss_type: list[str] = flag(
-        DERIVED,
-        "The loss; DPO sums several. Default: sigmoid for DPO and CPO, else the method's name.",
-        choices=LOSS_TYPES,
     )
 
 

@@ -26,6 +26,7 @@ class TrainingFlags:
         least=1,
     )
     num_train_epochs: float = flag(3, "Passes over the data.", above=0)
+    max_epochs: int | None = flag(None, "Stop after this many passes, wherever the schedule then stands.", least=1)
     max_steps: int = flag(-1, "Optimizer steps to take, in place of --num_train_epochs; -1 is off.", least=-1)
     learning_rate: float = flag(DERIVED, "Peak learning rate. Default: 1e-4 for LoRA, 1e-5 for full.", least=0)
     lr_scheduler_type: str = flag("cosine", "How the learning rate falls.", choices=SCHEDULES)
