@@ -63,12 +63,10 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
         lacks_head = scores or options.task_type == "embedding"
         missing = [name for name in report["missing_keys"] if not lacks_head or "lm_head" not in name]
         require_loaded(flag, options.model, missing)
-    if shards.under_zero3(next(model.parameters())):
-        # Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving.
-        model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]
-        if options.sequence_parallel_size > 1:  # an MLP then runs in tiles, and ranks have unequally many
-            for layer in filter(has_dense_mlp, layers_in(text_part(model))):
-                shards.gather_as_one(layer.mlp)
+    _forget_unused_renamings(model)
+    if shards.under_zero3(next(model.parameters())) and options.sequence_parallel_size > 1:
+        for layer in filter(has_dense_mlp, layers_in(text_part(model))):
+            shards.gather_as_one(layer.mlp)  # an MLP then runs in tiles, and ranks have unequally many
     for module in model.modules():
         # On some CPUs bitsandbytes repacks its weights for inference in the first evaluation, for good.
         if getattr(module, "support_avx512bf16_for_cpu", False):
@@ -86,6 +84,12 @@ def load_base(options: Options, source: ModelSource, flag: str = "--model", scor
     return model
 
 
+def _forget_unused_renamings(model: PreTrainedModel) -> None:
+    """Under ZeRO-3 transformers notes every renaming that it knows, used or not, and would undo them all in saving."""
+    if shards.under_zero3(next(model.parameters())):
+        model._weight_conversions = [step for step in model._weight_conversions or () if step.was_used()]
+
+
 def _has_tied_head(model: PreTrainedModel) -> bool:
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
@@ -98,6 +102,7 @@ def _load_encoder(options: Options, source: ModelSource) -> PreTrainedModel:
             source.path, output_loading_info=True, config=source.config, dtype=options.torch_dtype,
             attn_implementation=attention, ignore_mismatched_sizes=True, **NO_HUB_KERNELS, **hub_arguments(options),
         )  # fmt: skip
+    _forget_unused_renamings(model)
     # Training or an adapter supplies the classifier. An embedding never reads BERT's pooler.
     may_be_new = {"pooler"} if options.task_type == "embedding" else set()
     may_be_new.update(encoder_head_modules(model) if options.trains or options.adapters else ())

@@ -90,6 +90,9 @@ def save(family, folder):
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and any(part in name for part in ("projector", "embed_audio", "experts", "gate.")):
             torch.nn.init.normal_(parameter, std=0.2)
+    for name, bound in model.named_buffers():  # Gemma's audio layers clip, and start with infinite bounds
+        if name.endswith(("put_min", "put_max")):
+            bound.clamp_(-5, 5)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     if "2_5" in family:  # the voices, without which transformers does not load the whole model

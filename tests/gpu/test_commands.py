@@ -95,6 +95,20 @@ def test_other_packages_kernels_train_on_the_fast_path(package, flags, method, r
     assert all(0 < norm < 1000 for norm in logged(Path("out"), "grad_norm"))
 
 
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("sft", "--tuner_type full --optimizer muon"),
+        ("sft", "--callbacks activation_cpu_offload"),
+        ("grpo", "--tuner_type oft --tuner_kwargs '{\"oft_block_size\": 4}' --chord_sft_dataset rows.jsonl"),
+    ],
+)
+@pytest.mark.real_gpu
+def test_other_optimizers_and_tuners_train(method, flags, run):
+    assert FAST in run(method, flags).out
+    assert all(0 < norm < 1000 for norm in logged(Path("out"), "grad_norm"))
+
+
 def test_no_model_of_a_run_downloads_kernels(words, tmp_path):
     trainer = build(words("ppo", f"--tuner_type full --reward_model {tiny.classifier(tmp_path / 'judge')}"))
     models = trainer.runner.models.all + reward_models(trainer)

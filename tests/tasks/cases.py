@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+from swiftrl.cli import main
+from tests import tiny
+from tests.running import argv
 from tests.tasks import plain
 from tests.tasks.models import labelled, queries
 
 ANSWERS = f"--generative_reranker_positive_token {plain.YES} --generative_reranker_negative_token {plain.NO}"
 ROWS = 8
+SAVED = "--max_steps 2 --save_strategy steps --save_steps 1 --add_version false --gradient_accumulation_steps 4"
 
 
 @dataclass(frozen=True)
@@ -49,3 +54,9 @@ CASES = {
     "generative": Case("generative_reranker", "", LISTS, plain.pointwise),
     "generative_listwise": Case("generative_reranker", "--loss_type listwise_reranker", LISTS, plain.listwise),
 }  # fmt: skip
+
+
+def train(folder, case, flags="", rows=None):
+    data = tiny.write_jsonl(Path("rows.jsonl"), rows or case.rows)
+    assert main(argv("sft", folder, data, f"{SAVED} {case.words} --val_dataset {data} --eval_steps 2 {flags}")) == 0
+    return f"--{'model' if 'full' in flags else 'adapters'} out/checkpoint-2"

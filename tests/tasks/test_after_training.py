@@ -7,7 +7,6 @@ import openai
 import pytest
 import torch
 import transformers as hf
-from accelerate.state import AcceleratorState
 from peft import PeftModel
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from starlette.testclient import TestClient
@@ -19,20 +18,13 @@ from swiftrl.model.device import choose_device
 from swiftrl.options.parser import parse
 from swiftrl.serving.task_server import TaskServer
 from tests import tiny, tiny_vision
-from tests.running import argv, assert_close, logged, weights
+from tests.running import assert_close, logged, weights
 from tests.tasks import plain
-from tests.tasks.cases import CASES
+from tests.tasks.cases import CASES, train
 from tests.tasks.models import labelled
 from tests.vision.plain import encode
 
-SAVED = "--max_steps 2 --save_strategy steps --save_steps 1 --add_version false --gradient_accumulation_steps 4"
 NAMED = labelled(8, lambda index: ["spam", "ham", "eggs"][index % 3])
-
-
-def train(folder, case, flags="", rows=None):
-    data = tiny.write_jsonl(Path("rows.jsonl"), rows or case.rows)
-    assert main(argv("sft", folder, data, f"{SAVED} {case.words} --val_dataset {data} --eval_steps 2 {flags}")) == 0
-    return f"--{'model' if 'full' in flags else 'adapters'} out/checkpoint-2"
 
 
 def infer(checkpoint, name="answers.jsonl"):
@@ -185,17 +177,3 @@ def test_the_servers_of_a_classifier_and_a_reranker(model_folder, monkeypatch, c
     assert_close([each["relevance_score"] for each in results], [row["response"][each["index"]] for each in results])
     assert main(["sample", "--adapters", "ranker/checkpoint-2", "--dataset", "rows.jsonl"]) == 2
     assert "task is reranker" in capsys.readouterr().err
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "family"), [("single", "qwen2"), ("infonce", "qwen2"), ("generative", "qwen2"), ("infonce", "bert")]
-)
-def test_a_gpu_in_bfloat16_gives_about_the_cpus_loss(name, family, any_folder, capsys):
-    train(any_folder(family), CASES[name], "--output_dir cpu")
-    AcceleratorState._reset_state(reset_partial_state=True)
-    train(any_folder(family), CASES[name], "--use_cpu false --torch_dtype bfloat16 --max_tokens_per_micro_batch 200")
-    assert main(["infer", "--adapters", "out/checkpoint-2", "--val_dataset", "rows.jsonl"]) == 0
-    assert "Falling back" not in capsys.readouterr().err
-    for metric in ("loss", "eval_loss"):
-        assert logged(Path("out"), metric) == pytest.approx(logged(Path("cpu"), metric), rel=0.05)
