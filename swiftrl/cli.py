@@ -2,7 +2,6 @@
 
 import errno
 import io
-import json
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from contextlib import nullcontext, redirect_stderr
 from importlib import import_module
 
 from swiftrl.commands.failures import Failure, leave, watchdog
+from swiftrl.commands.print_config import print_config
 from swiftrl.console import outlast_output, printable, quieten_libraries, say
 from swiftrl.errors import Stopped, UserError, first_line
 from swiftrl.options.environment import RELAUNCHED, is_launched
@@ -108,8 +108,7 @@ def _run(words: list[str]) -> int:
     with redirect_stderr(io.StringIO()) if RELAUNCHED in os.environ else nullcontext():
         options = parse(words)
     if options.print_config:
-        print(json.dumps(options.as_dict(), indent=2))
-        return 0
+        return print_config(options)
     quieten_libraries()
     if options.command == "sample" or (options.command == "infer" and options.has_validation):
         outlast_output()

@@ -87,11 +87,12 @@ def test_a_recipe_for_a_cpu_runs(name, capsys, monkeypatch):
     for words, variables in commands_of(name, CHECKPOINT="adapter", NPROC_PER_NODE="1"):
         os.environ.update(variables)
         small = ["--model", "model", *["--teacher_model", "teacher"] * ("--teacher_model" in words)]
-        small += ["--processor_kwargs", "{}"] * is_vlm
+        small += ["--processor_kwargs", "{}"] * is_vlm + ["--mrl_dims", '{"8": 1}'] * ("--mrl_dims" in words)
         small += ["--max_samples", "8", "--max_new_tokens", "4"] * (words[0] in ("infer", "compare"))
         if trains := words[0] in ("sft", "pt", "rlhf"):
             small += ["--max_samples", "20", "--max_steps", "2", "--use_cpu", "true", "--report_to", "none"]
             small += ["--write_report", "false", "--logging_steps", "1", *rewarded(parse(words))]
+            small += ["--val_dataset", f"{words[words.index('--val_dataset') + 1]}#8"] if "tasks/" in name else []
         assert main(words + small) == 0
         printed = capsys.readouterr().out
         if trains:

@@ -9,17 +9,17 @@ from swiftrl.agents import mcp_tools, verl_tools
 from swiftrl.agents.interface import Agent
 from swiftrl.agents.python_code import TEST_COLUMNS, sandbox_tool
 from swiftrl.agents.swift_agent import InferEngine, SchedulerAgent
-from swiftrl.agents.swift_gym import GYMScheduler, OpenEnvScheduler, context_managers, envs
+from swiftrl.agents.swift_gym import GYMScheduler, OpenEnvScheduler
 from swiftrl.agents.swift_schedulers import multi_turns
 from swiftrl.agents.tools import Tool, ToolAgent, function_tool
 from swiftrl.agents.trl_environments import TrlEnvironments
 from swiftrl.data.encode import Encoder
-from swiftrl.errors import UserError, did_you_mean, require
+from swiftrl.errors import require
 from swiftrl.options.agents import SANDBOX_TOOLS, check_agent, notice_unused_agent_flags, resolve_agent
 from swiftrl.options.groups.agents import SchedulerFlags
 from swiftrl.options.options import Options, flags_in
 from swiftrl.options.preflight import require_package
-from swiftrl.rewards.build import Reward
+from swiftrl.rewards.build import Reward, check_scheduler_names
 from swiftrl.rewards.episode_rewards import gym_reward
 from swiftrl.rewards.plugins import IN_FILE, load_from_file
 from swiftrl.rewards.styles import MS_SWIFT
@@ -83,16 +83,7 @@ def _with_reward_weights(options: Options, has_own_reward: bool) -> Options:
 
 
 def _scheduler_agent(options: Options, renderer: Renderer) -> Agent:
-    for flag, registry in (
-        ("multi_turn_scheduler", multi_turns),
-        ("gym_env", envs),
-        ("context_manager", context_managers),
-    ):
-        if (name := getattr(options, flag)) and name not in registry:
-            raise UserError(
-                f"--{flag} {name} is not registered.{did_you_mean(name, registry)} Known: {', '.join(registry)}. "
-                "Give your plugin to this command's --external_plugins, even if a rollout server has it."
-            )
+    check_scheduler_names(options)
     engine = InferEngine(options, renderer.tokenizer, renderer.stop_ids)
     agent = SchedulerAgent(multi_turns[str(options.multi_turn_scheduler)], options, engine)
     if isinstance(agent.scheduler, OpenEnvScheduler):

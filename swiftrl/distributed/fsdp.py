@@ -20,6 +20,7 @@ from swiftrl.distributed import shards
 from swiftrl.distributed.backend import Backend
 from swiftrl.distributed.mesh import Mesh
 from swiftrl.options.options import Options
+from swiftrl.options.zero import offloads
 
 
 def shard(model: nn.Module, options: Options, device: torch.device) -> nn.Module:
@@ -31,7 +32,7 @@ def shard(model: nn.Module, options: Options, device: torch.device) -> nn.Module
         "mesh": init_device_mesh(device.type, (options.world_size,)),
         "reshard_after_forward": True,
         "mp_policy": MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(device.type != "cpu") if "offload" in str(options.fsdp) else OffloadPolicy(),
+        "offload_policy": CPUOffloadPolicy(device.type != "cpu") if offloads(options, "param") else OffloadPolicy(),
     }
     # The vision tower is no unit of its own, since ranks run it unequally often.
     layers = [module for module in root.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]

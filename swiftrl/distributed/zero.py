@@ -17,7 +17,7 @@ from trl.models.utils import add_hooks, prepare_deepspeed, remove_hooks
 
 from swiftrl.distributed import shards
 from swiftrl.distributed.backend import Backend, ModelCall
-from swiftrl.errors import UserError, first_line, require
+from swiftrl.errors import UserError, first_line
 from swiftrl.options.options import Options
 from swiftrl.options.zero import check_zero, zero_config
 
@@ -31,10 +31,6 @@ PENDING_GRADIENTS = "ds_grads_remaining"  # ZeRO-3's attribute on each module
 def deepspeed_settings(options: Options) -> dict[str, object]:
     """The config, checked once more now that the precision is known, and by DeepSpeed itself."""
     check_zero(options)
-    require(
-        options.torch_dtype == "float32" or options.bf16 or options.fp16,
-        f"DeepSpeed trains {options.torch_dtype} weights in mixed precision only. Leave out --bf16 and --fp16.",
-    )
     if options.use_cpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
     from deepspeed.runtime.zero.config import get_zero_config

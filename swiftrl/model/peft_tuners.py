@@ -25,7 +25,12 @@ def peft_tuner_config(
     settings = SWIFT_TUNER_DEFAULTS.get(name, {}) | options.tuner_kwargs
     if "lora_rank" in options.given and "r" in {field.name for field in fields(config_class)}:
         settings = {"r": options.lora_rank} | settings
-    targets = targets if isinstance(targets, str) else _pattern(targets)  # IA3 refuses a list of whole names
+    if targets == "all-linear":
+        head = skeleton.get_output_embeddings()
+        layers = [path for path, layer in skeleton.named_modules() if is_linear(layer) and layer is not head]
+        targets = sorted({path.rpartition(".")[2] for path in layers})
+    # A pattern, since PEFT cannot load an IA3 adapter again whose targets are a list of whole names.
+    targets = targets if isinstance(targets, str) else _pattern(targets)
     settings = {"task_type": task_type, "target_modules": targets, "modules_to_save": saved or None} | settings
     try:
         config = config_class(**settings)
@@ -46,10 +51,7 @@ def _can_merge(skeleton: PreTrainedModel, config: PeftConfig) -> bool:
             weight.normal_()
         names = [name for name, module in model.named_modules() if any(module is own for own in first.modules())]
         trial = copy.deepcopy(config)
-        if config.target_modules == "all-linear":
-            names = [name for name in names if is_linear(model.get_submodule(name))]
-        else:
-            names = [name for name in names if check_target_module_exists(config, name)]
+        names = [name for name in names if check_target_module_exists(config, name)]
         if not names:
             return True
         trial.target_modules, trial.modules_to_save = _pattern(names), None

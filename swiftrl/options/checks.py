@@ -1,6 +1,7 @@
 """Checks across flags. They open no model or data set, so they also run under --print_config."""
 
 import codecs
+import os
 import re
 
 from swiftrl.errors import UserError, require
@@ -69,6 +70,9 @@ def _check_data(options: Options) -> None:
         f"--interleave_prob has {len(options.interleave_prob)} values for {len(options.dataset)} data sets. "
         "Give one for each --dataset.",
     )
+    for spec in (*options.dataset, *options.val_dataset):
+        is_empty = re.fullmatch(r"\s*(#\d+)?|.*#0+", spec) and not os.path.exists(spec)
+        require(not is_empty, f"the data set {spec!r} has no name, or asks for no rows. Fix it.")
     environment.media_numbers()
     base, modifiers = parse_loss_scale(options.loss_scale)
     require(
@@ -92,6 +96,10 @@ def _check_model(options: Options) -> None:
     require(lora or not options.adapters, "--adapters continues a LoRA run, but --tuner_type is full. Leave out one.")
     require(lora or not options.quant_method, "quantised weights cannot be trained. Use --tuner_type lora.")
     require(options.trainable_layers != 0, "--trainable_layers 0 would train nothing. Give another number.")
+    require(
+        not (options.target_parameters and options.lora_dropout and "lora_dropout" in options.given) or not lora,
+        "adapters on experts and on --target_parameters take no dropout. Use --lora_dropout 0.",
+    )
     for name in ("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"):
         try:
             re.compile(getattr(options, name) or "")
@@ -103,6 +111,18 @@ def _check_evaluation(options: Options) -> None:
     require(
         not (options.generates_in_evaluation and options.spec.has_score_head),
         "a reward model writes no text. Leave out --predict_with_generate and --eval_use_evalscope.",
+    )
+    if options.load_best_model_at_end and options.save_strategy != "best":
+        ratio = options.save_steps / options.eval_steps
+        is_whole = abs(ratio - round(ratio)) < 1e-6 and (options.save_steps < 1) == (options.eval_steps < 1)
+        require(
+            options.save_strategy == options.eval_strategy and (options.save_strategy != "steps" or is_whole),
+            "--load_best_model_at_end needs an evaluation at each checkpoint. Use one strategy for both, and "
+            "--save_steps that are a multiple of --eval_steps.",
+        )
+    require(
+        options.eval_strategy != "no" or options.lr_scheduler_type not in ("reduce_lr_on_plateau", "greedy"),
+        f"--lr_scheduler_type {options.lr_scheduler_type} follows the evaluations. Add --val_dataset.",
     )
     require(
         options.eval_dataset or not options.eval_use_evalscope,

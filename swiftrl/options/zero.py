@@ -32,7 +32,13 @@ TENSOR_PARALLEL_LAYERS = [
 
 
 def check_zero(options: Options) -> None:
-    name = options.deepspeed
+    name, teacher = options.deepspeed, options.teacher_deepspeed
+    if teacher and options.loads_teacher and not _is_absent_file(teacher):
+        zero_config(replace(options, deepspeed=teacher))
+    require(
+        not name or options.torch_dtype in (None, "float32") or options.bf16 or options.fp16,
+        f"DeepSpeed trains {options.torch_dtype} weights in mixed precision only. Leave out --bf16 and --fp16.",
+    )
     if not name or _is_absent_file(name):  # --print_config may run on a machine without the file
         return
     if name not in ZERO_PRESETS and not name.lstrip().startswith("{") and not os.path.isfile(name):

@@ -6,7 +6,7 @@ from trl.kernels.chunked_divergence import TOKEN_CHUNK_SIZE, VOCAB_CHUNK_SIZE
 
 from swiftrl.kernels import tiled_mlp
 from swiftrl.kernels.head import TOKENS, WORDS
-from swiftrl.planning.job import Job, as_run, has_tuned_head, is_fully_sharded, zero_of
+from swiftrl.planning.job import Job, as_run, has_tuned_head, holds_part, is_fully_sharded, zero_of
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import Pass, largest_pass, mean_pass, step_tokens
 from swiftrl.planning.sizes import Sizes
@@ -18,6 +18,7 @@ from swiftrl.rollout.vllm.settings import BATCHED_TOKENS
 
 # float32 copies of a logits tile that TRL's LM head holds on a CPU, where it has no in-place kernel.
 TILES_FORWARD, TILES_BACKWARD, TILES_DIVERGENCE = 4.25, 7.25, 9
+MLP_SHARE = 0.7  # assumed: the most of a layer's peak that is its MLP's, so that attention's part remains
 WIDE_AT_PEAK = 7  # tensors as wide as an MLP, at the peak of its backward pass
 SCORE_BYTES = 12  # per query, key and head, where attention scores are materialised
 
@@ -74,7 +75,7 @@ def training_moments(job: Job, layout: Layout, micro_batch: Pass, cpu: bool) -> 
 
 def _saved_by_tiles(job: Job, sizes: Sizes, micro_batch: Pass) -> float:
     """The bytes of an MLP's wide activations that do not exist, since it takes a tile at a time."""
-    wide = min(WIDE_AT_PEAK * sizes.mlp_width * job.itemsize, 0.7 * sizes.language.training_peak)
+    wide = min(WIDE_AT_PEAK * sizes.mlp_width * job.itemsize, MLP_SHARE * sizes.language.training_peak)
     return max(0, micro_batch.tokens - tiled_mlp.TOKENS) * wide * job.options.tuned_layers
 
 
@@ -99,7 +100,7 @@ def sampling_parts(job: Job, layout: Layout, cpu: bool, rows: int) -> ByteCounts
     policy, prompt, completions = job.policy, job.lengths.longest.prompt, job.rollout // job.loading_ranks(layout)
     with_cache = completions if job.options.has_agent else rows  # an episode keeps its KV cache between turns
     prompts = min(with_cache, math.ceil(completions / job.group))
-    sharded = is_fully_sharded(job, layout) or layout.splits_layers
+    sharded = holds_part(job, layout)
     lockstep = is_fully_sharded(job, layout) and not layout.ds3_gather_for_generation
     copied = policy.linear if cpu and job.packing.share_prefix else policy.adapted * (not job.options.quant_method)
     whole = gathered(job, layout, policy, trains=False) if lockstep else policy.parameters * job.itemsize * sharded

@@ -95,6 +95,11 @@ def is_fully_sharded(job: Job, layout: Layout) -> bool:
     return zero is not None and zero.stage == 3
 
 
+def holds_part(job: Job, layout: Layout) -> bool:
+    """Whether a rank lacks some weights, and so must gather them to sample or to save."""
+    return is_fully_sharded(job, layout) or layout.splits_layers
+
+
 def as_run(job: Job, layout: Layout, sizes: Sizes) -> Sizes:
     """Return one rank's `sizes`, with the costs of the layers that it runs: swiftrl's kernels, except under ZeRO-3."""
     own = share_of(sizes, layout)

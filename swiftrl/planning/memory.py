@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from swiftrl.planning.activations import ByteCounts, engine_tower_bytes, sampling_parts, scoring_parts, training_moments
 from swiftrl.planning.hardware import GIB, Cluster
-from swiftrl.planning.job import Job, is_fully_sharded
+from swiftrl.planning.job import Job, holds_part
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.passes import largest_pass
 from swiftrl.planning.rank_share import share_of
@@ -60,7 +60,7 @@ def memory(job: Job, layout: Layout, cluster: Cluster) -> Memory:
             host += job.policy.parameters * job.itemsize / layout.vllm_tensor_parallel_size
     totals = {phase: sum(parts.values()) for phase, parts in phases.items()}
     fullest = max(totals, key=totals.__getitem__)
-    is_sharded = is_fully_sharded(job, layout) or layout.splits_layers
+    is_sharded = holds_part(job, layout)
     saving = job.policy.parameters * job.itemsize * is_sharded  # gathered on rank 0 to save
     ranks = min(layout.ranks, cluster.per_node)
     host = ranks * (totals[fullest] if cluster.is_cpu else host + PROCESS) + saving
@@ -144,7 +144,7 @@ def _sync_parts(job: Job, layout: Layout) -> ByteCounts:
     layers = math.ceil(policy.layers / (layout.move_model_batches or policy.layers))
     whole = max(layers * policy.largest_layer, policy.vocabulary * policy.hidden) * job.itemsize
     merging = policy.largest_layer * (job.itemsize + 4) if policy.adapted else 0
-    return {"gathered": (whole if is_fully_sharded(job, layout) or layout.splits_layers else 0) + merging}
+    return {"gathered": (whole if holds_part(job, layout) else 0) + merging}
 
 
 def _add_engine(

@@ -7,6 +7,7 @@ from swiftrl.planning.layers import Stack
 from swiftrl.planning.layout import Layout
 from swiftrl.planning.sizes import Sizes
 
+UNSPLIT_TRAFFIC = 0.4  # assumed: the share of a layer's memory traffic that is norms and residuals
 UNSPLIT_STATES = 4  # the inputs and outputs of a layer's two norms, which every tensor-parallel rank holds
 
 
@@ -40,6 +41,6 @@ def _split(stack: Stack, ranks: int, layers: int, added: float) -> Stack:
         stack, saved=layers * of_layer(stack.saved / layers + added), layer_saved=of_layer(stack.layer_saved + added),
         scoring_peak=of_layer(stack.scoring_peak), training_peak=of_layer(stack.training_peak),
         flops=stack.flops / ranks, trained_flops=stack.trained_flops / ranks,
-        traffic=stack.traffic * (0.4 + 0.6 / ranks), keys=stack.keys // ranks, values=stack.values // ranks,
-        attention=stack.attention // ranks,
+        traffic=stack.traffic * (UNSPLIT_TRAFFIC + (1 - UNSPLIT_TRAFFIC) / ranks), keys=stack.keys // ranks,
+        values=stack.values // ranks, attention=stack.attention // ranks,
     )  # fmt: skip

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from swiftrl.agents.swift_gym import context_managers, envs
+from swiftrl.agents.swift_schedulers import multi_turns
 from swiftrl.errors import UserError, did_you_mean, located, require
 from swiftrl.options.options import Options
 from swiftrl.rewards import signature
@@ -41,6 +43,19 @@ def check_names(options: Options) -> None:
     for name in options.reward_model_plugin:
         if name not in rm_plugins:
             raise UserError(f"--reward_model_plugin {name} is not supported. Known plugins: {', '.join(rm_plugins)}.")
+
+
+def check_scheduler_names(options: Options) -> None:
+    for flag, registry in (
+        ("multi_turn_scheduler", multi_turns),
+        ("gym_env", envs),
+        ("context_manager", context_managers),
+    ):
+        if (name := getattr(options, flag)) and name not in registry:
+            raise UserError(
+                f"--{flag} {name} is not registered.{did_you_mean(name, registry)} Known: {', '.join(registry)}. "
+                "Give your plugin to this command's --external_plugins, even if a rollout server has it."
+            )
 
 
 def build_rewards(options: Options, tokenizer: "PreTrainedTokenizerBase | None") -> list[Reward]:

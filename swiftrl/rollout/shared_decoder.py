@@ -197,14 +197,16 @@ class SharedDecoder:
         indices = offsets + torch.tensor([each.cached for each in batch])[:, None]
         position_ids = positions(self.model, media, indices)[..., offsets < torch.tensor(counts)[:, None]]
         items = [item for each in batch for item, span in self._items(each.tokens) if span.start >= each.cached]
+        last_tokens = self.cache.on_device([end - 1 for end in accumulate(counts)])
         logits = self.call(
             input_ids=torch.cat([each.tokens.ids[each.cached :] for each in batch])[None].to(device, non_blocking=True),
             position_ids=position_ids.unsqueeze(-2).to(device, non_blocking=True),
             **({ITEMS: items} if items else {}),
-            logits_to_keep=self.cache.on_device([end - 1 for end in accumulate(counts)]),
+            logits_to_keep=last_tokens,
             use_cache=False,
             **mixing_inputs(store_and_attend, recurrence, device),
         ).logits[0]
+        logits = logits if len(logits) == len(batch) else logits[last_tokens]  # Qwen2-Audio keeps all
         for number, each in enumerate(batch):
             each.logits, each.recurrent_states = logits[number], [states[number] for states in recurrence.states]
 

@@ -14,6 +14,7 @@ WEIGHTS = re.compile(
 MODEL_FILE = re.compile(
     rf"{WEIGHTS.pattern}|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
     r"|(tokenizer|tekken|special_tokens_map|added_tokens|vocab)\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
     r"|(vocab|merges)\.txt|chat_template\.(jinja|json)|additional_chat_templates/[\w.-]+\.jinja"
 )
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.training_args import OptimizerNames
 from trl import DPOConfig, SFTConfig
 
 from swiftrl.console import notice
 from swiftrl.distributed.zero import deepspeed_settings, join_ranks
-from swiftrl.errors import UserError, first_line
+from swiftrl.errors import UserError, did_you_mean, first_line, require
 from swiftrl.model.kernels import NO_HUB_KERNELS
 from swiftrl.model.source import hub_arguments
 from swiftrl.options.extensions import projection_package
@@ -33,6 +34,7 @@ SAME_NAME = """
 
 def trl_config(options: Options) -> TrainingArguments:
     os.environ.pop(LAUNCHED_WITH_FSDP, None)  # or accelerate would shard the model too, and load it on one rank only
+    check_optimizer(options)
     try:
         config = _config(options)
         if config.n_gpu > 1:
@@ -43,16 +45,26 @@ def trl_config(options: Options) -> TrainingArguments:
             join_ranks()
         if options.use_cpu and torch.distributed.group.WORLD is not None:  # transformers passes it on for GPUs only
             torch.distributed.group.WORLD.set_timeout(timedelta(seconds=options.ddp_timeout))
-        # Building these now finds a bad --optim or --lr_scheduler_kwargs before the weights load.
-        if options.optimizer == "muon":
-            muon_settings(options)
-        elif not projection_package(options):  # which needs the model
-            Trainer.get_optimizer_cls_and_kwargs(config)
-        optimizer = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 1.0)
-        get_scheduler(options.lr_scheduler_type, optimizer, 0, 10, options.lr_scheduler_kwargs)
+        if not (options.optimizer or projection_package(options)):  # those are built from the model
+            Trainer.get_optimizer_cls_and_kwargs(config)  # which finds a missing package before the weights load
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"invalid training argument: {first_line(error)}") from None
     return config
+
+
+def check_optimizer(options: Options) -> None:
+    names = [each.value for each in OptimizerNames]
+    hint = did_you_mean(options.optim, names) or " Give one that transformers names, such as adafactor."
+    require(options.optim in names, f"there is no --optim {options.optim}.{hint}")
+    items = (options.optim_args or "").split(",")
+    require(not options.optim_args or all(item.count("=") == 1 for item in items), "write --optim_args as a=1,b=2.")
+    if options.optimizer == "muon":
+        muon_settings(options)
+    try:
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 1.0)
+        get_scheduler(options.lr_scheduler_type, optimizer, 0, 10, options.lr_scheduler_kwargs)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"invalid training argument: {first_line(error)}") from None
 
 
 def projector_classes(options: Options) -> list[Any]:

@@ -44,6 +44,7 @@ def test_a_step_is_that_of_plain_transformers(family, method, flags, audio_folde
     rows = rows_for(family)
     trainer = compare(method, audio_folder(family), write_rows(tmp_path / "data", rows), flags, rows)
     assert trainer.runner.mode.share_prefix == ("padding_free" not in flags)
+    assert method != "grpo" or trainer.method.engine.shared
     trains_audio = any("audio" in name and weight.requires_grad for name, weight in trainer.model.named_parameters())
     assert trains_audio == bool(flags)
 

@@ -102,7 +102,7 @@ def test_every_spelling_of_a_value_reads_the_same():
         ("sft --system absent.txt", "cannot be read"),
         ("sft --beta 0.1", "swiftrl rlhf"),
         ("sft --deepspeed zero4", "Did you mean zero"),
-        ("sft --task_type seq_cls --num_labels 2", "causal_lm.\n--num_labels is not supported"),
+        ("sft --task_type decision --use_ray true", "generative_reranker.\n--use_ray is not supported"),
         ("sft --tuner_type adalora", "--tuner_type adalora is not supported"),
         ("sft --device_map auto", "--device_map is not supported"),
         ("sft --average_tokens_across_devices false", "--average_tokens_across_devices is not supported"),
