@@ -49,7 +49,7 @@ from swiftrl.runs.progress import Progress
 from swiftrl.runs.recorder import Recorder
 from swiftrl.runs.timing import Timing
 from swiftrl.train.callbacks import flag_callbacks
-from swiftrl.train.config import trl_config
+from swiftrl.train.config import check_projected_layers, trl_config
 from swiftrl.train.generated_scores import GeneratedScores, HeldOutPrompts
 from swiftrl.train.method import Resources
 from swiftrl.train.trackers import own_trackers
@@ -227,6 +227,7 @@ def _check_tuning(options: Options, source: ModelSource) -> PeftConfig | None:
     model = skeleton(options, source)
     if options.tuner_type == "full":
         freeze(options, source, model)
+    check_projected_layers(options, model)
     if not source.is_encoder:
         check_divisors(options, source, model)
     if options.max_tokens_per_micro_batch and (term := options.micro_batch_term):

@@ -10,7 +10,7 @@ from swiftrl.data.rows import MEDIA
 from swiftrl.data.splits import Splits, stats_of
 from swiftrl.errors import require
 from swiftrl.model.families import is_thinker
-from swiftrl.model.source import UNLIMITED, ModelSource, open_model, settle_thinking
+from swiftrl.model.source import UNLIMITED, ModelSource, open_model, settle_length, settle_thinking
 from swiftrl.options.no_effect import notice_unused_media_settings
 from swiftrl.options.options import Options
 
@@ -26,10 +26,7 @@ def open_encoder(options: Options, splits: Splits) -> tuple[Options, ModelSource
     options = settle_thinking(options, source.template)
     options = _with_media_facts(options, source, stats)
     context, asked = source.context_size, options.max_length
-    if options.max_length and options.max_length > context:
-        notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
-    limit = min(options.max_length or context, context)
-    options = replace(options, max_length=None if limit == UNLIMITED else limit)
+    options, limit = settle_length(options, source)
     if options.samples_completions:
         if options.engine and options.vllm_max_model_len:
             context = min(context, options.vllm_max_model_len)

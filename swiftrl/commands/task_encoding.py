@@ -1,14 +1,16 @@
 """Settling what a task takes from its model and its data: the classes, the pooling and the encoder."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from swiftrl.console import notice
 from swiftrl.data.labels import Classes, settle_labels
+from swiftrl.data.rows import Row
 from swiftrl.data.splits import Splits
 from swiftrl.data.task_encode import PAIR_LOSSES, Task, TaskEncoder
+from swiftrl.data.task_rows import NEGATIVES
 from swiftrl.errors import require
 from swiftrl.model.score_head import stored_head
-from swiftrl.model.source import UNLIMITED, ModelSource, open_model, settle_thinking
+from swiftrl.model.source import ModelSource, open_model, settle_length, settle_thinking
 from swiftrl.model.task_head import TaskHead
 from swiftrl.model.task_model import find_pooling, is_classifier, set_classes
 from swiftrl.options.groups.tasks import REGRESSION, SINGLE
@@ -24,24 +26,29 @@ def open_task(options: Options, splits: Splits | None) -> tuple[Options, ModelSo
         _check_encoder(options)
     TaskHead.of(options, source.tokenizer)  # which checks a generative reranker's tokens
     if options.task_type == "embedding":
-        options = replace(options, pooling=find_pooling(options, source.path, source.config))
+        pooling = find_pooling(options, source.path, source.config)
+        options = replace(options, pooling=pooling, use_chat_template=bool(source.template))
         width = source.config.get_text_config().hidden_size
         for size in map(int, options.mrl_dims):
             require(size <= width, f"--mrl_dims has {size}, and the embedding only {width} dimensions. Leave it out.")
     elif options.task_type == "seq_cls":
         options = _with_classes(options, source, splits)
+    else:
+        options = replace(options, num_labels=None, class_names=[], problem_type=None)
+        rows = _training_rows(splits) if splits and options.trains else None
+        require(
+            rows is None or any(NEGATIVES in row.fields or row.fields.get("label") == 0 for row in rows),
+            "no row has a negative, so the reranker would learn to accept everything. Add a column `negative`.",
+        )
     if options.spec.has_score_head:
         set_classes(source.config, options)
-    context = source.context_size
-    if options.max_length and options.max_length > context:
-        notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
-    limit = min(options.max_length or context, context)
+    options, limit = settle_length(options, source)
     encoder = TaskEncoder(
         source.tokenizer, source.template, "last_round", limit, options.truncation_strategy, options.enable_thinking,
-        None, source.multimodal, options.preserve_thinking, options.add_non_thinking_prefix, limit == context,
-        _task(options, source),
+        None, source.multimodal, options.preserve_thinking, options.add_non_thinking_prefix,
+        limit == source.context_size, _task(options, source),
     )  # fmt: skip
-    return replace(options, max_length=None if limit == UNLIMITED else limit), source, encoder
+    return options, source, encoder
 
 
 def _check_encoder(options: Options) -> None:
@@ -62,7 +69,13 @@ def _with_classes(options: Options, source: ModelSource, splits: Splits | None) 
         names, kind = args.get("class_names") or list(map(str, range(count))), args.get("problem_type")
     names = [str(number) if name == f"LABEL_{number}" else name for number, name in enumerate(names)]
     if splits and options.trains:
-        return settle_labels(options, (row for each in splits.train for _, row in each.distinct_rows()), names, kind)
+        options = settle_labels(options, _training_rows(splits), names, kind)
+        require(
+            not (options.adapters and names) or len(names) == options.num_labels,
+            f"--adapters has {len(names)} classes, and the data {options.num_labels}. Merge it with `swiftrl export`, "
+            "and give that as --model: it then gets a new head.",
+        )
+        return options
     require(names, f"{options.model} has no trained classifier. Give a checkpoint of --task_type seq_cls.")
     kind = options.problem_type or kind or (REGRESSION if len(names) == 1 else SINGLE)
     require(
@@ -71,6 +84,10 @@ def _with_classes(options: Options, source: ModelSource, splits: Splits | None) 
     )
     named = [] if kind == REGRESSION else options.class_names or names
     return replace(options, problem_type=kind, num_labels=len(names), class_names=named)
+
+
+def _training_rows(splits: Splits) -> Iterator[Row]:
+    return (row for selection in splits.train for _, row in selection.distinct_rows())
 
 
 def _task(options: Options, source: ModelSource) -> Task:

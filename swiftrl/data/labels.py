@@ -1,5 +1,6 @@
 """A classifier's labels: what kind they are, the classes' names, and each row's as numbers."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -50,6 +51,7 @@ def settle_labels(options: Options, rows: Iterable[Row], stored_names: list[str]
     count = options.num_labels or len(options.class_names)
     fits_head = (
         stored_names
+        and {name for name in seen.numbers.values() if name} <= set(stored_names)
         and count in (0, len(stored_names))
         and seen.names <= set(stored_names)
         and (stored_kind == REGRESSION or (max(seen.numbers, default=0) < len(stored_names) > 1))
@@ -76,8 +78,10 @@ def _kind(seen: LabelStats, count: int) -> str:
 
 
 def _names(seen: LabelStats, count: int) -> list[str]:
-    seen.refuse_mix("a name", "a number", "Use one kind, or list every class in --class_names.")
+    for kind in ("a number", "a fraction"):
+        seen.refuse_mix("a name", kind, "Use one kind, or list every class in --class_names.")
     if seen.names:
+        _check_spelling(seen.names)
         require(
             count in (0, len(seen.names)) and len(seen.names) <= MAX_CLASSES,
             f"the data names {len(seen.names):,} classes, such as {', '.join(map(repr, sorted(seen.names)[:5]))}. "
@@ -91,6 +95,20 @@ def _names(seen: LabelStats, count: int) -> list[str]:
         f"--problem_type {REGRESSION}.",
     )
     return [seen.numbers.get(number) or str(number) for number in range(count or highest + 1)]
+
+
+def _check_spelling(names: set[str]) -> None:
+    """Each spelling would silently become a class of its own."""
+    first_spelling: dict[str, str] = {}
+    for name in sorted(names):
+        other = first_spelling.setdefault(name.casefold().rstrip("."), name)
+        require(
+            other == name, f"the labels {other!r} and {name!r} look like one class. Fix one, or give --class_names."
+        )
+        require(
+            not re.fullmatch(r"-?\d+(, ?\d+)+", name),
+            f"the label {name!r} may be a fraction or a list. Write it as 4.5 or as [4, 5], or give --class_names.",
+        )
 
 
 @dataclass(frozen=True)
@@ -118,6 +136,8 @@ class Classes:
         return numbers
 
     def _number(self, item: float | str) -> float:
+        if isinstance(item, ClassLabel) and item.name:
+            item = item.name
         if isinstance(item, str):
             if item not in self.names:
                 raise BadRow("the label is none of the classes' names")

@@ -7,7 +7,7 @@ from swiftrl.data.encode import UNLIMITED, Encoder, Example, check_media
 from swiftrl.data.labels import Classes
 from swiftrl.data.media.sources import with_found_paths
 from swiftrl.data.rows import MEDIA, BadRow, Message, Row, Unfit
-from swiftrl.data.task_rows import NEGATIVES, POSITIVES, with_document
+from swiftrl.data.task_rows import NEGATIVES, POSITIVES, Label, with_document
 from swiftrl.data.truncate import within_limit
 from swiftrl.data.turns import token_ends
 
@@ -58,8 +58,8 @@ class TaskEncoder(Encoder):
         row = with_found_paths(row)
         positives, negatives = (len(row.fields.get(side, ())) for side in (POSITIVES, NEGATIVES))
         target = self._target(row, positives, negatives)
-        if task.name == "embedding" and task.loss:
-            positives, negatives = 1, min(negatives, negatives if task.most_negatives is None else task.most_negatives)
+        positives = 1 if task.loss in PAIR_LOSSES else positives
+        negatives = negatives if task.most_negatives is None else min(negatives, task.most_negatives)
         is_reranker = "reranker" in task.name
         sides = [(POSITIVES, index) for index in range(positives)] + [(NEGATIVES, index) for index in range(negatives)]
         rows = [row] * (not is_reranker) + [with_document(row, *side, after_query=is_reranker) for side in sides]
@@ -69,7 +69,7 @@ class TaskEncoder(Encoder):
             "lengths": [len(text.ids) for text in texts],
             "second_segments": [text.second_segment for text in texts],
             "text_media": [text.media for text in texts],
-            "positives": positives,
+            "positives": 0 if is_reranker and target == [0] else positives,
             "target": target,
             "truncated": any(text.is_truncated for text in texts),
             "problems": self._problems(row.messages),
@@ -78,21 +78,32 @@ class TaskEncoder(Encoder):
 
     def _target(self, row: Row, positives: int, negatives: int) -> list[float] | None:
         task, label = self.task, row.fields.get("label")
-        if task.classes:
-            if label is None and task.loss:
-                raise BadRow("there is no `label`")
-            return None if label is None else task.classes.numbers(label)
-        if not positives and (task.loss or (task.name != "embedding" and not negatives)):
+        if not task.classes and not positives and (task.loss or (task.name != "embedding" and not negatives)):
             raise BadRow("the query has no positive document, in `positive_messages` or `positive`")
-        if label is not None and (isinstance(label, str | list) or abs(label) > 1):
-            raise BadRow("a pair's `label` is not a number from -1 to 1")
-        if task.loss in PAIR_LOSSES and (label is None or ("contrastive" in task.loss and label not in (0, 1))):
-            raise BadRow(f"--loss_type {task.loss} needs a `label`{' of 0 or 1' * ('contrastive' in task.loss)}")
-        if task.loss in ("infonce", "pointwise_reranker", "listwise_reranker") and label is not None and label <= 0:
-            raise BadRow(f"the `label` says that the positive is none, which --loss_type {task.loss} cannot read")
         if task.least_documents > 1 + negatives:
             raise BadRow(f"the query has too few negatives: --loss_type {task.loss} needs {task.least_documents - 1}")
-        return None if label is None else [float(label)]
+        try:
+            return self._label(label)
+        except BadRow:
+            if task.loss:
+                raise
+            return None  # a row is answered whatever its label, such as a test set's -1
+
+    def _label(self, label: Label | None) -> list[float] | None:
+        loss = self.task.loss or ""
+        if label is None:
+            if self.task.classes or loss in PAIR_LOSSES:
+                raise BadRow("there is no `label`")
+            return None
+        if self.task.classes:
+            return self.task.classes.numbers(label)
+        if isinstance(label, str | list) or abs(label) > 1:
+            raise BadRow("a pair's `label` is not a number from -1 to 1")
+        if ("contrastive" in loss or "reranker" in loss) and label not in (0, 1):
+            raise BadRow(f"--loss_type {loss} needs a `label` of 0 or 1")
+        if loss in ("infonce", "listwise_reranker") and label <= 0:
+            raise BadRow(f"the `label` says that the positive is none, which --loss_type {loss} cannot read")
+        return [float(label)]
 
     def _fitted(self, row: Row) -> Text:
         """Too long a text loses part of its longest message, so that what the template writes around it stays."""

@@ -1,7 +1,7 @@
 """Records for a classifier, an embedding or a reranker: a text with its label, or a query with its documents."""
 
-import math
-from contextlib import suppress
+import re
+import unicodedata
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ SPELLINGS = {
     NEGATIVES: (NEGATIVES, "negative", "negatives", "neg", "rejected_response"),
     "label": ("label", "labels", "score"),
 }
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 BOOLEAN_NAMES = {"true": 1, "false": 0}
 
 Label = float | str | list[float | str]  # a class's number or name, a value, or several
@@ -111,11 +112,10 @@ def _single(value: object) -> float | str | None:
     if isinstance(value, ClassLabel):
         return value
     if isinstance(value, str):
-        text = value.strip()
-        with suppress(ValueError):
-            if math.isfinite(number := float(BOOLEAN_NAMES.get(text.lower(), text))) and "_" not in text:
-                return number
-        return text or None
+        text = unicodedata.normalize("NFKC", value).strip()
+        if not NUMBER.fullmatch(text) and text.lower() not in BOOLEAN_NAMES:
+            return None if text in ("", "NaN", "nan") else text
+        value = float(BOOLEAN_NAMES.get(text.lower(), text))
     if not isinstance(value, int | float) or not abs(value) < 1e30:
         raise BadRow("the label is not a name, a finite number or a list of those")
     return float(value)

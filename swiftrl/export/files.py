@@ -46,7 +46,7 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> Drift:
             not trained or model.score.weight.equal(trained[-1][:1].to(model.score.weight)),
             "the merged model does not have the checkpoint's reward head. Nothing was written.",
         )
-    write_preprocessing(options, source, folder)
+    write_preprocessing(source, folder)
     del model
     settings = {"dtype": "auto", "trust_remote_code": options.trust_remote_code, **NO_HUB_KERNELS}
     model = source.auto_class.from_pretrained(folder, **settings)
@@ -57,7 +57,7 @@ def write_model(options: Options, source: ModelSource, folder: Path) -> Drift:
     return Drift.between(expected[0], found)
 
 
-def write_preprocessing(options: Options, source: ModelSource, folder: Path) -> None:
+def write_preprocessing(source: ModelSource, folder: Path) -> None:
     """Save the tokenizer, the chat template and any processor. Qwen's processor gets the image sizes of training."""
     source.tokenizer.save_pretrained(folder)
     if not source.multimodal:

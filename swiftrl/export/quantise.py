@@ -69,7 +69,7 @@ def write_quantised(options: Options, source: ModelSource, folder: Path, calibra
         with nullcontext() if sys.stderr.isatty() or is_debugging() else redirect_stderr(io.StringIO()):
             drift = _quantise(options, plain, folder, calibration, probe)
     require(drift.kl < math.inf, "the quantised model gives NaN. Nothing was written. Try --torch_dtype bfloat16.")
-    write_preprocessing(options, source, folder)
+    write_preprocessing(source, folder)
     return drift
 
 

@@ -31,7 +31,7 @@ def write_served(options: Options, source: ModelSource, folder: Path) -> None:
     if options.adapters:
         write_model(options, source, folder)
     else:
-        write_preprocessing(options, source, folder)
+        write_preprocessing(source, folder)
         if options.rope_scaling:
             source.config.save_pretrained(folder)
     _write_decoding(options, source, folder)

@@ -33,7 +33,7 @@ def write_task_model(options: Options, source: ModelSource, encoder: TaskEncoder
     del model
     if options.task_type == "embedding":
         _write_sentence_transformer(options, source, encoder, folder)
-    write_preprocessing(options, source, folder)
+    write_preprocessing(source, folder)
 
     written = replace(
         options, model=str(folder), adapters=[], quant_method=None, rope_scaling=None, model_revision=None
@@ -69,7 +69,7 @@ def _write_sentence_transformer(options: Options, source: ModelSource, encoder: 
         )
     paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     modes = {f"pooling_mode_{theirs}": ours == options.pooling for ours, theirs in POOLING.items()}
-    prompts = {"prompts": {"system": f"{options.system} "}, "default_prompt_name": "system"} if options.system else {}
+    prompts = {"prompts": {"query": f"{options.system} ", "document": ""}} if options.system else {}
     files = {
         "modules.json": [
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}

@@ -34,7 +34,6 @@ class Predictor:
     def __init__(self, options: Options, source: ModelSource, media: Collection[str]) -> None:
         """`media` names the columns of media that the rows may have."""
         self.options, self.head = options, TaskHead.of(options, source.tokenizer)
-        self.pad_id = source.tokenizer.pad_token_id if options.spec.has_score_head else None
         self.model = load_merged(options, source).to("cpu" if options.use_cpu else "cuda")
         self.load_rows: LoadRows = without_media
         if source.multimodal:
@@ -48,7 +47,7 @@ class Predictor:
     def __call__(self, examples: list[Example]) -> list[tuple[Target, Tensor]]:
         """Each row's outputs, on the host, with one row for each of its texts."""
         rows = self.load_rows(examples)
-        texts = [texts_of(row, self.pad_id) for row in rows]
+        texts = [texts_of(row, self.head.pad_id) for row in rows]
         sequences = list(chain(*map(sharing_start, texts)))
         order = list(range(len(sequences)))
         if not self.mode.packed:  # long before short, which keeps the padding low

@@ -44,7 +44,7 @@ def _ranking(scores: Tensor, targets: list[Target]) -> dict[str, Tensor]:
     """A positive that ties with a negative comes after it."""
     reciprocal_ranks, gains = [], []
     for own, target in zip(scores.split([each.texts for each in targets]), targets, strict=True):
-        if target.texts > target.positives:
+        if target.texts > target.positives > 0:
             positives = own[: target.positives].sort(descending=True).values
             best = torch.arange(1, target.positives + 1)
             ranks = best + (own[target.positives :] >= positives[:, None]).sum(dim=1)

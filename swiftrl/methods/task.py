@@ -39,8 +39,7 @@ class TaskMethod(Method[Target]):
     def __init__(self, runner: ModelRunner, resources: Resources) -> None:
         super().__init__(runner, resources)
         options, source = self.options, runner.source
-        self.head = TaskHead.of(options, source.tokenizer)
-        self.pad_id = source.tokenizer.pad_token_id if options.spec.has_score_head else None
+        self.head: TaskHead = TaskHead.of(options, source.tokenizer)
         self.loss_name = options.loss_type[0]
         has_in_batch_negatives = self.loss_name == "infonce" and options.infonce_use_batch
         self.loss_spans_step = (
@@ -58,16 +57,17 @@ class TaskMethod(Method[Target]):
 
     def _units(self, row: LoadedRow) -> list[Unit[Target]]:
         """The draws follow from the step and the row, whichever rank has it."""
-        options, texts = self.options, texts_of(row, self.pad_id)
+        options, texts = self.options, texts_of(row, self.head.pad_id)
         rng, groups = seeded((options.seed, self.context.global_step, row["input_ids"])), [texts]
         if "reranker" in options.task_type:
             positives, negatives = texts[: row["positives"]], texts[row["positives"] :]
-            groups = [
-                [positive, *rng.sample(negatives, min(len(negatives), options.max_negative_samples))]
-                for positive in rng.sample(positives, min(len(positives), options.max_positive_samples))
-            ]
-        elif self.loss_name == "infonce" and options.infonce_hard_negatives and texts[2:]:
-            groups = [texts + rng.choices(texts[2:], k=options.infonce_hard_negatives - len(texts[2:]))]
+            drawn = [[each] for each in rng.sample(positives, min(len(positives), options.max_positive_samples))]
+            most = min(len(negatives), options.max_negative_samples)
+            groups = [[*positive, *rng.sample(negatives, most)] for positive in drawn or [[]]]
+        elif options.task_type == "embedding":
+            positives, negatives = texts[1 : 1 + row["positives"]], texts[1 + row["positives"] :]
+            missing = (options.infonce_hard_negatives or 0) - len(negatives) if negatives else 0
+            groups = [[texts[0], rng.choice(positives), *negatives, *rng.choices(negatives, k=missing)]]
         targets = [replace(target_of(row, group), positives=min(1, row["positives"])) for group in groups]
         return [
             Unit(sharing_start(group), target, self._count(target), row["place"])
@@ -126,7 +126,7 @@ class TaskMethod(Method[Target]):
     def run_held_out(self, step: Step[LoadedRow]) -> None:
         """Score all of a held-out row's texts, in groups no larger than training's."""
         rows = self.runner.for_model_ranks(step.rows)
-        texts = [texts_of(row, self.pad_id) for row in rows]
+        texts = [texts_of(row, self.head.pad_id) for row in rows]
         groups: list[list[TokenSequence]] = [
             group for own in texts for group in chunks(own, 1 + self.options.max_negative_samples)
         ]
@@ -146,11 +146,19 @@ class TaskMethod(Method[Target]):
                 by_set[prefix].append(scored)
         return {prefix + name: value for prefix, rows in by_set.items() for name, value in self._measure(rows).items()}
 
+    def _as_in_training(self, row: Scored) -> Scored:
+        """An embedding's loss takes one positive, which here is the first."""
+        target, outputs = row
+        if self.options.task_type != "embedding":
+            return row
+        kept = [0, 1, *range(1 + target.positives, target.texts)]
+        return replace(target, keys=tuple(target.keys[index] for index in kept), positives=1), outputs[kept]
+
     def _measure(self, rows: list[Scored]) -> dict[str, float]:
         """The loss is taken over batches of a step's size, so that it has as many negatives as in training."""
         total = count = 0.0
         for batch in chunks(rows, self.options.global_batch):
-            targets, outputs = _joined(batch)
+            targets, outputs = _joined(list(map(self._as_in_training, batch)))
             weight = sum(map(self._count, targets))
             total, count = total + weight * float(self._mean_loss(outputs, targets)), count + weight
         targets, outputs = _joined(rows)

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from swiftrl.errors import UserError, first_line, require
 from swiftrl.model.parts import is_linear, layers_in
 from swiftrl.model.rounding import round_stochastically
-from swiftrl.options.extensions import SWIFT_TUNER_DEFAULTS, UNMERGEABLE, peft_config_class
 from swiftrl.options.options import Options
+from swiftrl.options.tuners import SWIFT_TUNER_DEFAULTS, UNMERGEABLE, peft_config_class
 
 
 def peft_tuner_config(

@@ -204,7 +204,7 @@ def open_model(options: Options, needs_template: bool, flag: str = "--model") ->
 
 def _task_uses_template(options: Options, template: object, is_vlm: bool) -> bool:
     """A base model reads plain text, and so by default does an embedding that takes no images."""
-    by_default = options.task_type == "embedding" and is_vlm and "use_chat_template" not in options.given
+    by_default = options.template_for_media and is_vlm
     return bool(template) and not takes_documents(template) and (options.use_chat_template or by_default)
 
 
@@ -212,6 +212,15 @@ def _hide_library_bars() -> None:
     datasets.disable_progress_bars()
     # Downloads keep their bars; loading and saving weights lose theirs.
     transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+
+
+def settle_length(options: Options, source: ModelSource) -> tuple[Options, int]:
+    """Fill in --max_length from the model's context. The number is the limit on a row's tokens."""
+    context = source.context_size
+    if options.max_length and options.max_length > context:
+        notice(f"--max_length {options.max_length} is beyond the model's context; using {context}.")
+    limit = min(options.max_length or context, context)
+    return replace(options, max_length=None if limit == UNLIMITED else limit), limit
 
 
 def settle_thinking(options: Options, template: ChatTemplate | None) -> Options:

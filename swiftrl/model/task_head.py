@@ -19,12 +19,15 @@ from swiftrl.options.options import Options
 class TaskHead:
     task: str
     pooling: str | None = None
+    pad_id: int | None = None  # a classifier reads the last token that is not this one
     answers: tuple[int, ...] = ()  # a generative reranker's tokens for yes and for no
 
     @classmethod
     def of(cls, options: Options, tokenizer: PreTrainedTokenizerBase) -> "TaskHead":
         if options.task_type != "generative_reranker":
-            return cls(options.task_type, options.pooling)
+            return cls(
+                options.task_type, options.pooling, tokenizer.pad_token_id if options.spec.has_score_head else None
+            )
         vocabulary, answers = tokenizer.get_vocab(), []
         for name in ("generative_reranker_positive_token", "generative_reranker_negative_token"):
             token = getattr(options, name)

@@ -18,6 +18,7 @@ from swiftrl.options.options import Options
 from swiftrl.options.parallel import check_parallel
 from swiftrl.options.rope import check_rope_scaling
 from swiftrl.options.tasks import check_task
+from swiftrl.options.tuners import check_tuner
 from swiftrl.options.zero import check_zero
 
 
@@ -42,6 +43,7 @@ def check(options: Options, planning: bool = False) -> None:
     _check_model(options)
     _check_training(options)
     _check_evaluation(options)
+    check_tuner(options)
     check_extensions(options)
     check_zero(options)
     check_parallel(options)

@@ -162,6 +162,7 @@ class Options(
     target_fingerprint: str | None = None  # of their labels, loss weights and media
     template_time: str | None = None  # the current time as the chat template sees it, in ISO format
     has_audio: bool = False  # in the data; only then do the --freeze_* flags apply to the audio parts
+    template_for_media: bool = False  # for an embedding that nothing has told whether to use the chat template
     is_thinker: bool = False  # the model is the part of an Omni model that writes text
     trained_on_reasoning: bool = False  # true of this run or of its checkpoint; thinking is then on at inference
     template_decides_thinking: bool = False  # true for checkpoints whose args.json has no `preserve_thinking`

@@ -8,12 +8,12 @@ from swiftrl.errors import UserError, did_you_mean
 from swiftrl.options import unsupported
 from swiftrl.options.checks import check
 from swiftrl.options.config_file import with_config_file
-from swiftrl.options.extensions import SWIFT_TUNER_FLAGS
 from swiftrl.options.flag import DERIVED, Flag, flags_of
 from swiftrl.options.groups.data import DataFlags, PreviewFlags, TemplateFlags
 from swiftrl.options.groups.planning import PlanFlags
 from swiftrl.options.options import FLAG_GROUPS, Options, flags_in
 from swiftrl.options.resolve import resolve
+from swiftrl.options.tuners import SWIFT_TUNER_FLAGS
 
 SUMMARIES = {
     "sft": "Supervised fine-tuning on conversations, or of a classifier, an embedding or a reranker.",

@@ -79,7 +79,7 @@ def restore(options: Options) -> Options:
     args = stored_args(checkpoint_of(options))
     options = _take(options, args, f"torch_dtype {PROMPTING}")
     options = _take_thinking(options, args)
-    if args.get("task_type") in TASKS and not args.get("rlhf_type"):  # ms-swift calls a reward model seq_cls
+    if _has_task(args):
         cuts_texts = args.get("truncation_strategy") in ("left", "right", "proportional")
         options = _take(options, args, f"{TASK} {'max_length truncation_strategy' * cuts_texts}")
     if isinstance(variables := args.get("env"), dict):
@@ -96,6 +96,16 @@ def restore(options: Options) -> Options:
     if "swiftrl_version" in first:  # ms-swift defaults to ModelScope, which says little about where the model is
         options = _take(options, first, "use_hf")
     return take_rope_scaling(_take_swift_tokens(options, args))
+
+
+def _has_task(args: dict[str, Any]) -> bool:
+    return args.get("task_type") in TASKS and not args.get("rlhf_type")  # ms-swift calls a reward model seq_cls
+
+
+def take_task_type(options: Options) -> Options:
+    """Training that starts from a checkpoint goes on with its task."""
+    args = read_record(folder / "args.json") if (folder := checkpoint_of(options)) else {}
+    return _take(options, args, "task_type") if _has_task(args) else options
 
 
 def take_rope_scaling(options: Options) -> Options:
@@ -130,6 +140,7 @@ def inherit(options: Options) -> Options:
     options = _take(options, args, "system norm_bbox")
     if options.has_task and args.get("task_type") == options.task_type:
         options = _take(options, args, "pooling use_chat_template")
+        options = replace(options, template_for_media=False)
     options = take_rope_scaling(_take_swift_tokens(options, args))
     if options.has_sampler:
         options = _take(options, args, "enable_thinking")

@@ -10,6 +10,7 @@ from swiftrl.options.flag import DERIVED
 from swiftrl.options.groups.tasks import MULTI, REGRESSION, TaskFlags, TaskLossFlags
 from swiftrl.options.no_effect import notice_no_effect
 from swiftrl.options.options import FLAG_GROUPS, Options, flags_in
+from swiftrl.options.stored import take_task_type
 
 ALL = flags_in(TaskFlags, TaskLossFlags)
 # ms-swift reads these from environment variables, which have the flags' names in upper case.
@@ -40,10 +41,12 @@ def resolve_task(options: Options) -> Options:
             "--task_type and --num_labels are for `swiftrl sft`. Leave them out.",
         )
         return replace(options, task_type="causal_lm", num_labels=None)
+    if options.task_type is DERIVED and options.command == "sft":
+        options = take_task_type(options)
     if options.task_type is DERIVED:
         options = replace(options, task_type="seq_cls" if options.num_labels else "causal_lm")
     if options.task_type == "embedding" and options.use_chat_template is DERIVED:
-        options = replace(options, use_chat_template=False)
+        options = replace(options, use_chat_template=False, template_for_media=True)
     return options
 
 

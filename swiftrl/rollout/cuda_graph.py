@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+LEAST_FREE = 1 / 4  # of the GPU's memory
+
 
 class Recorder:
     """Its graphs share their memory, so only the latest may be replayed."""
@@ -21,6 +23,9 @@ class Recorder:
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """`run` computes nothing yet. Each call of the result repeats it on the same tensors, with their new values."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        if free < total * LEAST_FREE:  # a graph cannot use the blocks that the allocator has cached from training
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         # A cast that autocast has cached could be freed while the graph still reads it.
         autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)

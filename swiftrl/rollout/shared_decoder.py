@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from swiftrl.data.bins import fill_in_order
 from swiftrl.data.media.inputs import MediaTensors, Prompt
 from swiftrl.model.families import recurrent_kind
 from swiftrl.model.parts import placeholder_ids
@@ -216,13 +217,5 @@ def _identity(prompt: Prompt) -> object:
 
 
 def _batches(prefills: list[Prefill]) -> list[list[Prefill]]:
-    batches: list[list[Prefill]] = []
-    room = 0
-    for prefill in prefills:
-        size = len(prefill.tokens.ids) - prefill.cached + prefill.cached // KEYS_PER_TOKEN
-        if size > room:
-            batches.append([])
-            room = PREFILL_TOKENS
-        batches[-1].append(prefill)
-        room -= size
-    return batches
+    sizes = [len(each.tokens.ids) - each.cached + each.cached // KEYS_PER_TOKEN for each in prefills]
+    return [[prefills[index] for index in batch] for batch in fill_in_order(sizes, PREFILL_TOKENS)]

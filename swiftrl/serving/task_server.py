@@ -21,6 +21,7 @@ from torch.nn.functional import normalize
 from swiftrl.data.encode import Encoder
 from swiftrl.data.rows import MEDIA, BadRow
 from swiftrl.data.task_rows import typed_row
+from swiftrl.errors import UserError
 from swiftrl.inference.predictor import Predictor, answer
 from swiftrl.serving.checks import LABELS, BadRequest, Body
 from swiftrl.serving.middleware import refusal
@@ -39,7 +40,7 @@ class TaskServer:
         chat = ("/v1/chat/completions", self._chat, "messages")
         routes = {
             "seq_cls": [("/classify", self._classify, "input messages"), chat],
-            "embedding": [("/v1/embeddings", self._embed, "input messages encoding_format dimensions")],
+            "embedding": [("/v1/embeddings", self._embed, "input messages input_type encoding_format dimensions")],
         }.get(self.options.task_type, [("/v1/rerank", self._rerank, "query documents top_n"), chat])
         posts = [Route(path, self._handler(run, fields.split()), methods=["POST"]) for path, run, fields in routes]
         return Starlette(routes=[*posts, Route("/v1/models", self._models), Route("/health", _health)])
@@ -57,8 +58,8 @@ class TaskServer:
                 return JSONResponse({"model": self.name} | await run_in_threadpool(run, body))
             except BadRequest as problem:
                 return refusal(str(problem).encode(errors="replace").decode(), ascii(problem.name)[1:-1])
-            except BadRow as problem:
-                return refusal(f"A text is refused: {problem}.".encode(errors="replace").decode())
+            except (BadRow, UserError) as problem:
+                return refusal(f"A text is refused: {str(problem).rstrip('.')}.".encode(errors="replace").decode())
 
         return handle
 
@@ -87,9 +88,9 @@ class TaskServer:
         listed = {"object": "list", "data": [{"id": self.name, "object": "model", "owned_by": "swiftrl"}]}
         return self._unauthorised(request) or JSONResponse(listed)
 
-    def _run(self, records: list[Body]) -> tuple[list[Tensor], Body]:
+    def _run(self, records: list[Body], are_documents: bool = False) -> tuple[list[Tensor], Body]:
         task = self.options.task_type
-        rows = [typed_row(record, task, self.options.system) for record in records]
+        rows = [typed_row(record, task, None if are_documents else self.options.system) for record in records]
         # A path or a URL would let a client read the server's files and network.
         if not all(_is_inline(row.fields[name]) for row in rows for name in MEDIA if name in row.fields):
             raise BadRequest("messages", "may hold media only as data: URLs")
@@ -118,7 +119,10 @@ class TaskServer:
         if form not in ("float", "base64"):
             raise BadRequest("encoding_format", "is neither float nor base64")
         size = _count(body, "dimensions", self.predictor.model.config.get_text_config().hidden_size)
-        outputs, usage = self._run(self._inputs(body))
+        kind = body.get("input_type", None if self.options.system else "document")
+        if kind not in ("query", "document"):
+            raise BadRequest("input_type", "must be query or document, since only a query gets the model's instruction")
+        outputs, usage = self._run(self._inputs(body), are_documents=kind == "document")
         vectors = [normalize(each[0, :size], dim=0) for each in outputs]
         written = [v.tolist() if form == "float" else base64.b64encode(v.numpy().tobytes()).decode() for v in vectors]
         data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.trainer_utils import check_target_module_exists
 from transformers.training_args import OptimizerNames
 from trl import DPOConfig, SFTConfig
 
@@ -65,6 +66,16 @@ def check_optimizer(options: Options) -> None:
         get_scheduler(options.lr_scheduler_type, optimizer, 0, 10, options.lr_scheduler_kwargs)
     except (ValueError, TypeError) as error:
         raise UserError(f"invalid training argument: {first_line(error)}") from None
+
+
+def check_projected_layers(options: Options, model: torch.nn.Module) -> None:
+    names = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+    targets = options.optim_target_modules
+    matches = "all-linear" in targets or any(check_target_module_exists(targets, name) for name in names)
+    require(
+        matches or not projection_package(options),
+        f"--optim_target_modules names no linear layer. Their names look like {''.join(names[:1])}.",
+    )
 
 
 def projector_classes(options: Options) -> list[Any]:

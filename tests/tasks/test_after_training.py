@@ -18,7 +18,7 @@ from swiftrl.model.device import choose_device
 from swiftrl.options.parser import parse
 from swiftrl.serving.task_server import TaskServer
 from tests import tiny, tiny_vision
-from tests.running import assert_close, logged, weights
+from tests.running import argv, assert_close, logged, weights
 from tests.tasks import plain
 from tests.tasks.cases import CASES, train
 from tests.tasks.models import labelled
@@ -67,7 +67,7 @@ def test_sentence_transformers_gives_the_same_embeddings(family, flags, any_fold
     answers = infer(checkpoint)
     export(checkpoint)
     texts = [row["messages"][0]["content"] for row in CASES["infonce"].rows]
-    expected = SentenceTransformer("merged", device="cpu").encode(texts)
+    expected = SentenceTransformer("merged", device="cpu").encode_query(texts)
     assert_close([answer["response"] for answer in answers], expected)
     assert_close([answer["response"] for answer in infer("--model merged", "again.jsonl")], expected)
 
@@ -95,6 +95,33 @@ def test_a_resumed_run_ends_where_the_whole_run_does(name, family, flags, any_fo
     train(any_folder(family), CASES[name], f"{flags} --resume_from_checkpoint out/checkpoint-1 --output_dir resumed")
     ours, theirs = (weights(Path(folder, "checkpoint-2")) for folder in ("resumed", "out"))
     assert all(ours[key].equal(theirs[key]) for key in theirs)
+
+
+def test_a_document_is_embedded_without_the_querys_instruction(model_folder):
+    export(checkpoint := train(model_folder(), CASES["infonce"], "--system 'a cat:'"))
+    model, server = SentenceTransformer("merged", device="cpu"), served(checkpoint)
+    for kind, text in (("query", "a cat: red"), ("document", "red")):
+        (found,) = server.post("/v1/embeddings", json={"input": "red", "input_type": kind}).json()["data"]
+        assert_close(found["embedding"], model.encode(text))
+        assert_close(found["embedding"], getattr(model, f"encode_{kind}")("red"))
+    assert server.post("/v1/embeddings", json={"input": "red"}).status_code == 400
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
+    assert "takes only text" in server.post("/v1/embeddings", json={"messages": [image], "input_type": "query"}).text
+
+
+def test_a_checkpoint_goes_on_with_its_task_and_answers_rows_without_a_class(any_folder, capsys):
+    checkpoint = train(any_folder("bert"), CASES["single"])
+    assert main(argv("sft", any_folder("bert"), "rows.jsonl", f"{checkpoint} --max_steps 1 --output_dir on")) == 0
+    tiny.write_jsonl(Path("rows.jsonl"), labelled(8, lambda index: index % 5 - 1))
+    assert len(infer(checkpoint)) == 8 and "on 5 rows" in capsys.readouterr().out
+    assert main(argv("sft", any_folder("bert"), "rows.jsonl", f"{checkpoint} --output_dir on")) == 2
+    assert "has 3 classes, and the data 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["", "--use_chat_template false"])
+def test_an_embedding_of_images_is_used_as_it_was_trained(flags, vision_folder):
+    checkpoint = train(vision_folder(), CASES["infonce"], flags)
+    assert bool(open_task(parse(f"infer {checkpoint}".split()), None)[1].template) == (not flags)
 
 
 def test_a_classifier_of_images(vision_folder, tmp_path):

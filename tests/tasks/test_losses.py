@@ -104,6 +104,18 @@ def test_a_query_is_computed_once_and_documents_are_drawn_anew(model_folder):
     assert query > 120 and sum(steps.trained_tokens) <= 3 * (query + 2) + documents
 
 
+def test_an_embedding_draws_its_positive_and_fills_up_its_negatives(model_folder):
+    rows = tiny.write_jsonl(Path("rows.jsonl"), queries(1, negatives=lambda index: 2, positives=3))
+    flags = f"--task_type embedding --max_steps 8 --infonce_hard_negatives 4 --val_dataset {rows}"
+    trainer, drawn = build(argv("sft", model_folder(), rows, flags)), []
+    prepare = trainer.method.prepare
+    trainer.method.prepare = lambda step: drawn.append(prepare(step)) or drawn[-1]
+    trainer.train()
+    keys = [unit.inputs.keys for ((unit,),) in drawn]
+    assert {len(each) for each in keys} == {6} and len({key for each in keys for key in each[2:]}) == 2
+    assert len({each[1] for each in keys}) > 1 and trainer.evaluate()["eval_loss"] > 0
+
+
 def trained(words):
     trainer = build(words)
     tiny.perturb(trainer.model)

@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import datasets
 import pytest
 
 from swiftrl.cli import main
@@ -47,7 +48,7 @@ def test_other_tools_columns_give_ms_swifts_row(record):
     ("labels", "flags", "kind", "names", "first"),
     [
         ([1, 0, 2], "", "single", ["0", "1", "2"], [1]),
-        (["1", " 0", "1.0"], "", "single", ["0", "1"], [1]),
+        (["\uff11", " 0", "1.0", "NaN"], "", "single", ["0", "1"], [1]),
         ([True, False], "--num_labels 3", "single", ["0", "1", "2"], [1]),
         (["spam", "ham "], "", "single", ["ham", "spam"], [1]),
         (["spam", 1], "--class_names spam ham", "single", ["spam", "ham"], [0]),
@@ -68,6 +69,26 @@ def test_the_kind_and_the_classes_come_from_the_labels(labels, flags, kind, name
     assert not names or list(source.config.id2label.values()) == names
 
 
+@pytest.mark.parametrize("names", [["1", "2", "3"], ["0", "10", "2"], ["no", "yes", "maybe"]])
+def test_a_tables_classes_keep_their_numbers(names, model_folder):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    datasets.Dataset.from_dict({"text": list("abc"), "label": [2, 0, 1]}, features).to_parquet("rows.parquet")
+    options, splits = prepare(parse(argv("sft", model_folder(), "rows.parquet", "--task_type seq_cls")))
+    options, _, encoder = open_encoder(options, splits)
+    assert options.class_names == names
+    assert [encoder.encode(row, "seq_cls")[0]["target"] for row in splits.train[0].rows()] == [[2], [0], [1]]
+
+
+def test_a_rerankers_pairs_need_negatives(any_folder):
+    pairs = [{"query": "cat", "document": word, "label": label} for word, label in (("red", 1), ("dog", 0))]
+    options, encoder, rows, source = opened(any_folder("bert"), pairs, "--task_type reranker --num_labels 2")
+    assert [encoder.encode(row, "reranker")[0]["positives"] for row in rows] == [1, 0] and source.config.num_labels == 1
+    flags = "--task_type reranker --max_steps 1 --val_dataset rows.jsonl --tuner_type full --use_galore true"
+    assert main(argv("sft", options.model, "rows.jsonl", flags)) == 0
+    with pytest.raises(UserError, match="no row has a negative"):
+        opened(any_folder("bert"), pairs[:1], "--task_type reranker")
+
+
 def test_a_spreadsheet_gives_the_same_as_messages(model_folder):
     rows = [{"messages": tiny.chat(text), "label": label} for text, label in (("a, cat", 1), ("dog", 0))]
     found = [
@@ -85,7 +106,10 @@ def test_a_spreadsheet_gives_the_same_as_messages(model_folder):
     [
         (["cat", 1], "", "rows.jsonl:1 has a name, and rows.jsonl:2 a number"),
         ([[1], 0], "", "rows.jsonl:1 has a list, and rows.jsonl:2 a single label"),
-        (["cat", "dog", "Dog"], "--num_labels 2", "the data names 3 classes"),
+        (["cat", "dog", "Dog."], "", "'Dog.' and 'dog' look like one class"),
+        (["4,5", "1,25"], "", "may be a fraction or a list"),
+        ([0.5, "n/a"], "", "has a name, and rows.jsonl:1 a fraction"),
+        (["cat", "dog", "cow"], "--num_labels 2", "the data names 3 classes"),
         (["cat", "cat"], "", "every row has the same label"),
         ([0, 1, 5000], "", "the labels go up to 5,000"),
         (["low", 1], "--problem_type regression", "regression needs numbers"),
@@ -122,11 +146,12 @@ def test_a_query_without_its_documents_is_skipped(task, any_folder):
 def test_a_long_text_is_cut_inside_what_the_template_writes(family, strategy, any_folder):
     rng = random.Random(0)
     rows = [{"query": tiny.sentence(rng, 1, 60), "positive": tiny.sentence(rng, 1, 60) + " é猫"} for _ in range(40)]
+    rows.append({"query": "a", "positive": "猫", "negative": "b"})
     flags = f"--task_type reranker --max_length 48 --truncation_strategy {strategy}"
     _, encoder, read, source = opened(any_folder(family), rows, flags)
-    examples = [encoder.encode(row, "reranker")[0] for row in read]
+    examples = [encoder.encode(row, "reranker")[0] for row in read[:-1]]
     assert 5 < sum(example["truncated"] for example in examples) < 40
-    for row, example in zip(rows, examples, strict=True):
+    for row, example in zip(rows[:-1], examples, strict=True):
         text = source.tokenizer.decode(example["input_ids"])
         assert (44 if example["truncated"] else 1) <= len(example["input_ids"]) <= 48
         assert text.count("[SEP]" if family == "bert" else "<|im_end|>") == 2 and text.endswith(("[SEP]", "|>\n"))
@@ -140,8 +165,11 @@ def test_a_rerankers_own_template_is_used(model_folder):
     )
     answers = "--generative_reranker_positive_token y --generative_reranker_negative_token n"
     flags = f"--task_type generative_reranker --chat_template own.jinja {answers}"
-    _, encoder, rows, source = opened(model_folder(), [{"query": "cat", "positive": "dog"}], flags)
-    assert source.tokenizer.decode(encoder.encode(rows[0], "generative_reranker")[0]["input_ids"]) == "Q:catD:dog?"
+    _, encoder, rows, source = opened(model_folder(), [{"query": "cat", "positive": "dog", "neg": "a"}], flags)
+    assert (
+        source.tokenizer.decode(encoder.encode(rows[0], "generative_reranker")[0]["input_ids"])
+        == "Q:catD:dog?Q:catD:a?"
+    )
 
 
 @pytest.mark.parametrize(

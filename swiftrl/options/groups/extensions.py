@@ -23,7 +23,7 @@ class ExtensionFlags:
     callbacks: list[str] = flag([], "early_stop, lisa, activation_cpu_offload, or names in a plugin's `callbacks_map`.")
     optim_target_modules: list[str] = flag(
         [],
-        "For GaLore and APOLLO: parts of the names of the layers that they project. Default: attn mlp.",
+        "Parts of the names of the layers that GaLore and APOLLO project. Default: those in the model's blocks.",
         aliases=("galore_target_modules",),
     )
     use_galore: bool = flag(False, "The same as --optimizer galore: --optim galore_adamw, with the next four flags.")
