@@ -22,7 +22,7 @@ class AudioTower:
 
     def __init__(self, model: PreTrainedModel, training: set[str], cache_key: int | None) -> None:
         """With a `cache_key`, a frozen tower's features are cached on each clip."""
-        self.backbone, self.decoder, self.token = model.base_model, decoder_of(model), audio_token_id(model.config)
+        self.backbone, self.decoder, self.token = model.base_model, decoder_of(model), audio_token_id(model.config) or 0
         self.trains = bool(training & set(AUDIO_PARTS))
         self.trains_alone = self.trains and "llm" not in training
         self.cache_key = None if self.trains else cache_key
@@ -55,7 +55,7 @@ class AudioTower:
 
         device, dtype = self.backbone.device, self.backbone.dtype
         inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in clip.inputs.items()}
-        ids = torch.full((1, clip.placeholders), self.token or 0, device=device)
+        ids = torch.full((1, clip.placeholders), self.token, device=device)
         try:
             with (
                 self.decoder.register_forward_pre_hook(stop, with_kwargs=True, prepend=True),
@@ -72,6 +72,6 @@ class AudioTower:
         (ids, features, unused), self._waiting = self._waiting, None
         embeddings = kwargs["inputs_embeds"]
         if features:
-            embeddings = embeddings.masked_scatter((ids == self.token)[..., None], torch.cat(features).to(embeddings))
+            embeddings = embeddings.masked_scatter(ids.eq(self.token)[..., None], torch.cat(features).to(embeddings))
         # The dummy's features count with weight 0, so that all ranks' backward passes are alike.
         return args, kwargs | {"inputs_embeds": sum((0 * each.flatten()[0] for each in unused), embeddings)}
