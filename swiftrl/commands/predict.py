@@ -20,9 +20,9 @@ from swiftrl.data.task_rows import typed_row
 from swiftrl.inference.predictor import Predictor, answer
 from swiftrl.inference.results import Results
 from swiftrl.losses.task_metrics import task_metrics
-from swiftrl.losses.tasks import Target
 from swiftrl.model.device import choose_device, device_name
 from swiftrl.options.options import Options
+from swiftrl.packing.texts import Target
 from swiftrl.train.data_order import chunks
 
 

@@ -12,7 +12,6 @@ from swiftrl.console import notice
 from swiftrl.data.encode import Example
 from swiftrl.data.loaded import LoadRows, without_media
 from swiftrl.export.merging import load_merged
-from swiftrl.losses.tasks import Target
 from swiftrl.model.source import ModelSource
 from swiftrl.model.task_head import TaskHead
 from swiftrl.model.tower import Tower
@@ -25,7 +24,7 @@ from swiftrl.packing.long_probe import LongProbe
 from swiftrl.packing.mode import PADDED, ForwardMode
 from swiftrl.packing.parity_check import select_mode
 from swiftrl.packing.sequence import TokenSequence
-from swiftrl.packing.texts import sharing_start, target_of, texts_of
+from swiftrl.packing.texts import Target, sharing_start, target_of, texts_of
 
 TOKENS = {"cuda": 16384, "cpu": 2048}  # in one forward pass, unless a single text is longer
 

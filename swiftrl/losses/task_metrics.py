@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from swiftrl.losses.tasks import Target, labels_of, split_queries
+from swiftrl.losses.tasks import labels_of, split_queries
 from swiftrl.options.groups.tasks import MULTI, SINGLE
 from swiftrl.options.options import Options
+from swiftrl.packing.texts import Target
 
 QUERIES_AT_ONCE = 512
 

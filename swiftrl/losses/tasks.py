@@ -5,7 +5,6 @@ positives, negatives; a reranker's have no query of its own.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -15,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from swiftrl.options.groups.tasks import MULTI, REGRESSION, SINGLE
 from swiftrl.options.options import Options
+from swiftrl.packing.texts import Target
 
 CRITERIA: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     SINGLE: functional.cross_entropy,
@@ -22,19 +22,6 @@ CRITERIA: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     REGRESSION: functional.mse_loss,
 }
 MARGIN = 0.5  # the cosine distance beyond which the contrastive losses leave a pair that is unlike alone
-
-
-@dataclass(frozen=True)
-class Target:
-    """What is known of a row."""
-
-    keys: tuple[int, ...]  # a hash of each of its texts
-    positives: int = 0
-    label: tuple[float, ...] | None = None
-
-    @property
-    def texts(self) -> int:
-        return len(self.keys)
 
 
 def task_loss(outputs: Tensor, targets: list[Target], options: Options) -> Tensor:

@@ -18,13 +18,13 @@ from transformers.utils import ModelOutput
 from swiftrl.data.loaded import LoadedRow
 from swiftrl.losses.output import LossOutput, means
 from swiftrl.losses.task_metrics import task_metrics
-from swiftrl.losses.tasks import Target, labels_of, task_loss
+from swiftrl.losses.tasks import labels_of, task_loss
 from swiftrl.model.task_head import TaskHead
 from swiftrl.options.groups.tasks import SINGLE
 from swiftrl.packing.batch import PackedBatch
 from swiftrl.packing.forward import ModelCall, Outputs
 from swiftrl.packing.sequence import TokenSequence, Unit
-from swiftrl.packing.texts import sharing_start, target_of, texts_of
+from swiftrl.packing.texts import Target, sharing_start, target_of, texts_of
 from swiftrl.seeds import seeded
 from swiftrl.train.data_order import Step, chunks
 from swiftrl.train.method import Method, Resources

@@ -1,12 +1,24 @@
 """The texts of a task's row as token sequences, each with one output."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from swiftrl.data.loaded import LoadedRow
-from swiftrl.losses.tasks import Target
 from swiftrl.packing.sequence import TokenSequence
 from swiftrl.packing.tree import common_length
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is known of a row."""
+
+    keys: tuple[int, ...]  # a hash of each of its texts
+    positives: int = 0
+    label: tuple[float, ...] | None = None
+
+    @property
+    def texts(self) -> int:
+        return len(self.keys)
 
 
 def texts_of(row: LoadedRow, pad_id: int | None) -> list[TokenSequence]:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from swiftrl.losses.task_metrics import task_metrics
-from swiftrl.losses.tasks import Target
 from swiftrl.options.options import Options
+from swiftrl.packing.texts import Target
 
 
 def test_accuracy_and_macro_f1():
