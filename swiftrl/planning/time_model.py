@@ -1,6 +1,6 @@
 """The time model: the seconds of a step in each phase, from the work in it and the hardware's rates.
 
-No GPU time has been measured. docs/planning.md lists the assumptions, which are the constants here.
+docs/planning.md lists the assumptions, which are the constants here, and how far they are from measured times.
 """
 
 import math
