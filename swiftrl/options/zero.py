@@ -33,7 +33,7 @@ TENSOR_PARALLEL_LAYERS = [
 
 def check_zero(options: Options) -> None:
     name, teacher = options.deepspeed, options.teacher_deepspeed
-    if teacher and options.loads_teacher and not _is_absent_file(teacher):
+    if teacher and options.loads_teacher and _is_readable(teacher):
         zero_config(replace(options, deepspeed=teacher))
     require(
         not name or options.torch_dtype in (None, "float32") or options.bf16 or options.fp16,
@@ -41,7 +41,7 @@ def check_zero(options: Options) -> None:
     )
     if not name or _is_absent_file(name):  # --print_config may run on a machine without the file
         return
-    if name not in ZERO_PRESETS and not name.lstrip().startswith("{") and not os.path.isfile(name):
+    if not _is_readable(name):
         raise UserError(f"--deepspeed {name} is neither a preset nor a JSON file.{did_you_mean(name, ZERO_PRESETS)}")
     config = zero_config(options)
     _check_agreement(config, options)
@@ -162,6 +162,10 @@ def _preset(name: str) -> dict[str, Any]:
         offloaded = ("optimizer", "param") if stage == 3 else ("optimizer",)
         zero |= {f"offload_{what}": dict(TO_CPU) for what in offloaded}
     return {"zero_optimization": zero, "fp16": dict(LOSS_SCALING)}
+
+
+def _is_readable(name: str) -> bool:
+    return name in ZERO_PRESETS or name.lstrip().startswith("{") or os.path.isfile(name)
 
 
 def _is_absent_file(name: str) -> bool:

@@ -192,7 +192,8 @@ GRPO = "rlhf --rlhf_type grpo --model m --dataset d --train_type full"
         "rollout --model m --vllm_use_async_engine true --external_plugins p.py --multi_turn_scheduler own "
         "--enable_thinking false --max_length 8192",
         f"{GRPO} {SERVER} --reward_funcs accuracy --multi_turn_scheduler thinking_tips_scheduler --max_turns 3",
-        f"{GRPO} --use_vllm true --vllm_mode colocate --use_gym_env true --multi_turn_scheduler own --max_turns 20",
+        f"{GRPO} --use_vllm true --vllm_mode colocate --use_gym_env true --multi_turn_scheduler own --max_turns 20 "
+        "--external_plugins p.py",
         f"{GRPO} --reward_funcs accuracy --multi_turn_scheduler math_tip_trick --completion_length_limit_scope total",
     ],
 )

@@ -214,7 +214,8 @@ def test_mistakes_in_config_files(line, content, message, capsys):
 
 def test_every_flag_resolves_alone_or_with_what_it_needs(resolves):
     base = (
-        "rlhf --rlhf_type grpo --model m --dataset d --val_dataset v --reward_funcs r --per_device_train_batch_size 8"
+        "rlhf --rlhf_type grpo --model m --dataset d --val_dataset v --reward_funcs format "
+        "--per_device_train_batch_size 8"
     )
     config, _ = resolves(base)
     for name, flag in flags_in(*FLAG_GROUPS["rlhf"]).items():
