@@ -42,7 +42,9 @@ def report(plan: TrainingPlan) -> str:
         ]
         blocks.append([f"Minimum GPUs: {'; without offloading to the host, '.join(counts)}."])
     sure = textwrap.wrap(plan.confidence, 116)
-    blocks.append([*sure, "Times are estimates from the hardware's rated speeds. A step can take over twice as long."])
+    blocks.append(
+        [*sure, "Times are estimates from the hardware's rated speeds. A step can take twice as long, or more."]
+    )
     return "\n\n".join("\n".join(block) for block in blocks)
 
 

@@ -33,7 +33,7 @@ class Sampler(Engine):
         packing: ForwardMode,
         merge: bool = True,
         max_num_seqs: int | None = None,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         """`model` is a causal language model that already uses `packing`."""
         self.model = model

@@ -29,10 +29,10 @@ PATHS += [(family, SHARED) for family in tiny.MECHANISMS]
 PATHS += [(family, PADDED) for family in ("llama", "mistral", "gemma2", "hybrid")]
 
 
-def sampler(model, packing=SHARED, merge=True, **settings):
+def sampler(model, packing=SHARED, merge=True):
     base = causal_lm(model)
     use_mode(base, packing)
-    built = Sampler(base, tiny.tokenizer(), packing, merge, **settings)
+    built = Sampler(base, tiny.tokenizer(), packing, merge)
     assert built.self_check() is None
     return built
 
@@ -372,7 +372,7 @@ def test_cuda_graphs_sample_the_same_as_rows_finish_and_the_cache_grows(family, 
     monkeypatch.setattr(decoding_graph, "LENGTH_STEP", 24)
     monkeypatch.setattr(decoding_graph, "FEW_ROWS", 8)
     shapes, capture = [], decoding_graph.DecodingGraph._capture
-    engine, rng = sampler(tiny.model(family, lora=True).to("cuda"), cuda_graphs=True), random.Random(0)
+    engine, rng = sampler(tiny.model(family, lora=True).to("cuda")), random.Random(0)
     monkeypatch.setattr(decoding_graph.DecodingGraph, "_capture", lambda *a: (shapes.append(a[2]), capture(*a)))
     batch = [
         Request(rng.choices(range(2, tiny.VOCABULARY), k=rng.randint(1, 30)), rng.randint(1, 9), 70 - 3 * n, 100 * n)
@@ -391,7 +391,7 @@ def test_cuda_graphs_sample_the_same_as_rows_finish_and_the_cache_grows(family, 
 def test_a_model_that_waits_for_the_gpu_decodes_without_cuda_graphs(capsys):
     model = tiny.model("qwen2").to("cuda")
     model.model.norm.register_forward_pre_hook(lambda module, args: args if args[0].isfinite().all() else None)
-    engine = sampler(model, cuda_graphs=True)
+    engine = sampler(model)
     assert engine.shared and not engine.cuda_graphs and "without CUDA graphs" in capsys.readouterr().err
     assert len(engine.generate(requests(), Sampling())) == 10
 
@@ -399,7 +399,7 @@ def test_a_model_that_waits_for_the_gpu_decodes_without_cuda_graphs(capsys):
 @pytest.mark.gpu
 @pytest.mark.real_gpu
 def test_cuda_graphs_give_their_memory_back():
-    engine, reserved = sampler(tiny.model("qwen2").to("cuda"), cuda_graphs=True), []
+    engine, reserved = sampler(tiny.model("qwen2").to("cuda")), []
     for _ in range(4):
         engine.generate(requests(), Sampling())
         reserved.append(torch.cuda.memory_reserved())

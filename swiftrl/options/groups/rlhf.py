@@ -69,7 +69,7 @@ class SamplingFlags:
     sampler_merge_weights: bool = flag(
         True, "Sample from a copy of the weights with LoRA merged in. False is slower, and saves that copy's memory."
     )
-    sampler_cuda_graphs: bool = flag(False, "On a GPU, replay each decoding step as a CUDA graph. Experimental.")
+    sampler_cuda_graphs: bool = flag(True, "On a GPU, replay each decoding step as a CUDA graph. False is slower.")
     sampler_max_num_seqs: int | None = flag(
         None,
         "Completions that the built-in sampler decodes at once; others start as those finish. Default: all that fit.",
