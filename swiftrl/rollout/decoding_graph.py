@@ -7,7 +7,6 @@ the rows have filled. It is captured again when it is too small, or twice as lar
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from swiftrl.rollout import cuda_graph
@@ -39,7 +38,7 @@ class DecodingGraph:
             self._capture(forward, needed)
         assert self._replay
         self._tokens[: len(tokens)] = tokens
-        self._indices.copy_(torch.tensor(cache.indices(self._shape)), non_blocking=True)
+        self._indices.copy_(cache.on_device(cache.indices(self._shape)))
         return self._replay()[: len(tokens)]
 
     def _capture(self, forward: Forward, needed: StepShape) -> None:
