@@ -18,7 +18,7 @@ import requests
 from swiftrl.cli import main
 from tests import tiny, tiny_vision
 from tests.inference import plain
-from tests.running import argv, assert_same_steps, environment, free_port, recorded, swiftrl
+from tests.running import ROOT, argv, assert_same_steps, environment, free_port, recorded, swiftrl
 
 KEY, SYSTEM = "a-key-for-this-test", """the "{{ 7 * 6 }}" \\ %} mat é"""
 JSON = {"type": "json_object"}
@@ -32,7 +32,8 @@ def deployed(flags):
     )  # a test's own folder is too long a path for the servers' sockets
     line = [sys.executable, "-m", "swiftrl", "deploy", "--port", str(port), *shlex.split(flags)]
     with open("server.log", "w") as log:
-        variables = environment(TMPDIR=str(scratch), VLLM_CPU_OMP_THREADS_BIND="nobind")
+        # PYTHONPATH is set so that the server does not get the older transformers of `make test-extras`.
+        variables = environment(TMPDIR=str(scratch), VLLM_CPU_OMP_THREADS_BIND="nobind", PYTHONPATH=str(ROOT))
         server = psutil.Popen(line, env=variables, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
     try:
         while not _is_up(port):
